@@ -1,0 +1,6 @@
+//! The records that pass between the eBPF programs and user space.
+#![no_std]
+
+pub mod container;
+pub mod map;
+pub mod sync;

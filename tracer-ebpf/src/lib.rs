@@ -1,0 +1,2 @@
+//! What the eBPF programs share.
+#![no_std]

@@ -1,0 +1,4 @@
+//! Consumers of the merged event stream.
+
+pub(crate) mod check;
+pub(crate) mod kvm;

@@ -1,0 +1,69 @@
+//! The command line: one file for each subcommand.
+
+mod check;
+mod convert;
+mod dump;
+mod exits;
+mod export;
+mod latency;
+mod map;
+mod report;
+mod split;
+mod steal;
+mod support;
+mod top;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use support::messages;
+
+/// Traces a Linux KVM host together with its guests, on one time line.
+#[derive(Parser)]
+#[command(name = "tracer", version, infer_long_args = true)]
+enum Command {
+    Report(report::Args),
+    Dump(dump::Args),
+    Convert(convert::Args),
+    Split(split::Args),
+    Check(check::Args),
+    Steal(steal::Args),
+    Exits(exits::Args),
+    Latency(latency::Args),
+    Export(export::Args),
+    Map(map::Args),
+    Top(top::Args),
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    messages::install();
+    let outcome = match Command::parse() {
+        Command::Report(args) => report::run(args),
+        Command::Dump(args) => dump::run(args),
+        Command::Convert(args) => convert::run(args),
+        Command::Split(args) => split::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Steal(args) => steal::run(args),
+        Command::Exits(args) => exits::run(args),
+        Command::Latency(args) => latency::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Map(args) => map::run(args),
+        Command::Top(args) => top::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        messages::say("error: ", &format!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+/// Whether the reader of our output has gone away, as `head` does. That error travels up bare;
+/// one from a socket comes with its context.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let io = error.downcast_ref::<std::io::Error>();
+    error.chain().count() == 1 && io.is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,53 @@
+//! The numbers that are easy to confuse, each with a type of its own.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+        #[derive(Deserialize, Serialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+id! {
+    /// A logical CPU, as its own kernel numbers it.
+    Cpu(u32)
+}
+id! {
+    /// A task: a thread, or a process by way of its first thread.
+    Pid(i32)
+}
+id! {
+    /// KVM's id for a vCPU. The VMM chooses it, so it may have gaps and is not the guest's [`Cpu`].
+    VcpuId(u32)
+}
+id! {
+    /// The address of a machine on vsock.
+    Cid(u32)
+}
+id! {
+    /// Names one machine's part of one recording.
+    TraceId(u64)
+}
+id! {
+    /// A reading of a trace clock, in that clock's own unit: nanoseconds, cycles or counts.
+    Ticks(u64)
+}
+
+impl Cpu {
+    /// The position of this CPU in a table that has an entry for each.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}

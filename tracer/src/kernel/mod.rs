@@ -1,0 +1,9 @@
+//! The only code that touches tracefs, BPF, debugfs, procfs and cgroups.
+//!
+//! Whatever it changes has an owner that puts it back.
+
+pub(crate) mod bpf;
+pub(crate) mod cgroup;
+pub(crate) mod clock;
+pub(crate) mod kvm;
+pub(crate) mod probes;

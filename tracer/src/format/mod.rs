@@ -1,7 +1,11 @@
 //! Bytes to values and back. Nothing here needs root, a socket or a kernel.
 
 pub(crate) mod btf;
+pub(crate) mod bytes;
+pub(crate) mod dat;
+pub(crate) mod event;
 pub(crate) mod ids;
+pub(crate) mod page;
 pub(crate) mod private;
 pub(crate) mod protocol;
 pub(crate) mod text;

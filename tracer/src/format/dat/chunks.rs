@@ -1,0 +1,144 @@
+//! Reads one CPU's data, or latency text, a piece at a time.
+
+use std::io::{self, Read};
+
+use super::compress::{Compression, Unpacker};
+use super::input::{Error, Input, Problem, Source, limit};
+use super::read::{Contents, Extent};
+
+/// How much uncompressed data is read at once. A reader holds this much for each CPU.
+const PLAIN_PIECE: u64 = 64 << 10;
+
+/// The pieces of an [`Extent`], decompressed. Reading can go on after an error, with whatever
+/// still can be found.
+pub(crate) struct Chunks<'a> {
+    input: Input<'a>,
+    end: u64,
+    /// A piece holds a whole number of these, except where the file ends early.
+    unit: u64,
+    /// `None` if the data is stored as it is.
+    compression: Option<Compression>,
+    /// How many compressed chunks are left, once their count has been read.
+    left: Option<u32>,
+    /// Where the latest piece is stored.
+    piece: u64,
+}
+
+impl<'a> Chunks<'a> {
+    /// `unit` is the sub-buffer size, or 1 for text.
+    pub(crate) fn new(
+        source: &'a dyn Source,
+        contents: &Contents,
+        extent: Extent,
+        unit: u32,
+    ) -> Self {
+        let input = Input::new(source, contents.head.metadata.endian, "");
+        Self {
+            input: input.to(extent.offset, "the events"),
+            end: extent.offset.saturating_add(extent.size),
+            unit: unit.into(),
+            compression: extent.compressed.then_some(contents.version.compression()),
+            left: (extent.size == 0).then_some(0),
+            piece: extent.offset,
+        }
+    }
+
+    /// Replaces the contents of `piece` with the next one, or returns false.
+    pub(crate) fn next(
+        &mut self,
+        unpacker: &mut Unpacker,
+        piece: &mut Vec<u8>,
+    ) -> Result<bool, Error> {
+        let outcome = match self.compression {
+            None => self.next_plain(piece),
+            Some(compression) => self.next_compressed(compression, unpacker, piece),
+        };
+        if !matches!(outcome, Ok(true)) {
+            piece.clear();
+        }
+        outcome
+    }
+
+    fn next_plain(&mut self, piece: &mut Vec<u8>) -> Result<bool, Error> {
+        self.piece = self.input.at;
+        let wanted =
+            self.end.saturating_sub(self.piece).min(PLAIN_PIECE.next_multiple_of(self.unit));
+        if wanted == 0 {
+            return Ok(false);
+        }
+        let outcome = self.input.fill(piece, wanted.min(self.input.left()).max(1));
+        if outcome.is_err() {
+            self.end = 0;
+        }
+        outcome.map(|()| true)
+    }
+
+    fn next_compressed(
+        &mut self,
+        compression: Compression,
+        unpacker: &mut Unpacker,
+        piece: &mut Vec<u8>,
+    ) -> Result<bool, Error> {
+        let left = match self.left.replace(0) {
+            Some(left) => left,
+            None => self.input.u32()?,
+        };
+        if left == 0 {
+            return Ok(false);
+        }
+        self.piece = self.input.at;
+        // trace-cmd 3.1.6 leaves the four bytes of the count out of the size.
+        if self.piece >= self.end.saturating_add(4) {
+            return Err(self.input.damaged("more chunks are announced than stored"));
+        }
+        let outcome = unpacker.unpack(compression, &mut self.input, limit::CHUNK, piece);
+        if self.input.at > self.piece {
+            self.left = Some(left - 1);
+        }
+        outcome?;
+        if !(piece.len() as u64).is_multiple_of(self.unit) {
+            let how = format!("a chunk of {} bytes ends inside a sub-buffer", piece.len());
+            return Err(Problem::Damaged(how).at(self.piece));
+        }
+        Ok(true)
+    }
+
+    /// The file offset of byte `at` of the latest piece; if that was compressed, of its start.
+    pub(crate) fn offset_of(&self, at: usize) -> u64 {
+        self.piece + if self.compression.is_none() { at as u64 } else { 0 }
+    }
+
+    /// The offset up to which the file has been read.
+    pub(crate) fn position(&self) -> u64 {
+        self.input.at
+    }
+}
+
+/// [`Chunks`] as a stream of bytes.
+pub(crate) struct ChunksReader<'a> {
+    chunks: Chunks<'a>,
+    unpacker: Unpacker,
+    piece: io::Cursor<Vec<u8>>,
+}
+
+impl<'a> ChunksReader<'a> {
+    pub(crate) fn new(chunks: Chunks<'a>) -> Self {
+        Self { chunks, unpacker: Unpacker::default(), piece: io::Cursor::default() }
+    }
+}
+
+impl Read for ChunksReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.piece.position() >= self.piece.get_ref().len() as u64 {
+            self.piece.set_position(0);
+            if !self
+                .chunks
+                .next(&mut self.unpacker, self.piece.get_mut())
+                .map_err(io::Error::other)?
+            {
+                return Ok(0);
+            }
+        }
+        self.piece.read(buffer)
+    }
+}

@@ -7,3 +7,4 @@ pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod kvm;
 pub(crate) mod probes;
+pub(crate) mod tracefs;

@@ -1,0 +1,127 @@
+//! The agent's side: ports that let in the host and nobody else.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use log::warn;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::JoinSet;
+use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
+
+use super::{Key, Stream, tunnel};
+use crate::format::ids::Cid;
+
+/// How long a peer has to show that it holds the key.
+const KEY_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many peers may be doing so at once. Beyond that they all make way for the newest.
+const MOST_UNPROVEN: usize = 64;
+
+/// Who may connect.
+#[derive(Clone)]
+pub(crate) enum Admission {
+    Vsock(Cid),
+    Tcp { clients: Vec<IpAddr>, key: Option<Key> },
+}
+
+enum Port {
+    Vsock(VsockListener),
+    Tcp(TcpListener),
+}
+
+pub(crate) struct Listener {
+    port: Port,
+    admission: Admission,
+    unproven: JoinSet<Option<Stream>>,
+}
+
+impl Listener {
+    /// Listens on `port`, or on any free one.
+    pub(crate) fn bind(admission: &Admission, port: Option<u32>) -> io::Result<Self> {
+        let port = match admission {
+            Admission::Vsock(_) => {
+                let address = VsockAddr::new(VMADDR_CID_ANY, port.unwrap_or(u32::MAX));
+                Port::Vsock(VsockListener::bind(address)?)
+            }
+            Admission::Tcp { clients, .. } => {
+                let port = port.unwrap_or(0).try_into().or(Err(io::ErrorKind::InvalidInput))?;
+                Port::Tcp(bind_tcp(clients, port)?)
+            }
+        };
+        Ok(Self { port, admission: admission.clone(), unproven: JoinSet::new() })
+    }
+
+    pub(crate) fn port(&self) -> io::Result<u32> {
+        match &self.port {
+            Port::Vsock(listener) => Ok(listener.local_addr()?.port()),
+            Port::Tcp(listener) => Ok(listener.local_addr()?.port().into()),
+        }
+    }
+
+    /// The next connection from the admitted peer. Dropping this future loses none.
+    pub(crate) async fn accept(&mut self) -> io::Result<Stream> {
+        loop {
+            let stream = tokio::select! {
+                stream = self.port.accept(&self.admission) => stream?,
+                Some(proven) = self.unproven.join_next() => match proven {
+                    Ok(Some(stream)) => return Ok(stream),
+                    _ => continue,
+                },
+            };
+            match (stream, &self.admission) {
+                (None, _) => {}
+                (Some(stream), Admission::Tcp { key: Some(key), .. }) => {
+                    if self.unproven.len() >= MOST_UNPROVEN {
+                        self.unproven = JoinSet::new();
+                    }
+                    self.unproven.spawn(prove(stream, key.clone()));
+                }
+                (Some(stream), _) => return Ok(stream),
+            }
+        }
+    }
+}
+
+impl Port {
+    /// `None` for a peer that is turned away, or that has gone again.
+    async fn accept(&self, admission: &Admission) -> io::Result<Option<Stream>> {
+        match self {
+            Self::Vsock(listener) => {
+                let (socket, peer) = listener.accept().await?;
+                if matches!(admission, Admission::Vsock(cid) if cid.0 == peer.cid()) {
+                    return Ok(Stream::vsock(socket).ok());
+                }
+                warn!("refused vsock CID {}, which is not the host (see --host-cid)", peer.cid());
+            }
+            Self::Tcp(listener) => {
+                let (socket, peer) = listener.accept().await?;
+                let peer = peer.ip().to_canonical();
+                if matches!(admission, Admission::Tcp { clients, .. } if clients.contains(&peer)) {
+                    return Ok(Stream::tcp(socket).ok());
+                }
+                warn!("refused {peer}, which is not the client named with -N");
+            }
+        }
+        Ok(None)
+    }
+}
+
+async fn prove(stream: Stream, key: Key) -> Option<Stream> {
+    let proof = tokio::time::timeout(KEY_TIMEOUT, tunnel::respond(stream, &key)).await;
+    proof.ok()?.inspect_err(|error| warn!("refused a peer: {error}")).ok()
+}
+
+/// Listens on IPv6 as well as IPv4 if the client has such an address and the kernel can.
+fn bind_tcp(clients: &[IpAddr], port: u16) -> io::Result<TcpListener> {
+    let both = clients.iter().any(IpAddr::is_ipv6).then(TcpSocket::new_v6).and_then(Result::ok);
+    let (socket, any): (_, IpAddr) = match both {
+        Some(socket) => {
+            rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+            (socket, Ipv6Addr::UNSPECIFIED.into())
+        }
+        None => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(SocketAddr::new(any, port))?;
+    socket.listen(128)
+}

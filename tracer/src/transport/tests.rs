@@ -1,0 +1,96 @@
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::*;
+use crate::format::protocol::Message;
+use crate::format::protocol::private::BulkKind;
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+fn key(text: &str) -> Option<Key> {
+    Some(Key::from_bytes(text.as_bytes()).unwrap())
+}
+
+/// Listens on loopback, and sends a megabyte to the first peer that is let in.
+fn serve(client: IpAddr, key: Option<Key>) -> u32 {
+    let mut listener =
+        Listener::bind(&Admission::Tcp { clients: vec![client], key }, None).unwrap();
+    let port = listener.port().unwrap();
+    tokio::spawn(async move {
+        let mut channel = listener.accept().await.unwrap().into_channel();
+        channel.outbox.push_bulk(BulkKind::Names, &vec![7; 1 << 20]).unwrap();
+        channel.outbox.flush().await.unwrap();
+    });
+    port
+}
+
+async fn fetch(port: u32, key: Option<Key>) -> std::io::Result<usize> {
+    let greet = key.is_none();
+    let endpoint = Endpoint { peer: Peer::Tcp((LOOPBACK, 0).into()), key };
+    let mut channel = endpoint.dial(port).await?.into_channel();
+    if greet {
+        channel.outbox.push(&Message::Close)?;
+        channel.outbox.flush().await?;
+    }
+    let mut bytes = 0;
+    while let Ok(Some(Message::Bulk { piece, .. })) = channel.inbox.receive().await {
+        bytes += piece.iter().filter(|&&byte| byte == 7).count();
+    }
+    Ok(bytes)
+}
+
+#[tokio::test]
+async fn only_the_holder_of_the_key_gets_in() {
+    let port = serve(LOOPBACK, key("0123456789abcdef\n"));
+    let _silent = tokio::net::TcpStream::connect((LOOPBACK, port as u16)).await.unwrap();
+    assert_eq!(fetch(port, None).await.unwrap(), 0);
+    let error = fetch(port, key("0123456789abcdeX")).await.unwrap_err();
+    assert!(error.to_string().contains("did not accept the key"));
+    assert_eq!(fetch(port, key("0123456789abcdef\r\n")).await.unwrap(), 1 << 20);
+}
+
+#[test]
+fn a_short_key_is_refused() {
+    assert!(Key::from_bytes(b"secret\n").is_err());
+}
+
+#[tokio::test]
+async fn only_the_named_client_gets_in() {
+    let port = serve(Ipv4Addr::new(127, 0, 0, 9).into(), None);
+    assert_eq!(fetch(port, None).await.unwrap_or(0), 0);
+}
+
+#[tokio::test]
+async fn hybrid_vsock_keeps_the_bytes_after_its_answer() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("v.sock");
+    let listener = tokio::net::UnixListener::bind(&path).unwrap();
+    let vmm = tokio::spawn(async move {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        let mut line = [0; 12];
+        socket.read_exact(&mut line).await.unwrap();
+        let answer = [&b"OK 1073741824\n"[..], &Message::Closed.encode().unwrap()].concat();
+        socket.write_all(&answer).await.unwrap();
+        line
+    });
+    let stream = Endpoint { peer: Peer::Hybrid(path), key: None }.dial(823).await.unwrap();
+    assert_eq!(stream.into_channel().inbox.receive().await.unwrap(), Some(Message::Closed));
+    assert_eq!(&vmm.await.unwrap(), b"CONNECT 823\n");
+}
+
+#[test]
+fn a_timeout_in_mid_message_loses_nothing() {
+    let (mut one, mut other) = Link::pair().unwrap();
+    let message = Message::Metadata(vec![1; 100]);
+    let bytes = message.encode().unwrap();
+    other.set_timeout(Some(Duration::from_millis(10))).unwrap();
+    one.write_all(&bytes[..50]).unwrap();
+    assert_eq!(other.receive().unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    one.write_all(&bytes[50..]).unwrap();
+    assert_eq!(other.receive().unwrap(), Some(message));
+    one.closer().close();
+    assert_eq!(other.receive().unwrap(), None);
+}

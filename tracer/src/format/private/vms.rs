@@ -1,1 +1,37 @@
-//! PLACEHOLDER
+//! The VMs of a host and their threads, recorded or not.
+
+use serde::{Deserialize, Serialize};
+
+use super::{PrivateOption, id};
+use crate::format::ids::{Cid, Pid, VcpuId};
+
+/// Every VM that ran on the host, in the order of their pids.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct HostVms {
+    pub(crate) vms: Vec<HostVm>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct HostVm {
+    /// What its VMM or libvirt calls it, or else the VMM's own name. Two VMs may share a name.
+    pub(crate) name: String,
+    /// The VMM's process.
+    pub(crate) pid: Pid,
+    pub(crate) cid: Option<Cid>,
+    /// In the order of their ids.
+    pub(crate) vcpus: Vec<HostVcpu>,
+    /// The VMM's threads that run no vCPU, and its vhost workers even where they are the kernel's.
+    #[serde(default)]
+    pub(crate) other_threads: Vec<Pid>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct HostVcpu {
+    pub(crate) id: VcpuId,
+    /// `None` if the vCPU has never run, or no source knew its thread.
+    pub(crate) thread: Option<Pid>,
+}
+
+impl PrivateOption for HostVms {
+    const ID: u16 = id::VMS;
+}

@@ -1,0 +1,5 @@
+//! PLACEHOLDER
+#![no_std]
+#![no_main]
+
+tracer_ebpf::object!();

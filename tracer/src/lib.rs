@@ -15,5 +15,11 @@ mod timeline;
 mod transport;
 mod vm;
 
+pub use format::event::Value;
+pub use format::ids::{Cpu, Pid, Ticks};
+pub use format::page::Lost;
+pub use format::tables::Symbol;
+pub use timeline::{Error, Event, Events, Machine, Recording};
+
 #[doc(hidden)]
 pub use cli::main as run_command_line;

@@ -8,4 +8,5 @@ pub(crate) mod ids;
 pub(crate) mod page;
 pub(crate) mod private;
 pub(crate) mod protocol;
+pub(crate) mod tables;
 pub(crate) mod text;

@@ -122,6 +122,12 @@ impl Walker {
         Ok((Self { layout, at, end, time }, lost))
     }
 
+    /// The position before the first event of a sub-buffer whose end is missing.
+    pub(crate) fn start_of_remains(layout: Layout, page: &[u8]) -> Self {
+        let time = layout.endian.u64(page, 0).unwrap_or(0);
+        Self { layout, at: layout.header_size(), end: page.len(), time }
+    }
+
     /// Steps to the next event of the same `page`. After an error there are no more.
     #[inline]
     pub(crate) fn next(&mut self, page: &[u8]) -> Result<Option<Entry>, Error> {

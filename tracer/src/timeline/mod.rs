@@ -1,3 +1,62 @@
 //! Time, the pairing of hosts with guests, and the merged event stream.
+//!
+//! A [`Machine`] is one opened file. A [`Recording`] is any number of them, with hosts and guests
+//! paired. Its [`Events`] come in order of corrected time.
 
+mod correction;
 pub(crate) mod estimate;
+mod event;
+mod machine;
+mod merge;
+mod recording;
+mod stream;
+
+pub(crate) use correction::{Adjustments, Seconds};
+pub use event::Event;
+pub use machine::Machine;
+pub use merge::Events;
+pub use recording::Recording;
+
+use std::path::{Path, PathBuf};
+
+use crate::format::dat;
+
+/// A file cannot be opened, or is damaged. The message says what is wrong, and at which offset.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {fault}{}", path.display(), later_faults(*more))]
+pub struct Error {
+    path: PathBuf,
+    fault: Fault,
+    /// How many faults were found after this one.
+    more: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error("{0}")]
+    Open(std::io::Error),
+    #[error("{0}")]
+    Content(dat::Error),
+    /// One that was found while opening the file, and so has been put into words already.
+    #[error("{0}")]
+    Noted(String),
+}
+
+impl Error {
+    fn new(path: &Path, fault: Fault) -> Self {
+        Self { path: path.into(), fault, more: 0 }
+    }
+
+    /// The file at fault.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+fn later_faults(count: usize) -> String {
+    match count {
+        0 => String::new(),
+        1 => "; one more fault follows".into(),
+        _ => format!("; {count} more faults follow"),
+    }
+}

@@ -1,1 +1,89 @@
-//! PLACEHOLDER
+//! Opens the files that a subcommand is given, and finds a host's guests beside it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use log::warn;
+
+use crate::format::dat::Guest;
+use crate::format::text::path_component;
+use crate::timeline::{Machine, Recording};
+
+/// The file that is read when none is named.
+pub(in crate::cli) const DEFAULT_FILE: &str = "trace.dat";
+
+/// How many of a directory's files are opened in search of a guest's that was renamed.
+const MOST_CANDIDATES: usize = 200;
+
+/// Opens `paths`, or `trace.dat` if there are none, and with `find_guests` also their guests' files.
+/// Warns of guests that are missing or do not pair.
+pub(in crate::cli) fn open(paths: &[PathBuf], find_guests: bool) -> Result<Recording> {
+    let default = [PathBuf::from(DEFAULT_FILE)];
+    let paths = if paths.is_empty() { &default } else { paths };
+    let mut machines =
+        paths.iter().map(|path| Machine::open(path)).collect::<Result<Vec<_>, _>>()?;
+    if find_guests {
+        add_guests(&mut machines);
+    }
+    let recording = Recording::new(machines);
+    recording.warnings().iter().for_each(|warning| warn!("{warning}"));
+    Ok(recording)
+}
+
+fn add_guests(machines: &mut Vec<Machine>) {
+    for host in 0..machines.len() {
+        let path = machines[host].path().to_owned();
+        for guest in machines[host].head().guests().cloned().collect::<Vec<_>>() {
+            if machines.iter().any(|machine| machine.head().trace_id() == Some(guest.trace_id)) {
+                continue;
+            }
+            match find_guest(&path, &guest) {
+                Ok(machine) => machines.push(machine),
+                Err(why) => warn!("going on without guest {}: {why}", guest.name),
+            }
+        }
+    }
+}
+
+/// Looks under the usual name first. The id decides, since `--name` or a user may have chosen another.
+fn find_guest(host: &Path, guest: &Guest) -> Result<Machine, String> {
+    let usual = guest_path(host, &guest.name);
+    let matches = |machine: &Machine| machine.head().trace_id() == Some(guest.trace_id);
+    let why = match Some(&usual).filter(|path| path.is_file()).map(|path| Machine::open(path)) {
+        Some(Ok(machine)) if matches(&machine) => return Ok(machine),
+        Some(Ok(machine)) => format!(
+            "{} is from another recording: its guest id is {:#x}, and the host names {:#x}",
+            usual.display(),
+            machine.head().trace_id().unwrap_or_default().0,
+            guest.trace_id.0
+        ),
+        Some(Err(error)) => error.to_string(),
+        None => format!("there is no {}", usual.display()),
+    };
+    let directory = host.parent().filter(|parent| parent != &"").unwrap_or(".".as_ref());
+    let entries = directory.read_dir().into_iter().flatten().flatten();
+    let mut siblings: Vec<_> =
+        entries.map(|entry| host.with_file_name(entry.file_name())).collect();
+    siblings.retain(|path| path.is_file() && path != host);
+    let stem = host.file_stem().unwrap_or_default().as_encoded_bytes();
+    let related = |path: &Path| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(stem))
+    };
+    siblings.sort_by_cached_key(|path| {
+        (path.extension() != host.extension(), !related(path), path.clone())
+    });
+    let mut opened =
+        siblings.iter().take(MOST_CANDIDATES).filter_map(|path| Machine::open(path).ok());
+    opened.find(matches).ok_or(why)
+}
+
+/// The name of a guest's file: `trace.dat` and `web` give `trace-web.dat`.
+pub(in crate::cli) fn guest_path(host: &Path, guest: &str) -> PathBuf {
+    let mut name = host.file_stem().unwrap_or_default().to_owned();
+    name.push(format!("-{}", path_component(guest)));
+    if let Some(extension) = host.extension() {
+        name.push(".");
+        name.push(extension);
+    }
+    host.with_file_name(name)
+}

@@ -13,6 +13,7 @@ const PLAIN_PIECE: u64 = 64 << 10;
 /// still can be found.
 pub(crate) struct Chunks<'a> {
     input: Input<'a>,
+    start: u64,
     end: u64,
     /// A piece holds a whole number of these, except where the file ends early.
     unit: u64,
@@ -35,6 +36,7 @@ impl<'a> Chunks<'a> {
         let input = Input::new(source, contents.head.metadata.endian, "");
         Self {
             input: input.to(extent.offset, "the events"),
+            start: extent.offset,
             end: extent.offset.saturating_add(extent.size),
             unit: unit.into(),
             compression: extent.compressed.then_some(contents.version.compression()),
@@ -106,6 +108,11 @@ impl<'a> Chunks<'a> {
     /// The file offset of byte `at` of the latest piece; if that was compressed, of its start.
     pub(crate) fn offset_of(&self, at: usize) -> u64 {
         self.piece + if self.compression.is_none() { at as u64 } else { 0 }
+    }
+
+    /// How many stored bytes have been read, and how many there are.
+    pub(crate) fn progress(&self) -> (u64, u64) {
+        (self.input.at - self.start, self.end.max(self.input.at) - self.start)
     }
 
     /// The offset up to which the file has been read.

@@ -13,6 +13,8 @@ pub(crate) mod limit {
     pub(crate) const BLOCK: u64 = 128 << 20;
     /// Bytes in one chunk of a CPU's data, once decompressed.
     pub(crate) const CHUNK: u64 = 80 << 20;
+    /// Bytes in the chunks that a merge holds at once: one for each CPU of each buffer.
+    pub(crate) const HELD: u64 = 2 << 30;
     /// Bytes in a sub-buffer: the kernel allows 128 pages, of at most 64 KiB.
     pub(crate) const PAGE: u64 = 8 << 20;
     /// The kernel's own largest `NR_CPUS`.

@@ -66,7 +66,7 @@ pub(crate) enum Block {
 }
 
 /// What a file holds, and where.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Contents {
     pub(crate) version: Version,
     /// The version of the compression library.
@@ -138,18 +138,20 @@ impl Contents {
         }
         let metadata =
             Metadata { endian: input.endian, long_size, page_size, ..Metadata::default() };
-        Ok(Self {
-            version,
-            library_version,
-            head: Head { metadata, cpus: 0, options: Vec::new() },
-            buffers: Vec::new(),
-            option_lists: Vec::new(),
-            damage: Vec::new(),
-            header_size: input.at + if version == Version::V6 { 0 } else { 8 },
-            blocks: BTreeMap::new(),
-            option_count: 0,
-            option_bytes: 0,
-        })
+        let header_size = input.at + if version == Version::V6 { 0 } else { 8 };
+        let head = Head { metadata, ..Head::default() };
+        Ok(Self { version, library_version, head, header_size, ..Self::default() })
+    }
+
+    /// Stands for a recording in progress. `instances` has names and sub-buffer sizes.
+    pub(crate) fn without_data(head: Head, instances: &[(String, u32)]) -> Self {
+        let top = (String::new(), head.metadata.page_size);
+        let mut contents = Self { head, ..Self::default() };
+        for (name, page_size) in std::iter::once(top).chain(instances.iter().cloned()) {
+            let buffer = contents.buffer(name, StoredData::Pages(Vec::new()));
+            contents.buffers.push(StoredBuffer { page_size, ..buffer });
+        }
+        contents
     }
 
     /// A buffer with the file's own clock and sub-buffer size.

@@ -1,0 +1,167 @@
+//! The kernel's lookup tables that a file carries as text: symbols, task names, constant strings.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hasher, RandomState};
+use std::ops::Range;
+
+use super::ids::Pid;
+
+/// A map for integer keys, which are looked up for every event.
+pub(crate) type NumberMap<K, V> = HashMap<K, V, NumberHash>;
+
+/// One folded multiplication, with a random seed so that a file cannot choose keys that collide.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NumberHash(u64);
+
+impl Default for NumberHash {
+    fn default() -> Self {
+        Self(RandomState::new().hash_one(0))
+    }
+}
+
+impl BuildHasher for NumberHash {
+    type Hasher = Self;
+
+    fn build_hasher(&self) -> Self {
+        *self
+    }
+}
+
+impl Hasher for NumberHash {
+    fn finish(&self) -> u64 {
+        self.0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    fn write_u32(&mut self, number: u32) {
+        self.write_u64(number.into());
+    }
+
+    fn write_u64(&mut self, number: u64) {
+        let product = u128::from(self.0 ^ number) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = product as u64 ^ (product >> 64) as u64;
+    }
+}
+
+/// A symbol, and how far into it an address lies.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Symbol<'a> {
+    /// The name, without a module.
+    pub name: &'a [u8],
+    /// The distance from the symbol's start.
+    pub offset: u64,
+}
+
+/// The text of `/proc/kallsyms`, indexed by address.
+#[derive(Debug, Default)]
+pub(crate) struct Symbols {
+    text: Vec<u8>,
+    /// Each address with the place of its name in `text`, in rising order.
+    entries: Vec<(u64, Range<u32>)>,
+}
+
+impl Symbols {
+    pub(crate) fn parse(text: Vec<u8>) -> Self {
+        let mut entries = Vec::new();
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &text).chain([text.len()]) {
+            if let Some((address, name)) = symbol_line(&text[start..end]) {
+                entries.push((address, (start + name.start) as u32..(start + name.end) as u32));
+            }
+            start = end + 1;
+        }
+        entries.sort_by_key(|entry| entry.0);
+        entries.chunk_by_mut(|a, b| a.0 == b.0).for_each(<[_]>::reverse);
+        Self { text, entries }
+    }
+
+    fn name(&self, name: &Range<u32>) -> &[u8] {
+        &self.text[name.start as usize..name.end as usize]
+    }
+
+    /// The nearest symbol at or below `address`. Nothing lies above the last symbol.
+    ///
+    /// Of several names for one address, trace-cmd shows whichever a plain bisection meets first,
+    /// with the later lines sorted before the earlier. So this is a plain bisection too.
+    pub(crate) fn find(&self, address: u64) -> Option<Symbol<'_>> {
+        let (mut low, mut high) = (0, self.entries.len());
+        while low < high {
+            let middle = (low + high) / 2;
+            let (start, name) = &self.entries[middle];
+            if address < *start {
+                high = middle;
+            } else if address == *start || self.entries.get(middle + 1)?.0 > address {
+                return Some(Symbol { name: self.name(name), offset: address - start });
+            } else {
+                low = middle + 1;
+            }
+        }
+        None
+    }
+
+    /// Every symbol, in order of address.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.entries.iter().map(|(address, name)| (*address, self.name(name)))
+    }
+}
+
+/// Reads `address type name [module]`, but not absolute symbols or ARM's `$` markers.
+fn symbol_line(line: &[u8]) -> Option<(u64, Range<usize>)> {
+    let (address, rest) = hex_prefix(line)?;
+    let [b' ', kind, b' ', name @ ..] = rest else { return None };
+    let start = line.len() - name.len();
+    let length = memchr::memchr3(b'\t', b' ', b'\r', name).unwrap_or(name.len());
+    let wanted = !kind.eq_ignore_ascii_case(&b'a') && length > 0 && name[0] != b'$';
+    wanted.then_some((address, start..start + length))
+}
+
+fn hex_prefix(text: &[u8]) -> Option<(u64, &[u8])> {
+    let (mut value, mut length) = (0u64, 0);
+    while let Some(digit) = text.get(length).and_then(|&byte| char::from(byte).to_digit(16)) {
+        value = value << 4 | u64::from(digit);
+        length += 1;
+    }
+    (length > 0).then_some((value, &text[length..]))
+}
+
+/// Reads `saved_cmdlines`.
+pub(crate) fn task_names(text: &[u8]) -> NumberMap<Pid, Vec<u8>> {
+    let entry = |line: &[u8]| {
+        let (pid, name) = line.split_at(memchr::memchr(b' ', line)?);
+        let name = Some(name.trim_ascii_start()).filter(|name| !name.is_empty())?;
+        Some((Pid(str::from_utf8(pid).ok()?.parse().ok()?), name.to_vec()))
+    };
+    text.split(|&byte| byte == b'\n').filter_map(entry).collect()
+}
+
+/// Reads `printk_formats`. Escapes stay as they are, but for a closing `\n`, which is dropped.
+pub(crate) fn constant_strings(text: &[u8]) -> NumberMap<u64, Vec<u8>> {
+    let entry = |line: &[u8]| {
+        let (address, rest) = hex_prefix(line.strip_prefix(b"0x").unwrap_or(line))?;
+        let string = rest.trim_ascii_start().strip_prefix(b": ")?;
+        let string = string.strip_prefix(b"\"").unwrap_or(string);
+        let string = string.strip_suffix(b"\"").unwrap_or(string);
+        Some((address, string.strip_suffix(b"\\n").unwrap_or(string).to_vec()))
+    };
+    text.split(|&byte| byte == b'\n').filter_map(entry).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_belongs_to_the_symbol_below_it() {
+        let text =
+            "30 T last\n10 T first\n10 t alias\n18 A absolute\n19 t $x\n20 t in_module\t[kvm]\n";
+        let symbols = Symbols::parse(text.into());
+        let find = |address| symbols.find(address).map(|symbol| (symbol.name, symbol.offset));
+        assert_eq!(find(0x1f), Some((&b"first"[..], 15)));
+        assert_eq!(find(0x21), Some((&b"in_module"[..], 1)));
+        assert_eq!(find(0x30), Some((&b"last"[..], 0)));
+        assert_eq!((find(0xf), find(0x31)), (None, None));
+    }
+}

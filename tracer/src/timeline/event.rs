@@ -1,0 +1,142 @@
+//! One event of the merged stream.
+
+use super::Machine;
+use super::stream::Stream;
+use crate::format::event::{Field, Format, Value};
+use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::page::Lost;
+
+/// One event. It borrows from [`super::Events`], so it lasts until the next is read.
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    pub(super) streams: &'a [Stream<'a>],
+    pub(super) stream: &'a Stream<'a>,
+    pub(super) time: Ticks,
+    pub(super) raw_time: Ticks,
+    pub(super) lost: Option<Lost>,
+    pub(super) payload: &'a [u8],
+}
+
+impl<'a> Event<'a> {
+    /// The machine that it happened on.
+    #[inline]
+    pub fn machine(&self) -> &'a Machine {
+        self.stream.machine
+    }
+
+    /// The position of that machine in [`super::Recording::machines`].
+    #[inline]
+    pub fn machine_index(&self) -> usize {
+        self.stream.place.machine
+    }
+
+    /// The name of the instance that recorded it, or `None` for the top-level buffer.
+    pub fn instance(&self) -> Option<&'a str> {
+        Some(self.machine().buffers()[self.buffer()].name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// The CPU that it happened on.
+    #[inline]
+    pub fn cpu(&self) -> Cpu {
+        self.stream.place.cpu
+    }
+
+    /// The corrected time, which for a guest is on its host's clock. See [`Machine::in_nanoseconds`].
+    #[inline]
+    pub fn time(&self) -> Ticks {
+        self.time
+    }
+
+    /// Whether this CPU lost events just before this one.
+    #[inline]
+    pub fn lost(&self) -> Option<Lost> {
+        self.lost
+    }
+
+    /// The task that was running, or -1 if the event is too short to say.
+    #[inline]
+    pub fn pid(&self) -> Pid {
+        Pid(self.common(&self.machine().common.pid).map_or(-1, |pid| pid as i32))
+    }
+
+    /// The event's system, such as `sched`. Empty if the file lacks the event's format.
+    pub fn system(&self) -> &'a str {
+        self.format().map_or("", |format| &format.system)
+    }
+
+    /// The event's name, such as `sched_switch`. Empty if the file lacks the event's format.
+    pub fn name(&self) -> &'a str {
+        self.format().map_or("", |format| &format.name)
+    }
+
+    /// The value of one field.
+    pub fn field(&self, name: &str) -> Option<Value<'a>> {
+        self.format()?.field(name)?.value(self.payload)
+    }
+
+    /// The name and value of each field, apart from those that all events have.
+    pub fn fields(&self) -> impl Iterator<Item = (&'a str, Value<'a>)> + use<'a> {
+        let payload = self.payload;
+        let fields = self.format().into_iter().flat_map(|format| &format.fields);
+        fields.filter_map(move |field| Some((field.name.as_str(), field.value(payload)?)))
+    }
+
+    /// The position of its buffer in [`Machine::buffers`]: 0 for the top-level one.
+    #[inline]
+    pub(crate) fn buffer(&self) -> usize {
+        self.stream.place.buffer
+    }
+
+    /// The time as it is stored.
+    #[inline]
+    pub(crate) fn raw_time(&self) -> Ticks {
+        self.raw_time
+    }
+
+    /// The bytes that a [`Field`] reads from.
+    #[inline]
+    pub(crate) fn payload(&self) -> &'a [u8] {
+        self.payload
+    }
+
+    /// The id of its [`Format`] on its machine.
+    #[inline]
+    pub(crate) fn id(&self) -> u16 {
+        self.common(&self.machine().common.id).unwrap_or(0) as u16
+    }
+
+    #[inline]
+    pub(crate) fn format(&self) -> Option<&'a Format> {
+        self.machine().format(self.id())
+    }
+
+    /// `common_flags`: 0x01 with interrupts off, 0x08 in a hard and 0x10 in a soft interrupt.
+    #[inline]
+    pub(crate) fn flags(&self) -> u8 {
+        self.common(&self.machine().common.flags).unwrap_or(0) as u8
+    }
+
+    #[inline]
+    fn common(&self, field: &Option<Field>) -> Option<u64> {
+        field.as_ref()?.unsigned(self.payload)
+    }
+
+    /// A small number that is the same for all events of one CPU of one buffer, and for no other.
+    #[inline]
+    pub(crate) fn lane(&self) -> usize {
+        self.stream.lane
+    }
+
+    /// The very next event of this buffer, provided that it is on the same CPU.
+    pub(crate) fn following(&self) -> Option<Self> {
+        let (own, place) = (self.stream.key()?, self.stream.place);
+        let mut siblings = self.streams.iter().filter(|other| {
+            (other.place.machine, other.place.buffer) == (place.machine, place.buffer)
+        });
+        if siblings.any(|other| other.key().is_some_and(|key| key < own)) {
+            return None;
+        }
+        let next = self.stream.ahead.as_ref()?;
+        Some(next.event(self.streams, self.stream, &self.stream.piece))
+    }
+}

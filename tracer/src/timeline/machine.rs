@@ -1,0 +1,282 @@
+//! One machine's part of a recording: a file, and the tables in it.
+//!
+//! A modern kernel has thousands of formats and hundreds of thousands of symbols, and a trace uses
+//! few of them. Each is parsed when it is first asked for.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use super::correction::{Adjustments, Correction};
+use super::{Error, Fault};
+use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
+use crate::format::event::{self, Field, Format};
+use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::page::Layout;
+use crate::format::tables::{self, NumberMap, Symbol, Symbols};
+
+/// One traced machine: the contents of one file.
+pub struct Machine {
+    path: PathBuf,
+    pub(super) name: String,
+    source: Box<dyn Source>,
+    contents: Contents,
+    layout: Layout,
+    /// By event id.
+    formats: Vec<Option<Box<FormatSlot>>>,
+    pub(super) common: Common,
+    tasks: OnceLock<NumberMap<Pid, Vec<u8>>>,
+    strings: OnceLock<NumberMap<u64, Vec<u8>>>,
+    symbols: OnceLock<Result<Symbols, dat::Error>>,
+    pub(crate) adjustments: Adjustments,
+    /// The position of this machine among those that were given to [`super::Recording::new`].
+    pub(crate) given: usize,
+    pub(super) host: Option<usize>,
+    pub(super) vcpus: Vec<(Cpu, Pid)>,
+}
+
+struct FormatSlot {
+    /// Positions in the metadata. System 0 is `ftrace`.
+    system: usize,
+    text: usize,
+    parsed: OnceLock<Option<Format>>,
+}
+
+/// The fields that all of one kernel's events have in the same place.
+#[derive(Default)]
+pub(super) struct Common {
+    pub(super) id: Option<Field>,
+    pub(super) pid: Option<Field>,
+    pub(super) flags: Option<Field>,
+}
+
+impl Machine {
+    pub(crate) fn open(path: &Path) -> Result<Self, Error> {
+        let file = open_seekable(path).map_err(|error| Error::new(path, Fault::Open(error)))?;
+        Self::read(path, Box::new(file))
+    }
+
+    /// Reads a file from anywhere. `path` only names it.
+    pub(crate) fn read(path: &Path, source: Box<dyn Source>) -> Result<Self, Error> {
+        let contents =
+            Contents::read(&*source).map_err(|error| Error::new(path, Fault::Content(error)))?;
+        Ok(Self::new(path, source, contents))
+    }
+
+    /// A machine whose events will come through [`super::Events::push`]. `instances` has the name
+    /// and sub-buffer size of each buffer after the top-level one.
+    pub(crate) fn live(name: &str, mut head: Head, instances: &[(String, u32)]) -> Self {
+        let symbols = Symbols::parse(std::mem::take(&mut head.metadata.kallsyms));
+        let machine =
+            Self::new(name.as_ref(), Box::new(Vec::new()), Contents::without_data(head, instances));
+        Self { symbols: Ok(symbols).into(), ..machine }
+    }
+
+    fn new(path: &Path, source: Box<dyn Source>, contents: Contents) -> Self {
+        let metadata = &contents.head.metadata;
+        let mut formats = Vec::new();
+        let systems = metadata.systems.iter().map(|system| &system.formats);
+        for (system, texts) in std::iter::once(&metadata.ftrace_formats).chain(systems).enumerate()
+        {
+            for (text, bytes) in texts.iter().enumerate() {
+                let Ok((_, id)) = event::name_and_id(bytes) else { continue };
+                formats.resize_with(formats.len().max(usize::from(id) + 1), || None);
+                formats[usize::from(id)] =
+                    Some(Box::new(FormatSlot { system, text, parsed: OnceLock::new() }));
+            }
+        }
+        let mut machine = Self {
+            path: path.into(),
+            name: path.file_name().unwrap_or_default().to_string_lossy().into(),
+            source,
+            layout: metadata.layout(),
+            contents,
+            formats,
+            common: Common::default(),
+            tasks: OnceLock::new(),
+            strings: OnceLock::new(),
+            symbols: OnceLock::new(),
+            adjustments: Adjustments::default(),
+            given: 0,
+            host: None,
+            vcpus: Vec::new(),
+        };
+        let any = machine.formats().find(|format| format.field("common_type").is_some());
+        let field = |name| any.and_then(|format| format.field(name)).cloned();
+        machine.common = Common {
+            id: field("common_type"),
+            pid: field("common_pid"),
+            flags: field("common_flags"),
+        };
+        machine
+    }
+
+    /// The file that this was read from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What a paired guest's host calls it; otherwise the name of the file.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How many CPUs the machine has.
+    pub fn cpus(&self) -> u32 {
+        self.head().cpus
+    }
+
+    /// For a paired guest, the position of its host in [`super::Recording::machines`].
+    pub fn host(&self) -> Option<usize> {
+        self.host
+    }
+
+    /// For a paired guest, each of its CPUs with the host thread that runs it, where that is known.
+    pub fn vcpus(&self) -> &[(Cpu, Pid)] {
+        &self.vcpus
+    }
+
+    /// Whether times are nanoseconds. If not, they are cycles or plain counts.
+    pub fn in_nanoseconds(&self) -> bool {
+        let timed = |clock: &str| {
+            matches!(clock, "local" | "global" | "uptime" | "perf" | "tai" | "tsc2nsec")
+                || clock.starts_with("mono")
+        };
+        let head = self.head();
+        !self.adjustments.raw
+            && (self.adjustments.hertz.is_some()
+                || head.tsc2nsec().is_some()
+                || head.clock().is_none_or(timed))
+    }
+
+    /// The name that the file has for a task. Pid 0 is `<idle>`.
+    pub fn task_name(&self, pid: Pid) -> Option<&[u8]> {
+        if pid == Pid(0) { Some(b"<idle>") } else { self.tasks().get(&pid).map(Vec::as_slice) }
+    }
+
+    /// The kernel symbol that holds `address`.
+    pub fn symbol(&self, address: u64) -> Option<Symbol<'_>> {
+        self.symbols()?.find(address)
+    }
+
+    pub(crate) fn tasks(&self) -> &NumberMap<Pid, Vec<u8>> {
+        self.tasks.get_or_init(|| tables::task_names(&self.head().metadata.cmdlines))
+    }
+
+    /// `None` if they are damaged, which [`Self::damage`] then reports.
+    pub(crate) fn symbols(&self) -> Option<&Symbols> {
+        let read = || self.contents.block(&*self.source, Block::Kallsyms).map(Symbols::parse);
+        self.symbols.get_or_init(read).as_ref().ok()
+    }
+
+    /// The constant strings that events refer to by address.
+    pub(crate) fn strings(&self) -> &NumberMap<u64, Vec<u8>> {
+        self.strings.get_or_init(|| tables::constant_strings(&self.head().metadata.printk))
+    }
+
+    /// The metadata and the options. Symbols, BTF and modules are left out.
+    pub(crate) fn head(&self) -> &Head {
+        &self.contents.head
+    }
+
+    pub(crate) fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    pub(crate) fn source(&self) -> &dyn Source {
+        &*self.source
+    }
+
+    /// The top-level buffer, then the instances.
+    pub(crate) fn buffers(&self) -> &[StoredBuffer] {
+        &self.contents.buffers
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    pub(crate) fn chunks(&self, extent: Extent, unit: u32) -> Chunks<'_> {
+        Chunks::new(&*self.source, &self.contents, extent, unit)
+    }
+
+    #[inline]
+    pub(crate) fn format(&self, id: u16) -> Option<&Format> {
+        let slot = self.formats.get(usize::from(id))?.as_ref()?;
+        let parse = || {
+            let (system, text) = self.format_text(slot);
+            let parsed = Format::parse(system, text, self.layout.endian, self.layout.long_size);
+            parsed.inspect_err(|error| log::debug!("{}: {error}", self.path.display())).ok()
+        };
+        slot.parsed.get_or_init(parse).as_ref()
+    }
+
+    fn format_text(&self, slot: &FormatSlot) -> (&str, &[u8]) {
+        let metadata = &self.head().metadata;
+        match slot.system.checked_sub(1).map(|system| &metadata.systems[system]) {
+            Some(system) => (&system.name, &system.formats[slot.text]),
+            None => ("ftrace", &metadata.ftrace_formats[slot.text]),
+        }
+    }
+
+    /// The system, name and id of every stored format, in order of id. This parses none of them.
+    pub(crate) fn event_names(&self) -> impl Iterator<Item = (&str, &str, u16)> {
+        self.formats.iter().flatten().filter_map(|slot| {
+            let (system, text) = self.format_text(slot);
+            event::name_and_id(text).ok().map(|(name, id)| (system, name, id))
+        })
+    }
+
+    /// Parses every format.
+    pub(crate) fn formats(&self) -> impl Iterator<Item = &Format> {
+        self.event_names().filter_map(|(_, _, id)| self.format(id))
+    }
+
+    /// Finds a format by name. That it is stored does not mean that the event was recorded.
+    pub(crate) fn find_format(&self, system: &str, name: &str) -> Option<&Format> {
+        let (_, _, id) = self.event_names().find(|found| (found.0, found.1) == (system, name))?;
+        self.format(id)
+    }
+
+    /// Corrects a reading of the top-level buffer's clock, as for an event. Not for every event:
+    /// it prepares the correction anew each time.
+    pub(crate) fn correct(&self, cpu: Cpu, raw: Ticks) -> Ticks {
+        Correction::new(self.head(), self.adjustments, true, cpu).apply(raw)
+    }
+
+    /// Names this file in an error about its contents.
+    pub(crate) fn error(&self, error: dat::Error) -> Error {
+        Error::new(&self.path, Fault::Content(error))
+    }
+
+    /// The faults that have been found outside the events, and left the rest readable.
+    pub(crate) fn damage(&self) -> Result<(), Error> {
+        let symbols = self.symbols.get().and_then(|symbols| symbols.as_ref().err());
+        let mut faults = self.contents.damage.iter().chain(symbols);
+        let Some(first) = faults.next() else { return Ok(()) };
+        Err(Error {
+            more: faults.count(),
+            ..Error::new(&self.path, Fault::Noted(first.to_string()))
+        })
+    }
+}
+
+/// Opens a file. What comes through a pipe is first copied to a temporary one.
+fn open_seekable(path: &Path) -> io::Result<File> {
+    let mut file = File::open(path)?;
+    let kind = file.metadata()?.file_type();
+    if kind.is_dir() {
+        return Err(io::Error::new(
+            io::ErrorKind::IsADirectory,
+            "this is a directory: name a file in it",
+        ));
+    }
+    if !kind.is_fifo() {
+        return Ok(file);
+    }
+    let mut copy = tempfile::tempfile()?;
+    io::copy(&mut file, &mut copy)?;
+    Ok(copy)
+}

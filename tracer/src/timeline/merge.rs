@@ -1,0 +1,144 @@
+//! Merges the streams of all CPUs, buffers and machines by corrected time.
+//!
+//! A tie goes to the earlier machine and then the lower CPU, with instances after all top-level
+//! buffers. Memory is one piece of the file for each stream, however long the file is.
+
+use std::cmp::Reverse;
+use std::collections::binary_heap::PeekMut;
+use std::collections::{BinaryHeap, VecDeque};
+
+use super::stream::{Feed, Place, Shared, Stream};
+use super::{Error, Event, Machine};
+use crate::format::dat::TimeShift;
+use crate::format::ids::{Cpu, Ticks};
+
+/// A pass over the events of a [`super::Recording`].
+pub struct Events<'a> {
+    machines: &'a [Machine],
+    streams: Vec<Stream<'a>>,
+    /// The key of each stream that has an event ahead. Its low half is the stream's position.
+    queue: BinaryHeap<Reverse<u128>>,
+    shared: Shared,
+    finished: bool,
+}
+
+impl<'a> Events<'a> {
+    pub(super) fn new(machines: &'a [Machine]) -> Self {
+        let mut feeds = Vec::new();
+        for (index, machine) in machines.iter().enumerate() {
+            for (buffer, stored) in machine.buffers().iter().enumerate() {
+                feeds.extend(stored.cpus().map(|(cpu, extent)| {
+                    (
+                        Place { machine: index, buffer, cpu },
+                        machine.chunks(extent, stored.page_size),
+                    )
+                }));
+            }
+        }
+        feeds.sort_by_key(|(place, _)| place.buffer != 0);
+        let (streams, queue, shared) = Default::default();
+        let mut events = Self { machines, streams, queue, shared, finished: false };
+        for (place, chunks) in feeds {
+            let lane = events.add(place, Feed::File(chunks));
+            events.wake(lane);
+        }
+        events
+    }
+
+    fn add(&mut self, place: Place, feed: Feed<'a>) -> usize {
+        let lane = self.streams.len();
+        self.streams.push(Stream::new(&self.machines[place.machine], place, lane, feed));
+        lane
+    }
+
+    /// Queues a stream that had no event ahead, if it has one now.
+    fn wake(&mut self, lane: usize) {
+        let stream = &mut self.streams[lane];
+        if stream.ahead.is_none() {
+            stream.advance(&mut self.shared);
+            self.queue.extend(stream.key().map(Reverse));
+        }
+    }
+
+    /// The next event. Damage does not stop the pass: the error comes once, after the last event
+    /// that is whole.
+    #[inline]
+    pub fn next_event(&mut self) -> Result<Option<Event<'_>>, Error> {
+        if self.queue.is_empty() {
+            return self.finish().map(|()| None);
+        }
+        Ok(self.next_until(Ticks(u64::MAX)))
+    }
+
+    /// The next event, unless it comes after `limit`. Ask [`Self::finish`] about damage.
+    #[inline]
+    pub(crate) fn next_until(&mut self, limit: Ticks) -> Option<Event<'_>> {
+        let mut first = self.queue.peek_mut().filter(|first| (first.0 >> 64) as u64 <= limit.0)?;
+        let lane = first.0 as u32 as usize;
+        let stream = &mut self.streams[lane];
+        let found = stream.ahead.take()?;
+        let retired = stream.advance(&mut self.shared);
+        match stream.key() {
+            Some(key) => first.0 = key,
+            None => drop(PeekMut::pop(first)),
+        }
+        let stream = &self.streams[lane];
+        Some(found.event(
+            &self.streams,
+            stream,
+            if retired { &self.shared.retired } else { &stream.piece },
+        ))
+    }
+
+    /// Reports the damage that has been met so far, once.
+    pub(crate) fn finish(&mut self) -> Result<(), Error> {
+        if !std::mem::replace(&mut self.finished, true) {
+            let in_events = self.shared.damage.take();
+            let elsewhere = self.machines.iter().filter_map(|machine| machine.damage().err());
+            elsewhere.chain(in_events).for_each(|error| self.shared.note(error));
+        }
+        self.shared.damage.take().map_or(Ok(()), Err)
+    }
+
+    /// How many stored bytes of events have been read, and how many there are.
+    pub(crate) fn progress(&self) -> (u64, u64) {
+        self.streams.iter().fold((0, 0), |(done, total), stream| match &stream.feed {
+            Feed::File(chunks) => {
+                let (read, size) = chunks.progress();
+                (done.saturating_add(read), total.saturating_add(size))
+            }
+            Feed::Live(_) => (done, total),
+        })
+    }
+
+    /// Adds whole sub-buffers to a [`Machine::live`]. Returns the corrected time of their last event.
+    pub(crate) fn push(
+        &mut self,
+        machine: usize,
+        buffer: usize,
+        cpu: Cpu,
+        pages: Vec<u8>,
+    ) -> Option<Ticks> {
+        let lane = self.live_lane(Place { machine, buffer, cpu });
+        let stream = &mut self.streams[lane];
+        let last = stream.last_time(&pages);
+        if let Feed::Live(queue) = &mut stream.feed {
+            queue.push_back(pages);
+        }
+        self.wake(lane);
+        last
+    }
+
+    /// Gives a [`Machine::live`] guest a newer shift, for the events that are read from now on.
+    pub(crate) fn reshift(&mut self, machine: usize, shift: &TimeShift) {
+        for cpu in (0..shift.cpus.len() as u32).map(Cpu) {
+            let lane = self.live_lane(Place { machine, buffer: 0, cpu });
+            self.streams[lane].correction.set_shift(shift, cpu);
+        }
+    }
+
+    fn live_lane(&mut self, place: Place) -> usize {
+        let known = self.streams.iter().position(|stream| stream.place == place);
+        known.unwrap_or_else(|| self.add(place, Feed::Live(VecDeque::new())))
+    }
+}

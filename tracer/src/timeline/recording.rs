@@ -1,0 +1,118 @@
+//! Several machines' files, with hosts and guests paired.
+//!
+//! A pair needs its ids to agree both ways: the guest's `TIME_SHIFT` names the host, and a `GUEST`
+//! option of the host names the guest.
+
+use std::path::Path;
+
+use super::{Error, Events, Machine};
+use crate::format::dat::Guest;
+use crate::format::ids::TraceId;
+
+/// One or more trace.dat files, read together.
+pub struct Recording {
+    machines: Vec<Machine>,
+    warnings: Vec<String>,
+}
+
+impl Recording {
+    /// Opens files in any order, and pairs the hosts among them with their guests.
+    pub fn open<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<Self, Error> {
+        let machines = paths.into_iter().map(|path| Machine::open(path.as_ref()));
+        Ok(Self::new(machines.collect::<Result<_, _>>()?))
+    }
+
+    pub(crate) fn new(mut machines: Vec<Machine>) -> Self {
+        machines.iter_mut().enumerate().for_each(|(given, machine)| machine.given = given);
+        let hosts = hosts_of(&machines);
+        // A guest that was given before its host moves to just after it.
+        machines.sort_by_key(|machine| match hosts[machine.given] {
+            Some(host) if host > machine.given => (host, 1),
+            _ => (machine.given, 0),
+        });
+        let mut warnings = Vec::new();
+        for (index, host) in hosts_of(&machines).into_iter().enumerate() {
+            if let Some(host) = host {
+                let Guest { name, mut vcpus, .. } =
+                    entry(&machines[host], &machines[index]).cloned().unwrap_or_default();
+                vcpus.retain(|(_, thread)| thread.0 > 0);
+                let guest = &mut machines[index];
+                (guest.host, guest.name, guest.vcpus) = (Some(host), name, vcpus);
+            } else if let Some(why) = mismatch(&machines, index) {
+                machines[index].adjustments.no_shift = true;
+                warnings.push(format!("{why}, so its times stay uncorrected"));
+            }
+        }
+        Self { machines, warnings }
+    }
+
+    /// The files, in the order given, except that a host comes before its guests.
+    pub fn machines(&self) -> &[Machine] {
+        &self.machines
+    }
+
+    pub(crate) fn machines_mut(&mut self) -> &mut [Machine] {
+        &mut self.machines
+    }
+
+    /// One sentence for each guest that does not belong to the host beside it.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The paired guests of a host, each with its position in [`Self::machines`].
+    pub(crate) fn guests_of(&self, host: usize) -> impl Iterator<Item = (usize, &Machine)> {
+        self.machines.iter().enumerate().filter(move |(_, machine)| machine.host == Some(host))
+    }
+
+    /// Starts a pass over all events, in order of corrected time.
+    pub fn events(&self) -> Events<'_> {
+        Events::new(&self.machines)
+    }
+}
+
+/// The `GUEST` option in which `host` names `guest`.
+fn entry<'a>(host: &'a Machine, guest: &Machine) -> Option<&'a Guest> {
+    host.head().guests().find(|entry| Some(entry.trace_id) == guest.head().trace_id())
+}
+
+/// The position of each machine's host.
+fn hosts_of(machines: &[Machine]) -> Vec<Option<usize>> {
+    let host_of = |guest: &Machine| {
+        let wanted = guest.head().time_shift()?.host;
+        machines.iter().position(|host| {
+            // trace-cmd stores no id of the host's own if it traced only instances there.
+            let named = host.head().trace_id().is_none_or(|id| id == wanted);
+            named && host.given != guest.given && entry(host, guest).is_some()
+        })
+    };
+    machines.iter().map(host_of).collect()
+}
+
+/// Why a machine that has no host is not the guest that it seems to be, if it seems to be one.
+fn mismatch(machines: &[Machine], index: usize) -> Option<String> {
+    let guest = &machines[index];
+    let others = || machines.iter().filter(|other| other.given != guest.given);
+    let claimant = others().find(|other| entry(other, guest).is_some());
+    let path = guest.path().display();
+    let Some(shift) = guest.head().time_shift() else {
+        let host = claimant?.path().display();
+        return Some(format!(
+            "{path} is a guest of {host}, but has no TIME_SHIFT: its clock sync failed"
+        ));
+    };
+    let named = others().find(|other| other.head().trace_id() == Some(shift.host));
+    let host = named
+        .or(claimant)
+        .or_else(|| others().find(|other| other.head().time_shift().is_none()))?;
+    let show = |id: Option<TraceId>| id.map_or("none".into(), |id| format!("{:#x}", id.0));
+    let start = format!("{path} is not a guest of {}", host.path().display());
+    if named.is_none() {
+        let (wanted, found) = (show(Some(shift.host)), show(host.head().trace_id()));
+        return Some(format!(
+            "{start}: its TIME_SHIFT names host id {wanted}, and that file's id is {found}"
+        ));
+    }
+    let own = show(guest.head().trace_id());
+    Some(format!("{start}: no GUEST option there names its guest id {own}"))
+}

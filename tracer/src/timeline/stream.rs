@@ -1,0 +1,205 @@
+//! The events of one CPU of one buffer, always read one ahead.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::correction::Correction;
+use super::{Error, Event, Machine};
+use crate::format::dat::{self, Chunks, Problem, Unpacker, limit};
+use crate::format::ids::{Cpu, Ticks};
+use crate::format::page::{self, Lost, Walker};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) struct Place {
+    pub(super) machine: usize,
+    pub(super) buffer: usize,
+    pub(super) cpu: Cpu,
+}
+
+pub(super) enum Feed<'a> {
+    File(Chunks<'a>),
+    /// Runs of whole sub-buffers from a recording in progress.
+    Live(VecDeque<Vec<u8>>),
+}
+
+/// An event that has been found in a stream's piece.
+pub(super) struct Found {
+    pub(super) time: Ticks,
+    raw_time: Ticks,
+    lost: Option<Lost>,
+    payload: Range<usize>,
+}
+
+impl Found {
+    #[inline]
+    pub(super) fn event<'a>(
+        &self,
+        streams: &'a [Stream<'a>],
+        stream: &'a Stream<'a>,
+        piece: &'a [u8],
+    ) -> Event<'a> {
+        let Self { time, raw_time, lost, .. } = *self;
+        Event { streams, stream, time, raw_time, lost, payload: &piece[self.payload.clone()] }
+    }
+}
+
+/// What all streams of a merge share.
+#[derive(Default)]
+pub(super) struct Shared {
+    unpacker: Unpacker,
+    /// The piece that a stream has just left, which still holds the event being looked at.
+    pub(super) retired: Vec<u8>,
+    /// Bytes in all streams' pieces.
+    held: u64,
+    pub(super) damage: Option<Error>,
+}
+
+impl Shared {
+    pub(super) fn note(&mut self, error: Error) {
+        match &mut self.damage {
+            Some(first) => first.more += 1 + error.more,
+            None => self.damage = Some(error),
+        }
+    }
+}
+
+pub(super) struct Stream<'a> {
+    pub(super) machine: &'a Machine,
+    pub(super) place: Place,
+    pub(super) lane: usize,
+    pub(super) feed: Feed<'a>,
+    pub(super) correction: Correction,
+    pub(super) piece: Vec<u8>,
+    pub(super) ahead: Option<Found>,
+    page_size: usize,
+    /// The sub-buffer being walked, within `piece`.
+    page: Range<usize>,
+    walker: Walker,
+    /// A mark that waits for the next event.
+    lost: Option<Lost>,
+}
+
+impl<'a> Stream<'a> {
+    pub(super) fn new(machine: &'a Machine, place: Place, lane: usize, feed: Feed<'a>) -> Self {
+        Self {
+            machine,
+            place,
+            lane,
+            feed,
+            correction: Correction::new(
+                machine.head(),
+                machine.adjustments,
+                place.buffer == 0,
+                place.cpu,
+            ),
+            piece: Vec::new(),
+            ahead: None,
+            page_size: machine.buffers()[place.buffer].page_size as usize,
+            page: 0..0,
+            walker: Walker::finished(machine.layout()),
+            lost: None,
+        }
+    }
+
+    /// Orders streams by their next event, and then by lane.
+    #[inline]
+    pub(super) fn key(&self) -> Option<u128> {
+        self.ahead.as_ref().map(|next| u128::from(next.time.0) << 64 | self.lane as u128)
+    }
+
+    /// Finds the next event. Returns whether the piece that held the last one has been retired.
+    #[inline]
+    pub(super) fn advance(&mut self, shared: &mut Shared) -> bool {
+        let mut retired = false;
+        loop {
+            match self.walker.next(&self.piece[self.page.clone()]) {
+                Ok(Some(entry)) => {
+                    self.ahead = Some(Found {
+                        time: self.correction.apply(entry.time),
+                        raw_time: entry.time,
+                        lost: self.lost.take(),
+                        payload: self.page.start + entry.payload.start
+                            ..self.page.start + entry.payload.end,
+                    });
+                    return retired;
+                }
+                Ok(None) => {}
+                Err(error) => self.bad_page(shared, error),
+            }
+            if !self.turn_page(shared, &mut retired) {
+                self.ahead = None;
+                return retired;
+            }
+        }
+    }
+
+    #[cold]
+    fn turn_page(&mut self, shared: &mut Shared, retired: &mut bool) -> bool {
+        while self.page.end >= self.piece.len() {
+            shared.held -= self.piece.len() as u64;
+            if !std::mem::replace(retired, true) {
+                std::mem::swap(&mut self.piece, &mut shared.retired);
+            }
+            self.page = 0..0;
+            if !self.load(shared) {
+                self.piece = Vec::new();
+                return false;
+            }
+            shared.held += self.piece.len() as u64;
+        }
+        self.page = self.page.end..self.piece.len().min(self.page.end + self.page_size);
+        let (layout, page) = (self.machine.layout(), &self.piece[self.page.clone()]);
+        match Walker::start(layout, page) {
+            Ok((walker, lost)) => {
+                self.walker = walker;
+                self.lost = lost.map(|lost| lost.after(self.lost)).or(self.lost);
+            }
+            Err(_) if page.len() < self.page_size => {
+                self.walker = Walker::start_of_remains(layout, page)
+            }
+            Err(error) => self.bad_page(shared, error),
+        }
+        true
+    }
+
+    /// Reads the next piece that is whole.
+    fn load(&mut self, shared: &mut Shared) -> bool {
+        let chunks = match &mut self.feed {
+            Feed::File(chunks) => chunks,
+            Feed::Live(queue) => {
+                return queue.pop_front().map(|piece| self.piece = piece).is_some();
+            }
+        };
+        if shared.held > limit::HELD {
+            let (what, found) = ("the size of one chunk of every CPU", shared.held);
+            let problem = Problem::TooLarge { what, found, limit: limit::HELD };
+            shared.note(self.machine.error(problem.at(chunks.position())));
+            return false;
+        }
+        loop {
+            match chunks.next(&mut shared.unpacker, &mut self.piece) {
+                Ok(more) => return more,
+                Err(error) => shared.note(self.machine.error(error)),
+            }
+        }
+    }
+
+    #[cold]
+    fn bad_page(&self, shared: &mut Shared, error: page::Error) {
+        let offset = match &self.feed {
+            Feed::File(chunks) => chunks.offset_of(self.page.start),
+            Feed::Live(_) => 0,
+        };
+        // Where the file ends inside a sub-buffer, the next read says so.
+        let cut = offset + self.page.len() as u64 == self.machine.source().size();
+        if self.page.len() == self.page_size || !cut {
+            shared.note(self.machine.error(dat::Error { offset, problem: Problem::Page(error) }));
+        }
+    }
+
+    /// The corrected time of the last event in some sub-buffers.
+    pub(super) fn last_time(&self, pages: &[u8]) -> Option<Ticks> {
+        let last = |page| page::Page::new(self.machine.layout(), page).ok()?.flatten().last();
+        pages.chunks(self.page_size).rev().find_map(last).map(|(raw, _)| self.correction.apply(raw))
+    }
+}

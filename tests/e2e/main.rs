@@ -1,3 +1,30 @@
-//! End-to-end tests.
+//! End-to-end tests. `cargo xtask test` runs them.
 
-fn main() {}
+mod answers;
+mod container;
+mod doctor;
+mod faults;
+mod flags;
+mod harness;
+mod lab;
+mod map;
+mod peers;
+mod reader;
+mod record;
+mod sync;
+
+fn main() -> anyhow::Result<std::process::ExitCode> {
+    harness::run([
+        ("lab", lab::cases()),
+        ("record", record::cases()),
+        ("faults", faults::cases()),
+        ("peers", peers::cases()),
+        ("flags", flags::cases()),
+        ("doctor", doctor::cases()),
+        ("reader", reader::cases()),
+        ("container", container::cases()),
+        ("map", map::cases()),
+        ("sync", sync::cases()),
+        ("answers", answers::cases()),
+    ])
+}

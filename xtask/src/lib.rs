@@ -1,3 +1,10 @@
 //! Development tasks: the eBPF build, the lab, the demo and the benchmarks.
 
+pub mod bench;
+pub mod cargo;
+pub mod debian;
 pub mod ebpf;
+pub mod lab;
+pub mod native;
+pub mod process;
+pub mod test;

@@ -1,15 +1,32 @@
 //! `cargo xtask`.
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
+/// Development tasks.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
     BuildEbpf(xtask::ebpf::Args),
+    Test(xtask::test::Args),
+    Lab(xtask::lab::command::Args),
+    Bench(xtask::bench::Args),
 }
 
-fn main() -> anyhow::Result<()> {
-    match Task::parse() {
-        Task::BuildEbpf(args) => xtask::ebpf::run(args),
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> anyhow::Result<ExitCode> {
+    match task {
+        Task::BuildEbpf(args) => xtask::ebpf::run(args)?,
+        Task::Test(args) => xtask::test::run(args)?,
+        Task::Lab(args) => return xtask::lab::command::run(args),
+        Task::Bench(args) => xtask::bench::run(args)?,
     }
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,85 @@
+//! Calling cargo from a program that cargo started.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use crate::process::capture;
+
+/// The top directory of the checkout.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// `cargo`, in the workspace.
+///
+/// The variables that describe the running package are dropped. Build scripts watch some of them,
+/// so they would make this cargo and the user's own rebuild each other's work.
+pub fn command() -> Command {
+    const PER_PACKAGE: [&str; 5] =
+        ["CARGO_PKG_", "CARGO_MANIFEST_", "CARGO_BIN_", "CARGO_CRATE_", "CARGO_PRIMARY_"];
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(workspace());
+    for (name, _) in env::vars_os() {
+        if PER_PACKAGE.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Runs `cargo`, a build command, and returns the programs that it made.
+pub fn executables(cargo: &mut Command) -> Result<Vec<PathBuf>> {
+    #[derive(serde::Deserialize)]
+    struct Message {
+        executable: Option<PathBuf>,
+    }
+    cargo.args(["--quiet", "--message-format=json-render-diagnostics"]).stderr(Stdio::inherit());
+    let messages = capture(cargo).ok().context("the build failed")?;
+    Ok(messages
+        .lines()
+        .filter_map(|l| serde_json::from_str::<Message>(l).ok()?.executable)
+        .collect())
+}
+
+/// Which build of `tracer` a task uses.
+#[derive(clap::Args, Clone, Copy, Debug)]
+pub struct Profile {
+    /// Use the development build of tracer, which is quicker to make, instead of the release build
+    #[arg(long)]
+    pub dev: bool,
+}
+
+/// The programs of this checkout that run in the lab.
+#[derive(Clone, Debug)]
+pub struct Programs {
+    /// The `tracer` binary.
+    pub tracer: PathBuf,
+    /// The programs of `tests/src/bin`.
+    pub helpers: Vec<PathBuf>,
+}
+
+impl Programs {
+    /// Builds them, if they are not up to date.
+    pub fn build(profile: Profile) -> Result<Self> {
+        let release = (!profile.dev).then_some("--release");
+        let tracer = executables(command().args(["build", "-p", "tracer"]).args(release))?.pop();
+        Self::with_tracer(tracer.context("cargo built no tracer")?)
+    }
+
+    /// Builds only the helpers, to go with a `tracer` from elsewhere.
+    pub fn with_tracer(tracer: PathBuf) -> Result<Self> {
+        let helpers = executables(command().args(["build", "-p", "tracer-tests", "--bins"]))?;
+        Ok(Self { tracer, helpers })
+    }
+
+    /// `tracer`, then the helpers, each with the name that it has on `PATH`.
+    pub fn named(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let helpers = self.helpers.iter();
+        let helpers =
+            helpers.filter_map(|path| Some((path.file_name()?.to_str()?, path.as_path())));
+        [("tracer", self.tracer.as_path())].into_iter().chain(helpers)
+    }
+}

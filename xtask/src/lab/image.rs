@@ -1,0 +1,158 @@
+//! The files of the lab's machines.
+//!
+//! They come in two parts. What boots is in the saved state, which takes a minute to make again,
+//! so it holds as little as it can. The tools, and all that this checkout builds, are brought in
+//! each time that the state is resumed.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Config;
+use super::kernel::Unpacked;
+use super::tree::{Entry, Tree};
+use crate::cargo::Programs;
+use crate::debian::{Bundle, LIBRARIES, LOADER, OLD_TRACE_CMD, Root, TRACE_CMD};
+
+/// Not Debian 12's QEMU 7.2, under which the host oopses when a tracepoint is patched in.
+const QEMU: Bundle = Bundle {
+    name: "qemu",
+    suites: &["trixie"],
+    packages: "qemu-system-x86,seabios,busybox-static,bpftool",
+};
+
+const TOOLS: Bundle = Bundle {
+    name: "tools",
+    suites: &["trixie"],
+    packages: "crun,rt-tests,socat,strace,util-linux",
+};
+
+/// The programs of [`TOOLS`] that the machines get.
+const TOOL_NAMES: [&str; 11] = [
+    "chrt",
+    "crun",
+    "cyclictest",
+    "nsenter",
+    "prlimit",
+    "setpriv",
+    "setsid",
+    "socat",
+    "strace",
+    "taskset",
+    "unshare",
+];
+
+const GUEST_MODULES: [&str; 8] = [
+    "virtio_pci",
+    "virtio_net",
+    "virtio_console",
+    "vmw_vsock_virtio_transport",
+    "vsock_diag",
+    "9p",
+    "9pnet_virtio",
+    "msr",
+];
+
+const HOST_MODULES: [&str; 9] = [
+    "virtio_pci",
+    "9p",
+    "9pnet_virtio",
+    "tun",
+    "kvm_amd",
+    "vhost_vsock",
+    "vsock_loopback",
+    "vsock_diag",
+    "msr",
+];
+
+/// What a lab boots.
+pub(super) struct Image {
+    pub(super) qemu: Root,
+    pub(super) kernel: PathBuf,
+    pub(super) host: Tree,
+}
+
+impl Image {
+    pub(super) fn new(config: &Config) -> Result<Self> {
+        let (qemu, peer, kernel) = (QEMU.unpack()?, TRACE_CMD.unpack()?, config.kernel.unpack()?);
+        let mut host = common_files(&qemu, &peer)?;
+
+        let mut guest = host.clone();
+        guest.add_text("start", include_str!("scripts/guest.sh"));
+        add_modules(&mut guest, &kernel, &GUEST_MODULES)?;
+
+        host.add_text("start", include_str!("scripts/host.sh"));
+        host.add_text("guests.sh", include_str!("scripts/guests.sh"));
+        let intel: &[&str] = if config.kvm { &["kvm_intel"] } else { &[] };
+        add_modules(&mut host, &kernel, &[&HOST_MODULES, intel].concat())?;
+        host.add_program(&peer, "usr/bin/vhost-device-vsock", "usr/bin", LIBRARIES)?;
+        for program in ["usr/bin/qemu-system-x86_64", "usr/sbin/bpftool"] {
+            host.add_program(&qemu, program, "usr/bin", LIBRARIES)?;
+        }
+        for firmware in ["qemu/kvmvapic.bin", "qemu/linuxboot_dma.bin", "seabios/bios-256k.bin"] {
+            host.add_to("usr/share/qemu", qemu.join("usr/share").join(firmware));
+        }
+        host.add("vmlinuz", Entry::Copy(kernel.image()?));
+        host.add("guest.cpio", Entry::Archive(guest));
+        Ok(Self { qemu, kernel: kernel.image()?, host })
+    }
+
+    /// What is brought in on resuming, as `/opt/lab`.
+    pub(super) fn additions(&self, programs: &Programs) -> Result<Tree> {
+        let mut tree = Tree::default();
+        let tools = TOOLS.unpack()?;
+        for name in TOOL_NAMES {
+            tree.add_program(&tools, &format!("usr/bin/{name}"), "bin", "lib")?;
+        }
+        // The C library and its parts are those of the image, which are newer.
+        tree.subtract("lib", &common_files(&self.qemu, &TRACE_CMD.unpack()?)?, LIBRARIES);
+        for (name, path) in programs.named() {
+            tree.add(format!("bin/{name}"), Entry::Copy(path.into()));
+        }
+        tree.add_text("common.sh", include_str!("scripts/common.sh"));
+        tree.add_text("helpers.sh", include_str!("scripts/helpers.sh"));
+        tree.add_text("job.sh", include_str!("scripts/job.sh"));
+        tree.add_text("resume.sh", include_str!("scripts/resume.sh"));
+        Ok(tree)
+    }
+}
+
+/// What the host and the guests both have.
+fn common_files(qemu: &Root, peer: &Root) -> Result<Tree> {
+    let mut tree = Tree::default();
+    for dir in ["dev", "mnt", "opt/lab", "out", "proc", "root", "run", "sys", "tmp", "var"] {
+        tree.add(dir, Entry::Directory);
+    }
+    tree.add("usr/local/bin", Entry::Directory);
+    tree.add("lib", Entry::Link("usr/lib"));
+    tree.add_text("init", include_str!("scripts/init.sh"));
+    tree.add_text("etc/passwd", "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n");
+    tree.add_text("etc/group", "root:x:0:\nuser:x:1000:\n");
+    tree.add_text("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n");
+    tree.add_to("bin", qemu.join("usr/bin/busybox"));
+
+    // The peer's suite is the newest, so its libraries serve every program, and come first.
+    let libraries = peer.join(LIBRARIES);
+    tree.add_to("lib64", libraries.join(LOADER));
+    for name in [LOADER, "libgcc_s.so.1", "libm.so.6", "libresolv.so.2"] {
+        tree.add_to(LIBRARIES, libraries.join(name));
+    }
+    for plugin in fs::read_dir(libraries.join("traceevent/plugins"))? {
+        tree.add_to(&format!("{LIBRARIES}/traceevent/plugins"), plugin?.path());
+    }
+    tree.add_program(peer, "usr/bin/trace-cmd", "usr/bin", LIBRARIES)?;
+    let old = OLD_TRACE_CMD.unpack()?.join("usr/bin/trace-cmd");
+    tree.add("usr/bin/trace-cmd-3.1", Entry::Copy(old));
+    Ok(tree)
+}
+
+/// Adds modules to `/modules`, under names that sort in the order to load them.
+fn add_modules(tree: &mut Tree, kernel: &Unpacked, names: &[&str]) -> Result<()> {
+    for (position, file) in kernel.modules(names)?.into_iter().enumerate() {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let path = format!("modules/{position:02}-{}", name.trim_end_matches(".xz"));
+        tree.add(path, Entry::Unpacked(file));
+    }
+    Ok(())
+}

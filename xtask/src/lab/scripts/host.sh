@@ -1,0 +1,20 @@
+# shellcheck shell=dash
+# The host, once it has booted: starts the guests, and waits to be saved and resumed.
+
+# shellcheck source=guests.sh
+. /guests.sh
+hostname host
+exec 3<>/dev/ttyS1
+stty raw -echo <&3
+for n in $(seq "$GUESTS"); do
+  launch_guest "$n" "$VCPUS" -device "vhost-vsock-pci,guest-cid=$((n + 2))" 3>&- || exit
+done
+echo booted >&3
+
+# The saved state is here.
+read -r _ <&3
+echo awake >&3
+mkdir /run/control
+mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000 control /run/control
+(cd /opt/lab && cpio -i </run/control/additions.cpio 2>/dev/null)
+exec sh /opt/lab/resume.sh

@@ -1,0 +1,47 @@
+//! `cargo xtask test`.
+
+use anyhow::Result;
+
+use crate::cargo::{self, Profile};
+use crate::process;
+
+/// Set for the end-to-end tests to add the other kernels and the slow cases.
+pub const FULL: &str = "TRACER_TEST_FULL";
+/// Set for them to use the development build.
+pub const DEV: &str = "TRACER_TEST_DEV";
+/// Set for them to use hardware virtualisation.
+pub const KVM: &str = "TRACER_TEST_KVM";
+
+/// Runs the unit tests, and the quick end-to-end tests in the lab.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Add the kernels 6.1 and latest, and the slow cases
+    #[arg(long)]
+    full: bool,
+    /// Leave out the unit tests
+    #[arg(long)]
+    e2e: bool,
+    /// Run the lab with hardware virtualisation, which must allow nesting
+    #[arg(long)]
+    kvm: bool,
+    /// Name the end-to-end tests, and run nothing
+    #[arg(long)]
+    list: bool,
+    #[command(flatten)]
+    profile: Profile,
+    /// Run only the end-to-end tests whose names contain this
+    filter: Option<String>,
+}
+
+/// Runs the task.
+pub fn run(args: Args) -> Result<()> {
+    if !args.e2e && !args.list && args.filter.is_none() {
+        process::run(cargo::command().args(["test", "--quiet", "-p", "tracer"]))?;
+    }
+    let mut e2e = cargo::command();
+    e2e.args(["test", "--quiet", "-p", "tracer-tests", "--test", "e2e", "--", "--format=pretty"]);
+    e2e.args(args.list.then_some("--list")).args(args.filter);
+    let switches = [(FULL, args.full), (DEV, args.profile.dev), (KVM, args.kvm)];
+    e2e.envs(switches.into_iter().filter(|&(_, on)| on).map(|(name, _)| (name, "1")));
+    process::run(&mut e2e)
+}

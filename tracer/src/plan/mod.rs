@@ -1,1 +1,209 @@
-//! PLACEHOLDER
+//! trace-cmd's order-dependent recording flags, turned into a plain, validated plan.
+//!
+//! The command line and the agent both come through here. Nothing in a plan has touched the
+//! machine yet: whether its events, tracers and clocks exist is for `capture` to find out.
+
+mod flags;
+mod fold;
+mod preset;
+mod select;
+mod target;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub(crate) use flags::{Mode, add_flags};
+pub(crate) use select::{EventName, nearest, select};
+pub(crate) use target::{Address, Target};
+
+use crate::format::dat::Version;
+use crate::format::ids::Pid;
+
+/// How long a silent peer is waited for, unless `--timeout` says otherwise.
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// One run of `record` or one of its relatives.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Plan {
+    pub(crate) host: MachinePlan,
+    pub(crate) guests: Vec<GuestPlan>,
+    pub(crate) output: PathBuf,
+    pub(crate) version: Version,
+    /// The first `-C`: the clock of the guests, and of buffers without one of their own.
+    pub(crate) clock: Option<String>,
+    /// Store the factor that turns cycles into nanoseconds.
+    pub(crate) tsc_to_ns: bool,
+    pub(crate) date: bool,
+    pub(crate) ts_offset: Option<i64>,
+    /// `-m`, in bytes for each CPU.
+    pub(crate) cap: Option<u64>,
+    pub(crate) command: Vec<OsString>,
+    pub(crate) user: Option<String>,
+    /// `-F`.
+    pub(crate) command_only: bool,
+    pub(crate) sync: SyncChoice,
+    pub(crate) sync_interval: Option<Duration>,
+    pub(crate) timeout: Duration,
+    /// `--notimeout`.
+    pub(crate) wait_for_metadata: bool,
+    pub(crate) flight: bool,
+    /// Store the map of all VMs.
+    pub(crate) kvm: bool,
+    pub(crate) fail_on_loss: bool,
+    pub(crate) daemonize: bool,
+    pub(crate) quiet: bool,
+    pub(crate) verbose: Option<String>,
+    /// `extract -a`.
+    pub(crate) all_instances: bool,
+    /// `extract -t`.
+    pub(crate) with_top: bool,
+}
+
+impl Plan {
+    /// Whether the recording ends when tracing goes off on any machine.
+    pub(crate) fn is_triggered(&self) -> bool {
+        let guests = self.guests.iter().map(|guest| &guest.machine);
+        self.flight || guests.chain([&self.host]).any(MachinePlan::has_stop_conditions)
+    }
+}
+
+/// What to do on one machine.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct MachinePlan {
+    /// The buffers in use, the top-level one first.
+    pub(crate) buffers: Vec<BufferPlan>,
+    /// `-i`.
+    pub(crate) ignore_missing: bool,
+    /// `-a`.
+    pub(crate) all_formats: bool,
+    /// `-k`.
+    pub(crate) keep: bool,
+    /// `--no-filter`.
+    pub(crate) show_recorder: bool,
+    pub(crate) cmdlines_size: Option<u32>,
+    /// `-s`.
+    pub(crate) reader_pause: Option<Duration>,
+}
+
+impl MachinePlan {
+    fn has_stop_conditions(&self) -> bool {
+        self.buffers.iter().any(|buffer| !buffer.stop_on.is_empty())
+    }
+}
+
+/// What to do with one ring buffer.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct BufferPlan {
+    /// Empty for the top level, and for a container, which names its instance when it is found.
+    pub(crate) name: String,
+    pub(crate) container: Option<String>,
+    pub(crate) events: Vec<EventChoice>,
+    pub(crate) stop_on: Vec<StopCondition>,
+    pub(crate) tracer: Option<String>,
+    pub(crate) functions: Vec<String>,
+    pub(crate) skipped_functions: Vec<String>,
+    pub(crate) graph_functions: Vec<String>,
+    pub(crate) graph_depth: Option<u32>,
+    /// Trace options, each with a `no` before it to turn it off.
+    pub(crate) options: Vec<String>,
+    pub(crate) pids: Vec<Pid>,
+    pub(crate) follow_children: bool,
+    /// Hex digits, or `-1` for every CPU.
+    pub(crate) cpu_mask: Option<String>,
+    pub(crate) size_kb: Option<u64>,
+    pub(crate) sub_buffer_kb: Option<u32>,
+    pub(crate) clock: Option<String>,
+    /// `set -v -B name`.
+    pub(crate) remove: bool,
+}
+
+impl BufferPlan {
+    pub(crate) fn is_top(&self) -> bool {
+        self.name.is_empty() && self.container.is_none()
+    }
+
+    /// Whether its tracer writes a report in text, in place of events.
+    pub(crate) fn is_latency(&self) -> bool {
+        const LATENCY: [&str; 6] =
+            ["irqsoff", "preemptoff", "preemptirqsoff", "wakeup", "wakeup_rt", "wakeup_dl"];
+        self.tracer.as_deref().is_some_and(|tracer| LATENCY.contains(&tracer))
+    }
+
+    fn traces_something(&self) -> bool {
+        self.tracer.is_some() || self.events.iter().any(|choice| !choice.exclude)
+    }
+}
+
+/// One `-e`, with the flags that belong to it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct EventChoice {
+    pub(crate) pattern: String,
+    pub(crate) filter: Option<String>,
+    pub(crate) triggers: Vec<String>,
+    /// It came after `-v`.
+    pub(crate) exclude: bool,
+    /// It is part of a preset, which suits kernels that lack it too.
+    pub(crate) optional: bool,
+}
+
+/// One `--stop-on 'EVENT [if FILTER]'`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct StopCondition {
+    pub(crate) pattern: String,
+    pub(crate) filter: Option<String>,
+}
+
+impl std::str::FromStr for StopCondition {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let text = text.trim();
+        let (pattern, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+        let filter = match rest.trim_start().split_at_checked(2) {
+            Some((word, filter))
+                if word.eq_ignore_ascii_case("if") && filter.starts_with([' ', '\t', '(']) =>
+            {
+                Some(filter.trim().to_owned())
+            }
+            _ if rest.is_empty() && !pattern.is_empty() => None,
+            _ => anyhow::bail!("--stop-on takes 'EVENT' or 'EVENT if FILTER', not '{text}'"),
+        };
+        Ok(Self { pattern: pattern.into(), filter })
+    }
+}
+
+impl std::fmt::Display for StopCondition {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.pattern)?;
+        self.filter.iter().try_for_each(|filter| write!(f, " if {filter}"))
+    }
+}
+
+/// One `-A`.
+#[derive(Clone, Debug)]
+pub(crate) struct GuestPlan {
+    pub(crate) target: Target,
+    /// Safe in a file name, and unique in the plan.
+    pub(crate) name: String,
+    pub(crate) machine: MachinePlan,
+    /// The flags for its agent, all of which trace-cmd knows. The clock is not among them.
+    pub(crate) arguments: Vec<String>,
+    pub(crate) version: Version,
+    pub(crate) key_file: Option<PathBuf>,
+}
+
+/// `--tsync`.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, clap::ValueEnum)]
+pub(crate) enum SyncChoice {
+    #[default]
+    Auto,
+    Kvm,
+    Cpuid,
+    Vsock,
+    Ptp,
+    None,
+}
+
+#[cfg(test)]
+mod tests;

@@ -4,6 +4,7 @@
 //! stays true in a converted file. A field may be added without a new version, if it has a default.
 
 pub(crate) mod container;
+pub(crate) mod recording;
 pub(crate) mod sync;
 pub(crate) mod vms;
 

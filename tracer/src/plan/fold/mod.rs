@@ -1,0 +1,230 @@
+//! Folds the flags, in order, into a plan: those about the whole run here, a machine's in
+//! [`machine`].
+
+mod machine;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::{ArgMatches, ValueEnum};
+
+use super::flags::{self, Given, Mode, Scope};
+use super::{Address, BufferPlan, DEFAULT_TIMEOUT, GuestPlan, Plan, SyncChoice, Target, preset};
+use crate::format::text::path_component;
+use machine::Machine;
+
+struct Guest {
+    target: Target,
+    machine: Machine,
+    arguments: Vec<String>,
+    key_file: Option<PathBuf>,
+}
+
+struct Fold {
+    mode: Mode,
+    plan: Plan,
+    host: Machine,
+    guests: Vec<Guest>,
+    /// Whether the latest guest has the floor, and not the host.
+    in_guest: bool,
+    key_file: Option<PathBuf>,
+}
+
+impl Plan {
+    /// From a subcommand that was built with [`flags::add_flags`].
+    pub(crate) fn from_matches(matches: &ArgMatches, mode: Mode) -> Result<Self> {
+        let (given, command) = flags::in_order(matches, mode)?;
+        let plan = Self {
+            output: "trace.dat".into(),
+            timeout: DEFAULT_TIMEOUT,
+            command,
+            ..Self::default()
+        };
+        let host = Machine::new();
+        let mut fold =
+            Fold { mode, plan, host, guests: Vec::new(), in_guest: false, key_file: None };
+        given.iter().try_for_each(|given| fold.take(given))?;
+        fold.finish()
+    }
+
+    /// From the words that a host has sent, or that a test has.
+    pub(crate) fn from_words(words: &[String], mode: Mode) -> Result<Self> {
+        Self::from_matches(&flags::parse(words, mode)?, mode)
+    }
+}
+
+impl Fold {
+    fn guest(&mut self) -> Option<&mut Guest> {
+        self.guests.last_mut().filter(|_| self.in_guest)
+    }
+
+    fn take(&mut self, given: &Given) -> Result<()> {
+        if given.flag.name == "-C" {
+            self.take_clock(given)?;
+        }
+        if given.flag.scope == Scope::Run {
+            return self.take_for_run(given);
+        }
+        let Some(guest) = self.guest() else { return self.host.take(given) };
+        // The host sees to these itself, or sends them only to an agent that is a tracer.
+        if !["-C", "--file-version", "--compression", "--stop-on"].contains(&given.flag.name) {
+            guest.arguments.extend(given.words()?);
+        }
+        guest.machine.take(given)
+    }
+
+    fn take_clock(&mut self, given: &Given) -> Result<()> {
+        self.plan.tsc_to_ns |= given.text()?.eq_ignore_ascii_case("tsc2nsec");
+        let clock = machine::kernel_clock(given.text()?);
+        let first = self.plan.clock.get_or_insert_with(|| clock.clone());
+        ensure!(
+            !self.in_guest || *first == clock,
+            "host and guests share one clock, and this asks for {first} and {clock}: \
+             give -C once, before the first -A"
+        );
+        Ok(())
+    }
+
+    fn take_for_run(&mut self, given: &Given) -> Result<()> {
+        let plan = &mut self.plan;
+        match given.flag.name {
+            "-A" => {
+                let (target, machine) = (given.text()?.parse()?, Machine::new());
+                self.guests.push(Guest { target, machine, arguments: Vec::new(), key_file: None });
+                self.in_guest = true;
+            }
+            "-B" | "--container" => {
+                let name = given.text()?.to_owned();
+                ensure!(!name.is_empty(), "{} needs a name", given.flag.name);
+                let buffer = match given.flag.name {
+                    "-B" => BufferPlan { name, ..BufferPlan::default() },
+                    _ => BufferPlan { container: Some(name), ..BufferPlan::default() },
+                };
+                self.host.switch_to(buffer, self.mode);
+                self.in_guest = false;
+            }
+            "--name" => {
+                let guest = self.guest().ok_or_else(|| anyhow!("--name belongs after an -A"))?;
+                guest.target.name =
+                    Some(given.text()?.into()).filter(|name: &String| !name.is_empty());
+            }
+            "--key-file" => match self.guest() {
+                Some(guest) => guest.key_file = Some(given.value.clone().into()),
+                None => self.key_file = Some(given.value.clone().into()),
+            },
+            "-F" if self.in_guest => {
+                bail!("the command runs on the host, so -F belongs before the first -A")
+            }
+            "-F" => plan.command_only = true,
+            "-o" => plan.output = given.value.clone().into(),
+            "-m" => plan.cap = Some(positive::<u32>(given).map(u64::from)? << 10),
+            "-a" => plan.all_instances = true,
+            "-t" => plan.with_top = true,
+            "-q" => plan.quiet = true,
+            "--kvm" => plan.kvm = true,
+            "--tsc2nsec" => plan.tsc_to_ns = true,
+            "--date" => plan.date = true,
+            "--ts-offset" => plan.ts_offset = Some(number(given)?),
+            "--flight" => plan.flight = true,
+            "--fail-on-loss" => plan.fail_on_loss = true,
+            "--tsync" => {
+                plan.sync = SyncChoice::from_str(given.text()?, true)
+                    .map_err(|_| anyhow!("--tsync takes auto, kvm, cpuid, vsock, ptp or none"))?;
+            }
+            "--tsync-interval" => match u32::try_from(number::<i32>(given)?) {
+                Ok(ms) => plan.sync_interval = Some(Duration::from_millis(ms.into())),
+                Err(_) => plan.sync = SyncChoice::None,
+            },
+            "--timeout" => plan.timeout = Duration::from_secs(positive::<u32>(given)?.into()),
+            "--notimeout" => plan.wait_for_metadata = true,
+            // Sockets are what it asks for, and all that we use.
+            "--nofifos" => {}
+            "--user" => plan.user = Some(given.text()?.into()),
+            "--daemonize" => plan.daemonize = true,
+            "--verbose" => plan.verbose = Some(given.text()?.into()),
+            name => bail!("{name} is not implemented"),
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Plan> {
+        let Self { mode, mut plan, mut host, guests, key_file, .. } = self;
+        plan.version = host.version(None)?;
+        if mode == Mode::Agent {
+            host.fill_with(preset::GUEST);
+        } else if plan.kvm {
+            host.add_preset(preset::HOST);
+        } else if !guests.is_empty() {
+            host.fill_with(preset::HOST);
+        }
+        plan.host = host.finish(mode, plan.command_only, plan.clock.as_deref())?;
+        for (number, guest) in guests.into_iter().enumerate() {
+            plan.guests.push(guest.finish(number, &plan, key_file.as_ref())?);
+        }
+
+        let mut names = HashSet::new();
+        if let Some(twin) = plan.guests.iter().find(|guest| !names.insert(&guest.name)) {
+            bail!("two guests are called {}: tell them apart with --name", twin.name);
+        }
+        ensure!(
+            key_file.is_none() || plan.guests.iter().any(|guest| guest.key_file.is_some()),
+            "--key-file is for guests that are reached over TCP, and there is none"
+        );
+        ensure!(!plan.command_only || !plan.command.is_empty(), "-F needs a command to trace");
+        ensure!(plan.user.is_none() || !plan.command.is_empty(), "--user needs a command to run");
+        ensure!(!plan.date || plan.ts_offset.is_none(), "give --date or --ts-offset, not both");
+        let latency = plan.host.buffers.iter().any(BufferPlan::is_latency);
+        ensure!(
+            !latency || (plan.guests.is_empty() && !matches!(mode, Mode::Stream | Mode::Agent)),
+            "a latency tracer gives a report in text, which cannot be merged or streamed: \
+             record it by itself"
+        );
+        Ok(plan)
+    }
+}
+
+impl Guest {
+    fn finish(mut self, number: usize, plan: &Plan, key: Option<&PathBuf>) -> Result<GuestPlan> {
+        let name = path_component(&self.target.name.clone().unwrap_or(format!("unnamed-{number}")));
+        if self.machine.fill_with(preset::GUEST) {
+            let events = preset::GUEST.iter().flat_map(|&event| ["-e", event]);
+            self.arguments.splice(0..0, ["-i"].into_iter().chain(events).map(String::from));
+        }
+        // A bare name may still turn out to be a host name.
+        let over_tcp = matches!(self.target.address, Address::Host(_) | Address::Name(_));
+        ensure!(
+            over_tcp || self.key_file.is_none(),
+            "--key-file is for TCP, and {name} uses vsock"
+        );
+        let version = self.machine.version(Some(plan.version))?;
+        let machine = self.machine.finish(Mode::Agent, false, None)?;
+        ensure!(
+            !machine.buffers.iter().any(BufferPlan::is_latency),
+            "a latency tracer gives a report in text, which an agent cannot send: \
+             run `tracer record` in {name}"
+        );
+        let key_file = self.key_file.or(key.filter(|_| over_tcp).cloned());
+        Ok(GuestPlan {
+            target: self.target,
+            name,
+            machine,
+            arguments: self.arguments,
+            version,
+            key_file,
+        })
+    }
+}
+
+fn number<T: FromStr>(given: &Given) -> Result<T> {
+    let text = given.text()?;
+    text.parse().map_err(|_| anyhow!("{} takes a whole number, not \"{text}\"", given.flag.name))
+}
+
+fn positive<T: FromStr + Default + PartialOrd>(given: &Given) -> Result<T> {
+    let value = number(given)?;
+    ensure!(value > T::default(), "{} takes a number above 0", given.flag.name);
+    Ok(value)
+}

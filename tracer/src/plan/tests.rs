@@ -1,0 +1,118 @@
+use super::*;
+use crate::format::dat::Compression;
+use crate::format::ids::Cid;
+
+fn plan_for(mode: Mode, line: &str) -> anyhow::Result<Plan> {
+    Plan::from_words(&shlex::split(line).unwrap(), mode)
+}
+
+fn plan(line: &str) -> Plan {
+    plan_for(Mode::Record, line).unwrap()
+}
+
+fn refusal(mode: Mode, line: &str) -> String {
+    plan_for(mode, line).unwrap_err().to_string()
+}
+
+#[test]
+fn flags_belong_to_the_part_that_they_follow() {
+    let plan = plan(
+        "-esched -f a -f b -B one -b 64 -e irq -v -e softirq_raise -A 3 -iTe timer -B two -p function ls -l",
+    );
+    let [top, one, two] = &plan.host.buffers[..] else { panic!("{:?}", plan.host.buffers) };
+    assert_eq!(top.events[0].filter.as_deref(), Some("(a)&&(b)"));
+    assert_eq!((top.size_kb, one.size_kb), (None, Some(64)));
+    assert_eq!(one.events.iter().map(|e| e.exclude).collect::<Vec<_>>(), [false, true]);
+    assert_eq!(two.tracer.as_deref(), Some("function"));
+    assert_eq!(plan.guests[0].arguments, ["-i", "-T", "-e", "timer"]);
+    assert!(!plan.host.ignore_missing);
+    assert_eq!(plan.command, ["ls", "-l"]);
+}
+
+#[test]
+fn flags_of_the_whole_run_work_after_a_guest() {
+    let plan = plan("-A 3 -e irq -o x.dat --tsync-int 50 -C MONO --compression none");
+    assert_eq!(plan.output.to_str(), Some("x.dat"));
+    assert_eq!(plan.sync_interval, Some(Duration::from_millis(50)));
+    assert_eq!(plan.host.buffers[0].clock.as_deref(), Some("mono"));
+    assert_eq!(plan.guests[0].arguments, ["-e", "irq"]);
+    assert_eq!(plan.guests[0].version, Version::V7(Compression::None));
+    assert_eq!(plan.version, Version::V7(Compression::Zstd));
+}
+
+#[test]
+fn a_machine_with_nothing_to_trace_gets_its_preset() {
+    let plan = plan("-A 3 -b 100 -A 4 -e irq --container web -e net");
+    assert_eq!(plan.host.buffers[0].events.len(), preset::HOST.len());
+    assert_eq!(plan.guests[0].arguments.len(), 3 + 2 * preset::GUEST.len());
+    assert_eq!(plan.guests[1].arguments, ["-e", "irq"]);
+}
+
+#[test]
+fn the_top_level_is_left_alone_unless_it_is_asked_for() {
+    let plan = plan("-C mono -B one -e sched");
+    let [one] = &plan.host.buffers[..] else { panic!("{:?}", plan.host.buffers) };
+    assert_eq!((one.name.as_str(), one.clock.as_deref()), ("one", Some("mono")));
+}
+
+#[test]
+fn mistakes_are_named() {
+    for (mode, line, words) in [
+        (Mode::Record, "-e a --profile", "trace-cmd's --profile"),
+        (Mode::Record, "-f x", "-f belongs after"),
+        (Mode::Record, "-b 10", "nothing to trace"),
+        (Mode::Record, "-e a -b lots", "-b takes a whole number"),
+        (Mode::Record, "-A 3 -F ls", "-F belongs before"),
+        (Mode::Record, "-A 3 -A 3:824", "two guests are called 3"),
+        (Mode::Record, "-C mono -A 3 -C boot", "share one clock"),
+        (Mode::Record, "-A 3 --key-file k", "is for TCP"),
+        (Mode::Record, "-e a --stop-on 'b when c'", "EVENT if FILTER"),
+        (Mode::Start, "-e a -o x", "belongs to `tracer record`"),
+        (Mode::Agent, "-e a -o /etc/passwd", "an agent does not take -o"),
+        (Mode::Agent, "-e a reboot", "no command is run"),
+    ] {
+        assert!(refusal(mode, line).contains(words), "{line}: {}", refusal(mode, line));
+    }
+}
+
+#[test]
+fn every_spelling_of_a_guest_is_understood() {
+    let host = |text: &str| Address::Host(text.into());
+    for (text, name, address, port) in [
+        ("3", Some("3"), Address::Cid(Cid(3)), 823),
+        ("web@3:900", Some("web"), Address::Cid(Cid(3)), 900),
+        ("@3", None, Address::Cid(Cid(3)), 823),
+        ("vm1:900", Some("vm1"), Address::Name("vm1".into()), 900),
+        ("192.0.2.7:900", Some("192.0.2.7"), host("192.0.2.7"), 900),
+        ("web@[fd00::2]:900", Some("web"), host("fd00::2"), 900),
+        ("fd00::2", Some("fd00::2"), host("fd00::2"), 823),
+        ("fd00::2:900", Some("fd00::2"), host("fd00::2"), 900),
+        ("fc@unix:/run/v.sock:900", Some("fc"), Address::Unix("/run/v.sock".into()), 900),
+        ("unix:/run/a@b.sock", Some("a@b"), Address::Unix("/run/a@b.sock".into()), 823),
+    ] {
+        let expected = Target { name: name.map(String::from), address, port };
+        assert_eq!(text.parse::<Target>().unwrap(), expected);
+    }
+    for text in ["", "3:0", "3:x", "99999999999", "a@", "192.0.2.7:70000", "a@unix:"] {
+        assert!(text.parse::<Target>().is_err(), "{text}");
+    }
+    assert_eq!(plan("-A ../x@3").guests[0].name, ".._x");
+}
+
+#[test]
+fn patterns_select_events() {
+    let known = ["irq:softirq_entry", "sched:sched_switch", "sched:sched_waking"];
+    let known: Vec<_> = known.iter().filter_map(|name| EventName::parse(name)).collect();
+    for (pattern, count) in [
+        ("ALL", 3),
+        ("sched", 2),
+        ("sched:", 2),
+        ("sched/*_wak*", 1),
+        ("s[o]ftirq_entry", 1),
+        ("", 0),
+    ] {
+        assert_eq!(select(pattern, &known).len(), count, "{pattern}");
+    }
+    assert_eq!(nearest("sched_swich", &known)[0], "sched:sched_switch");
+    assert_eq!(nearest("shed", &known), ["sched"]);
+}

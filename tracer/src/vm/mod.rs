@@ -1,1 +1,193 @@
-//! PLACEHOLDER
+//! Which VMs run on this host, what they are called, and which threads are theirs.
+
+mod command_line;
+mod libvirt;
+mod qemu;
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use crate::format::ids::{Cid, Pid, VcpuId};
+use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
+use crate::format::text::printable;
+use crate::kernel::kvm::{self, Probes, Vmm};
+
+/// A running VM.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Vm {
+    /// The VMM's process.
+    pub(crate) pid: Pid,
+    /// What libvirt or the VMM's command line calls it, or else the VMM's own name.
+    pub(crate) name: String,
+    /// The name on the command line, if libvirt has another.
+    alias: Option<String>,
+    pub(crate) cid: Option<Cid>,
+    /// The Unix socket in which its vsock ends, if the VMM does without the host's vsock.
+    pub(crate) vsock_socket: Option<PathBuf>,
+    /// In order.
+    pub(crate) vcpus: Vec<VcpuId>,
+}
+
+/// What a VMM's command line, or its manager, says of a VM.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Claims {
+    name: Option<String>,
+    cid: Option<Cid>,
+    vsock_socket: Option<String>,
+}
+
+/// Puts names to VMs. It reads libvirt's state once, so it is for one batch of them.
+#[derive(Default)]
+pub(crate) struct Namer {
+    libvirt: OnceCell<BTreeMap<Pid, Claims>>,
+}
+
+impl Namer {
+    pub(crate) fn identify(&self, vmm: &Vmm) -> Vm {
+        let process = vmm.key.process;
+        let arguments = process.arguments();
+        let own = command_line::claims(&arguments, &|path| process.read_file(path));
+        // Without arguments the process has ended, and its pid may be another VM's by now.
+        let managed = self.libvirt.get_or_init(libvirt::domains).get(&process.pid);
+        let managed = managed.filter(|_| !arguments.is_empty()).cloned().unwrap_or_default();
+        let mut names =
+            [managed.name, own.name].into_iter().flatten().filter(|name| !name.is_empty());
+        Vm {
+            pid: process.pid,
+            name: names.next().unwrap_or_else(|| vmm.comm.clone()),
+            alias: names.next(),
+            cid: vmm.cid.or(managed.cid).or(own.cid),
+            vsock_socket: own.vsock_socket.map(|path| process.resolve(&path)),
+            vcpus: vmm.vcpus.keys().copied().collect(),
+        }
+    }
+}
+
+fn identify_all(vmms: &[Vmm]) -> Vec<Vm> {
+    let namer = Namer::default();
+    vmms.iter().map(|vmm| namer.identify(vmm)).collect()
+}
+
+/// The VMs that procfs shows, in the order of their pids. This is cheap and uses no eBPF.
+pub(crate) fn running() -> Result<Vec<Vm>> {
+    Ok(identify_all(&kvm::vmms()))
+}
+
+/// The one VM called `name`. It has a CID or a vsock socket.
+pub(crate) fn find(name: &str) -> Result<Vm> {
+    let mut vms = running()?;
+    if !vms.iter().any(|vm| vm.name == name) {
+        let mut emulated = kvm::emulators();
+        emulated.retain(|vmm| vms.iter().all(|vm| vm.pid != vmm.pid()));
+        vms.extend(identify_all(&emulated));
+    }
+    let mut vm = choose(&vms, name)?.clone();
+    if vm.cid.is_none() && vm.vsock_socket.is_none() {
+        // A device that was plugged in later is on no command line.
+        let seen = Probes::load().and_then(|probes| probes.survey(Some(vm.pid)));
+        let seen = seen.inspect_err(|error| log::debug!("{error:#}")).unwrap_or_default();
+        vm.cid = seen.iter().find_map(|vmm| vmm.cid);
+        if vm.cid.is_none() {
+            let name = printable(name);
+            bail!(
+                "found no vsock CID for the VM {vm}. Give it a vsock device, such as QEMU's \
+                 `-device vhost-vsock-pci,guest-cid=3`, or give its address as {name}@cid:port"
+            );
+        }
+    }
+    Ok(vm)
+}
+
+/// An exact name wins over one that differs in case or in the space around it.
+fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
+    let called = |matches: &dyn Fn(&str) -> bool| -> Vec<&Vm> {
+        vms.iter()
+            .filter(|vm| matches(&vm.name) || vm.alias.as_deref().is_some_and(matches))
+            .collect()
+    };
+    let mut found = called(&|other| other == name);
+    if found.is_empty() {
+        found = called(&|other| other.trim().eq_ignore_ascii_case(name.trim()));
+    }
+    let list = |vms: Vec<&Vm>| vms.iter().map(|vm| vm.to_string()).collect::<Vec<_>>().join(", ");
+    let name = printable(name);
+    let problem = match found[..] {
+        [vm] => return Ok(vm),
+        [_, ..] => format!("several VMs are called {name}: {}", list(found)),
+        [] if !vms.is_empty() => {
+            format!("no VM is called {name}; found {}", list(vms.iter().collect()))
+        }
+        [] if kvm::sees_every_process() => format!("no VM is called {name}; found no VM at all"),
+        [] => format!("no VM is called {name}; found none, but only root sees other users' VMs"),
+    };
+    bail!("{problem}. To give the address yourself, use name@cid:port, as in {name}@3:823")
+}
+
+impl fmt::Display for Vm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {}", printable(&self.name), self.pid)?;
+        self.cid.map_or(Ok(()), |cid| write!(f, ", CID {cid}"))?;
+        f.write_str(")")
+    }
+}
+
+/// Every VM with every thread, idle vCPUs included: through eBPF if that works.
+pub(crate) fn survey() -> Result<HostVms> {
+    match Probes::load().and_then(|probes| probes.survey(None)) {
+        Ok(vmms) => Ok(host_vms(&vmms)),
+        Err(error) => {
+            log::debug!("listing the VMs without eBPF: {error:#}");
+            survey_without_ebpf()
+        }
+    }
+}
+
+/// As [`survey`], from debugfs and procfs alone. A vCPU's thread may stay unknown.
+pub(crate) fn survey_without_ebpf() -> Result<HostVms> {
+    Ok(host_vms(&kvm::survey_without_ebpf()))
+}
+
+fn host_vms(vmms: &[Vmm]) -> HostVms {
+    let workers = kvm::vhost_workers();
+    let vcpus = vmms.iter().flat_map(|vmm| vmm.vcpus.values());
+    let vcpu_threads: BTreeSet<_> = vcpus.filter_map(|vcpu| vcpu.thread).collect();
+    let describe = |(vmm, vm): (&Vmm, Vm)| {
+        let mut other_threads = vmm.key.process.threads();
+        other_threads.retain(|thread| !vcpu_threads.contains(thread));
+        other_threads.extend(workers.get(&vm.pid).into_iter().flatten());
+        let vcpus = vmm.vcpus.values().map(|vcpu| HostVcpu { id: vcpu.id, thread: vcpu.thread });
+        HostVm { name: vm.name, pid: vm.pid, cid: vm.cid, vcpus: vcpus.collect(), other_threads }
+    };
+    HostVms { vms: vmms.iter().zip(identify_all(vmms)).map(describe).collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn vms() -> Vec<Vm> {
+        let vm = |pid: i32, name: &str| Vm { pid: Pid(pid), name: name.into(), ..Vm::default() };
+        let managed = Vm { alias: Some("old".into()), cid: Some(Cid(7)), ..vm(3, "db") };
+        vec![vm(1, "web"), vm(2, "Web"), managed, vm(4, "a\nb")]
+    }
+
+    #[test]
+    fn the_closest_spelling_wins() {
+        let pid = |name: &str| choose(&vms(), name).unwrap().pid.0;
+        assert_eq!(["web", "Web", " DB\r", "old"].map(pid), [1, 2, 3, 3]);
+    }
+
+    #[test]
+    fn a_failure_lists_the_candidates_and_the_way_out() {
+        let message = |name: &str| choose(&vms(), name).unwrap_err().to_string();
+        assert!(
+            message("WEB").starts_with("several VMs are called WEB: web (pid 1), Web (pid 2).")
+        );
+        assert!(message("x").contains("db (pid 3, CID 7), a\\x0ab (pid 4)"));
+        assert!(message("x").contains("name@cid:port"));
+    }
+}

@@ -1,1 +1,105 @@
-//! PLACEHOLDER
+//! What the kernel knows of the VMs on this host, by way of eBPF, debugfs and procfs.
+
+mod debugfs;
+mod layout;
+mod probes;
+mod process;
+mod scan;
+mod threads;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::sync::LazyLock;
+
+use crate::format::ids::{Cid, Pid, VcpuId};
+
+pub(crate) use debugfs::debugfs_vcpus;
+pub(crate) use probes::{Change, Moment, Notice, Probes, Watch};
+pub(crate) use process::{Process, process_of};
+pub(crate) use scan::{emulators, sees_every_process, survey_without_ebpf, vmms};
+pub(crate) use threads::{Activity, activity, named_vcpu_threads, vhost_workers, vmm_of_worker};
+
+/// Tells a VM from every other that has run since boot, unless one process made both.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct VmKey {
+    pub(crate) process: Process,
+    pub(crate) object: VmObject,
+}
+
+/// Tells apart the VMs that exist at one moment. It is a kernel address, so it is never shown.
+/// Without eBPF it is 0, and all VMs of a process count as one.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct VmObject(pub(crate) u64);
+
+/// A VM as the kernel sees it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Vmm {
+    pub(crate) key: VmKey,
+    /// The name of the process.
+    pub(crate) comm: String,
+    pub(crate) cid: Option<Cid>,
+    pub(crate) vcpus: BTreeMap<VcpuId, Vcpu>,
+}
+
+impl Vmm {
+    pub(crate) fn new(key: VmKey, comm: String) -> Self {
+        Self { key, comm, cid: None, vcpus: BTreeMap::new() }
+    }
+
+    pub(crate) fn pid(&self) -> Pid {
+        self.key.process.pid
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Vcpu {
+    pub(crate) id: VcpuId,
+    /// The living thread that ran it last.
+    pub(crate) thread: Option<Pid>,
+    pub(crate) tsc: Option<Tsc>,
+    pub(crate) exits: Exits,
+}
+
+/// KVM's own counts of a vCPU's exits, where known, in the order of [`EXIT_COUNTERS`].
+pub(crate) type Exits = [Option<u64>; EXIT_COUNTERS.len()];
+
+/// KVM's names for its count of all exits, which comes first, and for those of some kinds.
+pub(crate) const EXIT_COUNTERS: [&str; tracer_common::map::COUNTERS] = [
+    "exits",
+    "halt_exits",
+    "io_exits",
+    "mmio_exits",
+    "irq_exits",
+    "irq_window_exits",
+    "signal_exits",
+];
+
+/// A guest's TSC is `offset + (the host's * ratio >> fraction_bits)`.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Tsc {
+    pub(crate) offset: i64,
+    pub(crate) ratio: u64,
+    pub(crate) fraction_bits: u32,
+}
+
+impl Tsc {
+    /// Takes a ratio in this CPU's own fixed point. Where the CPU cannot scale, KVM may hold 0 or 1.
+    fn on_this_cpu(offset: i64, ratio: u64) -> Self {
+        let fraction_bits = *FRACTION_BITS;
+        Self { offset, ratio: if ratio > 1 { ratio } else { 1 << fraction_bits }, fraction_bits }
+    }
+
+    /// The guest's rate over the host's.
+    pub(crate) fn speed(self) -> f64 {
+        self.ratio as f64 / f64::from(self.fraction_bits).exp2()
+    }
+}
+
+/// 32 with AMD's virtualisation, 48 with Intel's.
+static FRACTION_BITS: LazyLock<u32> = LazyLock::new(|| {
+    // The vendor is on the second line.
+    let mut start = String::new();
+    let _ = std::fs::File::open("/proc/cpuinfo")
+        .and_then(|file| file.take(64).read_to_string(&mut start));
+    if start.contains("AuthenticAMD") || start.contains("HygonGenuine") { 32 } else { 48 }
+});

@@ -1,0 +1,59 @@
+//! Looks up, in the running kernel's BTF, the offsets that the `map` programs read at.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tracer_common::map::{ABSENT, Layout};
+
+use super::EXIT_COUNTERS;
+use crate::format::btf::Btf;
+use crate::kernel::bpf::module_types;
+
+/// The modules whose types are used.
+pub(super) const MODULES: [&str; 2] = ["kvm", "vhost_vsock"];
+
+pub(super) fn look_up(kernel: &Arc<Btf>) -> Result<Layout> {
+    let [kvm, vsock] = MODULES.map(|module| module_types(kernel, module));
+    let (kvm, vsock) = (kvm?, vsock?);
+    ensure!(kvm.offset("kvm", "mm").is_ok(), "the kvm module is not loaded, or has no BTF");
+    let task = |member: &str| kernel.offset("task_struct", member);
+    let vcpu = |member: &str| kvm.offset("kvm_vcpu", member);
+    // The `l1_` members stay as they are while a guest runs guests. Older kernels lack them.
+    let tsc = |member: &str| {
+        vcpu(&format!("arch.l1_{member}"))
+            .or_else(|_| vcpu(&format!("arch.{member}")))
+            .unwrap_or(ABSENT)
+    };
+    Ok(Layout {
+        task_mm: task("mm")?,
+        task_pid: task("pid")?,
+        task_tgid: task("tgid")?,
+        task_group_leader: task("group_leader")?,
+        task_start_boottime: task("start_boottime")?,
+        task_comm: task("comm")?,
+        task_files: task("files")?,
+        task_preempt_notifiers: task("preempt_notifiers.first")?,
+        files_fdt: kernel.offset("files_struct", "fdt")?,
+        fdtable_fd: kernel.offset("fdtable", "fd")?,
+        file_inode: kernel.offset("file", "f_inode")?,
+        file_dentry: kernel.offset("file", "f_path.dentry")?,
+        file_private_data: kernel.offset("file", "private_data")?,
+        dentry_name: kernel.offset("dentry", "d_name.name")?,
+        inode_sb: kernel.offset("inode", "i_sb")?,
+        inode_mode: kernel.offset("inode", "i_mode")?,
+        inode_rdev: kernel.offset("inode", "i_rdev")?,
+        super_block_magic: kernel.offset("super_block", "s_magic")?,
+        pid_tasks: kernel.offset("pid", "tasks.first")?,
+        pid_nr: kernel.offset("pid", "numbers.nr")?,
+        kvm_mm: kvm.offset("kvm", "mm")?,
+        vcpu_kvm: vcpu("kvm")?,
+        vcpu_id: vcpu("vcpu_id")?,
+        vcpu_pid: vcpu("pid")?,
+        vcpu_preempt_notifier: vcpu("preempt_notifier.link")?,
+        vcpu_tsc_offset: tsc("tsc_offset"),
+        vcpu_tsc_ratio: tsc("tsc_scaling_ratio"),
+        vcpu_counters: EXIT_COUNTERS.map(|name| vcpu(&format!("stat.{name}")).unwrap_or(ABSENT)),
+        vsock_mm: vsock.offset("vhost_vsock", "dev.mm").unwrap_or(ABSENT),
+        vsock_cid: vsock.offset("vhost_vsock", "guest_cid").unwrap_or(ABSENT),
+    })
+}

@@ -1,0 +1,187 @@
+//! The user-space half of the `map` programs: a survey of what is there, and notices of changes.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::time::{ClockId, clock_gettime};
+use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
+
+use super::process::{Process, in_first_pid_namespace};
+use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout};
+use crate::format::ids::{Cid, Pid, VcpuId};
+use crate::kernel::bpf::{self, FileIterator, Hook, Link, Loader, Object, Rings, embedded};
+
+/// The records that the rings of all CPUs hold together. Their memory counts as ours.
+const ROOM: usize = 16_000;
+/// The least and the most for one CPU: 16 KiB, and 256 KiB or the start of a 1,000-vCPU VM.
+const ROOM_PER_CPU: (usize, usize) = (180, 2900);
+
+/// The ends come first, so that no VM is seen to start without being seen to stop.
+const HOOKS: [(&str, Hook<'_>); 5] = [
+    // The VMM's address space goes, even if a child of its keeps the VM's file open.
+    ("map_vm_gone", Hook::Kprobe("kvm_arch_flush_shadow_all")),
+    ("map_vm_gone", Hook::Kprobe("kvm_arch_destroy_vm")),
+    ("map_vm_created", Hook::Kprobe("kvm_arch_init_vm")),
+    ("map_new_thread", Hook::Kprobe("get_task_pid")),
+    ("map_tsc_written", Hook::RawTracepoint("kvm_write_tsc_offset")),
+];
+
+/// A reading of `CLOCK_MONOTONIC`.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Moment(pub(crate) Duration);
+
+impl Moment {
+    pub(crate) fn now() -> Self {
+        Self(clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default())
+    }
+
+    /// Zero if `earlier` is not.
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+/// Word of a change. It is sent just before the kernel makes that change.
+#[derive(Clone, Debug)]
+pub(crate) struct Notice {
+    pub(crate) time: Moment,
+    pub(crate) change: Change,
+}
+
+/// The [`Vmm`] in a change is only a name for it, and has no vCPUs.
+#[derive(Clone, Debug)]
+pub(crate) enum Change {
+    Created(Vmm),
+    Gone(VmObject),
+    /// A vCPU has a new thread, or a new TSC offset and then no thread is given.
+    Vcpu(Vmm, Vcpu),
+}
+
+/// The `map` object, in the kernel.
+pub(crate) struct Probes {
+    object: Object,
+    iterator: FileIterator,
+    layout: Layout,
+}
+
+impl Probes {
+    pub(crate) fn load() -> Result<Self> {
+        bpf::usable()?;
+        ensure!(in_first_pid_namespace(), "eBPF gives the pids of another pid namespace");
+        let kernel = bpf::kernel_types()?;
+        let (layout, target) = (layout::look_up(&kernel)?, FileIterator::target(&kernel)?);
+        drop(kernel);
+        let mut object = Loader::new(embedded!("map")).global("LAYOUT", &layout).load()?;
+        let iterator = FileIterator::load(&mut object, "map_survey", target)?;
+        Ok(Self { object, iterator, layout })
+    }
+
+    /// How many of the modules that matter are loaded. After a rise, a new load sees more.
+    pub(crate) fn modules_present() -> usize {
+        let is_present = |module: &&str| Path::new("/sys/kernel/btf").join(module).exists();
+        layout::MODULES.into_iter().filter(is_present).count()
+    }
+
+    /// The VMs of one process or of all, complete and in the order of their keys.
+    pub(crate) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
+        let mut vms = BTreeMap::new();
+        let mut cids = BTreeMap::new();
+        for Sighting { record, counters } in self.iterator.run(only)? {
+            if only.is_some_and(|pid| pid.0 != record.pid) {
+                continue;
+            }
+            if record.kind == kind::VSOCK {
+                // A device whose CID is not set yet holds 0.
+                cids.extend((record.id != 0).then_some((Pid(record.pid), Cid(record.id))));
+                continue;
+            }
+            let vm = vms.entry(key(&record)).or_insert_with(|| vmm(&record));
+            if record.kind == kind::VCPU {
+                let is_kept = |index: usize| self.layout.vcpu_counters[index] != ABSENT;
+                let exits = std::array::from_fn(|index| is_kept(index).then_some(counters[index]));
+                vm.vcpus.insert(VcpuId(record.id), Vcpu { exits, ..vcpu(&record) });
+            }
+        }
+        Ok(vms.into_values().map(|vm| Vmm { cid: cids.get(&vm.pid()).copied(), ..vm }).collect())
+    }
+
+    /// Starts the notices. This works once.
+    pub(crate) fn watch(&mut self) -> Result<Watch> {
+        ensure!(cfg!(target_arch = "x86_64"), "the eBPF probes for changes are for x86-64");
+        let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+        let rings =
+            self.object.rings("CHANGES", (ROOM / cpus).clamp(ROOM_PER_CPU.0, ROOM_PER_CPU.1))?;
+        let links = HOOKS.iter().map(|&(program, hook)| self.object.attach(program, hook));
+        Ok(Watch { _links: links.collect::<Result<_>>()?, rings, early: Vec::new() })
+    }
+
+    pub(crate) fn flush_log(&mut self) {
+        self.object.flush_log();
+    }
+}
+
+/// The probes at work. As a file descriptor, this polls as readable when notices arrive.
+pub(crate) struct Watch {
+    _links: Vec<Link>,
+    rings: Rings<Record>,
+    /// Records made during the last drain. An earlier one may have been missed on another CPU.
+    early: Vec<Record>,
+}
+
+impl Watch {
+    /// The notices from before this call, in order.
+    pub(crate) fn notices(&mut self) -> Vec<Notice> {
+        let now = Moment::now();
+        let mut records = self.rings.drain();
+        records.append(&mut self.early);
+        records.sort_by_key(|record| record.time);
+        self.early = records.split_off(records.partition_point(|record| time(record) <= now));
+        let notice = |record: &Record| {
+            let change = match record.kind {
+                kind::VM => Change::Created(vmm(record)),
+                kind::VM_GONE => Change::Gone(VmObject(record.vm)),
+                _ => Change::Vcpu(vmm(record), vcpu(record)),
+            };
+            Notice { time: time(record), change }
+        };
+        records.iter().map(notice).collect()
+    }
+
+    /// How many notices have been lost so far.
+    pub(crate) fn dropped(&self) -> Result<u64> {
+        self.rings.dropped()
+    }
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.rings.as_fd()
+    }
+}
+
+fn time(record: &Record) -> Moment {
+    Moment(Duration::from_nanos(record.time))
+}
+
+fn key(record: &Record) -> VmKey {
+    let started = record.started / (1_000_000_000 / procfs::ticks_per_second());
+    VmKey { process: Process { pid: Pid(record.pid), started }, object: VmObject(record.vm) }
+}
+
+fn vmm(record: &Record) -> Vmm {
+    let comm = record.comm.split(|&byte| byte == 0).next().unwrap_or_default();
+    Vmm::new(key(record), String::from_utf8_lossy(comm).into_owned())
+}
+
+fn vcpu(record: &Record) -> Vcpu {
+    Vcpu {
+        id: VcpuId(record.id),
+        thread: (record.tid != 0).then_some(Pid(record.tid)),
+        tsc: cfg!(target_arch = "x86_64")
+            .then(|| Tsc::on_this_cpu(record.tsc_offset, record.tsc_ratio)),
+        ..Vcpu::default()
+    }
+}

@@ -1,0 +1,112 @@
+//! Reads a VM's name and vsock address from its VMM's command line.
+//!
+//! A VMM's program may have any name, so each is known by its options.
+
+use super::{Claims, qemu};
+use crate::format::ids::Cid;
+
+/// Gives the text of a file that the command line names.
+pub(super) type ReadFile<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub(super) fn claims(arguments: &[String], read_file: ReadFile<'_>) -> Claims {
+    let mut claims = Claims::default();
+    for (option, value) in options(arguments) {
+        match option {
+            // Firecracker.
+            "id" => claims.name = Some(value.to_owned()),
+            "config-file" => firecracker_config(&mut claims, &read_file(value).unwrap_or_default()),
+            // Cloud Hypervisor and crosvm; kvmtool gives the CID alone.
+            "vsock" | "cid" => {
+                for (key, value) in qemu::properties(value, "cid") {
+                    match key.as_str() {
+                        "cid" => claims.cid = qemu::parse_cid(&value),
+                        "socket" => claims.vsock_socket = Some(value),
+                        _ => {}
+                    }
+                }
+            }
+            _ => qemu::apply(&mut claims, option, value, read_file),
+        }
+    }
+    claims
+}
+
+/// Each `-option value`, `--option value` and `--option=value`.
+fn options(arguments: &[String]) -> impl Iterator<Item = (&str, &str)> {
+    arguments.iter().enumerate().skip(1).filter_map(|(index, argument)| {
+        let option = argument.strip_prefix("--").or_else(|| argument.strip_prefix('-'))?;
+        option.split_once('=').or_else(|| Some((option, arguments.get(index + 1)?)))
+    })
+}
+
+fn firecracker_config(claims: &mut Claims, json: &str) {
+    let config: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
+    let vsock = &config["vsock"];
+    claims.cid = vsock["guest_cid"].as_u64().and_then(|cid| cid.try_into().ok()).map(Cid);
+    claims.vsock_socket = vsock["uds_path"].as_str().map(str::to_owned);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(line: &str) -> Claims {
+        claims(&shlex::split(line).unwrap(), &|path| {
+            Some(match path {
+                "fc.json" => r#"{"vsock": {"guest_cid": 5, "uds_path": "v.sock"}}"#.into(),
+                "vm.cfg" => {
+                    "[name]\r\n  guest = \"web\"\r\n[device \"v\"]\r\n guest-cid=\"0x10\"".into()
+                }
+                _ => return None,
+            })
+        })
+    }
+
+    #[test]
+    fn qemu_s_name_is_read_in_each_spelling() {
+        for (options, name) in [
+            ("-name web", "web"),
+            ("--name web", "web"),
+            ("-name web,debug-threads=on", "web"),
+            ("-name guest=web,process=other", "web"),
+            ("-name debug-threads=on,guest=web", "web"),
+            ("-name guest=a,,b=c,debug-threads", "a,b=c"),
+            ("-name 'my vm,,'", "my vm,"),
+            ("-name old -name web -name debug-threads=on", "web"),
+            ("-daemonize -name web -append '-name x'", "web"),
+            ("-readconfig vm.cfg", "web"),
+        ] {
+            assert_eq!(read(&format!("qemu {options}")).name.as_deref(), Some(name), "{options}");
+        }
+        assert_eq!(read("qemu -name process=x -readconfig missing -name"), Claims::default());
+    }
+
+    #[test]
+    fn qemu_s_cid_is_read_in_each_spelling() {
+        for options in [
+            "-device vhost-vsock-pci,guest-cid=16",
+            "--device vhost-vsock-device,id=v,guest-cid=0x10 -device virtio-net-pci",
+            "-device guest-cid=020,driver=vhost-vsock-pci-non-transitional",
+            r#"-device '{"driver":"vhost-vsock-pci","guest-cid":16,"vhostfd":"20"}'"#,
+            r#"-device "{'driver': 'vhost-vsock-ccw', 'guest-cid': 16}""#,
+            "-device vhost-vsock-pci -global vhost-vsock-device.guest-cid=16",
+            "-global driver=vhost-vsock-device,property=guest-cid,value=16",
+            "-device vhost-vsock-pci,id=v -set device.v.guest-cid=16",
+            "-readconfig vm.cfg",
+        ] {
+            assert_eq!(read(&format!("qemu {options}")).cid, Some(Cid(16)), "{options}");
+        }
+        for options in ["-append guest-cid=3", "-device vhost-vsock-pci,guest-cid=4294967299"] {
+            assert_eq!(read(&format!("qemu {options}")).cid, None, "{options}");
+        }
+    }
+
+    #[test]
+    fn other_vmms_give_what_they_show() {
+        let hybrid = Claims { name: None, cid: Some(Cid(5)), vsock_socket: Some("v.sock".into()) };
+        assert_eq!(read("cloud-hypervisor --vsock cid=5,socket=v.sock"), hybrid);
+        let named = Claims { name: Some("fc1".into()), ..hybrid };
+        assert_eq!(read("firecracker --id fc1 --config-file fc.json"), named);
+        assert_eq!(read("crosvm run --cid=9").cid, Some(Cid(9)));
+    }
+}

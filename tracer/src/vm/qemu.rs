@@ -1,0 +1,73 @@
+//! QEMU's ways to spell a VM's name and CID.
+
+use super::Claims;
+use super::command_line::ReadFile;
+use crate::format::ids::Cid;
+
+const CID: &str = "guest-cid";
+
+/// Notes what one option says. As in QEMU, a later one wins.
+pub(super) fn apply(claims: &mut Claims, option: &str, value: &str, read_file: ReadFile<'_>) {
+    let last = |implied: &str, wanted: &dyn Fn(&str) -> bool| {
+        properties(value, implied).into_iter().rfind(|(key, _)| wanted(key)).map(|(_, value)| value)
+    };
+    let cid = match option {
+        "name" => {
+            claims.name = last("guest", &|key| key == "guest").or(claims.name.take());
+            None
+        }
+        "device" if value.starts_with('{') => json_cid(value),
+        "global" if last("", &|key| key == "property").as_deref() == Some(CID) => {
+            last("", &|key| key == "value")
+        }
+        "device" | "global" | "set" => last("driver", &|key| key.rsplit('.').next() == Some(CID)),
+        "readconfig" => return config_file(claims, &read_file(value).unwrap_or_default()),
+        _ => None,
+    };
+    claims.cid = cid.as_deref().and_then(parse_cid).or(claims.cid);
+}
+
+/// Splits `first,key=value`, in which `,,` is a comma and `first` is the value of `implied`.
+pub(super) fn properties(list: &str, implied: &str) -> Vec<(String, String)> {
+    // No argument can hold a NUL, so it can stand in.
+    let list = list.replace(",,", "\0");
+    let property = |(index, item): (usize, &str)| {
+        let (key, value) = item.split_once('=').or((index == 0).then_some((implied, item)))?;
+        Some((key.to_owned(), value.replace('\0', ",")))
+    };
+    list.split(',').enumerate().filter_map(property).collect()
+}
+
+/// Reads a number as C's `strtoul` does in base 0.
+pub(super) fn parse_cid(text: &str) -> Option<Cid> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, radix) = match text.strip_prefix("0x") {
+        Some(digits) => (digits, 16),
+        None => (text.as_str(), if text.starts_with('0') { 8 } else { 10 }),
+    };
+    u32::from_str_radix(digits, radix).ok().map(Cid)
+}
+
+/// QEMU's JSON may have single quotes.
+fn json_cid(json: &str) -> Option<String> {
+    let device: serde_json::Value = serde_json::from_str(json)
+        .or_else(|_| serde_json::from_str(&json.replace('\'', "\"")))
+        .ok()?;
+    Some(device.get(CID)?.to_string().trim_matches('"').to_owned())
+}
+
+/// Reads `[group "id"]` lines, each followed by `key = "value"` lines.
+fn config_file(claims: &mut Claims, text: &str) {
+    let mut in_name = false;
+    for line in text.lines().map(str::trim) {
+        if line.starts_with('[') {
+            in_name = line == "[name]";
+        } else if let Some((key, value)) = line.split_once('=') {
+            match (key.trim(), value.trim().trim_matches('"')) {
+                ("guest", name) if in_name => claims.name = Some(name.to_owned()),
+                (CID, cid) => claims.cid = parse_cid(cid),
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,12 +1,30 @@
 //! What a machine records when it is given no `-e` or `-p`: all that the analyses need.
 
 pub(super) const HOST: &[&str] = &[
+    // When each vCPU is in its guest, and how long it polls before it sleeps.
     "kvm:kvm_entry",
     "kvm:kvm_exit",
     "kvm:kvm_vcpu_wakeup",
+    // Which MSR, port or address an exit was about.
+    "kvm:kvm_msr",
+    "kvm:kvm_pio",
+    "kvm:kvm_mmio",
+    "kvm:kvm_fast_mmio",
+    "kvm:kvm_page_fault",
+    // When a vCPU waits, on which CPU, and behind whom.
     "sched:sched_switch",
     "sched:sched_waking",
     "sched:sched_wakeup",
+    "sched:sched_migrate_task",
+    // Interrupts that take a vCPU's time.
+    "irq:irq_handler_entry",
+    "irq:irq_handler_exit",
+    "irq:softirq_entry",
+    "irq:softirq_exit",
+    "irq_vectors:local_timer_entry",
+    "irq_vectors:local_timer_exit",
+    // The timer that ends a cgroup's throttling.
+    "timer:hrtimer_expire_entry",
 ];
 
 pub(super) const GUEST: &[&str] = &[
@@ -14,12 +32,14 @@ pub(super) const GUEST: &[&str] = &[
     "sched:sched_waking",
     "sched:sched_wakeup",
     "sched:sched_wakeup_new",
+    "sched:sched_migrate_task",
     "irq:irq_handler_entry",
     "irq:irq_handler_exit",
     "irq:softirq_entry",
     "irq:softirq_exit",
     "irq_vectors:local_timer_entry",
     "irq_vectors:local_timer_exit",
+    // When a timer was due, and which wake-ups are its doing.
     "timer:hrtimer_start",
     "timer:hrtimer_expire_entry",
     "timer:hrtimer_expire_exit",

@@ -24,7 +24,7 @@ use super::ids::TraceId;
 use super::page::Layout;
 use super::private::{self, PrivateOption};
 
-const MAGIC: &[u8] = b"\x17\x08\x44tracing";
+pub(crate) const MAGIC: &[u8] = b"\x17\x08\x44tracing";
 const OPTIONS_TAG: &[u8] = b"options  \0";
 const FLYRECORD_TAG: &[u8] = b"flyrecord\0";
 const LATENCY_TAG: &[u8] = b"latency  \0";

@@ -1,1 +1,87 @@
-//! PLACEHOLDER
+//! Control groups of version 1 and 2: which there are, who is in them, and when that changes.
+
+mod hierarchy;
+pub(crate) mod task;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub(crate) use hierarchy::Hierarchies;
+pub(crate) use watch::Watch;
+
+use crate::format::ids::Pid;
+
+/// A cgroup, with all that is nested in it.
+#[derive(Clone, Debug)]
+pub(crate) struct Cgroup {
+    directory: PathBuf,
+    path: String,
+    /// As `/proc/self/cgroup` numbers them: 0 for the unified hierarchy.
+    hierarchy: u32,
+    /// Tells it from a later cgroup of the same name.
+    inode: u64,
+}
+
+impl Cgroup {
+    /// Its path from the root of its hierarchy.
+    pub(crate) fn path(&self) -> &str {
+        &self.path
+    }
+
+    pub(crate) fn exists(&self) -> bool {
+        fs::metadata(&self.directory).is_ok_and(|found| found.ino() == self.inode)
+    }
+
+    /// The cgroup `name` just below this one.
+    pub(crate) fn child(&self, name: &str) -> Option<Self> {
+        let directory = self.directory.join(name);
+        let inode = fs::metadata(&directory).ok().filter(fs::Metadata::is_dir)?.ino();
+        let path = format!("{}/{name}", self.path.trim_end_matches('/'));
+        Some(Self { directory, path, hierarchy: self.hierarchy, inode })
+    }
+
+    /// This cgroup and all below it, parents first.
+    pub(crate) fn tree(&self) -> Vec<Self> {
+        let mut tree = vec![self.clone()];
+        let mut next = 0;
+        while let Some(parent) = tree.get(next).cloned() {
+            tree.extend(subdirectories(&parent.directory).filter_map(|name| parent.child(&name)));
+            next += 1;
+        }
+        tree
+    }
+
+    /// Every thread that has not begun to exit. A cgroup that is gone has none.
+    pub(crate) fn threads(&self) -> Result<BTreeSet<Pid>> {
+        let file = if self.hierarchy == 0 { "cgroup.threads" } else { "tasks" };
+        let mut threads = BTreeSet::new();
+        if self.exists() {
+            for cgroup in self.tree() {
+                let path = cgroup.directory.join(file);
+                let text = fs::read_to_string(&path).or_else(empty_if_removed);
+                let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+                threads.extend(text.lines().filter_map(|line| line.parse().ok()).map(Pid));
+            }
+        }
+        // A task outside the reader's pid namespace shows as 0, which is the idle task to ftrace.
+        threads.remove(&Pid(0));
+        Ok(threads)
+    }
+}
+
+fn subdirectories(directory: &Path) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    directories.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+fn empty_if_removed(error: io::Error) -> io::Result<String> {
+    let removed = error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ENODEV);
+    if removed { Ok(String::new()) } else { Err(error) }
+}

@@ -1,0 +1,182 @@
+//! Keeps one of an instance's pid lists equal to a cgroup's threads.
+//!
+//! The kernel does most of it: it adds the child of a listed task, and drops a task that is freed.
+//! The rest is awkward.
+//!
+//! - A write builds a copy of the list and swaps it in, so a fork or an exit during the write is
+//!   lost. The list is therefore read back and compared, never remembered.
+//! - A pid can be taken off only by emptying the list, and an empty list traces everyone. So all
+//!   the outsiders first go on the opposite list, of tasks not to trace, which follows forks too.
+//!   That keeps them out while the list is empty, and the members are traced all along.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::format::ids::Pid;
+use crate::kernel::cgroup::Cgroup;
+use crate::kernel::cgroup::task::{self, State};
+use crate::kernel::tracefs::Instance;
+
+/// The kernel's `PID_MAX_LIMIT`, which no task has. It keeps a list from being empty.
+const NOBODY: Pid = Pid(4 << 20);
+const IDLE: Pid = Pid(0);
+/// The kernel drops a dead task's pid within moments. One that lasts this long was missed, and
+/// must go before another task gets it.
+const STALE_AFTER: Duration = Duration::from_secs(1);
+/// How often to go through the machine's tasks in the hope of finding no new outsider.
+const FENCE_ROUNDS: usize = 10;
+
+/// The files of one kind of list.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+struct Kind {
+    traced: &'static str,
+    untraced: &'static str,
+    follow_forks: &'static str,
+}
+
+const EVENTS: Kind = Kind {
+    traced: "set_event_pid",
+    untraced: "set_event_notrace_pid",
+    follow_forks: "options/event-fork",
+};
+
+const FUNCTIONS: Kind = Kind {
+    traced: "set_ftrace_pid",
+    untraced: "set_ftrace_notrace_pid",
+    follow_forks: "options/function-fork",
+};
+
+pub(super) struct PidList {
+    kind: Kind,
+    instance: Instance,
+    cgroup: Cgroup,
+    /// Listed pids that no task has, and when that was first seen.
+    vacant: BTreeMap<Pid, Instant>,
+    /// Whether the outsiders are still on the opposite list, after a failure.
+    fenced: bool,
+}
+
+impl PidList {
+    /// Fills the lists of an instance that traces nothing yet: that for events, then that for
+    /// functions if the kernel can trace them.
+    pub(super) fn fill(instance: &Instance, cgroup: &Cgroup) -> Result<Vec<Self>> {
+        let mut lists = Vec::new();
+        for kind in [EVENTS, FUNCTIONS] {
+            if kind == EVENTS || instance.has(kind.traced) {
+                let (instance, cgroup) = (instance.clone(), cgroup.clone());
+                let list = Self { kind, instance, cgroup, vacant: BTreeMap::new(), fenced: false };
+                list.instance.write(kind.follow_forks, "1")?;
+                list.replace(BTreeSet::new())?;
+                lists.push(list);
+            }
+        }
+        Ok(lists)
+    }
+
+    /// Mends the list, given a fresh listing of the cgroup. Returns whether it had to.
+    pub(super) fn update(&mut self, members: &BTreeSet<Pid>) -> Result<bool> {
+        let listed = self.read(self.kind.traced)?;
+        let added = self.add(self.kind.traced, members.difference(&listed), &[State::Alive])?;
+        if !self.fenced && !self.has_outsider(&listed - members)? {
+            return Ok(added);
+        }
+        self.fenced = true;
+        let exiting = self.fence()?;
+        self.replace(exiting)?;
+        self.instance.write(self.kind.untraced, "")?;
+        self.fenced = false;
+        self.vacant.clear();
+        Ok(true)
+    }
+
+    /// Whether one of `suspects`, which are listed but were not members, has to come off the list.
+    fn has_outsider(&mut self, suspects: BTreeSet<Pid>) -> Result<bool> {
+        self.vacant.retain(|pid, _| suspects.contains(pid));
+        if suspects.is_empty() {
+            return Ok(false);
+        }
+        // Those that were born since the listing show in a new one.
+        for &pid in suspects.difference(&self.cgroup.threads()?) {
+            let is_outsider = match task::state(pid) {
+                State::Alive => true,
+                State::Exiting => false,
+                State::Gone => {
+                    self.vacant.entry(pid).or_insert_with(Instant::now).elapsed() > STALE_AFTER
+                }
+            };
+            if is_outsider {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Puts every outsider on the list of tasks not to trace. Returns the listed tasks that are
+    /// exiting, which count as members though the cgroup no longer shows them.
+    fn fence(&self) -> Result<BTreeSet<Pid>> {
+        let untraced = self.kind.untraced;
+        ensure!(self.instance.has(untraced), "a task that leaves stays traced before Linux 5.7");
+        for _ in 0..FENCE_ROUNDS {
+            let mut others = &task::all()? - &self.cgroup.threads()?;
+            let listed = self.read(self.kind.traced)?;
+            let is_exiting = |pid: &&Pid| task::state(**pid) != State::Alive;
+            let exiting: BTreeSet<_> =
+                others.intersection(&listed).filter(is_exiting).copied().collect();
+            let fenced = self.read(untraced)?;
+            others = &(&others - &exiting) - &fenced;
+            if fenced.is_empty() {
+                self.instance.append(untraced, &lines(others.iter().chain([&IDLE])))?;
+            } else if !self.add(untraced, others.iter(), &[State::Alive, State::Exiting])? {
+                return Ok(exiting);
+            }
+        }
+        bail!("other tasks come and go too quickly to take one off {}", self.kind.traced)
+    }
+
+    /// Makes the list the members, and those of `exiting` that are still there. Everyone that is
+    /// not fenced off is traced meanwhile.
+    fn replace(&self, mut exiting: BTreeSet<Pid>) -> Result<()> {
+        let traced = self.kind.traced;
+        // This takes a while, so the listing comes after it.
+        self.instance.write(traced, "")?;
+        exiting.retain(|&pid| task::state(pid) == State::Exiting);
+        let mut pids = &self.cgroup.threads()? | &exiting;
+        if pids.is_empty() {
+            pids.insert(NOBODY);
+        }
+        self.instance.append(traced, &lines(pids.iter()))?;
+        // Those that were born during the write.
+        let members = self.cgroup.threads()?;
+        self.add(traced, members.difference(&self.read(traced)?), &[State::Alive]).map(drop)
+    }
+
+    /// Appends those of `pids` that are in one of `states`. Returns whether there were any.
+    fn add<'a>(
+        &self,
+        file: &str,
+        pids: impl Iterator<Item = &'a Pid>,
+        states: &[State],
+    ) -> Result<bool> {
+        let text = lines(pids.filter(|&&pid| states.contains(&task::state(pid))));
+        if !text.is_empty() {
+            self.instance.append(file, &text)?;
+        }
+        Ok(!text.is_empty())
+    }
+
+    fn read(&self, file: &str) -> Result<BTreeSet<Pid>> {
+        let text = self.instance.read(file)?;
+        Ok(text
+            .lines()
+            .filter_map(|line| line.parse().ok())
+            .map(Pid)
+            .filter(|&pid| pid != NOBODY)
+            .collect())
+    }
+}
+
+fn lines<'a>(pids: impl Iterator<Item = &'a Pid>) -> String {
+    pids.map(|pid| format!("{pid}\n")).collect()
+}

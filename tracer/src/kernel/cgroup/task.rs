@@ -1,0 +1,97 @@
+//! What procfs says of tasks and of their namespaces.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use procfs::FromRead;
+use procfs::process::{Stat, StatFlags};
+
+use super::subdirectories;
+use crate::format::ids::Pid;
+
+/// A task's stage of life. One that is exiting has left its cgroup's lists but still has events.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum State {
+    Alive,
+    Exiting,
+    Gone,
+}
+
+pub(crate) fn state(pid: Pid) -> State {
+    match stat(pid) {
+        Some(stat) if stat.flags & StatFlags::PF_EXITING.bits() == 0 => State::Alive,
+        Some(_) => State::Exiting,
+        None => State::Gone,
+    }
+}
+
+/// When the task was born, in clock ticks since the boot.
+pub(crate) fn birth(pid: Pid) -> Option<u64> {
+    Some(stat(pid)?.starttime)
+}
+
+/// This is the thread's own file. `/proc/PID/stat` would add up all the threads of its process.
+fn stat(pid: Pid) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/task/{pid}/stat")).ok()
+}
+
+/// The task's pid in each namespace that it is in, from the machine's inwards.
+pub(crate) fn pids(pid: Pid) -> Option<Vec<Pid>> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let Some(line) = status.lines().find_map(|line| line.strip_prefix("NSpid:")) else {
+        return Some(vec![pid]);
+    };
+    line.split_whitespace().map(|number| number.parse().ok().map(Pid)).collect()
+}
+
+/// Every thread of the machine.
+pub(crate) fn all() -> Result<BTreeSet<Pid>> {
+    let mut threads = BTreeSet::new();
+    for entry in fs::read_dir("/proc").context("cannot list /proc")?.flatten() {
+        if entry.file_name().to_str().is_some_and(|name| name.parse::<i32>().is_ok()) {
+            let tasks = entry.path().join("task");
+            threads.extend(subdirectories(&tasks).filter_map(|name| name.parse().ok()).map(Pid));
+        }
+    }
+    Ok(threads)
+}
+
+/// Whether the pids that this process sees are those that ftrace uses.
+pub(crate) fn in_first_pid_namespace() -> bool {
+    in_first_namespace("pid", 0xEFFF_FFFC)
+}
+
+/// Whether this process sees cgroups by their whole paths.
+pub(crate) fn in_first_cgroup_namespace() -> bool {
+    in_first_namespace("cgroup", 0xEFFF_FFFB)
+}
+
+/// The machine's own namespaces have fixed inode numbers. A kernel may lack a kind altogether.
+fn in_first_namespace(kind: &str, inode: u64) -> bool {
+    let namespaces = Path::new("/proc/self/ns");
+    fs::metadata(namespaces.join(kind)).map_or(namespaces.exists(), |found| found.ino() == inode)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_is_alive_then_exiting_then_gone() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let pid = Pid(child.id() as i32);
+        assert_eq!((state(pid), pids(pid).unwrap()[0]), (State::Alive, pid));
+        assert!(all().unwrap().contains(&pid));
+        child.kill().unwrap();
+        while state(pid) == State::Alive {
+            std::thread::yield_now();
+        }
+        assert_eq!(state(pid), State::Exiting);
+        child.wait().unwrap();
+        assert_eq!(state(pid), State::Gone);
+    }
+}

@@ -1,1 +1,79 @@
-//! PLACEHOLDER
+//! Turns causal facts about two clocks into an offset with an error bound. Nothing here reads a
+//! clock or does I/O: the same facts always give the same curve.
+//!
+//! The offset is host time minus guest time, as a function of guest time. A [`Fact`] says that a
+//! guest time came before a host time, or after it, and so bounds the offset on one side however
+//! long or lopsided the delay was. [`observe`] intersects the facts of one exchange. A [`Track`]
+//! collects the resulting observations of one guest CPU and joins them into a [`Curve`].
+//!
+//! Between two observations nothing is known but what the [`Model`] assumes:
+//!
+//! - The offset's slope is within `tolerance` of `rate`. A gap that needs more holds a jump.
+//! - Over neighbouring gaps the slope stays within `wander` of one value. Where the observations
+//!   prove otherwise, the bound grows to cover a kink or a small step.
+//! - A gap holds at most one jump, unless a [`Hiatus`] tells of more.
+//!
+//! A jump that is smaller than the bounds around it cannot be seen, and is not allowed for.
+
+mod curve;
+mod gap;
+mod observation;
+#[cfg(test)]
+mod simulation;
+mod track;
+mod tsc;
+
+pub(crate) use curve::Curve;
+pub(crate) use observation::{Bracket, Fact, Observation, observe, tighten};
+pub(crate) use track::Track;
+pub(crate) use tsc::GuestTsc;
+
+use crate::format::ids::Ticks;
+
+/// What is assumed about a pair of clocks. Slopes are in host ticks of offset for each guest tick.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Model {
+    /// The nominal slope: 0 for clocks that tick alike.
+    pub(crate) rate: f64,
+    pub(crate) tolerance: f64,
+    pub(crate) wander: f64,
+    /// The guest's clock can stand still, but goes backward only if its TSC is written.
+    pub(crate) monotonic: bool,
+}
+
+/// A stretch of host time in which a vCPU ran no guest code. Pauses and jumps happen in these.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Hiatus {
+    /// The guest had stopped by this time.
+    pub(crate) left: Ticks,
+    /// It did not go on before this time. With imprecise times that may be earlier than `left`.
+    pub(crate) back: Ticks,
+    pub(crate) tsc: TscWrites,
+}
+
+/// What happened to the vCPU's TSC in a [`Hiatus`].
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum TscWrites {
+    None,
+    Once,
+    /// Several times, with guest code in between.
+    Repeatedly,
+}
+
+impl Hiatus {
+    fn length(&self) -> i128 {
+        wide(self.back) - wide(self.left)
+    }
+
+    /// Cuts a list down to those that could best explain a jump, so that it takes bounded memory.
+    pub(crate) fn keep_likeliest(list: &mut Vec<Self>) {
+        const KEPT: usize = 8;
+        list.sort_by_key(|hiatus| (hiatus.tsc == TscWrites::None, -hiatus.length()));
+        list.truncate(KEPT);
+    }
+}
+
+/// Sums and differences of times are taken in 128 bits, where no guest's lie can overflow them.
+fn wide(time: Ticks) -> i128 {
+    time.0.into()
+}

@@ -1,7 +1,7 @@
 //! What the offset can have done between two observations.
 
 use super::track::Knot;
-use super::{Model, Observation, TscWrites, wide};
+use super::{Model, Observation, wide};
 use crate::format::private::sync::Cause;
 
 /// The time between two neighbouring observations.
@@ -115,8 +115,8 @@ pub(super) fn place(a: &Observation, end: &Knot, slope: Slope, model: &Model) ->
     let b = &end.seen;
     let size = excess(a, b, model);
     let blur = model.tolerance * (b.time - a.time).abs() as f64 + (a.bound() + b.bound()) as f64;
-    let writes: Vec<_> = end.hiatuses.iter().filter(|h| h.tsc != TscWrites::None).collect();
-    let several = writes.len() > 1 || writes.iter().any(|h| h.tsc == TscWrites::Repeatedly);
+    let writes: Vec<_> = end.hiatuses.iter().filter(|h| h.tsc_written).collect();
+    let several = writes.len() > 1;
     let written = !writes.is_empty();
     let suspects = if written {
         writes

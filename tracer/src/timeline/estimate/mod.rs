@@ -13,8 +13,10 @@
 //!   prove otherwise, the bound grows to cover a kink or a small step.
 //! - A gap holds at most one jump, unless a [`Hiatus`] tells of more.
 //!
-//! A jump that is smaller than the bounds around it cannot be seen, and is not allowed for.
+//! A jump or a slew that moves the offset by less than the bounds around it cannot
+//! be seen, and is not allowed for.
 
+mod bridge;
 mod curve;
 mod gap;
 mod observation;
@@ -23,6 +25,7 @@ mod simulation;
 mod track;
 mod tsc;
 
+pub(crate) use bridge::{Anchor, Bridge};
 pub(crate) use curve::Curve;
 pub(crate) use observation::{Bracket, Fact, Observation, observe, tighten};
 pub(crate) use track::Track;
@@ -41,6 +44,27 @@ pub(crate) struct Model {
     pub(crate) monotonic: bool,
 }
 
+/// The wander of a clock that NTP steers.
+const STEERED_WANDER: f64 = 20e-6;
+
+impl Model {
+    /// What we assume of the trace clock `clock`, where the host's ticks `ratio` times as fast as
+    /// the guest's.
+    pub(crate) fn of(clock: &str, ratio: f64) -> Self {
+        // The kernel lets NTP move each side's rate by 500 ppm.
+        const TOLERANCE: f64 = 1e-3;
+        // Host and guest count the same oscillator, or at worst two ordinary ones.
+        const FREE_WANDER: f64 = 2e-6;
+        let steered = matches!(clock, "mono" | "boot" | "tai");
+        Self {
+            rate: ratio - 1.0,
+            tolerance: TOLERANCE * ratio,
+            wander: ratio * if steered { STEERED_WANDER } else { FREE_WANDER },
+            monotonic: !matches!(clock, "x86-tsc" | "tai"),
+        }
+    }
+}
+
 /// A stretch of host time in which a vCPU ran no guest code. Pauses and jumps happen in these.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Hiatus {
@@ -48,16 +72,7 @@ pub(crate) struct Hiatus {
     pub(crate) left: Ticks,
     /// It did not go on before this time. With imprecise times that may be earlier than `left`.
     pub(crate) back: Ticks,
-    pub(crate) tsc: TscWrites,
-}
-
-/// What happened to the vCPU's TSC in a [`Hiatus`].
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum TscWrites {
-    None,
-    Once,
-    /// Several times, with guest code in between.
-    Repeatedly,
+    pub(crate) tsc_written: bool,
 }
 
 impl Hiatus {
@@ -68,7 +83,7 @@ impl Hiatus {
     /// Cuts a list down to those that could best explain a jump, so that it takes bounded memory.
     pub(crate) fn keep_likeliest(list: &mut Vec<Self>) {
         const KEPT: usize = 8;
-        list.sort_by_key(|hiatus| (hiatus.tsc == TscWrites::None, -hiatus.length()));
+        list.sort_by_key(|hiatus| (!hiatus.tsc_written, -hiatus.length()));
         list.truncate(KEPT);
     }
 }

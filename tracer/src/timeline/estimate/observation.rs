@@ -1,5 +1,7 @@
 //! From the facts of one exchange to the narrowest interval that they allow.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Model, wide};
 use crate::format::ids::Ticks;
 
@@ -14,7 +16,7 @@ pub(crate) enum Fact {
 }
 
 /// The start and the end of something, on one clock.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub(crate) struct Bracket {
     pub(crate) from: Ticks,
     pub(crate) to: Ticks,

@@ -113,10 +113,10 @@ impl World {
     }
 
     fn live_through(&mut self, mishap: Mishap) {
-        let (at, away, by, tsc, noticed) = match mishap {
+        let (at, away, by, noticed) = match mishap {
             Mishap::None => return self.run(SECOND),
-            Mishap::Pause { at, length, noticed } => (at, length, 0, TscWrites::None, noticed),
-            Mishap::Jump { at, by, noticed } => (at, 0, by, TscWrites::Once, noticed),
+            Mishap::Pause { at, length, noticed } => (at, length, 0, noticed),
+            Mishap::Jump { at, by, noticed } => (at, 0, by, noticed),
         };
         self.run((at * 1e9) as u64);
         let left = Ticks(self.host);
@@ -124,7 +124,8 @@ impl World {
         self.advance(if away > 0 { 5_000_000 } else { 0 });
         self.host += away;
         self.guest += by as f64;
-        self.hiatuses.extend(noticed.then_some(Hiatus { left, back: Ticks(self.host), tsc }));
+        let hiatus = Hiatus { left, back: Ticks(self.host), tsc_written: by != 0 };
+        self.hiatuses.extend(noticed.then_some(hiatus));
         self.run(((1.0 - at) * 1e9) as u64);
     }
 
@@ -200,7 +201,7 @@ proptest! {
     }
 
     #[test]
-    fn a_sudden_slew_widens_the_bound(at in 0.0..1.0, slew in 300e-6..900e-6, gap in 0..4) {
+    fn a_slew_that_the_rounds_show_widens_the_bound(at in 0.35..0.65, slew in 300e-6..900e-6, gap in 0..4) {
         let mut world = World::new(MODEL);
         for i in 0..4 {
             world.round(&QUICK);

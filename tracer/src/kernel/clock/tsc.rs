@@ -1,0 +1,109 @@
+//! How fast the TSC ticks.
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::time::Duration;
+use std::{io, ptr, thread};
+
+use anyhow::{Result, ensure};
+use log::debug;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::time::ClockId;
+
+use super::{Reader, TSC, nanoseconds};
+use crate::format::dat::Tsc2Nsec;
+
+/// The kernel's own conversion from cycles to nanoseconds, or a measured one where perf gives none.
+pub(crate) fn tsc_to_ns() -> Result<Tsc2Nsec> {
+    ensure!(cfg!(target_arch = "x86_64"), "only x86 has the {TSC} clock");
+    match from_perf() {
+        Ok(Some(conversion)) => return Ok(conversion),
+        Ok(None) => debug!("perf does not know the TSC's rate; measuring it"),
+        Err(error) => debug!("cannot ask perf for the TSC's rate ({error}); measuring it"),
+    }
+    // With brackets of some 100 ns, this is good to a few parts in a million.
+    let hz = measure(Duration::from_millis(50))?;
+    Ok(fit((1e9 / hz * (1u64 << 32) as f64).round() as u64, 32))
+}
+
+/// The TSC's ticks in a second, good enough to tell whether it is scaled.
+pub(crate) fn tsc_hz() -> Result<f64> {
+    match from_perf() {
+        Ok(Some(tsc)) => Ok(1e9 * (1u64 << tsc.shift) as f64 / f64::from(tsc.multiplier)),
+        _ => measure(Duration::from_millis(20)),
+    }
+}
+
+fn measure(period: Duration) -> Result<f64> {
+    let mut reader = Reader::open(TSC)?;
+    let mut pair = || -> Result<(u64, u64)> {
+        let (cycles, time) = reader.tightest(|| nanoseconds(ClockId::MonotonicRaw))?;
+        Ok((cycles.from.0.midpoint(cycles.to.0), time))
+    };
+    let start = pair()?;
+    thread::sleep(period);
+    let end = pair()?;
+    ensure!(end.0 > start.0, "the TSC does not run steadily");
+    Ok((end.0 - start.0) as f64 * 1e9 / (end.1 - start.1) as f64)
+}
+
+/// trace-cmd takes the multiplier as signed.
+fn fit(mut multiplier: u64, mut shift: u32) -> Tsc2Nsec {
+    while shift > 0 && (multiplier >> 31 != 0 || shift > 32) {
+        (multiplier, shift) = (multiplier.div_ceil(2), shift - 1);
+    }
+    Tsc2Nsec { multiplier: multiplier as u32, shift, offset: 0 }
+}
+
+/// The start of `struct perf_event_mmap_page`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct PerfPage {
+    _counters: [u64; 5],
+    capabilities: u64,
+    _counter_width: u16,
+    time_shift: u16,
+    time_mult: u32,
+}
+
+fn from_perf() -> io::Result<Option<Tsc2Nsec>> {
+    const CAP_USER_TIME: u64 = 1 << 3;
+    const FLAG_FD_CLOEXEC: libc::c_ulong = 1 << 3;
+    // The first version of `struct perf_event_attr`: the software event "dummy", disabled and
+    // without the kernel or the hypervisor, which needs no privilege.
+    let attributes: [u64; 8] = [1 | 64 << 32, 9, 0, 0, 0, 1 | 1 << 5 | 1 << 6, 0, 0];
+    // SAFETY: the call only reads `attributes`, and returns a descriptor that nobody else owns.
+    let event = unsafe {
+        match libc::syscall(libc::SYS_perf_event_open, &attributes, 0, -1, -1, FLAG_FD_CLOEXEC) {
+            ..0 => return Err(io::Error::last_os_error()),
+            fd => OwnedFd::from_raw_fd(fd as i32),
+        }
+    };
+    let size = rustix::param::page_size();
+    // SAFETY: the mapping is new, larger than a `PerfPage`, and not used after it is removed.
+    let page = unsafe {
+        let mapped = mmap(ptr::null_mut(), size, ProtFlags::READ, MapFlags::SHARED, &event, 0)?;
+        let page = mapped.cast::<PerfPage>().read_volatile();
+        munmap(mapped, size)?;
+        page
+    };
+    let known = page.capabilities & CAP_USER_TIME != 0 && page.time_mult != 0;
+    Ok(known.then(|| fit(page.time_mult.into(), page.time_shift.into())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_tsc_keeps_its_multiplier_positive_for_stock_readers() {
+        let gigahertz = fit(1 << 32, 32);
+        assert!(gigahertz.multiplier < 1 << 31);
+        assert_eq!(gigahertz.nanoseconds(123_456_789), 123_456_789);
+    }
+
+    #[test]
+    fn a_seconds_cycles_convert_to_a_second() {
+        let cycles = measure(Duration::from_millis(20)).unwrap() as u64;
+        assert!(tsc_to_ns().unwrap().nanoseconds(cycles).abs_diff(1_000_000_000) < 5_000_000);
+    }
+}

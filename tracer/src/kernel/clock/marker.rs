@@ -86,7 +86,8 @@ impl Marker {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 read => read.context("cannot read a trace marker back")?,
             };
-            for (time, payload) in Page::new(self.layout, &self.page[..size])? {
+            for event in Page::new(self.layout, &self.page[..size])? {
+                let (time, payload) = event?;
                 let carried = |token: &[u8; 8]| payload.windows(8).any(|bytes| bytes == token);
                 if let Some(which) = tokens.iter().position(carried) {
                     times[which] = Some(time);

@@ -5,7 +5,7 @@ mod marker;
 mod tsc;
 
 use anyhow::Result;
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{ClockId, DynamicClockId, clock_gettime, clock_gettime_dynamic};
 
 pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, pin};
 pub(crate) use tsc::{tsc_hz, tsc_to_ns};
@@ -21,6 +21,7 @@ pub(crate) struct Reader(Source);
 
 enum Source {
     Posix(ClockId),
+    Tai,
     Tsc,
     /// No system call reads this clock, so we have events stamped with it.
     Marker(Box<marker::Marker>),
@@ -33,7 +34,7 @@ impl Reader {
             "mono" => Source::Posix(ClockId::Monotonic),
             "mono_raw" => Source::Posix(ClockId::MonotonicRaw),
             "boot" => Source::Posix(ClockId::Boottime),
-            "tai" => Source::Posix(ClockId::Tai),
+            "tai" => Source::Tai,
             TSC if cfg!(target_arch = "x86_64") => Source::Tsc,
             _ => Source::Marker(Box::new(marker::Marker::open(clock)?)),
         }))
@@ -51,6 +52,7 @@ impl Reader {
         }
         match &mut self.0 {
             Source::Posix(id) => Ok(between(|| nanoseconds(*id), action)),
+            Source::Tai => Ok(between(tai, action)),
             Source::Tsc => Ok(between(cpu::cycles, action)),
             Source::Marker(marker) => marker.around(action),
         }
@@ -80,6 +82,11 @@ impl Reader {
 
 fn nanoseconds(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+fn tai() -> u64 {
+    let time = clock_gettime_dynamic(DynamicClockId::Tai).unwrap_or_default();
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 

@@ -8,6 +8,9 @@ use anyhow::{Context, Result};
 
 use crate::process::capture;
 
+/// The only machine that the lab and the packages are made for.
+pub(crate) const TARGET: &str = "x86_64-unknown-linux-gnu";
+
 /// The top directory of the checkout.
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
@@ -30,14 +33,15 @@ pub fn command() -> Command {
     cargo
 }
 
-/// Runs `cargo`, a build command, and returns the programs that it made.
-pub fn executables(cargo: &mut Command) -> Result<Vec<PathBuf>> {
+/// Runs `cargo`, a build command, and returns the programs that it made. Only `cargo rustc` takes
+/// `rustc_flags`.
+pub(crate) fn executables(cargo: &mut Command, rustc_flags: &[&str]) -> Result<Vec<PathBuf>> {
     #[derive(serde::Deserialize)]
     struct Message {
         executable: Option<PathBuf>,
     }
     cargo.args(["--quiet", "--message-format=json-render-diagnostics"]).stderr(Stdio::inherit());
-    let messages = capture(cargo).ok().context("the build failed")?;
+    let messages = capture(cargo.arg("--").args(rustc_flags)).ok().context("the build failed")?;
     Ok(messages
         .lines()
         .filter_map(|l| serde_json::from_str::<Message>(l).ok()?.executable)
@@ -52,6 +56,13 @@ pub struct Profile {
     pub dev: bool,
 }
 
+impl Profile {
+    /// What selects it on cargo's command line.
+    pub(crate) fn flag(self) -> Option<&'static str> {
+        (!self.dev).then_some("--release")
+    }
+}
+
 /// The programs of this checkout that run in the lab.
 #[derive(Clone, Debug)]
 pub struct Programs {
@@ -64,14 +75,15 @@ pub struct Programs {
 impl Programs {
     /// Builds them, if they are not up to date.
     pub fn build(profile: Profile) -> Result<Self> {
-        let release = (!profile.dev).then_some("--release");
-        let tracer = executables(command().args(["build", "-p", "tracer"]).args(release))?.pop();
+        let mut build = command();
+        let tracer =
+            executables(build.args(["build", "-p", "tracer"]).args(profile.flag()), &[])?.pop();
         Self::with_tracer(tracer.context("cargo built no tracer")?)
     }
 
     /// Builds only the helpers, to go with a `tracer` from elsewhere.
     pub fn with_tracer(tracer: PathBuf) -> Result<Self> {
-        let helpers = executables(command().args(["build", "-p", "tracer-tests", "--bins"]))?;
+        let helpers = executables(command().args(["build", "-p", "tracer-tests", "--bins"]), &[])?;
         Ok(Self { tracer, helpers })
     }
 

@@ -3,8 +3,10 @@
 pub mod bench;
 pub mod cargo;
 pub mod debian;
+pub mod dist;
 pub mod ebpf;
 pub mod lab;
+pub mod licences;
 pub mod native;
 pub mod process;
 pub mod test;

@@ -12,6 +12,8 @@ enum Task {
     Test(xtask::test::Args),
     Lab(xtask::lab::command::Args),
     Bench(xtask::bench::Args),
+    Dist(xtask::dist::Args),
+    Licences(xtask::licences::Args),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +29,8 @@ fn run(task: Task) -> anyhow::Result<ExitCode> {
         Task::Test(args) => xtask::test::run(args)?,
         Task::Lab(args) => return xtask::lab::command::run(args),
         Task::Bench(args) => xtask::bench::run(args)?,
+        Task::Dist(args) => xtask::dist::run(args)?,
+        Task::Licences(args) => xtask::licences::run(args)?,
     }
     Ok(ExitCode::SUCCESS)
 }

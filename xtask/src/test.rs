@@ -15,7 +15,7 @@ pub const KVM: &str = "TRACER_TEST_KVM";
 /// Runs the unit tests, and the quick end-to-end tests in the lab.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Add the kernels 6.1 and latest, and the slow cases
+    /// Add the kernels 6.1 and latest, and the slow cases, and test the release build
     #[arg(long)]
     full: bool,
     /// Leave out the unit tests
@@ -36,12 +36,17 @@ pub struct Args {
 /// Runs the task.
 pub fn run(args: Args) -> Result<()> {
     if !args.e2e && !args.list && args.filter.is_none() {
-        process::run(cargo::command().args(["test", "--quiet", "-p", "tracer"]))?;
+        // One at a time: together, they would have cargo build the dependencies with other features.
+        for package in ["tracer-common", "xtask", "tracer"] {
+            process::run(cargo::command().args(["test", "--quiet", "-p", package]))?;
+        }
     }
     let mut e2e = cargo::command();
     e2e.args(["test", "--quiet", "-p", "tracer-tests", "--test", "e2e", "--", "--format=pretty"]);
     e2e.args(args.list.then_some("--list")).args(args.filter);
-    let switches = [(FULL, args.full), (DEV, args.profile.dev), (KVM, args.kvm)];
+    // The quick tests share the build of the unit tests.
+    let dev = args.profile.dev || !args.full;
+    let switches = [(FULL, args.full), (DEV, dev), (KVM, args.kvm)];
     e2e.envs(switches.into_iter().filter(|&(_, on)| on).map(|(name, _)| (name, "1")));
     process::run(&mut e2e)
 }

@@ -211,7 +211,8 @@ fn kvm_write_tsc_offset(_: RawTracePointContext) {
 /// destination's, the length, the socket type and the operation.
 #[inline(always)]
 fn stamp_packet(ctx: &RawTracePointContext, kind: u32, subject: [u32; 3]) {
-    let (topic, length, operation): (_, u32, u16) = (Topic { kind, subject }, ctx.arg(4), ctx.arg(6));
+    let (topic, length, operation): (_, u32, u16) =
+        (Topic { kind, subject }, ctx.arg(4), ctx.arg(6));
     if operation == VSOCK_DATA && wanted(&topic) {
         RECORDS.send(ctx, &record(topic, now(), length.into()));
     }

@@ -5,6 +5,7 @@ mod convert;
 mod dump;
 mod exits;
 mod export;
+mod generate;
 mod latency;
 mod map;
 mod report;
@@ -15,7 +16,7 @@ mod top;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use support::messages;
 
@@ -34,6 +35,8 @@ enum Command {
     Export(export::Args),
     Map(map::Args),
     Top(top::Args),
+    #[command(subcommand, hide = true)]
+    Generate(generate::Args),
 }
 
 /// Runs the command line of this process.
@@ -51,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Export(args) => export::run(args),
         Command::Map(args) => map::run(args),
         Command::Top(args) => top::run(args),
+        Command::Generate(args) => generate::run(args, Command::command()),
     };
     outcome.unwrap_or_else(|error| {
         if is_closed_pipe(&error) {

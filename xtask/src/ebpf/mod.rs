@@ -12,7 +12,7 @@ use object::{Object, ObjectSection};
 
 use tools::Tools;
 
-const TARGET: &str = "bpfel-unknown-none";
+pub(crate) const TARGET: &str = "bpfel-unknown-none";
 
 /// What decides the code in an object, apart from its sources.
 const RUSTFLAGS: [&str; 4] = [

@@ -25,7 +25,8 @@ impl Bridge {
         if is_mono(a) && is_mono(b) {
             return Bracket { from: Ticks(mono), to: Ticks(mono) };
         }
-        let share = (i128::from(mono) - i128::from(a.mono)) as f64 / (b.mono - a.mono).max(1) as f64;
+        let share =
+            (i128::from(mono) - i128::from(a.mono)) as f64 / (b.mono - a.mono).max(1) as f64;
         let half = |clock: Bracket| (wide(clock.to) - wide(clock.from)) as f64 / 2.0;
         let span = (wide(b.clock.from) - wide(a.clock.from)) as f64 + half(b.clock) - half(a.clock);
         let middle = half(a.clock) + share * span;

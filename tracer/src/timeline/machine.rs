@@ -103,8 +103,7 @@ impl Machine {
             host: None,
             vcpus: Vec::new(),
         };
-        let any = machine.formats().find(|format| format.field("common_type").is_some());
-        let field = |name| any.and_then(|format| format.field(name)).cloned();
+        let field = |name| machine.common_field(name).cloned();
         machine.common = Common {
             id: field("common_type"),
             pid: field("common_pid"),
@@ -232,6 +231,11 @@ impl Machine {
     /// Parses every format.
     pub(crate) fn formats(&self) -> impl Iterator<Item = &Format> {
         self.event_names().filter_map(|(_, _, id)| self.format(id))
+    }
+
+    /// One of the fields that all events have.
+    pub(crate) fn common_field(&self, name: &str) -> Option<&Field> {
+        self.formats().find(|format| format.field("common_type").is_some())?.field(name)
     }
 
     /// Finds a format by name. That it is stored does not mean that the event was recorded.

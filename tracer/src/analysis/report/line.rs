@@ -1,0 +1,172 @@
+//! The columns before an event's name: file, task, CPU, flags and time.
+
+use super::Style;
+use super::names::Names;
+use crate::format::bytes::sign_extend;
+use crate::format::event::Field;
+use crate::format::ids::Ticks;
+use crate::format::page::Lost;
+use crate::format::print::out::{Out, Snippet, decimal_length};
+use crate::timeline::{Event, Machine};
+
+/// The labels that tell files and instances apart.
+pub(super) struct Prefixes {
+    /// For each machine, the label of each buffer.
+    labels: Vec<Vec<String>>,
+}
+
+impl Prefixes {
+    pub(super) fn new(machines: &[Machine]) -> Self {
+        let labels = |machine: &Machine| {
+            let file = machine.path().file_name().filter(|_| machines.len() > 1);
+            let instances = machine.buffers()[1..].iter().map(|buffer| buffer.name.clone());
+            [file.unwrap_or_default().to_string_lossy().into()]
+                .into_iter()
+                .chain(instances)
+                .collect()
+        };
+        Self { labels: machines.iter().map(labels).collect() }
+    }
+
+    /// trace-cmd prints a file's first line before it has seen that file's instances.
+    pub(super) fn of_header(&self, machine: usize) -> String {
+        let files = self.labels.iter().map(|labels| &labels[0]);
+        aligned(&self.labels[machine][0], files.chain(self.labels[..machine].iter().flatten()))
+    }
+
+    fn of_events(&self, machine: usize, buffer: usize) -> String {
+        aligned(&self.labels[machine][buffer], self.labels.iter().flatten())
+    }
+}
+
+fn aligned<'a>(label: &str, among: impl Iterator<Item = &'a String>) -> String {
+    match among.map(String::len).max().unwrap_or(0) {
+        0 => String::new(),
+        width if label.is_empty() => " ".repeat(width + 2),
+        width => format!("{}{label}: ", " ".repeat(width - label.len())),
+    }
+}
+
+/// What is the same for all lines of one CPU of one buffer.
+pub(super) struct Lane {
+    prefix: Snippet,
+    cpu: Snippet,
+    raw_flags: bool,
+    preempt_count: Option<Field>,
+    /// The counts that real-time and very old kernels add to the flags.
+    more_counts: Vec<Field>,
+    pub(super) in_nanoseconds: bool,
+}
+
+impl Lane {
+    pub(super) fn new(event: &Event<'_>, prefixes: &Prefixes, style: &Style) -> Self {
+        let (machine, cpu) = (event.machine(), event.cpu());
+        let common = |name| machine.common_field(name).cloned();
+        let space = if style.raw { "" } else { " " };
+        Self {
+            prefix: Snippet::new(prefixes.of_events(event.machine_index(), event.buffer())),
+            cpu: Snippet::new(match style.latency {
+                true => format!(" {cpu:3}"),
+                false => format!(" [{cpu:03}]{space}"),
+            }),
+            raw_flags: style.raw,
+            preempt_count: common("common_preempt_count"),
+            more_counts: ["common_migrate_disable", "common_lock_depth"]
+                .into_iter()
+                .filter_map(common)
+                .collect(),
+            in_nanoseconds: machine.in_nanoseconds(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn write(&self, event: &Event<'_>, names: &Names<'_>, out: &mut Vec<u8>) {
+        out.put_snippet(&self.prefix);
+        if let Some(lost) = event.lost() {
+            put_lost(event, lost, out);
+        }
+        let pid = event.pid();
+        names.put_task(pid, pid, out);
+        out.put_snippet(&self.cpu);
+        let flags = event.flags();
+        if self.raw_flags {
+            out.push(b'-');
+            return out.put_address(flags.into());
+        }
+        let read = |field: &Field| field.unsigned(event.payload());
+        let count = self.preempt_count.as_ref().and_then(read).unwrap_or(0) as usize;
+        const COUNTS: &[u8; 16] = b".123456789abcdef";
+        out.put([
+            b".dXd"[usize::from(flags & 3)],
+            b".N"[usize::from(flags >> 2 & 1)],
+            b".hsH"[usize::from(flags >> 3 & 3)],
+            COUNTS[count & 15],
+            COUNTS[count >> 4 & 15],
+        ]);
+        for field in &self.more_counts {
+            match sign_extend(read(field).unwrap_or(0), 4) {
+                ..0 => out.push(b'.'),
+                count => out.put_signed(count),
+            }
+        }
+    }
+}
+
+#[cold]
+fn put_lost(event: &Event<'_>, lost: Lost, out: &mut Vec<u8>) {
+    out.put(match lost.count.map(|count| count as i64) {
+        Some(0) => return,
+        Some(count @ 1..) => format!("CPU:{} [{count} EVENTS DROPPED]\n", event.cpu()),
+        _ => format!("CPU:{} [EVENTS DROPPED]\n", event.cpu()),
+    });
+}
+
+/// Prints times.
+pub(super) struct Clock {
+    nanoseconds: bool,
+    /// The whole seconds of the latest time, and their text.
+    second: Option<(u64, Snippet)>,
+    /// If differences are shown: the time of the line before, or 0.
+    previous: Option<u64>,
+}
+
+impl Clock {
+    pub(super) fn new(style: &Style) -> Self {
+        let previous = style.differences.then_some(0);
+        Self { nanoseconds: style.nanoseconds, second: None, previous }
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, time: Ticks, in_nanoseconds: bool, out: &mut Vec<u8>) {
+        let mut time = time.0;
+        if !in_nanoseconds {
+            out.put_repeated(b' ', 12usize.saturating_sub(decimal_length(time)));
+            out.put_unsigned(time);
+        } else if self.nanoseconds {
+            self.put_second(time / 1_000_000_000, out);
+            out.put_digits::<9>(time % 1_000_000_000);
+        } else {
+            time = time.wrapping_add(500) / 1000;
+            self.put_second(time / 1_000_000, out);
+            out.put_digits::<6>(time % 1_000_000);
+        }
+        out.push(b':');
+        if let Some(previous) = &mut self.previous {
+            let end = out.len() + 9;
+            if *previous != 0 {
+                out.put(" (+");
+                out.put_signed(time.wrapping_sub(*previous) as i64);
+                out.push(b')');
+            }
+            out.put_repeated(b' ', end.saturating_sub(out.len()));
+            *previous = time;
+        }
+    }
+
+    #[inline]
+    fn put_second(&mut self, second: u64, out: &mut Vec<u8>) {
+        self.second.take_if(|(known, _)| *known != second);
+        let text = || (second, Snippet::new(format!(" {second:5}.")));
+        out.put_snippet(&self.second.get_or_insert_with(text).1);
+    }
+}

@@ -1,0 +1,89 @@
+//! The events that trace-cmd prints its own way, and not by their formats.
+//!
+//! Each function here prepares a [`Body`] for one format. It returns `None` if the format lacks a
+//! field that it needs, and the kernel's own format then serves.
+
+mod function;
+mod graph;
+mod kvm;
+mod others;
+mod sched;
+
+pub(super) use function::CallStack;
+pub(super) use others::trace_printk;
+
+use super::Style;
+use super::body::Body;
+use super::names::Names;
+use crate::format::bytes::Endian;
+use crate::format::event::Format;
+use crate::timeline::Event;
+
+pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> Option<Body<'a>> {
+    let options = style.options;
+    match (format.system.as_str(), format.name.as_str()) {
+        ("ftrace", "funcgraph_entry") => graph::entry(format, names, options),
+        ("ftrace", "funcgraph_exit") => graph::exit(format, options),
+        _ if style.no_plugins => None,
+        ("ftrace", "function") => function::call(format, options),
+        ("ftrace", "func_repeats") => function::repeats(format, style),
+        ("ftrace", "kernel_stack") => function::stack(format, names, options),
+        ("ftrace", "raw_data") => others::raw_data(format),
+        ("sched", "sched_switch") => sched::switch(format),
+        ("sched", "sched_wakeup" | "sched_wakeup_new") => sched::wakeup(format),
+        ("kvm", "kvm_entry") => kvm::entry(format, names),
+        ("kvm", "kvm_exit") => kvm::exit(format, names),
+        ("kvm", "kvm_emulate_insn") => kvm::instruction(format),
+        ("kvm", "kvm_nested_vmexit") => kvm::nested_exit(format, names, true),
+        ("kvm", "kvm_nested_vmexit_inject") => kvm::nested_exit(format, names, false),
+        (
+            "kvmmmu",
+            "kvm_mmu_get_page"
+            | "kvm_mmu_sync_page"
+            | "kvm_mmu_unsync_page"
+            | "kvm_mmu_zap_page"
+            | "kvm_mmu_prepare_zap_page",
+        ) => kvm::shadow_page(format),
+        ("timer", "hrtimer_start") => others::timer_start(format),
+        ("timer", "hrtimer_expire_entry") => others::timer_expiry(format),
+        (
+            "kmem",
+            "kmalloc"
+            | "kmalloc_node"
+            | "kfree"
+            | "kmem_cache_alloc"
+            | "kmem_cache_alloc_node"
+            | "kmem_cache_free",
+        ) => others::allocation(format, names),
+        ("syscalls", "sys_enter_futex") => others::futex(format, names),
+        ("tlb", "tlb_flush") => others::tlb_flush(format),
+        ("mac80211", "drv_bss_info_changed") => others::bss_change(format),
+        _ => None,
+    }
+}
+
+/// Where an integer field lies.
+#[derive(Clone, Copy)]
+struct Number {
+    offset: usize,
+    size: usize,
+    endian: Endian,
+}
+
+impl Number {
+    fn of(format: &Format, name: &str) -> Option<Self> {
+        let field = format.field(name).filter(|field| matches!(field.size, 1 | 2 | 4 | 8))?;
+        Some(Self { offset: field.offset, size: field.size, endian: field.endian })
+    }
+
+    fn all<const N: usize>(format: &Format, names: [&str; N]) -> Option<[Self; N]> {
+        let found: Option<Vec<_>> = names.iter().map(|name| Self::of(format, name)).collect();
+        found?.try_into().ok()
+    }
+
+    /// Without sign extension. What lies beyond the payload is 0.
+    #[inline]
+    fn get(self, event: &Event<'_>) -> u64 {
+        self.endian.uint(event.payload(), self.offset, self.size).unwrap_or(0)
+    }
+}

@@ -1,0 +1,210 @@
+//! A `printf` format string, split into plain text and conversions.
+
+use super::out::Out;
+use super::{Dialect, MAX_WIDTH};
+
+/// The flags, width and precision of a conversion.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub(super) struct Padding {
+    pub(super) left: bool,
+    pub(super) zeros: bool,
+    pub(super) alternate: bool,
+    /// What goes before a number that is not negative: `+` or a space.
+    pub(super) sign: Option<u8>,
+    pub(super) width: usize,
+    pub(super) precision: Option<usize>,
+}
+
+/// One `%` conversion.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub(super) struct Spec {
+    pub(super) padding: Padding,
+    /// Whether the width, and the precision, are `*`.
+    pub(super) stars: [bool; 2],
+    pub(super) length: Length,
+    /// `d`, `s`, `p` and so on.
+    pub(super) letter: u8,
+    /// The kernel's letters after `%p`.
+    pub(super) suffix: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub(super) enum Length {
+    Char,
+    Short,
+    #[default]
+    Int,
+    /// `z`
+    Size,
+    Long,
+    LongLong,
+}
+
+/// Text, then the conversion that follows it. Only the last piece has none.
+pub(super) type Piece = (Vec<u8>, Option<Spec>);
+
+pub(super) fn split(format: &[u8], dialect: Dialect) -> Vec<Piece> {
+    let (mut pieces, mut text, mut rest) = (Vec::new(), Vec::new(), format);
+    loop {
+        rest = match rest {
+            [] => break,
+            [b'\\', escaped, rest @ ..] => {
+                text.push(unescape(*escaped));
+                rest
+            }
+            [b'%', b'%', rest @ ..] => {
+                text.push(b'%');
+                rest
+            }
+            [b'%', rest @ ..] => {
+                let (spec, rest) = conversion(rest, dialect);
+                match spec.letter {
+                    b'd' | b'i' | b'u' | b'x' | b'X' | b'o' | b'c' | b's' | b'p' => {
+                        pieces.push((std::mem::take(&mut text), Some(spec)));
+                    }
+                    0 => {}
+                    unknown => text.extend([b'>', unknown, b'<']),
+                }
+                rest
+            }
+            [byte, rest @ ..] => {
+                text.push(*byte);
+                rest
+            }
+        };
+    }
+    pieces.push((text, None));
+    pieces
+}
+
+/// The character that a backslash and `letter` stand for.
+pub(super) fn unescape(letter: u8) -> u8 {
+    match letter {
+        b'n' => b'\n',
+        b't' => b'\t',
+        b'r' => b'\r',
+        other => other,
+    }
+}
+
+/// Reads what follows a `%`.
+fn conversion(mut rest: &[u8], dialect: Dialect) -> (Spec, &[u8]) {
+    let mut spec = Spec::default();
+    while let [byte, after @ ..] = rest {
+        rest = after;
+        let padding = &mut spec.padding;
+        match byte {
+            b'-' => padding.left = true,
+            b'#' => padding.alternate = true,
+            b'+' | b' ' if dialect == Dialect::Kernel => {
+                padding.sign = padding.sign.max(Some(*byte))
+            }
+            b'.' => padding.precision = Some(0),
+            b'*' => spec.stars[usize::from(padding.precision.is_some())] = true,
+            b'0' if padding.width == 0 && padding.precision.is_none() => padding.zeros = true,
+            b'0'..=b'9' => {
+                let number = padding.precision.as_mut().unwrap_or(&mut padding.width);
+                *number = (*number * 10 + usize::from(byte - b'0')).min(MAX_WIDTH);
+            }
+            b'h' if spec.length == Length::Short => spec.length = Length::Char,
+            b'h' => spec.length = Length::Short,
+            b'l' if spec.length == Length::Long => spec.length = Length::LongLong,
+            b'l' => spec.length = Length::Long,
+            b'L' => spec.length = Length::LongLong,
+            b'z' | b'Z' => spec.length = Length::Size,
+            b't' if dialect == Dialect::Kernel => spec.length = Length::Size,
+            letter => {
+                spec.letter = *letter;
+                break;
+            }
+        }
+    }
+    if spec.letter == b'p' {
+        let suffix;
+        (suffix, rest) = rest.split_at(suffix_length(rest, dialect));
+        spec.suffix = suffix.into();
+    }
+    (spec, rest)
+}
+
+/// The kernel takes all letters and digits after `%p`. trace-cmd takes only those that it knows.
+fn suffix_length(text: &[u8], dialect: Dialect) -> usize {
+    let among =
+        |at: usize, letters: &[u8]| usize::from(text.get(at).is_some_and(|b| letters.contains(b)));
+    match text {
+        _ if dialect == Dialect::Kernel => {
+            text.iter().take_while(|b| b.is_ascii_alphanumeric()).count()
+        }
+        [b'F' | b'f' | b'S' | b's', ..] => 1,
+        [b'M' | b'm', ..] => 1 + among(1, b"FR"),
+        [b'I' | b'i', b'4', ..] => 2 + among(2, b"hnlb"),
+        [b'I', b'6', b'c', ..] => 3,
+        [b'I' | b'i', b'6', ..] => 2,
+        [b'I' | b'i', b'S', more @ ..] => {
+            2 + more.iter().take_while(|b| b"pfschnlb".contains(b)).count()
+        }
+        [b'U', ..] => 1 + among(1, b"LlBb"),
+        [b'h', ..] => 1 + among(1, b"CDN"),
+        _ => 0,
+    }
+}
+
+impl Padding {
+    /// Cuts and pads the text that `out` has from `start` on, as `%s` does.
+    #[inline]
+    pub(super) fn fit(&self, out: &mut Vec<u8>, start: usize) {
+        if let Some(precision) = self.precision {
+            out.truncate(start + precision);
+        }
+        self.pad(out, start);
+    }
+
+    #[inline]
+    pub(super) fn pad(&self, out: &mut Vec<u8>, start: usize) {
+        let missing = self.width.saturating_sub(out.len() - start);
+        if missing > 0 {
+            out.put_repeated(b' ', missing);
+            if !self.left {
+                out[start..].rotate_right(missing);
+            }
+        }
+    }
+
+    /// Any integer conversion. `value` has been cut to its length and, for `d`, sign-extended.
+    pub(super) fn integer(&self, out: &mut Vec<u8>, letter: u8, value: u64) {
+        let start = out.len();
+        let signed = matches!(letter, b'd' | b'i');
+        match letter {
+            _ if signed && (value as i64) < 0 => out.push(b'-'),
+            _ if signed => out.extend(self.sign),
+            b'x' | b'X' if self.alternate && value != 0 => out.put([b'0', letter]),
+            _ => {}
+        }
+        let digits = out.len();
+        match letter {
+            _ if value == 0 && self.precision == Some(0) => {}
+            b'x' => out.put_hex(value, 1),
+            b'X' => {
+                out.put_hex(value, 1);
+                out[digits..].make_ascii_uppercase();
+            }
+            b'o' => {
+                let count = value.checked_ilog2().unwrap_or(0) / 3 + 1;
+                out.put_block(b"0", usize::from(self.alternate && value != 0));
+                out.extend((0..count).rev().map(|digit| b'0' + (value >> (3 * digit) & 7) as u8));
+            }
+            _ if signed => out.put_unsigned((value as i64).unsigned_abs()),
+            _ => out.put_unsigned(value),
+        }
+        let zeros = match self.precision {
+            Some(precision) => precision.saturating_sub(out.len() - digits),
+            None if self.zeros && !self.left => self.width.saturating_sub(out.len() - start),
+            None => 0,
+        };
+        if zeros > 0 {
+            out.put_repeated(b'0', zeros);
+            out[digits..].rotate_right(zeros);
+        }
+        self.pad(out, start);
+    }
+}

@@ -1,0 +1,221 @@
+//! Compiled expressions that give text: the arguments of `%s`.
+
+use super::helpers;
+use super::number::{Bytes, Number, Scope};
+use super::out::{Out, Snippet};
+use super::packed::Argument;
+use super::spec::Padding;
+use crate::format::bytes::Endian;
+
+#[derive(Clone, Debug)]
+pub(super) enum Text {
+    /// Not even padding.
+    Nothing,
+    Constant(Snippet),
+    Array(Bytes),
+    /// `__get_str`
+    Dynamic(Bytes),
+    /// The address of one of the kernel's constant strings.
+    Pointer(Number),
+    Argument(usize),
+    Choice(Number, Box<[Text; 2]>),
+    /// The table is in order of value.
+    Symbolic(Number, Vec<(u64, String)>),
+    Flags {
+        value: Number,
+        separator: Snippet,
+        table: Vec<(u64, Snippet)>,
+        if_none: Option<Snippet>,
+    },
+    Hex {
+        bytes: Bytes,
+        length: Number,
+        separator: &'static str,
+    },
+    /// `__print_hex_dump`, with its prefix and the numbers that follow it.
+    HexDump {
+        prefix: Box<Text>,
+        bytes: Bytes,
+        numbers: Box<[Number; 5]>,
+    },
+    List {
+        bytes: Bytes,
+        count: Number,
+        size: Number,
+    },
+    Bitmask(Bytes),
+    Cpumask(Bytes),
+    Stack(Bytes),
+    /// A device number, as `major:minor`.
+    Device(Number),
+    Decimal(Number),
+    XenHypercall(Number),
+    ScsiCommand(Bytes),
+}
+
+impl Text {
+    /// `padding` applies to each name or string by itself, and not to numbers.
+    #[inline]
+    pub(super) fn write(&self, scope: &Scope<'_>, padding: &Padding, out: &mut Vec<u8>) {
+        let start = out.len();
+        match self {
+            Self::Constant(text) => out.put_snippet(text),
+            Self::Array(bytes) => out.put_until_nul(bytes.whole(scope)),
+            Self::Dynamic(bytes) if bytes.whole(scope).is_empty() => return,
+            Self::Dynamic(bytes) => out.put_until_nul(bytes.onwards(scope)),
+            Self::Argument(index) => {
+                if let Some(Argument::Text(range)) = scope.arguments.get(*index) {
+                    out.put(&scope.payload[range.clone()]);
+                }
+            }
+            _ => return self.write_computed(scope, padding, out),
+        }
+        padding.fit(out, start);
+    }
+
+    fn write_computed(&self, scope: &Scope<'_>, padding: &Padding, out: &mut Vec<u8>) {
+        let start = out.len();
+        match self {
+            Self::Nothing => {}
+            Self::Constant(_) | Self::Array(_) | Self::Dynamic(_) | Self::Argument(_) => {
+                self.write(scope, padding, out)
+            }
+            Self::Choice(test, texts) => {
+                texts[usize::from(test.get(scope) == 0)].write(scope, padding, out)
+            }
+            Self::Pointer(address) => match scope.kernel.string(address.get(scope)) {
+                Some(text) => out.put(text),
+                None => out.put_hex(address.get(scope), 1),
+            },
+            Self::Symbolic(value, _) => match self.symbolic_name(scope) {
+                Some(name) => {
+                    out.put(name);
+                    padding.fit(out, start);
+                }
+                None => out.put_address(value.get(scope)),
+            },
+            Self::Flags { value, separator, table, if_none } => {
+                let (mut left, mut any) = (value.get(scope), false);
+                if let (0, Some(name)) = (left, if_none) {
+                    out.put_snippet(name);
+                    padding.fit(out, start);
+                }
+                for (mask, name) in table {
+                    if left == 0 {
+                        break;
+                    }
+                    if left & mask == *mask {
+                        if std::mem::replace(&mut any, true) {
+                            out.put_snippet(separator);
+                        }
+                        let start = out.len();
+                        out.put_snippet(name);
+                        padding.fit(out, start);
+                        left &= !mask;
+                    }
+                }
+                if left != 0 {
+                    if any {
+                        out.put_snippet(separator);
+                    }
+                    out.put_address(left);
+                }
+            }
+            Self::Hex { bytes, length, separator } => {
+                out.put_hex_bytes(bytes.first(scope, length.get(scope)), separator)
+            }
+            Self::HexDump { prefix, bytes, numbers } => {
+                let [offsets, row, group, length, ascii] =
+                    numbers.each_ref().map(|number| number.get(scope));
+                let dump = helpers::HexDump {
+                    offsets: offsets != 0,
+                    row,
+                    group,
+                    ascii: ascii != 0,
+                    endian: bytes.field.endian,
+                };
+                dump.write(
+                    bytes.first(scope, length),
+                    |out| prefix.write(scope, &Padding::default(), out),
+                    out,
+                );
+            }
+            Self::List { bytes, count, size } => {
+                let size = Some(size.get(scope) as usize)
+                    .filter(|size| matches!(size, 1 | 2 | 4 | 8))
+                    .unwrap_or(1);
+                let count = (count.get(scope) as i32).max(0) as usize;
+                out.push(b'{');
+                for (index, element) in
+                    bytes.onwards(scope).chunks_exact(size).take(count).enumerate()
+                {
+                    out.put_block(b",", usize::from(index > 0));
+                    out.put_address(bytes.field.endian.uint(element, 0, size).unwrap_or(0));
+                }
+                out.push(b'}');
+            }
+            Self::Bitmask(bytes) => {
+                let mask = bytes.whole(scope);
+                for index in 0..mask.len() {
+                    out.put_block(b",", usize::from(index > 0 && index % 4 == 0));
+                    out.put_hex(byte_from_top(mask, index, bytes.field.endian).into(), 2);
+                }
+                padding.fit(out, start);
+            }
+            Self::Cpumask(bytes) => {
+                let mask = bytes.whole(scope);
+                let set = |cpu: usize| {
+                    byte_from_top(mask, mask.len() - 1 - cpu / 8, bytes.field.endian) >> (cpu % 8)
+                        & 1
+                        != 0
+                };
+                helpers::ranges((0..8 * mask.len()).filter(|&cpu| set(cpu)), out);
+                padding.fit(out, start);
+            }
+            Self::Stack(bytes) => {
+                let size = scope.kernel.long_size();
+                for frame in bytes.whole(scope).chunks_exact(size) {
+                    let address = bytes.field.endian.uint(frame, 0, size).unwrap_or(0);
+                    out.put("=> ");
+                    out.put_symbol(address, scope.kernel.symbol(address), true);
+                    out.push(b'\n');
+                }
+            }
+            Self::Device(number) => helpers::device(number.get(scope) as u32, out),
+            Self::Decimal(number) => out.put_signed(number.get(scope) as i64),
+            Self::XenHypercall(number) => helpers::xen_hypercall(number.get(scope) as u32, out),
+            Self::ScsiCommand(bytes) => helpers::scsi_command(bytes.onwards(scope), out),
+        }
+    }
+
+    pub(super) fn symbolic_name(&self, scope: &Scope<'_>) -> Option<&str> {
+        match self {
+            Self::Choice(test, texts) => {
+                texts[usize::from(test.get(scope) == 0)].symbolic_name(scope)
+            }
+            Self::Symbolic(value, table) => {
+                let found = table.binary_search_by_key(&value.get(scope), |entry| entry.0);
+                found.ok().map(|index| table[index].1.as_str())
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn into_flags(self) -> Option<Vec<(u64, String)>> {
+        match self {
+            Self::Choice(_, texts) => texts.into_iter().find_map(Self::into_flags),
+            Self::Flags { table, .. } => Some(
+                table
+                    .iter()
+                    .map(|(mask, name)| (*mask, String::from_utf8_lossy(&name.to_vec()).into()))
+                    .collect(),
+            ),
+            _ => None,
+        }
+    }
+}
+
+/// A byte of a bit mask, counting from the most significant.
+fn byte_from_top(mask: &[u8], index: usize, endian: Endian) -> u8 {
+    mask[if endian == Endian::Big { index } else { mask.len() - 1 - index }]
+}

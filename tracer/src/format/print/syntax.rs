@@ -1,0 +1,492 @@
+//! Parses C expressions into a tree, with the operators grouped as C or as trace-cmd does it.
+
+use super::token::{Token, Tokens};
+use super::{Dialect, Error, MAX_DEPTH, MAX_LENGTH};
+use crate::format::bytes::c_integer;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Unary {
+    Not,
+    Invert,
+    Minus,
+    Plus,
+    AddressOf,
+    Dereference,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Binary {
+    Multiply,
+    Divide,
+    Remainder,
+    Add,
+    Subtract,
+    ShiftLeft,
+    ShiftRight,
+    Less,
+    Greater,
+    AtMost,
+    AtLeast,
+    Equal,
+    NotEqual,
+    /// `=~` and `!~`, which only filters have.
+    Matches,
+    Mismatches,
+    BitAnd,
+    BitXor,
+    BitOr,
+    And,
+    Or,
+}
+
+/// The looseness of `?:`.
+const LOOSEST: u8 = 11;
+
+impl Binary {
+    fn from_token(token: Token<'_>) -> Option<Self> {
+        let Token::Punct(punct) = token else { return None };
+        Some(match punct {
+            "*" => Self::Multiply,
+            "/" => Self::Divide,
+            "%" => Self::Remainder,
+            "+" => Self::Add,
+            "-" => Self::Subtract,
+            "<<" => Self::ShiftLeft,
+            ">>" => Self::ShiftRight,
+            "<" => Self::Less,
+            ">" => Self::Greater,
+            "<=" => Self::AtMost,
+            ">=" => Self::AtLeast,
+            "==" => Self::Equal,
+            "!=" => Self::NotEqual,
+            "=~" => Self::Matches,
+            "!~" => Self::Mismatches,
+            "&" => Self::BitAnd,
+            "^" => Self::BitXor,
+            "|" => Self::BitOr,
+            "&&" => Self::And,
+            "||" => Self::Or,
+            _ => return None,
+        })
+    }
+
+    /// C's precedence: the higher, the later it is applied.
+    fn looseness(self) -> u8 {
+        match self {
+            Self::Multiply | Self::Divide | Self::Remainder => 1,
+            Self::Add | Self::Subtract => 2,
+            Self::ShiftLeft | Self::ShiftRight => 3,
+            Self::Less | Self::Greater | Self::AtMost | Self::AtLeast => 4,
+            Self::Equal | Self::NotEqual | Self::Matches | Self::Mismatches => 5,
+            Self::BitAnd => 6,
+            Self::BitXor => 7,
+            Self::BitOr => 8,
+            Self::And => 9,
+            Self::Or => 10,
+        }
+    }
+
+    pub(crate) fn is_comparison(self) -> bool {
+        matches!(self.looseness(), 4 | 5)
+    }
+
+    /// Computes in 64 bits. What C leaves undefined gives 0, or wraps.
+    #[inline]
+    pub(crate) fn apply(self, a: u64, b: u64, signed: bool) -> u64 {
+        let order = || if signed { (a as i64).cmp(&(b as i64)) } else { a.cmp(&b) };
+        match self {
+            Self::Multiply => a.wrapping_mul(b),
+            Self::Divide if signed => (a as i64).checked_div(b as i64).unwrap_or(0) as u64,
+            Self::Divide => a.checked_div(b).unwrap_or(0),
+            Self::Remainder if signed => (a as i64).checked_rem(b as i64).unwrap_or(0) as u64,
+            Self::Remainder => a.checked_rem(b).unwrap_or(0),
+            Self::Add => a.wrapping_add(b),
+            Self::Subtract => a.wrapping_sub(b),
+            Self::ShiftLeft => a.wrapping_shl(b as u32),
+            Self::ShiftRight if signed => (a as i64).wrapping_shr(b as u32) as u64,
+            Self::ShiftRight => a.wrapping_shr(b as u32),
+            Self::Less => order().is_lt().into(),
+            Self::Greater => order().is_gt().into(),
+            Self::AtMost => order().is_le().into(),
+            Self::AtLeast => order().is_ge().into(),
+            Self::Equal | Self::Matches => (a == b).into(),
+            Self::NotEqual | Self::Mismatches => (a != b).into(),
+            Self::BitAnd => a & b,
+            Self::BitXor => a ^ b,
+            Self::BitOr => a | b,
+            Self::And => (a != 0 && b != 0).into(),
+            Self::Or => (a != 0 || b != 0).into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(crate) enum Expr {
+    Number(u64),
+    /// An identifier, or the words of a type.
+    Name(String),
+    /// With its escapes as they were written.
+    String(String),
+    Character(String),
+    /// `REC->name`
+    Field(String),
+    Unary(Unary, Box<Expr>),
+    Binary(Binary, Box<Expr>, Box<Expr>),
+    Choice(Box<Expr>, Box<Expr>, Box<Expr>),
+    Index(Box<Expr>, Box<Expr>),
+    Cast(String, Box<Expr>),
+    Call(String, Vec<Expr>),
+    /// `{ a, b }`
+    Braces(Vec<Expr>),
+}
+
+impl Expr {
+    pub(crate) fn children(&self) -> impl Iterator<Item = &Self> {
+        let (boxed, listed): ([Option<&Self>; 3], &[Self]) = match self {
+            Self::Unary(_, a) | Self::Cast(_, a) => ([Some(a), None, None], &[]),
+            Self::Binary(_, a, b) | Self::Index(a, b) => ([Some(a), Some(b), None], &[]),
+            Self::Choice(a, b, c) => ([Some(a), Some(b), Some(c)], &[]),
+            Self::Call(_, list) | Self::Braces(list) => ([None; 3], list),
+            _ => ([None; 3], &[]),
+        };
+        boxed.into_iter().flatten().chain(listed)
+    }
+
+    fn height(&self) -> usize {
+        1 + self.children().map(Self::height).max().unwrap_or(0)
+    }
+
+    fn size(&self) -> usize {
+        1 + self.children().map(Self::size).sum::<usize>()
+    }
+
+    /// What is left after taking off any casts.
+    pub(crate) fn uncast(&self) -> &Self {
+        match self {
+            Self::Cast(_, inner) => inner.uncast(),
+            other => other,
+        }
+    }
+
+    fn binary(op: Binary, left: Self, right: Self) -> Self {
+        Self::Binary(op, left.into(), right.into())
+    }
+}
+
+/// Parses expressions that are separated by commas.
+pub(crate) fn parse(text: &str, dialect: Dialect) -> Result<Vec<Expr>, Error> {
+    if text.len() > MAX_LENGTH {
+        return Err(Error::TooLong);
+    }
+    let mut parser =
+        Parser { tokens: Tokens::new(text)?, dialect, depth: 0, variables: Vec::new(), copied: 0 };
+    let mut list = vec![parser.expression()?];
+    while parser.tokens.accept(",") {
+        list.push(parser.expression()?);
+    }
+    if parser.tokens.peek().is_some() {
+        return Err(parser.tokens.unexpected());
+    }
+    Ok(list)
+}
+
+struct Parser<'a> {
+    tokens: Tokens<'a>,
+    dialect: Dialect,
+    depth: usize,
+    /// Those of the enclosing statement expressions. A use stands for a copy of the value.
+    variables: Vec<(&'a str, Expr)>,
+    /// How many nodes those copies have added.
+    copied: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn nested(
+        &mut self,
+        parse: impl FnOnce(&mut Self) -> Result<Expr, Error>,
+    ) -> Result<Expr, Error> {
+        self.depth += 1;
+        let parsed = if self.depth > MAX_DEPTH { Err(Error::TooDeep) } else { parse(self) };
+        self.depth -= 1;
+        parsed
+    }
+
+    fn expression(&mut self) -> Result<Expr, Error> {
+        let first = self.operand()?;
+        match self.dialect {
+            Dialect::TraceCmd => self.chain(first),
+            Dialect::Kernel => self.climb(first, LOOSEST),
+        }
+    }
+
+    fn next_operator(&self) -> Option<Binary> {
+        self.tokens.peek().and_then(Binary::from_token)
+    }
+
+    /// Applies to `left` the operators that are no looser than `limit`, as C does.
+    fn climb(&mut self, mut left: Expr, limit: u8) -> Result<Expr, Error> {
+        loop {
+            if let Some(op) = self.next_operator().filter(|op| op.looseness() <= limit) {
+                self.tokens.take()?;
+                let right = self.operand()?;
+                left = Expr::binary(
+                    op,
+                    left,
+                    self.nested(|this| this.climb(right, op.looseness() - 1))?,
+                );
+            } else if limit == LOOSEST && self.tokens.accept("?") {
+                let omitted = self.tokens.peek() == Some(Token::Punct(":"));
+                let then =
+                    if omitted { self.copy(left.clone())? } else { self.nested(Self::expression)? };
+                self.tokens.expect(":")?;
+                left =
+                    Expr::Choice(left.into(), then.into(), self.nested(Self::expression)?.into());
+            } else {
+                return Ok(left);
+            }
+            left = bounded(left)?;
+        }
+    }
+
+    /// Applies all following operators to `left`, as trace-cmd does. It differs from C in that:
+    ///
+    /// - An operator that is no looser than the one before takes that one's right operand, and
+    ///   everything after: `a - b - c` is `a - (b - c)`, and `a + b * c == d` is `a + (b * c == d)`.
+    /// - Parentheses do not protect a right operand: `a & (b | c)` is `(a & b) | c`.
+    /// - The last part of `?:` is one operand: `a ? b : c + d` is `(a ? b : c) + d`.
+    fn chain(&mut self, mut left: Expr) -> Result<Expr, Error> {
+        loop {
+            if self.tokens.accept("?") {
+                let then = self.nested(Self::expression)?;
+                self.tokens.expect(":")?;
+                left = Expr::Choice(left.into(), then.into(), self.operand()?.into());
+            } else if self.tokens.accept("[") {
+                left = Expr::Index(left.into(), self.operand()?.into());
+                self.tokens.expect("]")?;
+            } else if let Some(op) = self.next_operator() {
+                self.tokens.take()?;
+                left = self.chain_binary(op, left)?;
+            } else {
+                return Ok(left);
+            }
+            left = bounded(left)?;
+        }
+    }
+
+    fn chain_binary(&mut self, op: Binary, left: Expr) -> Result<Expr, Error> {
+        let looser = |other: Binary| other.looseness() > op.looseness();
+        Ok(match self.operand()? {
+            Expr::Choice(test, then, otherwise) => {
+                Expr::Choice(Expr::binary(op, left, *test).into(), then, otherwise)
+            }
+            Expr::Binary(outer, a, b) if looser(outer) => {
+                Expr::binary(outer, self.rest_if_tighter(outer, Expr::binary(op, left, *a))?, *b)
+            }
+            Expr::Unary(sign @ (Unary::Minus | Unary::Plus), b) if looser(Binary::Add) => {
+                let outer = if sign == Unary::Minus { Binary::Subtract } else { Binary::Add };
+                Expr::binary(outer, Expr::binary(op, left, Expr::Number(0)), *b)
+            }
+            right => Expr::binary(op, left, self.rest_if_tighter(op, right)?),
+        })
+    }
+
+    fn rest_if_tighter(&mut self, than: Binary, operand: Expr) -> Result<Expr, Error> {
+        let indexed = self.tokens.peek() == Some(Token::Punct("["));
+        if indexed || self.next_operator().is_some_and(|next| next.looseness() <= than.looseness())
+        {
+            return self.nested(|this| this.chain(operand));
+        }
+        Ok(operand)
+    }
+
+    fn operand(&mut self) -> Result<Expr, Error> {
+        let mut operand = self.nested(Self::primary)?;
+        while self.dialect == Dialect::Kernel && self.tokens.accept("[") {
+            operand = bounded(Expr::Index(operand.into(), self.nested(Self::expression)?.into()))?;
+            self.tokens.expect("]")?;
+        }
+        Ok(operand)
+    }
+
+    fn primary(&mut self) -> Result<Expr, Error> {
+        let kernel = self.dialect == Dialect::Kernel;
+        let unexpected = self.tokens.unexpected();
+        let op = match self.tokens.take()? {
+            Token::Word(word) => return self.word(word),
+            Token::Character(text) => return Ok(Expr::Character(text.into())),
+            Token::String(first) => {
+                let mut text = first.to_owned();
+                while let Some(Token::String(more)) = self.tokens.peek() {
+                    self.tokens.take()?;
+                    text.push_str(more);
+                }
+                return Ok(Expr::String(text));
+            }
+            Token::Punct("(") => return self.parenthesis(),
+            Token::Punct("{") => return self.list("}").map(Expr::Braces),
+            Token::Punct("!") => Unary::Not,
+            Token::Punct("~") => Unary::Invert,
+            Token::Punct("-") => Unary::Minus,
+            Token::Punct("+") => Unary::Plus,
+            Token::Punct("&") if kernel => Unary::AddressOf,
+            Token::Punct("*") if kernel => Unary::Dereference,
+            Token::Punct(_) => return Err(unexpected),
+        };
+        let operand = self.operand()?;
+        if kernel {
+            Ok(Expr::Unary(op, operand.into()))
+        } else if self.tokens.peek() == Some(Token::Punct("[")) {
+            Ok(Expr::Unary(op, self.chain(operand)?.into()))
+        } else {
+            self.chain(Expr::Unary(op, operand.into()))
+        }
+    }
+
+    fn word(&mut self, word: &'a str) -> Result<Expr, Error> {
+        if word.starts_with(|c: char| c.is_ascii_digit()) {
+            let plain = word.trim_end_matches(['u', 'U', 'l', 'L']);
+            let digits = plain.strip_prefix("0x").or(plain.strip_prefix("0X"));
+            let valid = digits.map_or(plain.bytes().all(|b| b.is_ascii_digit()), |hex| {
+                hex.bytes().all(|b| b.is_ascii_hexdigit())
+            });
+            let number = c_integer(word).filter(|_| valid || self.dialect == Dialect::TraceCmd);
+            return number.map(Expr::Number).ok_or(Error::Unexpected(word.into()));
+        }
+        if word == "REC" && self.tokens.accept("->") {
+            return self.field();
+        }
+        if self.tokens.accept("(") {
+            return Ok(Expr::Call(word.into(), self.list(")")?));
+        }
+        if let Some((_, value)) = self.variables.iter().rfind(|(name, _)| *name == word) {
+            return self.copy(value.clone());
+        }
+        let mut name = word.to_owned();
+        loop {
+            match (self.tokens.peek(), self.tokens.ahead(1)) {
+                (Some(Token::Word(more)), _)
+                | (Some(Token::Punct(more @ "*")), Some(Token::Punct(")"))) => {
+                    name.push(' ');
+                    name.push_str(more);
+                    self.tokens.take()?;
+                }
+                _ => return Ok(Expr::Name(name)),
+            }
+        }
+    }
+
+    fn copy(&mut self, value: Expr) -> Result<Expr, Error> {
+        self.copied += value.size();
+        if self.copied > MAX_LENGTH { Err(Error::TooLong) } else { bounded(value) }
+    }
+
+    fn field(&mut self) -> Result<Expr, Error> {
+        let mut name = String::new();
+        loop {
+            let Some(Token::Word(part)) = self.tokens.peek() else {
+                return Err(self.tokens.unexpected());
+            };
+            self.tokens.take()?;
+            name.push_str(part);
+            if self.dialect == Dialect::TraceCmd || !self.tokens.accept(".") {
+                return Ok(Expr::Field(name));
+            }
+            name.push('.');
+        }
+    }
+
+    fn list(&mut self, close: &str) -> Result<Vec<Expr>, Error> {
+        let mut list = Vec::new();
+        while !self.tokens.accept(close) {
+            list.push(self.expression()?);
+            if !self.tokens.accept(",") {
+                self.tokens.expect(close)?;
+                break;
+            }
+        }
+        Ok(list)
+    }
+
+    /// What follows `(`: a group, a cast or a statement expression.
+    fn parenthesis(&mut self) -> Result<Expr, Error> {
+        let kernel = self.dialect == Dialect::Kernel;
+        let inner =
+            if kernel && self.tokens.accept("{") { self.statements()? } else { self.expression()? };
+        self.tokens.expect(")")?;
+        let c_type = match &inner {
+            Expr::Name(name) if name == "REC" && self.tokens.accept("->") => return self.field(),
+            Expr::Name(name) => name.clone(),
+            Expr::Call(name, _) if kernel && name.contains("typeof") => name.clone(),
+            _ => return Ok(inner),
+        };
+        let cast = match self.tokens.peek() {
+            Some(Token::Punct("-" | "+" | "&" | "*")) => {
+                kernel && crate::format::event::type_size(&c_type, 8).is_some()
+            }
+            Some(Token::Punct("~" | "!")) => kernel,
+            Some(Token::Punct(punct)) => punct == "(",
+            next => next.is_some(),
+        };
+        Ok(if cast { Expr::Cast(c_type, self.operand()?.into()) } else { inner })
+    }
+
+    /// `{ type name = value; ...; result; }`, as `min` and its like expand to. Statements without
+    /// a value, such as their compile-time checks, are passed over.
+    fn statements(&mut self) -> Result<Expr, Error> {
+        let outer = self.variables.len();
+        let mut result = None;
+        while !self.tokens.accept("}") {
+            if self.tokens.accept(";") {
+                continue;
+            }
+            let statement = self.statement_ahead()?;
+            let assigned = statement.iter().position(|token| *token == Token::Punct("="));
+            match (statement.as_slice(), assigned) {
+                ([Token::Word("do"), ..] | [Token::Punct("("), Token::Word("void"), ..], _) => {
+                    self.skip(statement.len())?
+                }
+                (_, Some(equals @ 2..)) => {
+                    let Token::Word(name) = statement[equals - 1] else {
+                        return Err(Error::Unexpected("=".into()));
+                    };
+                    let words = statement[..equals - 1].iter().map_while(|token| match token {
+                        Token::Word(word) => Some(*word),
+                        _ => None,
+                    });
+                    let c_type = words.collect::<Vec<_>>().join(" ");
+                    self.skip(equals + 1)?;
+                    let value = Expr::Cast(c_type, self.expression()?.into());
+                    self.variables.push((name, value));
+                }
+                _ if result.is_some() => return Err(Error::Misuse("a statement has side effects")),
+                _ => result = Some(self.expression()?),
+            }
+            self.tokens.expect(";")?;
+        }
+        self.variables.truncate(outer);
+        result.ok_or(Error::Misuse("a statement expression has no value"))
+    }
+
+    /// The tokens before the `;` that ends this statement.
+    fn statement_ahead(&self) -> Result<Vec<Token<'a>>, Error> {
+        let (mut tokens, mut open) = (Vec::new(), 0);
+        loop {
+            match self.tokens.ahead(tokens.len()).ok_or(Error::End)? {
+                Token::Punct(";") if open == 0 => return Ok(tokens),
+                token => {
+                    open += i32::from(matches!(token, Token::Punct("(" | "{")));
+                    open -= i32::from(matches!(token, Token::Punct(")" | "}")));
+                    tokens.push(token);
+                }
+            }
+        }
+    }
+
+    fn skip(&mut self, count: usize) -> Result<(), Error> {
+        (0..count).try_for_each(|_| self.tokens.take().map(drop))
+    }
+}
+
+fn bounded(expr: Expr) -> Result<Expr, Error> {
+    if expr.height() > MAX_DEPTH { Err(Error::TooDeep) } else { Ok(expr) }
+}

@@ -1,0 +1,1 @@
+//! Formats with the text that trace-cmd 3.4, or else the kernel, gives for them.

@@ -1,1 +1,191 @@
-//! PLACEHOLDER
+//! Applying a plan to this machine and draining its buffers, for the recorder and the agent alike.
+//!
+//! A plan is first [`Checked`] against the machine, which changes nothing. Applying it gives a
+//! [`Capture`], whose buffers are set up and switched off. Dropping that puts everything back.
+
+mod apply;
+mod check;
+mod names;
+mod reader;
+mod sink;
+mod symbols;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub(crate) use check::{Checked, Purpose};
+pub(crate) use names::{Names, merge_names};
+pub(crate) use reader::{Pace, Pump, Pumps};
+pub(crate) use sink::{Sink, splice_all};
+pub(crate) use symbols::{packed_symbols, unpack_symbols};
+
+use crate::container::Follower;
+use crate::format::dat::{FileOption, Head};
+use crate::format::ids::{Cpu, Pid};
+use crate::kernel::system;
+use crate::kernel::tracefs::{Claim, Instance, Journal, Settings, Stats, Tracefs};
+use crate::plan::{EventName, MachinePlan};
+use check::CheckedBuffer;
+
+/// How often to look whether tracing has gone off, when that ends the recording. The other
+/// machines' rings run on for this long after a trigger.
+pub(crate) const WATCH_PERIOD: Duration = Duration::from_millis(20);
+
+/// A machine that is set up for tracing. The fields are in the order in which they must go.
+pub(crate) struct Capture {
+    followers: Vec<Follower>,
+    journal: Journal,
+    _claims: Vec<Claim>,
+    tracefs: Tracefs,
+    plan: MachinePlan,
+    buffers: Vec<CheckedBuffer>,
+    cpus: Vec<Cpu>,
+    /// The events whose formats [`Self::head`] has handed out.
+    described: BTreeSet<EventName>,
+}
+
+impl Capture {
+    pub(crate) fn instances(&self) -> impl Iterator<Item = &Instance> {
+        self.buffers.iter().map(|buffer| &buffer.instance)
+    }
+
+    /// The buffers whose tracers write a report in text.
+    pub(crate) fn is_latency(&self, buffer: usize) -> bool {
+        self.buffers[buffer].plan.is_latency()
+    }
+
+    pub(crate) fn cpus(&self) -> &[Cpu] {
+        &self.cpus
+    }
+
+    /// The start of this machine's file, without symbols and task names.
+    pub(crate) fn head(&mut self) -> Result<Head> {
+        self.described.extend(self.events_in_use()?);
+        let first = self.instances().next().cloned().unwrap_or_else(|| self.tracefs.top());
+        Ok(Head {
+            metadata: self.tracefs.metadata(&self.described)?,
+            cpus: self.cpus.len() as u32,
+            options: vec![
+                FileOption::TraceClock(first.read("trace_clock")?),
+                FileOption::Uname(system::uname()),
+                FileOption::Version(concat!("tracer-", env!("CARGO_PKG_VERSION")).into()),
+            ],
+        })
+    }
+
+    /// A new [`Self::head`], if somebody has enabled more events since the last.
+    pub(crate) fn newer_head(&mut self) -> Result<Option<Head>> {
+        let is_stale = !self.events_in_use()?.is_subset(&self.described);
+        is_stale.then(|| self.head()).transpose()
+    }
+
+    fn events_in_use(&self) -> Result<BTreeSet<EventName>> {
+        if self.plan.all_formats || self.buffers.iter().any(CheckedBuffer::may_enable_more) {
+            return Ok(self.tracefs.events()?.into_iter().collect());
+        }
+        let enabled = self.instances().map(Instance::enabled_events).collect::<Result<Vec<_>>>()?;
+        Ok(enabled.into_iter().flatten().collect())
+    }
+
+    pub(crate) fn names(&self) -> Names {
+        Names::new(self.tracefs.top())
+    }
+
+    /// Starts a reader for each CPU of each buffer, with the sink that `open` gives for it.
+    pub(crate) fn read(
+        &mut self,
+        pumps: &mut Pumps,
+        pace: Pace,
+        mut open: impl FnMut(usize, Cpu) -> Result<Box<dyn Sink>>,
+    ) -> Result<()> {
+        let pace = Pace { pause: self.plan.reader_pause, ..pace };
+        let mut readers = Vec::new();
+        for (number, buffer) in
+            self.buffers.iter().enumerate().filter(|(_, b)| !b.plan.is_latency())
+        {
+            for &cpu in &self.cpus {
+                let (ring, sink) = (buffer.instance.ring(cpu)?, open(number, cpu)?);
+                readers.push(
+                    pumps.spawn(format!("tracer-cpu{cpu}"), move |pump| {
+                        pump.drain(ring, sink, pace)
+                    })?,
+                );
+            }
+        }
+        if pace.flush.is_some() && !self.plan.show_recorder && system::has_global_pids() {
+            self.hide(&readers)?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the readers' own work out of the trace, which it would otherwise feed. Switches to
+    /// and from them still show.
+    fn hide(&mut self, readers: &[Pid]) -> Result<()> {
+        let list = apply::lines(readers);
+        for buffer in self.buffers.iter().filter(|buffer| buffer.container.is_none()) {
+            let mut settings = Settings { instance: &buffer.instance, journal: &mut self.journal };
+            settings.set_if_present("set_event_notrace_pid", &list)?;
+            if buffer.plan.tracer.is_some() {
+                settings.set_if_present("set_ftrace_notrace_pid", &list)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn switch(&self, on: bool) -> Result<()> {
+        self.instances().try_for_each(|instance| instance.switch(on))
+    }
+
+    /// What has turned tracing off, if anything has.
+    pub(crate) fn fired(&self) -> Option<String> {
+        let stopped =
+            self.buffers.iter().find(|buffer| buffer.instance.is_on().is_ok_and(|on| !on))?;
+        let spent = stopped.stops.iter().find(|(event, _)| {
+            let triggers = stopped.instance.read(&event.file("trigger"));
+            triggers.is_ok_and(|triggers| triggers.contains("traceoff:count=0"))
+        });
+        Some(match spent {
+            Some((event, Some(filter))) => format!("{event} if {filter}"),
+            Some((event, None)) => event.to_string(),
+            None => "a program turned tracing off".into(),
+        })
+    }
+
+    /// Whether there were `-P` tasks and all of them have ended.
+    pub(crate) fn tasks_have_ended(&self) -> bool {
+        let mut tasks = self.buffers.iter().flat_map(|buffer| &buffer.plan.pids).peekable();
+        tasks.peek().is_some() && !tasks.any(|&task| system::is_alive(task))
+    }
+
+    /// For each buffer, each CPU's counters.
+    pub(crate) fn stats(&self) -> Vec<Vec<Stats>> {
+        let of = |instance: &Instance| self.cpus.iter().map(|&cpu| instance.stats(cpu)).collect();
+        self.instances().map(of).collect()
+    }
+
+    /// The options that describe the containers, as they are now.
+    pub(crate) fn containers(&self) -> Vec<FileOption> {
+        self.followers.iter().map(|follower| FileOption::private(&follower.snapshot())).collect()
+    }
+
+    /// Stops following the containers, and describes them for the last time.
+    pub(crate) fn finish_containers(&mut self) -> Vec<FileOption> {
+        self.followers.drain(..).map(|follower| FileOption::private(&follower.finish())).collect()
+    }
+
+    /// Leaves the machine as it is set up now.
+    pub(crate) fn keep(&mut self) {
+        self.journal.keep();
+    }
+
+    /// Puts the machine back, unless the plan says to keep it.
+    pub(crate) fn close(mut self) {
+        if self.plan.keep {
+            // The readers have gone, and their pids will be somebody else's.
+            let _ = self.hide(&[]);
+            self.keep();
+        }
+    }
+}

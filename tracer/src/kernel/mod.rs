@@ -7,4 +7,5 @@ pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod kvm;
 pub(crate) mod probes;
+pub(crate) mod system;
 pub(crate) mod tracefs;

@@ -79,7 +79,7 @@ impl Journal {
     pub(crate) fn create(&mut self, instance: &Instance) -> Result<()> {
         self.note(Undo::RemoveInstance { path: instance.directory().into() })?;
         fs::create_dir(instance.directory()).with_context(|| {
-            self.steps.pop();
+            self.forget_last();
             format!("cannot create {instance}")
         })
     }
@@ -102,6 +102,11 @@ impl Journal {
         text: &str,
     ) -> Result<()> {
         self.note(Undo::Append { path: instance.path(file), text: text.into() })
+    }
+
+    /// Takes back the latest entry, whose change was refused.
+    pub(super) fn forget_last(&mut self) {
+        self.steps.pop();
     }
 
     /// Lets the changes stand.

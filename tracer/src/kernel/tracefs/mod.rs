@@ -1,7 +1,11 @@
 //! ftrace, through tracefs.
 
+mod claim;
+mod describe;
 mod instance;
 mod journal;
+mod ring;
+mod settings;
 mod state_dir;
 
 use std::fs;
@@ -14,8 +18,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::Access;
 use rustix::mount::MountFlags;
 
+pub(crate) use claim::Claim;
 pub(crate) use instance::Instance;
 pub(crate) use journal::Journal;
+pub(crate) use ring::{Batch, Ring, Stats};
+pub(crate) use settings::Settings;
 
 const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 const TRACEFS_MAGIC: u32 = 0x7472_6163;

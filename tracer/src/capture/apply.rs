@@ -1,0 +1,355 @@
+//! Sets the machine up as a checked plan says.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+
+use anyhow::{Context, Result, anyhow};
+use log::warn;
+
+use super::Capture;
+use super::check::{Checked, CheckedBuffer, Purpose, option_file};
+use crate::container::{self, Follower};
+use crate::format::ids::{Cpu, Pid};
+use crate::kernel::tracefs::{Instance, Journal, Settings};
+use crate::plan::{BufferPlan, EventChoice, EventName};
+
+/// Old kernels remember 128 task names. With this many, none is forgotten between our readings.
+const LEAST_NAMES: u32 = 4096;
+/// Readers wake when a ring is this full, in percent. The rest is their time to get there.
+const WAKE_AT: &str = "20";
+
+impl Checked {
+    /// Sets the buffers up. `command` is the task of `-F`. Only `set` leaves them running.
+    pub(crate) fn apply(self, command: Option<Pid>) -> Result<Capture> {
+        let Self { tracefs, plan, purpose, buffers, claims, known } = self;
+        let (top, journal) = (tracefs.top(), Journal::open()?);
+        let (cpus, described, followers) = (top.cpus()?, BTreeSet::new(), Vec::new());
+        let mut capture = Capture {
+            followers,
+            journal,
+            _claims: claims,
+            tracefs,
+            plan,
+            buffers,
+            cpus,
+            described,
+        };
+
+        let Capture { followers, journal, plan, buffers, cpus, .. } = &mut capture;
+        let remembered: u32 = top.setting("saved_cmdlines_size")?.parse()?;
+        let too_few = purpose == Purpose::Record && remembered < LEAST_NAMES;
+        if let Some(size) = plan.cmdlines_size.or(too_few.then_some(2 * LEAST_NAMES)) {
+            Settings { instance: &top, journal }.set("saved_cmdlines_size", &size.to_string())?;
+        }
+        for buffer in buffers.iter() {
+            let instance = &buffer.instance;
+            if buffer.plan.remove {
+                instance.remove()?;
+                continue;
+            }
+            if !instance.exists() {
+                journal.create(instance)?;
+            }
+            let mut setup = Setup { settings: Settings { instance, journal }, buffer, purpose };
+            setup.begin(&known)?;
+            // What the kernel may refuse comes before what empties the buffer.
+            setup.filters_and_triggers()?;
+            setup.functions()?;
+            setup.ring(cpus)?;
+            followers.extend(setup.tasks(command)?);
+            setup.tracer_and_options(&top)?;
+            setup.events(&known)?;
+            if purpose != Purpose::Set {
+                instance.clear()?;
+            }
+        }
+        Ok(capture)
+    }
+
+    /// Readies the buffers for `extract`: stopped, and otherwise as somebody else set them up.
+    pub(crate) fn stop_for_reading(self) -> Result<Capture> {
+        let Self { tracefs, mut plan, mut buffers, mut claims, .. } = self;
+        let mut journal = Journal::open()?;
+        for CheckedBuffer { instance, plan, .. } in &mut buffers {
+            anyhow::ensure!(instance.exists(), "{instance} does not exist: see `tracer list -B`");
+            claims.push(instance.claim()?);
+            Settings { instance, journal: &mut journal }.set("tracing_on", "0")?;
+            plan.tracer = Some(instance.setting("current_tracer")?);
+        }
+        // The events in the rings may have been disabled since.
+        plan.all_formats = true;
+        plan.keep = false;
+        let (cpus, described, followers) = (tracefs.top().cpus()?, BTreeSet::new(), Vec::new());
+        Ok(Capture { followers, journal, _claims: claims, tracefs, plan, buffers, cpus, described })
+    }
+}
+
+struct Setup<'a> {
+    settings: Settings<'a>,
+    buffer: &'a CheckedBuffer,
+    purpose: Purpose,
+}
+
+impl<'a> Setup<'a> {
+    fn plan(&self) -> &'a BufferPlan {
+        &self.buffer.plan
+    }
+
+    /// Stops the buffer, and clears what earlier users have left in its settings.
+    fn begin(&mut self, known: &[EventName]) -> Result<()> {
+        if self.purpose == Purpose::Set {
+            return Ok(());
+        }
+        let instance = self.settings.instance;
+        self.settings.remember("tracing_on")?;
+        instance.switch(false)?;
+        self.settings.set("current_tracer", "nop")?;
+        let stale = instance.enabled_events()?;
+        // Whatever the command or a trigger enables later goes at the end too.
+        self.settings.remember("set_event")?;
+        if !stale.is_empty() {
+            instance.write("set_event", "")?;
+        }
+        let wanted = self.buffer.switched(true);
+        for event in known.iter().filter(|event| wanted.contains(event) || stale.contains(event)) {
+            self.settings.set(&event.file("filter"), "0")?;
+        }
+        let lists =
+            ["set_event_pid", "set_event_notrace_pid", "set_ftrace_pid", "set_ftrace_notrace_pid"];
+        let functions =
+            ["set_ftrace_filter", "set_ftrace_notrace", "set_graph_function", "set_graph_notrace"];
+        // Only a tracer heeds the function lists, and reading a long one takes time.
+        let heeded = self.plan().tracer.is_some() || self.purpose == Purpose::Start;
+        for file in lists.iter().chain(functions.iter().filter(|_| heeded)) {
+            self.settings.set_if_present(file, "")?;
+        }
+        Ok(())
+    }
+
+    fn filters_and_triggers(&mut self) -> Result<()> {
+        let choices = || self.buffer.plan.events.iter().zip(&self.buffer.selections);
+        let any =
+            choices().any(|(choice, _)| choice.filter.is_some() || !choice.triggers.is_empty());
+        if (any || !self.buffer.stops.is_empty())
+            && self.settings.instance.read("error_log").is_ok_and(|log| log.is_empty())
+        {
+            // The kernel logs what it refuses.
+            self.settings.remember("error_log")?;
+        }
+        for (choice, events) in choices() {
+            self.filter(choice, events)?;
+            for (event, trigger) in
+                events.iter().flat_map(|e| choice.triggers.iter().map(move |t| (e, t)))
+            {
+                self.settings.add_command(&event.file("trigger"), trigger).map_err(|_| {
+                    anyhow!("the kernel refuses the trigger \"{trigger}\" for {event}")
+                })?;
+            }
+        }
+        let recorded = self.buffer.switched(true);
+        for (event, filter) in &self.buffer.stops {
+            // Without a filter the trigger would act before the event is written, and hide it.
+            let filter = filter.as_deref().unwrap_or("common_pid >= 0");
+            let refusal = || format!("--stop-on: the kernel refuses \"{filter}\" for {event}");
+            if !recorded.contains(event) && event.system != "ftrace" {
+                self.settings.set_filter(&event.file("filter"), filter).with_context(refusal)?;
+            }
+            let trigger = format!("traceoff:1 if {filter}");
+            self.settings
+                .add_command(&event.file("trigger"), &trigger)
+                .map_err(|_| anyhow!(refusal()))?;
+        }
+        Ok(())
+    }
+
+    /// A filter for a whole system need not fit each of its events, but it must fit one.
+    fn filter(&mut self, choice: &EventChoice, events: &[EventName]) -> Result<()> {
+        let Some(filter) = &choice.filter else { return Ok(()) };
+        let mut set = |event: &EventName| {
+            let outcome = self.settings.set_filter(&event.file("filter"), filter);
+            outcome.with_context(|| format!("the filter \"{filter}\" does not fit {event}")).err()
+        };
+        let mut refusals: Vec<_> = events.iter().filter_map(&mut set).collect();
+        match refusals.len() {
+            0 => {}
+            all if all == events.len() => {
+                let (error, pattern) = (refusals.swap_remove(0), &choice.pattern);
+                return Err(anyhow!("{error:#}. `tracer list -e {pattern} -F` shows the fields"));
+            }
+            some => warn!(
+                "{some} events of {} lack the fields of \"{filter}\" and are not filtered",
+                choice.pattern
+            ),
+        }
+        Ok(())
+    }
+
+    fn functions(&mut self) -> Result<()> {
+        let plan = self.plan();
+        let graphs = plan.is_top() && plan.tracer.as_deref() == Some("function_graph");
+        for (file, names) in [
+            ("set_ftrace_filter", &plan.functions[..]),
+            ("set_ftrace_notrace", &plan.skipped_functions),
+            ("set_graph_function", &plan.graph_functions),
+            ("set_graph_notrace", if graphs { &plan.skipped_functions } else { &[] }),
+        ] {
+            if !names.is_empty() {
+                self.settings.remember(file)?;
+                self.settings.instance.write(file, "")?;
+            }
+            for name in names {
+                let added = if name.contains(':') && !name.contains(":mod:") {
+                    self.settings.add_command(file, name)
+                } else {
+                    self.settings.instance.append(file, &format!("{name}\n"))
+                };
+                added.map_err(|_| {
+                    anyhow!("\"{name}\" matches no function: `tracer list -f` shows them")
+                })?;
+            }
+        }
+        if let Some(depth) = plan.graph_depth {
+            self.settings.set("max_graph_depth", &depth.to_string())?;
+        }
+        Ok(())
+    }
+
+    fn ring(&mut self, cpus: &[Cpu]) -> Result<()> {
+        let plan = self.plan();
+        if let Some(mask) = &plan.cpu_mask {
+            self.settings.set("tracing_cpumask", &cpu_mask(mask, cpus.len())).with_context(
+                || format!("-M {mask} does not fit this machine's {} CPUs", cpus.len()),
+            )?;
+        }
+        if let Some(kb) = plan.sub_buffer_kb {
+            self.settings.remember("buffer_size_kb")?;
+            self.settings
+                .set("buffer_subbuf_size_kb", &kb.to_string())
+                .context("--subbuf-size needs Linux 6.8, and at most 128 pages")?;
+        }
+        if let Some(kb) = plan.size_kb {
+            self.settings.set("buffer_size_kb", &kb.to_string()).with_context(|| {
+                format!("no memory for {kb} KiB on each CPU: give a smaller -b")
+            })?;
+        }
+        if let Some(clock) = &plan.clock {
+            self.settings.set("trace_clock", clock)?;
+        }
+        if self.purpose == Purpose::Record {
+            self.settings.set_if_present("buffer_percent", WAKE_AT)?;
+        }
+        Ok(())
+    }
+
+    fn tasks(&mut self, command: Option<Pid>) -> Result<Option<Follower>> {
+        let (plan, instance) = (self.plan(), self.settings.instance);
+        if let Some(container) = &self.buffer.container {
+            if self.purpose == Purpose::Record {
+                return Follower::start(container, instance).map(Some);
+            }
+            warn!(
+                "without a recorder, only forks are followed: a task that enters {} later is not traced",
+                container.name
+            );
+            return container::seed(container, instance).map(|()| None);
+        }
+        let pids: Vec<Pid> = plan.pids.iter().copied().chain(command).collect();
+        if pids.is_empty() {
+            return Ok(None);
+        }
+        if plan.follow_children {
+            self.settings.set("options/event-fork", "1")?;
+            self.settings.set_if_present("options/function-fork", "1")?;
+        }
+        self.settings.set("set_event_pid", &lines(&pids))?;
+        self.settings.set_if_present("set_ftrace_pid", &lines(&pids))?;
+        Ok(None)
+    }
+
+    fn tracer_and_options(&mut self, top: &Instance) -> Result<()> {
+        let plan = self.plan();
+        if let Some(tracer) = &plan.tracer {
+            let instance = self.settings.instance;
+            self.settings
+                .set("current_tracer", tracer)
+                .with_context(|| format!("{instance} cannot use the {tracer} tracer"))?;
+            if plan.is_latency() {
+                self.settings.set_if_present("tracing_max_latency", "0")?;
+            }
+        }
+        for (file, value) in plan.options.iter().filter_map(|option| option_file(top, option)) {
+            self.settings.set(&file, value)?;
+        }
+        Ok(())
+    }
+
+    fn events(&mut self, known: &[EventName]) -> Result<()> {
+        let instance = self.settings.instance;
+        let mut on = self.buffer.switched(true);
+        on.extend(self.buffer.stops.keys());
+        let off = if self.purpose == Purpose::Set {
+            self.buffer.switched(false)
+        } else {
+            BTreeSet::new()
+        };
+        for (events, sign) in [(on, ""), (off, "!")] {
+            let mut refused = Vec::new();
+            let words = abbreviate(&events, known);
+            for word in &words {
+                refused.extend(instance.append("set_event", &format!("{sign}{word}\n")).err());
+            }
+            // Of a system, the kernel enables all that it can, and then reports any that it cannot.
+            match refused.pop() {
+                Some(error) if words.len() == 1 && events.len() == 1 => return Err(error),
+                Some(error) => warn!("some events could not be enabled: {error:#}"),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The fewest words for `set_event` that name `events`: each write walks all events of the kernel.
+fn abbreviate(events: &BTreeSet<&EventName>, known: &[EventName]) -> Vec<String> {
+    let mut systems: BTreeMap<&str, (Vec<String>, bool)> = BTreeMap::new();
+    for event in known {
+        let (chosen, partial) = systems.entry(&event.system).or_default();
+        if events.contains(event) { chosen.push(event.to_string()) } else { *partial = true }
+    }
+    let words =
+        |(system, (chosen, partial))| if partial { chosen } else { vec![format!("{system}:*")] };
+    systems.into_iter().flat_map(words).collect()
+}
+
+/// The kernel wants a comma after every 32 bits.
+fn cpu_mask(digits: &str, cpus: usize) -> String {
+    let all = format!("{:x}{}", (1 << (cpus % 4)) - 1, "f".repeat(cpus / 4));
+    let digits = if digits == "-1" { &all } else { digits }.trim_start_matches('0');
+    let groups = digits.as_bytes().rchunks(8).rev().map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
+pub(super) fn lines(items: &[impl Display]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn masks_are_grouped() {
+        assert_eq!(cpu_mask("-1", 3), "7");
+        assert_eq!(cpu_mask("-1", 36), "f,ffffffff");
+        assert_eq!(cpu_mask("0100000001", 64), "1,00000001");
+    }
+
+    #[test]
+    fn a_whole_system_is_one_word() {
+        let known: Vec<_> = ["a:x", "a:y", "b:x", "b:y", "c:x"]
+            .iter()
+            .filter_map(|e| EventName::parse(e))
+            .collect();
+        assert_eq!(abbreviate(&known[..3].iter().collect(), &known), ["a:*", "b:x"]);
+    }
+}

@@ -1,0 +1,231 @@
+//! The threads that move sub-buffers, one for each CPU.
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use tokio::sync::watch;
+
+use super::Sink;
+use crate::format::ids::Pid;
+use crate::kernel::system;
+use crate::kernel::tracefs::Ring;
+
+/// How long a reader rests when the ring woke it for nothing, as kernels before 6.1 do.
+const NAP: Duration = Duration::from_millis(1);
+/// How much to take from a socket at a time.
+const RECEIVE_SIZE: usize = 256 << 10;
+
+/// How promptly to read.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    /// How long an event may wait in a sub-buffer that is not full. `None` if tracing is over.
+    pub(super) flush: Option<Duration>,
+    /// `-s`.
+    pub(super) pause: Option<Duration>,
+}
+
+impl Pace {
+    /// Little is lost with a machine that dies, and an idle CPU costs 8 KiB a second.
+    pub(crate) const STEADY: Self = Self { flush: Some(Duration::from_millis(500)), pause: None };
+    /// For somebody who is watching.
+    pub(crate) const LIVE: Self = Self { flush: Some(Duration::from_millis(100)), pause: None };
+    /// Empty the stopped rings, and end.
+    pub(crate) const ONCE: Self = Self { flush: None, pause: None };
+}
+
+struct Shared {
+    bytes: AtomicU64,
+    finishing: AtomicBool,
+    /// Readable once `finishing` is set.
+    wake: OwnedFd,
+    error: Mutex<Option<io::Error>>,
+}
+
+/// The threads of one machine. Dropping this ends them, but cannot wake one that waits on a
+/// socket: close those first.
+pub(crate) struct Pumps {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    /// Each thread holds a receiver.
+    running: watch::Sender<()>,
+}
+
+/// What one thread has.
+pub(crate) struct Pump(Arc<Shared>);
+
+impl Pumps {
+    pub(crate) fn new() -> io::Result<Self> {
+        let shared = Shared {
+            bytes: AtomicU64::new(0),
+            finishing: AtomicBool::new(false),
+            wake: eventfd(0, EventfdFlags::CLOEXEC)?,
+            error: Mutex::new(None),
+        };
+        Ok(Self { shared: Arc::new(shared), threads: Vec::new(), running: watch::Sender::new(()) })
+    }
+
+    /// Starts a thread, and returns its id.
+    pub(crate) fn spawn(
+        &mut self,
+        name: String,
+        work: impl FnOnce(&Pump) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Pid> {
+        let (pump, running) = (Pump(self.shared.clone()), self.running.subscribe());
+        let (tell, told) = mpsc::channel();
+        let thread =
+            std::thread::Builder::new().name(name).stack_size(256 << 10).spawn(move || {
+                let _ = tell.send(system::this_thread());
+                if let Err(error) = work(&pump) {
+                    pump.0
+                        .error
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .get_or_insert(error);
+                }
+                drop(running);
+            })?;
+        self.threads.push(thread);
+        told.recv().map_err(io::Error::other)
+    }
+
+    /// How much has been moved.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.shared.bytes.load(Ordering::Relaxed)
+    }
+
+    /// What has ended a thread early, once.
+    pub(crate) fn take_error(&self) -> Option<io::Error> {
+        self.shared.error.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    /// Has the readers of rings empty them, and end.
+    pub(crate) fn finish(&self) {
+        self.shared.finishing.store(true, Ordering::Release);
+        // Adding 1 to an eventfd fails only after 2^64 times.
+        let _ = rustix::io::write(&self.shared.wake, &1u64.to_ne_bytes());
+    }
+
+    /// Waits until every thread has ended.
+    pub(crate) async fn ended(&self) {
+        self.running.closed().await;
+    }
+}
+
+impl Drop for Pumps {
+    fn drop(&mut self) {
+        self.finish();
+        for thread in self.threads.drain(..) {
+            // A panic has been printed already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Pump {
+    /// Moves a ring's sub-buffers to `sink` until the pumps finish.
+    pub(super) fn drain(
+        &self,
+        mut ring: Ring,
+        mut sink: Box<dyn Sink>,
+        pace: Pace,
+    ) -> io::Result<()> {
+        let mut flushed = Instant::now();
+        while let Some(period) = pace.flush.filter(|_| !self.is_finishing()) {
+            let left = period.saturating_sub(flushed.elapsed());
+            let woken = self.wait(&ring, pace.pause.map_or(left, |pause| pause.min(left)))?;
+            let moved = self.move_full(&mut ring, &mut *sink)?;
+            if flushed.elapsed() >= period {
+                // The page that we had begun to read, and the one that the kernel is writing.
+                self.move_partial(&mut ring, &mut *sink, 2)?;
+                flushed = Instant::now();
+            } else if woken && !moved {
+                // Before Linux 6.1, a page that we have begun to read cannot be spliced.
+                self.move_partial(&mut ring, &mut *sink, 1)?;
+                std::thread::sleep(NAP);
+            }
+        }
+        // Somebody may turn tracing on again, so the copying of scraps has to end by itself.
+        for _ in 0..16 {
+            self.move_full(&mut ring, &mut *sink)?;
+            if !self.move_partial(&mut ring, &mut *sink, 2)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves what a guest sends to `sink`, in whole sub-buffers, until the guest closes.
+    pub(crate) fn receive(
+        &self,
+        mut from: impl Read,
+        mut sink: Box<dyn Sink>,
+        page_size: usize,
+    ) -> io::Result<()> {
+        let (mut buffer, mut filled) = (vec![0; RECEIVE_SIZE.next_multiple_of(page_size)], 0);
+        loop {
+            match from.read(&mut buffer[filled..]) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                // The control connection tells whether this end came too early.
+                Ok(0) | Err(_) => return Ok(()),
+                Ok(length) => {
+                    filled += length;
+                    let whole = filled - filled % page_size;
+                    sink.put(&buffer[..whole])?;
+                    buffer.copy_within(whole..filled, 0);
+                    filled -= whole;
+                    self.count(length);
+                }
+            }
+        }
+    }
+
+    fn is_finishing(&self) -> bool {
+        self.0.finishing.load(Ordering::Acquire)
+    }
+
+    fn count(&self, bytes: usize) {
+        self.0.bytes.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+
+    /// Whether the ring asks to be read.
+    fn wait(&self, ring: &Ring, limit: Duration) -> io::Result<bool> {
+        let limit = Timespec::try_from(limit).map_err(io::Error::other)?;
+        let mut fds = [PollFd::new(&self.0.wake, PollFlags::IN), PollFd::new(ring, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut fds, Some(&limit)))?;
+        if fds[1].revents().contains(PollFlags::ERR) {
+            // This CPU has not been online yet.
+            rustix::io::retry_on_intr(|| poll(&mut fds[..1], Some(&limit)))?;
+            return Ok(false);
+        }
+        Ok(fds[1].revents().contains(PollFlags::IN))
+    }
+
+    /// Whether there was anything to move.
+    fn move_full(&self, ring: &mut Ring, sink: &mut dyn Sink) -> io::Result<bool> {
+        let mut moved = false;
+        while let Some(mut batch) = ring.take_full()? {
+            sink.put_batch(&mut batch)?;
+            self.count(batch.length);
+            moved = true;
+            if !batch.more {
+                break;
+            }
+        }
+        Ok(moved)
+    }
+
+    /// Whether there may be more.
+    fn move_partial(&self, ring: &mut Ring, sink: &mut dyn Sink, most: usize) -> io::Result<bool> {
+        for _ in 0..most {
+            let Some(page) = ring.take_one()? else { return Ok(false) };
+            sink.put(page)?;
+            self.count(page.len());
+        }
+        Ok(true)
+    }
+}

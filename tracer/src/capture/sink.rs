@@ -1,0 +1,47 @@
+//! Where one CPU's sub-buffers go.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::pipe::{SpliceFlags, splice};
+
+use crate::kernel::tracefs::Batch;
+use crate::transport::Link;
+
+/// Takes whole sub-buffers.
+pub(crate) trait Sink: Send {
+    fn put(&mut self, pages: &[u8]) -> io::Result<()>;
+
+    /// Takes them out of a pipe. A sink that is a file or a socket does so without a copy.
+    fn put_batch(&mut self, batch: &mut Batch<'_>) -> io::Result<()> {
+        let mut pages = vec![0; batch.length];
+        batch.pipe.read_exact(&mut pages)?;
+        self.put(&pages)
+    }
+}
+
+/// Empties a batch into `out`, by copying if `out` cannot be spliced to.
+pub(crate) fn splice_all(batch: &mut Batch<'_>, out: &mut (impl AsFd + Write)) -> io::Result<()> {
+    let mut left = batch.length;
+    while left > 0 {
+        match splice(batch.pipe, None, &*out, None, left, SpliceFlags::MOVE) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(moved) => left -= moved,
+            Err(Errno::INTR) => {}
+            Err(Errno::INVAL) => return io::copy(&mut batch.pipe.take(left as u64), out).map(drop),
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(())
+}
+
+impl Sink for Link {
+    fn put(&mut self, pages: &[u8]) -> io::Result<()> {
+        self.write_all(pages)
+    }
+
+    fn put_batch(&mut self, batch: &mut Batch<'_>) -> io::Result<()> {
+        splice_all(batch, self)
+    }
+}

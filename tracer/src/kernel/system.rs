@@ -1,0 +1,87 @@
+//! Plain facts about the running kernel and its tasks.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::format::ids::{Pid, TraceId};
+
+/// System, node, release and machine, as a file's `UNAME` option has them.
+pub(crate) fn uname() -> String {
+    let name = rustix::system::uname();
+    [name.sysname(), name.nodename(), name.release(), name.machine()]
+        .map(|part| part.to_string_lossy())
+        .join(" ")
+}
+
+/// `/proc/kallsyms`, with true addresses. Empty if the kernel has none to show.
+pub(crate) fn symbols() -> Vec<u8> {
+    let symbols = fs::read("/proc/kallsyms").unwrap_or_default();
+    let hidden = symbols
+        .split(|&byte| byte == b'\n')
+        .all(|line| line.iter().take_while(|&&byte| byte != b' ').all(|&digit| digit == b'0'));
+    if hidden {
+        log::warn!(
+            "the kernel hides its symbols: set kernel.kptr_restrict to 1 to get their names"
+        );
+        return Vec::new();
+    }
+    symbols
+}
+
+/// Something that changes whenever the modules' [`symbols`] do: their names and addresses.
+pub(crate) fn symbols_stamp() -> String {
+    let modules = fs::read_to_string("/proc/modules").unwrap_or_default();
+    let words = modules.lines().flat_map(|line| [line.split(' ').next(), line.split(' ').nth(5)]);
+    let restriction = fs::read_to_string("/proc/sys/kernel/kptr_restrict").unwrap_or_default();
+    words.flatten().chain([restriction.as_str()]).collect()
+}
+
+/// One more than the highest CPU that is plugged in, online or not.
+pub(crate) fn present_cpus() -> Result<u32> {
+    let list = fs::read_to_string("/sys/devices/system/cpu/present").unwrap_or_default();
+    let last = list.trim().rsplit([',', '-']).next().and_then(|last| last.parse::<u32>().ok());
+    Ok(last.context("cannot read /sys/devices/system/cpu/present: is sysfs mounted?")? + 1)
+}
+
+/// Whether this task exists and has not ended.
+pub(crate) fn is_alive(task: Pid) -> bool {
+    let stat = procfs::process::Process::new(task.0).and_then(|process| process.stat());
+    task.0 == 0 || stat.is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
+}
+
+pub(crate) fn this_thread() -> Pid {
+    Pid(rustix::thread::gettid().as_raw_nonzero().get())
+}
+
+pub(crate) fn own_threads() -> Vec<Pid> {
+    let tasks = procfs::process::Process::myself().and_then(|process| process.tasks());
+    tasks.into_iter().flatten().flatten().map(|task| Pid(task.tid)).collect()
+}
+
+/// Whether our pids are the ones that ftrace uses, which are those of the first pid namespace.
+pub(crate) fn has_global_pids() -> bool {
+    const FIRST: &str = "pid:[4026531836]";
+    fs::read_link("/proc/self/ns/pid").ok().is_none_or(|own| own == Path::new(FIRST))
+}
+
+/// The kernel's lockdown mode, unless that is `none`.
+pub(crate) fn lockdown() -> Option<String> {
+    let modes = fs::read_to_string("/sys/kernel/security/lockdown").ok()?;
+    Some(modes.split_once('[')?.1.split_once(']')?.0.to_owned()).filter(|mode| mode != "none")
+}
+
+pub(crate) fn new_trace_id() -> TraceId {
+    use std::hash::{BuildHasher, RandomState};
+    // Its keys are random, and unlike `getrandom` it does not wait in a guest that has just booted.
+    TraceId(RandomState::new().hash_one(std::time::SystemTime::now()).max(1))
+}
+
+/// Lets us open as many files as we may: there are a few for each CPU of each machine.
+pub(crate) fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If it stays low, opening a file says so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

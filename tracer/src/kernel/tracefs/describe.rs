@@ -1,0 +1,71 @@
+//! What the kernel can trace, and how it describes its events.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::{Instance, Tracefs};
+use crate::format::dat::{Metadata, System};
+use crate::format::protocol::private::Description;
+use crate::plan::EventName;
+
+impl Tracefs {
+    /// The events that can be enabled, in the kernel's order.
+    pub(crate) fn events(&self) -> Result<Vec<EventName>> {
+        Ok(self.top().read("available_events")?.lines().filter_map(EventName::parse).collect())
+    }
+
+    pub(crate) fn describe(&self) -> Result<Description> {
+        Ok(Description {
+            version: env!("CARGO_PKG_VERSION").into(),
+            kernel: crate::kernel::system::uname(),
+            events: self.events()?.iter().map(EventName::to_string).collect(),
+            tracers: self.top().words("available_tracers")?,
+            clocks: self.top().words("trace_clock")?,
+            obstacle: None,
+        })
+    }
+
+    /// All that a file says about the kernel but its symbols and task names, with the formats of
+    /// ftrace's own events and of these.
+    pub(crate) fn metadata(&self, events: &BTreeSet<EventName>) -> Result<Metadata> {
+        let top = self.top();
+        // An event may have gone again, with its module or its probe.
+        let format = |system: &str, event: &str| self.event_format(system, event).ok();
+        let mut systems: Vec<System> = Vec::new();
+        for name in events.iter().filter(|name| name.system != "ftrace") {
+            let formats = format(&name.system, &name.event);
+            match systems.last_mut().filter(|system| system.name == name.system) {
+                Some(system) => system.formats.extend(formats),
+                None => systems
+                    .push(System { name: name.system.clone(), formats: Vec::from_iter(formats) }),
+            }
+        }
+        let own = top.list("events/ftrace")?;
+        Ok(Metadata {
+            page_size: top.sub_buffer_size() as u32,
+            header_page: top.read_bytes("events/header_page")?,
+            header_event: top.read_bytes("events/header_event")?,
+            ftrace_formats: own.iter().filter_map(|event| format("ftrace", event)).collect(),
+            systems,
+            printk: top.read_bytes("printk_formats").unwrap_or_default(),
+            ..Metadata::default()
+        })
+    }
+}
+
+impl Instance {
+    pub(crate) fn words(&self, file: &str) -> Result<Vec<String>> {
+        Ok(self.read(file)?.split_whitespace().map(String::from).collect())
+    }
+
+    pub(crate) fn enabled_events(&self) -> Result<Vec<EventName>> {
+        Ok(self.read("set_event")?.lines().filter_map(EventName::parse).collect())
+    }
+
+    /// The names of the trace clocks.
+    pub(crate) fn clocks(&self) -> Result<Vec<String>> {
+        let words = self.words("trace_clock")?;
+        Ok(words.iter().map(|word| word.trim_matches(['[', ']']).into()).collect())
+    }
+}

@@ -1,0 +1,102 @@
+//! Taking sub-buffers out of one CPU's ring, and that ring's counters.
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::io::Errno;
+use rustix::pipe::{SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, splice};
+use serde::{Deserialize, Serialize};
+
+use super::Instance;
+use crate::format::ids::Cpu;
+
+/// The most to move at a time. It is the largest pipe that needs no privilege.
+const BATCH: usize = 1 << 20;
+
+/// The text of a CPU's `stats` file. Empty for a CPU that was never online.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(transparent)]
+pub(crate) struct Stats(pub(crate) String);
+
+impl Stats {
+    fn number(&self, name: &str) -> u64 {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.and_then(|value| value.trim().parse().ok()).unwrap_or(0)
+    }
+
+    /// Events that wait to be read.
+    pub(crate) fn entries(&self) -> u64 {
+        self.number("entries")
+    }
+
+    /// Events that were overwritten, or that found no room.
+    pub(crate) fn lost(&self) -> u64 {
+        let counts = ["overrun", "commit overrun", "dropped events"].map(|name| self.number(name));
+        counts.into_iter().fold(0, u64::saturating_add)
+    }
+}
+
+impl Instance {
+    pub(crate) fn stats(&self, cpu: Cpu) -> Stats {
+        Stats(self.read(&format!("per_cpu/cpu{cpu}/stats")).unwrap_or_default())
+    }
+
+    pub(crate) fn ring(&self, cpu: Cpu) -> io::Result<Ring> {
+        let (reader, writer) = io::pipe()?;
+        let room = fcntl_setpipe_size(&writer, BATCH).or_else(|_| fcntl_getpipe_size(&writer))?;
+        let page = vec![0; self.sub_buffer_size()];
+        Ok(Ring { raw: self.raw_pipe(cpu)?, reader, writer, room, page })
+    }
+}
+
+/// The reading end of one CPU's ring. It polls as readable once the ring has filled to
+/// `buffer_percent`.
+pub(crate) struct Ring {
+    raw: File,
+    reader: PipeReader,
+    writer: PipeWriter,
+    room: usize,
+    page: Vec<u8>,
+}
+
+/// Whole sub-buffers that wait in a pipe. All of them must be taken out.
+pub(crate) struct Batch<'a> {
+    pub(crate) pipe: &'a PipeReader,
+    pub(crate) length: usize,
+    /// The pipe was filled, so the ring probably has more.
+    pub(crate) more: bool,
+}
+
+impl Ring {
+    /// Takes sub-buffers that the kernel has finished with, without copying them.
+    pub(crate) fn take_full(&mut self) -> io::Result<Option<Batch<'_>>> {
+        let moved = splice(&self.raw, None, &self.writer, None, self.room, SpliceFlags::NONBLOCK);
+        Ok(some(moved)?.map(|length| Batch {
+            pipe: &self.reader,
+            length,
+            more: length == self.room,
+        }))
+    }
+
+    /// Copies the next sub-buffer, however little it holds.
+    pub(crate) fn take_one(&mut self) -> io::Result<Option<&[u8]>> {
+        let length = some(rustix::io::read(&self.raw, &mut self.page[..]))?;
+        Ok(length.map(|length| &self.page[..length]))
+    }
+}
+
+fn some(taken: Result<usize, Errno>) -> io::Result<Option<usize>> {
+    match taken {
+        // A CPU has no ring until it first comes online.
+        Ok(0) | Err(Errno::AGAIN | Errno::INTR | Errno::NODEV) => Ok(None),
+        Ok(length) => Ok(Some(length)),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.raw.as_fd()
+    }
+}

@@ -1,0 +1,104 @@
+//! Changing an instance's settings so that the journal can put them back.
+
+use anyhow::{Result, anyhow};
+
+use super::{Instance, Journal};
+
+/// An instance, changed through a journal.
+pub(crate) struct Settings<'a> {
+    pub(crate) instance: &'a Instance,
+    pub(crate) journal: &'a mut Journal,
+}
+
+impl Settings<'_> {
+    /// Gives a file this value or these lines. A file that has them already is left alone.
+    pub(crate) fn set(&mut self, file: &str, value: &str) -> Result<()> {
+        let old = self.instance.setting(file)?;
+        if old == value {
+            return Ok(());
+        }
+        self.remember_as(file, &old)?;
+        self.instance.write(file, value)
+    }
+
+    /// As [`Self::set`], for a file that not every kernel has.
+    pub(crate) fn set_if_present(&mut self, file: &str, value: &str) -> Result<()> {
+        if self.instance.has(file) { self.set(file, value) } else { Ok(()) }
+    }
+
+    /// Has a file put back at the end, whoever changes it until then.
+    pub(crate) fn remember(&mut self, file: &str) -> Result<()> {
+        self.remember_as(file, &self.instance.setting(file)?)
+    }
+
+    fn remember_as(&mut self, file: &str, old: &str) -> Result<()> {
+        if file != "buffer_size_kb" || old != "X" {
+            return self.journal.later_write(self.instance, file, old);
+        }
+        // The CPUs' sizes differ.
+        for cpu in self.instance.cpus()? {
+            let file = format!("per_cpu/cpu{cpu}/buffer_size_kb");
+            self.journal.later_write(self.instance, &file, &self.instance.setting(&file)?)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a trigger or a function command, which only a `!` takes back.
+    pub(crate) fn add_command(&mut self, file: &str, command: &str) -> Result<()> {
+        self.journal.later_append(self.instance, file, &format!("!{command}"))?;
+        // If it is refused for being there already, it is not ours to remove.
+        self.instance.append(file, command).inspect_err(|_| self.journal.forget_last())
+    }
+
+    /// Sets an event's filter. The error is the kernel's own word on it.
+    pub(crate) fn set_filter(&mut self, file: &str, filter: &str) -> Result<()> {
+        self.set(file, filter).map_err(|error| {
+            let answer = self.instance.read(file).unwrap_or_default();
+            let why = answer.lines().find_map(|line| line.strip_prefix("parse_error: "));
+            let error = why.map_or(error, |why| anyhow!("{}", why.to_lowercase()));
+            // Until it is cleared, the file keeps the complaint.
+            let _ = self.instance.write(file, "0");
+            error
+        })
+    }
+}
+
+impl Instance {
+    /// A file's content, in the form that would set it to that again.
+    pub(crate) fn setting(&self, file: &str) -> Result<String> {
+        Ok(as_written(file.rsplit('/').next().unwrap_or(file), &self.read(file)?))
+    }
+}
+
+fn as_written(file: &str, text: &str) -> String {
+    let between = |open, close| text.split_once(open)?.1.split_once(close).map(|(inner, _)| inner);
+    let text = text.trim();
+    match file {
+        "trace_clock" => between("[", "]").unwrap_or(text).into(),
+        // A buffer that was never used shows the size that it will get.
+        "buffer_size_kb" => between("expanded: ", ")").unwrap_or(text).into(),
+        "filter" if text == "none" || text.contains("parse_error:") => "0".into(),
+        "set_ftrace_filter" | "set_ftrace_notrace" | "set_graph_function" | "set_graph_notrace" => {
+            // Commands are not part of the list: emptying it leaves them.
+            let names = text.lines().filter(|line| !line.starts_with('#') && !line.contains(':'));
+            names.filter_map(|line| line.split(' ').next()).collect::<Vec<_>>().join("\n")
+        }
+        _ if text == "no pid" => String::new(),
+        _ => text.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::as_written;
+
+    #[test]
+    fn what_is_read_becomes_what_can_be_written() {
+        assert_eq!(as_written("trace_clock", "local [mono] boot\n"), "mono");
+        assert_eq!(as_written("buffer_size_kb", "7 (expanded: 1408)\n"), "1408");
+        assert_eq!(as_written("filter", "none\n"), "0");
+        assert_eq!(as_written("set_ftrace_pid", "no pid\n"), "");
+        assert_eq!(as_written("set_ftrace_filter", "#### all functions enabled ####\n"), "");
+        assert_eq!(as_written("set_ftrace_filter", "a\nb [kvm]\nc:traceoff:unlimited\n"), "a\nb");
+    }
+}

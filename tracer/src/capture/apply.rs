@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use anyhow::{Context, Result, anyhow};
-use log::warn;
 
 use super::Capture;
 use super::check::{Checked, CheckedBuffer, Purpose, option_file};
@@ -22,20 +21,9 @@ impl Checked {
     /// Sets the buffers up. `command` is the task of `-F`. Only `set` leaves them running.
     pub(crate) fn apply(self, command: Option<Pid>) -> Result<Capture> {
         let Self { tracefs, plan, purpose, buffers, claims, known } = self;
-        let (top, journal) = (tracefs.top(), Journal::open()?);
-        let (cpus, described, followers) = (top.cpus()?, BTreeSet::new(), Vec::new());
-        let mut capture = Capture {
-            followers,
-            journal,
-            _claims: claims,
-            tracefs,
-            plan,
-            buffers,
-            cpus,
-            described,
-        };
-
-        let Capture { followers, journal, plan, buffers, cpus, .. } = &mut capture;
+        let top = tracefs.top();
+ let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
+ let Capture { followers, journal, plan, buffers, cpus, warnings, .. } = &mut capture;
         let remembered: u32 = top.setting("saved_cmdlines_size")?.parse()?;
         let too_few = purpose == Purpose::Record && remembered < LEAST_NAMES;
         if let Some(size) = plan.cmdlines_size.or(too_few.then_some(2 * LEAST_NAMES)) {
@@ -50,7 +38,7 @@ impl Checked {
             if !instance.exists() {
                 journal.create(instance)?;
             }
-            let mut setup = Setup { settings: Settings { instance, journal }, buffer, purpose };
+            let mut setup = Setup { settings: Settings { instance, journal }, buffer, purpose, warnings };
             setup.begin(&known)?;
             // What the kernel may refuse comes before what empties the buffer.
             setup.filters_and_triggers()?;
@@ -79,8 +67,7 @@ impl Checked {
         // The events in the rings may have been disabled since.
         plan.all_formats = true;
         plan.keep = false;
-        let (cpus, described, followers) = (tracefs.top().cpus()?, BTreeSet::new(), Vec::new());
-        Ok(Capture { followers, journal, _claims: claims, tracefs, plan, buffers, cpus, described })
+        Capture::new(tracefs, plan, buffers, claims, journal)
     }
 }
 
@@ -88,6 +75,7 @@ struct Setup<'a> {
     settings: Settings<'a>,
     buffer: &'a CheckedBuffer,
     purpose: Purpose,
+    warnings: &'a mut Vec<String>,
 }
 
 impl<'a> Setup<'a> {
@@ -176,10 +164,10 @@ impl<'a> Setup<'a> {
                 let (error, pattern) = (refusals.swap_remove(0), &choice.pattern);
                 return Err(anyhow!("{error:#}. `tracer list -e {pattern} -F` shows the fields"));
             }
-            some => warn!(
+            some => self.warnings.push(format!(
                 "{some} events of {} lack the fields of \"{filter}\" and are not filtered",
                 choice.pattern
-            ),
+            )),
         }
         Ok(())
     }
@@ -247,10 +235,10 @@ impl<'a> Setup<'a> {
             if self.purpose == Purpose::Record {
                 return Follower::start(container, instance).map(Some);
             }
-            warn!(
+            self.warnings.push(format!(
                 "without a recorder, only forks are followed: a task that enters {} later is not traced",
                 container.name
-            );
+            ));
             return container::seed(container, instance).map(|()| None);
         }
         let pids: Vec<Pid> = plan.pids.iter().copied().chain(command).collect();
@@ -301,7 +289,7 @@ impl<'a> Setup<'a> {
             // Of a system, the kernel enables all that it can, and then reports any that it cannot.
             match refused.pop() {
                 Some(error) if words.len() == 1 && events.len() == 1 => return Err(error),
-                Some(error) => warn!("some events could not be enabled: {error:#}"),
+                Some(error) => self.warnings.push(format!("some events could not be enabled: {error:#}")),
                 None => {}
             }
         }

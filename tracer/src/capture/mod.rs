@@ -9,6 +9,7 @@ mod names;
 mod reader;
 mod sink;
 mod symbols;
+mod time;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,6 +21,7 @@ pub(crate) use names::{Names, merge_names};
 pub(crate) use reader::{Pace, Pump, Pumps};
 pub(crate) use sink::{Sink, splice_all};
 pub(crate) use symbols::{packed_symbols, unpack_symbols};
+pub(crate) use time::Timing;
 
 use crate::container::Follower;
 use crate::format::dat::{FileOption, Head};
@@ -44,9 +46,22 @@ pub(crate) struct Capture {
     cpus: Vec<Cpu>,
     /// The events whose formats [`Self::head`] has handed out.
     described: BTreeSet<EventName>,
+    /// What the user should know about the set-up, wherever the user is.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Capture {
+    fn new(tracefs: Tracefs, plan: MachinePlan, buffers: Vec<CheckedBuffer>, claims: Vec<Claim>, journal: Journal) -> Result<Self> {
+        let cpus = tracefs.top().cpus()?;
+        let (followers, described, warnings) = Default::default();
+        Ok(Self { followers, journal, _claims: claims, tracefs, plan, buffers, cpus, described, warnings })
+    }
+
+    /// Leaves out the CPUs from `count` up, which are not plugged in.
+    pub(crate) fn limit_cpus(&mut self, count: usize) {
+        self.cpus.truncate(count);
+    }
+
     pub(crate) fn instances(&self) -> impl Iterator<Item = &Instance> {
         self.buffers.iter().map(|buffer| &buffer.instance)
     }

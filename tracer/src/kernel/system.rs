@@ -60,6 +60,19 @@ pub(crate) fn own_threads() -> Vec<Pid> {
     tasks.into_iter().flatten().flatten().map(|task| Pid(task.tid)).collect()
 }
 
+/// Every task there is, as lines of `saved_cmdlines`.
+pub(crate) fn task_names() -> Vec<u8> {
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    let tasks = processes.filter_map(|process| process.tasks().ok()).flatten().flatten();
+    let line = |task: procfs::process::Task| {
+        let name = fs::read(format!("/proc/{}/task/{}/comm", task.pid, task.tid)).ok()?;
+        // The kernel shows more of a kernel thread's name here than ftrace would.
+        let name = name.split(|&byte| byte == b'\n' || byte == b'\0').next()?;
+        Some([format!("{} ", task.tid).as_bytes(), &name[..name.len().min(15)], b"\n"].concat())
+    };
+    tasks.filter_map(line).flatten().collect()
+}
+
 /// Whether our pids are the ones that ftrace uses, which are those of the first pid namespace.
 pub(crate) fn has_global_pids() -> bool {
     const FIRST: &str = "pid:[4026531836]";

@@ -5,16 +5,16 @@ use std::io::{self, ErrorKind};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::Socket;
-use crate::format::protocol::private::{BulkKind, Note};
+use crate::format::protocol::private::BulkKind;
 use crate::format::protocol::{HEADER_SIZE, MAX_PIECE, Message};
 
 /// How much to read at a time.
 const READ_SIZE: usize = 64 << 10;
 
 /// Both halves may be used in `select!`: dropping one of their futures loses nothing.
-pub(crate) struct Channel {
-    pub(crate) inbox: Inbox,
-    pub(crate) outbox: Outbox,
+pub(super) struct Channel {
+    pub(super) inbox: Inbox,
+    pub(super) outbox: Outbox,
 }
 
 impl Channel {
@@ -27,7 +27,7 @@ impl Channel {
     }
 }
 
-pub(crate) struct Inbox {
+pub(super) struct Inbox {
     reader: ReadHalf<Box<dyn Socket>>,
     buffer: Vec<u8>,
     taken: usize,
@@ -35,7 +35,7 @@ pub(crate) struct Inbox {
 
 impl Inbox {
     /// The next message, or `None` once the peer has closed the connection.
-    pub(crate) async fn receive(&mut self) -> io::Result<Option<Message>> {
+    pub(super) async fn receive(&mut self) -> io::Result<Option<Message>> {
         // A peer that never pauses must not keep the others, or the timers, from their turn.
         tokio::task::consume_budget().await;
         loop {
@@ -60,24 +60,20 @@ impl Inbox {
     }
 }
 
-/// Messages wait here until [`Outbox::flush`] has written them.
-pub(crate) struct Outbox {
+/// Messages wait here until [`Outbox::advance`] has written them.
+pub(super) struct Outbox {
     writer: WriteHalf<Box<dyn Socket>>,
     buffer: Vec<u8>,
     sent: usize,
 }
 
 impl Outbox {
-    pub(crate) fn push(&mut self, message: &Message) -> io::Result<()> {
+    pub(super) fn push(&mut self, message: &Message) -> io::Result<()> {
         self.buffer.extend(message.encode()?);
         Ok(())
     }
 
-    pub(crate) fn push_note(&mut self, note: Note) -> io::Result<()> {
-        self.push(&Message::Note(note))
-    }
-
-    pub(crate) fn push_bulk(&mut self, kind: BulkKind, bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn push_bulk(&mut self, kind: BulkKind, bytes: &[u8]) -> io::Result<()> {
         let mut pieces = bytes.chunks(MAX_PIECE);
         loop {
             let piece = pieces.next().unwrap_or_default().to_vec();
@@ -89,12 +85,12 @@ impl Outbox {
         }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.buffer.is_empty()
     }
 
     /// Writes some of what is waiting.
-    pub(crate) async fn advance(&mut self) -> io::Result<()> {
+    pub(super) async fn advance(&mut self) -> io::Result<()> {
         match self.writer.write(&self.buffer[self.sent..]).await? {
             0 => return Err(ErrorKind::WriteZero.into()),
             written => self.sent += written,
@@ -105,7 +101,8 @@ impl Outbox {
         Ok(())
     }
 
-    pub(crate) async fn flush(&mut self) -> io::Result<()> {
+    #[cfg(test)]
+    pub(super) async fn flush(&mut self) -> io::Result<()> {
         while !self.is_empty() {
             self.advance().await?;
         }

@@ -60,6 +60,12 @@ impl Link {
         Ok(sockopt::set_socket_timeout(&self.socket, sockopt::Timeout::Send, timeout)?)
     }
 
+    /// Has the last close of a TCP connection wait this long for what was sent to arrive.
+    pub(crate) fn linger(&self, limit: Duration) -> io::Result<()> {
+        let is_tcp = matches!(self.route, Route::Tcp { .. });
+        Ok(sockopt::set_socket_linger(&self.socket, is_tcp.then_some(limit))?)
+    }
+
     /// Sends a message in one write.
     pub(crate) fn send(&mut self, message: &Message) -> io::Result<()> {
         self.write_all(&message.encode()?)

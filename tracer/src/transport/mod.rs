@@ -1,9 +1,10 @@
 //! vsock, TCP and hybrid vsock behind one interface.
 //!
 //! A [`Stream`] is made by dialling an [`Endpoint`] or by a [`Listener`]. It then becomes a
-//! [`Channel`] of messages on tokio, or a blocking [`Link`] for a thread of its own.
+//! [`Conversation`] on tokio, or a blocking [`Link`] for a thread of its own.
 
 mod channel;
+mod conversation;
 mod dial;
 mod link;
 mod listen;
@@ -17,7 +18,8 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub(crate) use channel::{Channel, Inbox, Outbox};
+use channel::Channel;
+pub(crate) use conversation::{Broken, Conversation};
 pub(crate) use dial::{Endpoint, Peer};
 pub(crate) use link::{Closer, Link};
 pub(crate) use listen::{Admission, Listener};
@@ -77,7 +79,7 @@ impl Stream {
         Ok(Self { socket: Box::new(socket), route })
     }
 
-    pub(crate) fn into_channel(self) -> Channel {
+    fn into_channel(self) -> Channel {
         Channel::new(self.socket)
     }
 

@@ -39,6 +39,12 @@ impl Instance {
         Ok(Claim { _lock: lock })
     }
 
+    /// Why a recording could not use this buffer now, if it could not.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        let free = self.claim().and_then(|_claim| self.ensure_unused());
+        free.err().map(|error| format!("{error:#}"))
+    }
+
     /// Fails if somebody has set up tracing here that is running or has left events unread.
     pub(crate) fn ensure_unused(&self) -> Result<()> {
         if !self.exists() {

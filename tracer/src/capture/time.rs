@@ -1,0 +1,64 @@
+//! What a file must say so that its times read as the user asked.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::format::dat::{FileOption, Tsc2Nsec};
+use crate::kernel::clock;
+use crate::kernel::tracefs::Instance;
+use crate::plan::{Plan, SyncChoice};
+
+const TSC: &str = "x86-tsc";
+
+/// The clock of a recording.
+#[derive(Clone)]
+pub(crate) struct Timing {
+    pub(crate) clock: String,
+    /// The rate of the clock, if that is the TSC.
+    pub(crate) tsc: Option<Tsc2Nsec>,
+    /// For the file of every machine: a reader takes a guest's times to the host's clock first.
+    pub(crate) options: Vec<FileOption>,
+}
+
+impl Timing {
+    /// Without `-C`, guests get the TSC, on which the sync is exact, and a machine by itself keeps
+    /// the clock of its `first` buffer.
+    pub(crate) fn choose(plan: &Plan, first: &Instance) -> Result<Self> {
+        let has_tsc = first.clocks()?.iter().any(|clock| clock == TSC);
+        let prefers_tsc = has_tsc && plan.clock.is_none() && !plan.guests.is_empty();
+        let clock = match &plan.clock {
+            Some(clock) => clock.clone(),
+            None if prefers_tsc => TSC.into(),
+            None => first.setting("trace_clock")?,
+        };
+        ensure!(!plan.tsc_to_ns || clock == TSC, "--tsc2nsec needs -C {TSC}, and the clock is {clock}");
+        ensure!(
+            plan.sync != SyncChoice::Kvm || clock == TSC,
+            "--tsync kvm needs the clock {TSC}, not {clock}: leave out -C, or choose another method"
+        );
+        let tsc = (clock == TSC).then(clock::tsc_to_ns).transpose().context("cannot tell the TSC's rate: try -C mono")?;
+        let stored = tsc.filter(|_| plan.tsc_to_ns || plan.date || prefers_tsc);
+        let mut options: Vec<_> = stored.map(FileOption::Tsc2Nsec).into_iter().collect();
+        options.extend(plan.ts_offset.map(FileOption::Offset));
+        if plan.date {
+            options.push(FileOption::Date(date_offset(&clock, tsc)?));
+        }
+        Ok(Self { clock, tsc, options })
+    }
+}
+
+/// The microseconds from a trace clock to the wall clock, from the quickest of a few tries.
+fn date_offset(name: &str, tsc: Option<Tsc2Nsec>) -> Result<i64> {
+    ensure!(!["counter", "uptime"].contains(&name), "--date needs a clock that tells time, not {name}");
+    let mut reader = clock::Reader::open(name)?;
+    let mut tries = Vec::new();
+    for _ in 0..8 {
+        let before = SystemTime::UNIX_EPOCH.elapsed()?;
+        let ticks = reader.now()?.0;
+        let taken = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(before);
+        let ns = tsc.map_or(ticks, |tsc| tsc.apply(ticks));
+        tries.push((taken, (before + taken / 2).as_micros() as i64 - (ns / 1000) as i64));
+    }
+    Ok(tries.into_iter().min().map_or(0, |(_, offset)| offset))
+}

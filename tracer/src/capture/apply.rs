@@ -56,11 +56,10 @@ impl Checked {
 
     /// Readies the buffers for `extract`: stopped, and otherwise as somebody else set them up.
     pub(crate) fn stop_for_reading(self) -> Result<Capture> {
-        let Self { tracefs, mut plan, mut buffers, mut claims, .. } = self;
+        let Self { tracefs, mut plan, mut buffers, claims, .. } = self;
         let mut journal = Journal::open()?;
         for CheckedBuffer { instance, plan, .. } in &mut buffers {
             anyhow::ensure!(instance.exists(), "{instance} does not exist: see `tracer list -B`");
-            claims.push(instance.claim()?);
             Settings { instance, journal: &mut journal }.set("tracing_on", "0")?;
             plan.tracer = Some(instance.setting("current_tracer")?);
         }
@@ -237,7 +236,7 @@ impl<'a> Setup<'a> {
             }
             self.warnings.push(format!(
                 "without a recorder, only forks are followed: a task that enters {} later is not traced",
-                container.name
+                container
             ));
             return container::seed(container, instance).map(|()| None);
         }

@@ -18,6 +18,8 @@ pub(crate) enum Purpose {
     Start,
     /// Changing only what the plan names.
     Set,
+    /// Reading what somebody else has left in them.
+    Extract,
 }
 
 /// A plan that fits this machine, whose buffers are reserved for it.
@@ -61,7 +63,10 @@ impl CheckedBuffer {
 impl Checked {
     pub(crate) fn new(plan: &MachinePlan, purpose: Purpose) -> Result<Self> {
         let tracefs = Tracefs::find()?;
-        Journal::recover()?;
+        // Undoing a killed flight recording would empty its rings.
+        if purpose != Purpose::Extract {
+            Journal::recover()?;
+        }
         let known = tracefs.events()?;
         let mut checked = Self {
             tracefs,
@@ -95,6 +100,12 @@ impl Checked {
         for buffer in &mut self.buffers {
             buffer.plan.clock.get_or_insert_with(|| clock.into());
         }
+    }
+
+    /// The buffer whose clock counts if no flag names one.
+    pub(crate) fn leading(&self) -> Instance {
+        let first = self.buffers.first().map(|buffer| buffer.instance.clone());
+        first.filter(Instance::exists).unwrap_or_else(|| self.tracefs.top())
     }
 
     pub(crate) fn tracefs(&self) -> &Tracefs {

@@ -20,7 +20,7 @@ pub(crate) use check::{Checked, Purpose};
 pub(crate) use names::{Names, merge_names};
 pub(crate) use reader::{Pace, Pump, Pumps};
 pub(crate) use sink::{Sink, splice_all};
-pub(crate) use symbols::{packed_symbols, unpack_symbols};
+pub(crate) use symbols::{pack_symbols, packed_symbols, unpack_symbols};
 pub(crate) use time::Timing;
 
 use crate::container::Follower;

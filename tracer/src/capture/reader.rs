@@ -114,15 +114,24 @@ impl Pumps {
     pub(crate) async fn ended(&self) {
         self.running.closed().await;
     }
-}
 
-impl Drop for Pumps {
-    fn drop(&mut self) {
+    pub(crate) fn have_ended(&self) -> bool {
+        self.running.is_closed()
+    }
+
+    /// Finishes, and blocks until every thread has ended.
+    pub(crate) fn join(&mut self) {
         self.finish();
         for thread in self.threads.drain(..) {
             // A panic has been printed already.
             let _ = thread.join();
         }
+    }
+}
+
+impl Drop for Pumps {
+    fn drop(&mut self) {
+        self.join();
     }
 }
 

@@ -15,9 +15,7 @@ pub(crate) trait Sink: Send {
 
     /// Takes them out of a pipe. A sink that is a file or a socket does so without a copy.
     fn put_batch(&mut self, batch: &mut Batch<'_>) -> io::Result<()> {
-        let mut pages = vec![0; batch.length];
-        batch.pipe.read_exact(&mut pages)?;
-        self.put(&pages)
+        self.put(&batch.copy()?)
     }
 }
 

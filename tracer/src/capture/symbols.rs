@@ -17,9 +17,13 @@ pub(crate) fn packed_symbols() -> io::Result<Arc<[u8]>> {
     if let Some((_, packed)) = kept.as_ref().filter(|(old, _)| *old == stamp) {
         return Ok(packed.clone());
     }
-    let packed: Arc<[u8]> = zstd::bulk::compress(&system::symbols(), 1)?.into();
+    let packed = pack_symbols(&system::symbols())?;
     *kept = Some((stamp, packed.clone()));
     Ok(packed)
+}
+
+pub(crate) fn pack_symbols(symbols: &[u8]) -> io::Result<Arc<[u8]>> {
+    Ok(zstd::bulk::compress(symbols, 1)?.into())
 }
 
 /// The reverse, for a frame that may be a stranger's.

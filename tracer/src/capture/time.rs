@@ -57,7 +57,7 @@ fn date_offset(name: &str, tsc: Option<Tsc2Nsec>) -> Result<i64> {
         let before = SystemTime::UNIX_EPOCH.elapsed()?;
         let ticks = reader.now()?.0;
         let taken = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(before);
-        let ns = tsc.map_or(ticks, |tsc| tsc.apply(ticks));
+        let ns = tsc.map_or(ticks, |tsc| tsc.nanoseconds(ticks));
         tries.push((taken, (before + taken / 2).as_micros() as i64 - (ns / 1000) as i64));
     }
     Ok(tries.into_iter().min().map_or(0, |(_, offset)| offset))

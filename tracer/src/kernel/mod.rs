@@ -5,7 +5,10 @@
 pub(crate) mod bpf;
 pub(crate) mod cgroup;
 pub(crate) mod clock;
+pub(crate) mod command;
+pub(crate) mod daemon;
 pub(crate) mod kvm;
 pub(crate) mod probes;
+pub(crate) mod signals;
 pub(crate) mod system;
 pub(crate) mod tracefs;

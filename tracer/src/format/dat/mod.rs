@@ -17,7 +17,7 @@ pub(crate) use compress::{Compression, Unpacker};
 pub(crate) use input::{Error, Problem, Source, limit};
 pub(crate) use options::{FileOption, Guest, Sample, TimeShift, Tsc2Nsec, id};
 pub(crate) use read::{Block, Contents, Extent, Section, StoredBuffer, StoredData};
-pub(crate) use write::{Buffer, BufferData, write};
+pub(crate) use write::{Buffer, BufferData, read_fully, write};
 
 use super::bytes::Endian;
 use super::ids::TraceId;

@@ -365,7 +365,7 @@ impl<'a> Encoder<'a> {
 }
 
 /// Reads until `buffer` is full or `data` ends.
-fn read_fully(data: &mut dyn Read, buffer: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn read_fully(data: &mut dyn Read, buffer: &mut [u8]) -> io::Result<usize> {
     let mut filled = 0;
     while filled < buffer.len() {
         match data.read(&mut buffer[filled..]) {

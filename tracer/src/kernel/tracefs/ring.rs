@@ -1,7 +1,7 @@
 //! Taking sub-buffers out of one CPU's ring, and that ring's counters.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter};
+use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
@@ -66,6 +66,14 @@ pub(crate) struct Batch<'a> {
     pub(crate) length: usize,
     /// The pipe was filled, so the ring probably has more.
     pub(crate) more: bool,
+}
+
+impl Batch<'_> {
+    /// Takes them all out.
+    pub(crate) fn copy(&mut self) -> io::Result<Vec<u8>> {
+        let mut pages = vec![0; self.length];
+        self.pipe.read_exact(&mut pages).map(|()| pages)
+    }
 }
 
 impl Ring {

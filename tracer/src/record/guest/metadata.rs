@@ -1,0 +1,42 @@
+//! Takes what is safe from a guest's metadata.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::capture::{Timing, pack_symbols};
+use crate::format::dat::{FileOption, Head};
+use crate::format::ids::TraceId;
+use crate::record::store::{BufferInfo, Part, Shelf};
+
+/// Bytes in one sub-buffer of every CPU, all of which we hold at once.
+const MOST_HELD: usize = 256 << 20;
+const SMALLEST_PAGE: usize = 4096;
+
+/// Stores an agent's metadata `stream`, and returns the size of the guest's sub-buffers.
+pub(super) fn store(stream: &[u8], timing: &Timing, trace_id: TraceId, cpus: usize, shelf: &Shelf) -> Result<usize> {
+    let (mut head, _) = Head::decode(stream).context("its metadata is refused")?;
+    let page_size = head.metadata.page_size as usize;
+    ensure!(
+        page_size.is_power_of_two() && page_size >= SMALLEST_PAGE && page_size * cpus <= MOST_HELD,
+        "it claims {cpus} CPUs with sub-buffers of {page_size} bytes. Those must be a power of two \
+         from {SMALLEST_PAGE} up, and come to at most {} MiB",
+        MOST_HELD >> 20
+    );
+    // Ids, offsets and bounds are for the host to state: with them a guest could pass for another.
+    head.options.retain(|option| matches!(option, FileOption::TraceClock(_) | FileOption::Uname(_) | FileOption::Version(_)));
+    if let Some(clock) = head.clock() {
+        ensure!(clock == timing.clock, "it uses the clock {clock}, and not {}: choose one that it has with -C", timing.clock);
+    }
+    head.options.push(FileOption::TraceId(trace_id));
+    head.options.extend(timing.options.iter().cloned());
+    head.cpus = cpus as u32;
+
+    // A stock agent sends these here, and ours by themselves.
+    let symbols = std::mem::take(&mut head.metadata.kallsyms);
+    if !symbols.is_empty() {
+        shelf.put(Part::Symbols(pack_symbols(&symbols)?));
+    }
+    shelf.put(Part::Names(std::mem::take(&mut head.metadata.cmdlines)));
+    let buffer = BufferInfo { name: String::new(), clock: timing.clock.clone(), page_size: page_size as u32 };
+    shelf.put(Part::Head(Box::new(head), vec![buffer]));
+    Ok(page_size)
+}

@@ -1,0 +1,109 @@
+//! Where a recording goes as it arrives: to the spool, or to somebody who is watching.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use crate::capture::Sink;
+use crate::format::dat::{FileOption, Head};
+use crate::format::ids::Cpu;
+use crate::kernel::tracefs::Stats;
+
+/// A machine's position in a recording: the host, then the guests in the order of their `-A`.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct MachineNumber(pub(crate) usize);
+
+impl MachineNumber {
+    pub(crate) const HOST: Self = Self(0);
+}
+
+/// One ring buffer of a machine.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct BufferInfo {
+    /// Empty for the top level.
+    pub(crate) name: String,
+    pub(crate) clock: String,
+    pub(crate) page_size: u32,
+}
+
+/// A group of a file's options, which is replaced as a whole.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Slot {
+    Stats,
+    Containers,
+    Vms,
+    Recording,
+    /// In a guest's file: its `TIME_SHIFT`, and the bounds.
+    Sync,
+    /// In the host's file: one guest's vCPU map.
+    Guest(MachineNumber),
+}
+
+/// Anything of a machine but its events. Only `Names` adds to what came before.
+pub(crate) enum Part {
+    /// Without symbols and task names.
+    Head(Box<Head>, Vec<BufferInfo>),
+    /// As [`crate::capture::packed_symbols`] gives them.
+    Symbols(Arc<[u8]>),
+    /// Lines of `saved_cmdlines`.
+    Names(Vec<u8>),
+    Options(Slot, Vec<FileOption>),
+    /// What the summary says about a guest's map and sync.
+    Remark(String),
+    /// What a latency tracer has written to the buffer of this number.
+    Report(usize, Vec<u8>),
+}
+
+pub(crate) trait Store: Send + Sync {
+    fn put(&self, machine: MachineNumber, part: Part) -> io::Result<()>;
+
+    /// Takes one CPU's sub-buffers, of `page_size` bytes each.
+    fn sink(&self, machine: MachineNumber, buffer: usize, cpu: Cpu, page_size: usize) -> io::Result<Box<dyn Sink>>;
+}
+
+/// One machine's part of a store. A store that fails is no machine's fault and ends the whole
+/// recording, so its first error is kept where all can see it.
+#[derive(Clone)]
+pub(super) struct Shelf {
+    store: Arc<dyn Store>,
+    pub(super) machine: MachineNumber,
+    trouble: Arc<OnceLock<String>>,
+}
+
+impl Shelf {
+    pub(super) fn of_host(store: Arc<dyn Store>) -> Self {
+        Self { store, machine: MachineNumber::HOST, trouble: Arc::default() }
+    }
+
+    pub(super) fn of(&self, machine: MachineNumber) -> Self {
+        Self { machine, ..self.clone() }
+    }
+
+    pub(super) fn put(&self, part: Part) {
+        self.store.put(self.machine, part).unwrap_or_else(|error| self.fail(error));
+    }
+
+    pub(super) fn sink(&self, buffer: usize, cpu: Cpu, page_size: usize) -> io::Result<Box<dyn Sink>> {
+        self.store.sink(self.machine, buffer, cpu, page_size)
+    }
+
+    /// Stores each buffer's counters, as trace-cmd lays them out.
+    pub(super) fn put_stats<'a>(&self, buffers: impl IntoIterator<Item = (&'a str, &'a [Stats])>) {
+        let mut texts = Vec::new();
+        for (name, cpus) in buffers {
+            texts.extend((!name.is_empty()).then(|| format!("\nBuffer: {name}\n\n")));
+            texts.extend(cpus.iter().enumerate().map(|(cpu, stats)| format!("CPU: {cpu}\n{}", stats.0)));
+        }
+        self.put(Part::Options(Slot::Stats, texts.into_iter().map(FileOption::CpuStat).collect()));
+    }
+
+    pub(super) fn fail(&self, error: impl Display) {
+        self.trouble.get_or_init(|| format!("cannot store the trace: {error}"));
+    }
+
+    pub(super) fn trouble(&self) -> Option<&str> {
+        self.trouble.get().map(String::as_str)
+    }
+}

@@ -9,7 +9,7 @@ use super::Capture;
 use super::check::{Checked, CheckedBuffer, Purpose, option_file};
 use crate::container::{self, Follower};
 use crate::format::ids::{Cpu, Pid};
-use crate::kernel::tracefs::{Instance, Journal, Settings};
+use crate::kernel::tracefs::{FUNCTION_LISTS, Instance, Journal, PID_LISTS, Settings, cpu_mask};
 use crate::plan::{BufferPlan, EventChoice, EventName};
 
 /// Old kernels remember 128 task names. With this many, none is forgotten between our readings.
@@ -101,13 +101,9 @@ impl<'a> Setup<'a> {
         for event in known.iter().filter(|event| wanted.contains(event) || stale.contains(event)) {
             self.settings.set(&event.file("filter"), "0")?;
         }
-        let lists =
-            ["set_event_pid", "set_event_notrace_pid", "set_ftrace_pid", "set_ftrace_notrace_pid"];
-        let functions =
-            ["set_ftrace_filter", "set_ftrace_notrace", "set_graph_function", "set_graph_notrace"];
         // Only a tracer heeds the function lists, and reading a long one takes time.
         let heeded = self.plan().tracer.is_some() || self.purpose == Purpose::Start;
-        for file in lists.iter().chain(functions.iter().filter(|_| heeded)) {
+        for file in PID_LISTS.iter().chain(FUNCTION_LISTS.iter().filter(|_| heeded)) {
             self.settings.set_if_present(file, "")?;
         }
         Ok(())
@@ -308,14 +304,6 @@ fn abbreviate(events: &BTreeSet<&EventName>, known: &[EventName]) -> Vec<String>
     systems.into_iter().flat_map(words).collect()
 }
 
-/// The kernel wants a comma after every 32 bits.
-fn cpu_mask(digits: &str, cpus: usize) -> String {
-    let all = format!("{:x}{}", (1 << (cpus % 4)) - 1, "f".repeat(cpus / 4));
-    let digits = if digits == "-1" { &all } else { digits }.trim_start_matches('0');
-    let groups = digits.as_bytes().rchunks(8).rev().map(String::from_utf8_lossy);
-    groups.collect::<Vec<_>>().join(",")
-}
-
 pub(super) fn lines(items: &[impl Display]) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
 }
@@ -323,13 +311,6 @@ pub(super) fn lines(items: &[impl Display]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn masks_are_grouped() {
-        assert_eq!(cpu_mask("-1", 3), "7");
-        assert_eq!(cpu_mask("-1", 36), "f,ffffffff");
-        assert_eq!(cpu_mask("0100000001", 64), "1,00000001");
-    }
 
     #[test]
     fn a_whole_system_is_one_word() {

@@ -1,6 +1,10 @@
 //! The command line: one file for each subcommand.
 
+mod agent;
 mod check;
+mod extract;
+mod record;
+mod restore;
 mod convert;
 mod dump;
 mod exits;
@@ -24,6 +28,10 @@ use support::messages;
 #[derive(Parser)]
 #[command(name = "tracer", version, infer_long_args = true)]
 enum Command {
+    Record(record::Args),
+    Agent(agent::Args),
+    Restore(restore::Args),
+    Extract(extract::Args),
     Report(report::Args),
     Dump(dump::Args),
     Convert(convert::Args),
@@ -43,6 +51,10 @@ enum Command {
 pub fn main() -> ExitCode {
     messages::install();
     let outcome = match Command::parse() {
+        Command::Record(args) => record::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Restore(args) => restore::run(args),
+        Command::Extract(args) => extract::run(args),
         Command::Report(args) => report::run(args),
         Command::Dump(args) => dump::run(args),
         Command::Convert(args) => convert::run(args),

@@ -18,9 +18,14 @@ pub(crate) enum Mode {
     Agent,
 }
 
+impl Mode {
+    /// Each at the position of its number.
+    pub(crate) const ALL: [Self; 6] = [Record, Stream, Start, Set, Extract, Agent];
+}
+
 use Mode::{Agent, Extract, Record, Set, Start, Stream};
 
-const ANY: &[Mode] = &[Record, Stream, Start, Set, Extract, Agent];
+const ANY: &[Mode] = &Mode::ALL;
 const SET_UP: &[Mode] = &[Record, Stream, Start, Set, Agent];
 const COMMAND: &[Mode] = &[Record, Stream, Start, Set];
 const GUESTS: &[Mode] = &[Record, Stream];
@@ -67,7 +72,7 @@ const FLAGS: &[Flag] = &[
     flag(("-f", "FILTER"), Machine, SET_UP, "Filter the latest -e in the kernel"),
     flag(("-R", "TRIGGER"), Machine, SET_UP, "Add a trigger to the latest -e"),
     flag(("-v", ""), Machine, SET_UP, "The -e flags that follow disable events"),
-    flag(("-i", ""), Machine, ANY, "An unknown event is no error"),
+    flag(("-i", ""), Machine, SET_UP, "An unknown event is no error"),
     flag(("-p", "TRACER"), Machine, SET_UP, "Use a tracer, such as function or function_graph"),
     flag(("-l", "FUNCTION"), Machine, SET_UP, "Trace only these functions"),
     flag(("-n", "FUNCTION"), Machine, SET_UP, "Do not trace these functions"),
@@ -86,7 +91,7 @@ const FLAGS: &[Flag] = &[
     flag(("-A", "GUEST"), Run, GUESTS, "The flags that follow are for this guest: a VM's name, CID, name@cid, an address, or name@unix:/path, each with :port if need be"),
     flag(("--name", "NAME"), Run, GUESTS, "Name the latest guest and its file"),
     flag(("--kvm", ""), Run, &[Record], "Record the host's preset and the map of all VMs, with no agent"),
-    flag(("-b", "KB"), Machine, ANY, "Set the buffer's size for each CPU"),
+    flag(("-b", "KB"), Machine, SET_UP, "Set the buffer's size for each CPU"),
     flag(("--subbuf-size", "KB"), Machine, SET_UP, "Set the size of the buffer's sub-buffers"),
     flag(("-C", "CLOCK"), Machine, SET_UP, "Use this trace clock, or tsc2nsec"),
     flag(("--tsc2nsec", ""), Run, TIME, "Store the factor that turns x86-tsc cycles into nanoseconds"),

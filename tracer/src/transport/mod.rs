@@ -22,7 +22,7 @@ use channel::Channel;
 pub(crate) use conversation::{Broken, Conversation};
 pub(crate) use dial::{Endpoint, Peer};
 pub(crate) use link::{Closer, Link};
-pub(crate) use listen::{Admission, Listener};
+pub(crate) use listen::{Admission, Listener, own_cid};
 pub(crate) use tunnel::Key;
 
 use crate::format::ids::{Cid, Pid};

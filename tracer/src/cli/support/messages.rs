@@ -1,6 +1,7 @@
 //! Shows the `log` crate's messages on standard error.
 
 use std::io::Write;
+use std::sync::{Mutex, PoisonError};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
@@ -46,9 +47,29 @@ pub(in crate::cli) fn install() {
 /// can pass for a message of its own.
 pub(in crate::cli) fn say(label: &str, message: &str) {
     let lines: Vec<_> = message.lines().map(printable).collect();
-    let text = format!("tracer: {label}{}\n", lines.join("\n  "));
+    write(&format!("tracer: {label}{}\n", lines.join("\n  ")), None);
+}
+
+/// Prints lines of a summary.
+pub(in crate::cli) fn say_plainly(lines: &[String]) {
+    write(&lines.iter().map(|line| printable(line) + "\n").collect::<String>(), None);
+}
+
+/// Keeps a line below all messages, or takes it away if it is empty. For a terminal only.
+pub(in crate::cli) fn set_status(status: &str) {
+    write("", Some(status));
+}
+
+fn write(text: &str, new_status: Option<&str>) {
+    static STATUS: Mutex<String> = Mutex::new(String::new());
+    let mut status = STATUS.lock().unwrap_or_else(PoisonError::into_inner);
+    let erase = if status.is_empty() { "" } else { "\r\x1b[K" };
+    if let Some(new) = new_status {
+        // The cursor goes back, so that a command's output takes the line over.
+        *status = if new.is_empty() { String::new() } else { format!("{new}\r") };
+    }
     // With standard error gone there is nobody left to tell.
-    let _ = std::io::stderr().write_all(text.as_bytes());
+    let _ = std::io::stderr().write_all([erase, text, &status].concat().as_bytes());
 }
 
 struct Stderr;

@@ -4,4 +4,5 @@ pub(crate) mod answers;
 pub(crate) mod input;
 pub(crate) mod messages;
 pub(crate) mod progress;
+pub(super) mod recording;
 pub(crate) mod table;

@@ -4,6 +4,7 @@ mod claim;
 mod describe;
 mod instance;
 mod journal;
+mod reset;
 mod ring;
 mod settings;
 mod state_dir;
@@ -21,6 +22,7 @@ use rustix::mount::MountFlags;
 pub(crate) use claim::Claim;
 pub(crate) use instance::Instance;
 pub(crate) use journal::Journal;
+pub(crate) use reset::{FUNCTION_LISTS, PID_LISTS, cpu_mask};
 pub(crate) use ring::{Batch, Ring, Stats};
 pub(crate) use settings::Settings;
 

@@ -1,0 +1,106 @@
+//! `tracer agent`.
+
+use std::io::Write;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::support::messages::Verbosity;
+use crate::agent::{self, Config};
+use crate::format::ids::Cid;
+use crate::format::protocol::DEFAULT_PORT;
+use crate::kernel::daemon::{self, Fork};
+use crate::kernel::signals::StopSignals;
+use crate::kernel::system;
+use crate::kernel::tracefs::{Journal, Tracefs};
+use crate::record;
+use crate::transport::{self, Admission, Key, Listener};
+
+/// Let the host record this machine, one recording after another
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tracer agent
+  tracer agent -N 192.168.122.1 --key-file /etc/tracer.key")]
+pub(super) struct Args {
+    /// Listen on this port
+    #[arg(short, long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u32).range(1..u32::MAX.into()))]
+    port: u32,
+    /// Go to the background once listening
+    #[arg(short = 'D')]
+    daemon: bool,
+    /// Use TCP in place of vsock, and accept only this client
+    #[arg(short = 'N', value_name = "CLIENT")]
+    client: Option<String>,
+    /// Accept only this vsock CID
+    #[arg(long, value_name = "CID", default_value_t = 2, conflicts_with = "client")]
+    host_cid: u32,
+    /// Accept only a client that has this key, and encrypt the recording
+    #[arg(long, value_name = "FILE", requires = "client")]
+    key_file: Option<PathBuf>,
+    /// End a recording whose host has been silent for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Wait for a silent host without limit
+    #[arg(long, conflicts_with = "timeout")]
+    notimeout: bool,
+    #[command(flatten)]
+    verbosity: Verbosity,
+    #[arg(short = 'P', hide = true)]
+    proxy: Option<String>,
+    #[arg(long, hide = true)]
+    debug: bool,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    args.verbosity.apply();
+    if args.proxy.is_some() {
+        bail!("tracer does not implement trace-cmd's -P: record on the host, with -A");
+    }
+    if args.debug {
+        bail!("tracer does not implement trace-cmd's --debug: use --verbose");
+    }
+    Tracefs::find()?;
+    Journal::recover()?;
+    system::raise_file_limit();
+    let admission = match &args.client {
+        Some(client) => Admission::Tcp { clients: addresses(client)?, key: args.key_file.as_deref().map(Key::read).transpose()? },
+        None => Admission::Vsock(Cid(args.host_cid)),
+    };
+    let daemon = match args.daemon.then(daemon::fork).transpose()? {
+        Some(Fork::Parent(status)) => return Ok(status.into()),
+        Some(Fork::Child(daemon)) => Some(daemon),
+        None => None,
+    };
+    record::runtime()?.block_on(async {
+        let mut signals = StopSignals::new()?;
+        let listener = Listener::bind(&admission, Some(args.port)).map_err(|error| refusal(&args, &error))?;
+        let place = match &args.client {
+            Some(client) => format!("TCP port {}, for {}", args.port, client.trim()),
+            None => format!("@{}:{}", transport::own_cid().map_or("any".into(), |cid| cid.to_string()), args.port),
+        };
+        // Nobody need be there to read it.
+        let _ = writeln!(std::io::stdout(), "listening on {place}");
+        daemon.map(daemon::Daemon::ready).transpose()?;
+        let patience = (!args.notimeout).then(|| Duration::from_secs(args.timeout.into()));
+        agent::serve(listener, Config { admission, patience }, signals.next()).await
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn addresses(client: &str) -> Result<Vec<IpAddr>> {
+    let name = client.trim().trim_matches(['[', ']']);
+    let found = (name, 0).to_socket_addrs().with_context(|| format!("-N {client}: give the host's address or name"))?;
+    Ok(found.map(|address| address.ip().to_canonical()).collect())
+}
+
+fn refusal(args: &Args, error: &std::io::Error) -> anyhow::Error {
+    let cure = match error.kind() {
+        std::io::ErrorKind::AddrInUse => "another agent is running: end that, or choose a port with -p",
+        _ if args.client.is_some() => "choose another with -p",
+        _ => "give the VM a vsock device and load vmw_vsock_virtio_transport, or use TCP with -N",
+    };
+    anyhow::anyhow!("cannot listen on port {} ({error}): {cure}", args.port)
+}

@@ -1,0 +1,136 @@
+//! What the subcommands that take recording flags share.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::{ArgMatches, Command};
+use indicatif::HumanBytes;
+
+use super::messages;
+use crate::plan::{self, Mode, Plan};
+use crate::record::{Spool, Status, Summary};
+
+/// The exit status of a recording in which some machine's data ends early.
+pub(in crate::cli) const PARTIAL: u8 = 3;
+/// That of `--fail-on-loss`.
+const LOSSY: u8 = 4;
+const REDRAW_PERIOD: Duration = Duration::from_millis(200);
+
+/// The order-dependent flags of the mode with this number, for clap's derive.
+pub(in crate::cli) struct Flags<const MODE: u8>(ArgMatches);
+
+impl<const MODE: u8> Flags<MODE> {
+    const MODE: Mode = Mode::ALL[MODE as usize];
+
+    pub(in crate::cli) fn plan(&self) -> Result<Plan> {
+        let plan = Plan::from_matches(&self.0, Self::MODE)?;
+        if let Some(level) = &plan.verbose {
+            let level = messages::parse_level(level).map_err(|why| anyhow::anyhow!("--verbose: {why}"))?;
+            log::set_max_level(level);
+        }
+        Ok(plan)
+    }
+}
+
+impl<const MODE: u8> clap::FromArgMatches for Flags<MODE> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0 = matches.clone();
+        Ok(())
+    }
+}
+
+impl<const MODE: u8> clap::Args for Flags<MODE> {
+    fn augment_args(command: Command) -> Command {
+        plan::add_flags(command, Self::MODE)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+/// The line that shows what is going on, if standard error is a terminal.
+pub(in crate::cli) struct StatusLine {
+    is_shown: bool,
+    drawn: Option<(&'static str, Instant)>,
+}
+
+impl StatusLine {
+    pub(in crate::cli) fn new(quiet: bool) -> Self {
+        Self { is_shown: !quiet && std::io::stderr().is_terminal(), drawn: None }
+    }
+
+    pub(in crate::cli) fn show(&mut self, Status { phase, bytes, lost }: Status) {
+        let is_fresh = |(shown, when): (&str, Instant)| shown == phase && when.elapsed() < REDRAW_PERIOD;
+        if !self.is_shown || self.drawn.is_some_and(is_fresh) {
+            return;
+        }
+        self.drawn = Some((phase, Instant::now()));
+        messages::set_status(&match bytes {
+            0 => phase.into(),
+            _ => format!("{phase}: {}, {lost} events lost", HumanBytes(bytes)),
+        });
+    }
+
+    /// Makes a spool's files, and says what is in them.
+    pub(in crate::cli) fn finish(self, spool: &Spool, plan: &Plan) -> Result<ExitCode> {
+        let progress = |done: u64, total: u64| {
+            if self.is_shown {
+                messages::set_status(&format!("writing: {}% of {}", done * 100 / total.max(1), HumanBytes(total)));
+            }
+        };
+        let summaries = spool.finish(&plan.output, &progress);
+        drop(self);
+        let summaries = summaries?;
+        if !plan.quiet {
+            summaries.iter().for_each(|summary| messages::say_plainly(&describe(summary)));
+            let trigger = summaries.iter().find_map(|summary| summary.recording.trigger.as_ref());
+            trigger.into_iter().for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
+        }
+        let lost = summaries.iter().filter(|summary| !summary.recording.newest_only || plan.cap.is_some() && !plan.flight);
+        let lost: u64 = lost.flat_map(|summary| summary.lost.values()).fold(0, |sum, &n| sum.saturating_add(n));
+        let is_partial = summaries.iter().any(|summary| summary.recording.failure.is_some());
+        if plan.fail_on_loss && lost > 0 {
+            log::error!("{lost} events were lost: give a larger -b, or trace less");
+        }
+        Ok(ExitCode::from(match () {
+            () if is_partial => PARTIAL,
+            () if plan.fail_on_loss && lost > 0 => LOSSY,
+            () => 0,
+        }))
+    }
+}
+
+impl Drop for StatusLine {
+    fn drop(&mut self) {
+        messages::set_status("");
+    }
+}
+
+fn describe(summary: &Summary) -> Vec<String> {
+    let Summary { guest, path, size, events, lost, recording, .. } = summary;
+    let total = lost.values().fold(0, |sum: u64, &count| sum.saturating_add(count));
+    let fate = if recording.newest_only { "overwritten" } else { "lost" };
+    let content = match summary.has_report {
+        true if *events == 0 => "a latency report".into(),
+        _ => format!("{events} events, {total} {fate}"),
+    };
+    let machine = guest.as_deref().unwrap_or("host");
+    let mut lines = vec![format!("{machine}: {} ({}), {content}", path.display(), HumanBytes(*size))];
+    for ((buffer, cpu), count) in lost.iter().filter(|_| !recording.newest_only) {
+        let within = if buffer.is_empty() { String::new() } else { format!(" of {buffer}") };
+        lines.push(format!("  CPU {cpu}{within} lost {count}"));
+    }
+    lines.extend(summary.remark.iter().map(|remark| format!("  {remark}")));
+    if let Some(reach) = summary.reach.filter(|_| recording.newest_only || recording.trigger.is_some()) {
+        lines.push(format!("  reaches back {:.3} s on every CPU", reach.as_secs_f64()));
+    }
+    lines.extend(recording.failure.iter().map(|why| format!("  incomplete: {why}")));
+    lines
+}

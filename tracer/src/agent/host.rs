@@ -85,7 +85,10 @@ impl Host {
     }
 
     /// Does slow work on the machine, to its end whatever becomes of the host.
-    pub(super) async fn work<T: Send + 'static>(&mut self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    pub(super) async fn work<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
         let mut task = tokio::task::spawn_blocking(work);
         loop {
             let step = tokio::time::timeout(TRICKLE_PERIOD, self.conversation.during(&mut task));
@@ -100,7 +103,9 @@ impl Host {
 
     /// Keeps a stock host waiting for the metadata, with the bytes that every file starts with.
     fn trickle(&mut self) -> Result<()> {
-        if let Some(&byte) = MAGIC.get(self.trickled).filter(|_| self.has_response && !self.is_ours()) {
+        if let Some(&byte) =
+            MAGIC.get(self.trickled).filter(|_| self.has_response && !self.is_ours())
+        {
             self.conversation.send(Message::Metadata(vec![byte]))?;
             self.trickled += 1;
         }
@@ -108,7 +113,8 @@ impl Host {
     }
 
     pub(super) async fn send_metadata(&mut self, stream: &[u8]) -> Result<()> {
-        for piece in stream[std::mem::replace(&mut self.trickled, MAGIC.len())..].chunks(MAX_PIECE) {
+        for piece in stream[std::mem::replace(&mut self.trickled, MAGIC.len())..].chunks(MAX_PIECE)
+        {
             self.conversation.send(Message::Metadata(piece.to_vec()))?;
         }
         self.conversation.send(Message::MetadataEnd)?;

@@ -11,7 +11,8 @@ use tokio::task::JoinSet;
 use super::Agent;
 use super::host::{Host, shortened};
 use crate::capture::{
-    Capture, Checked, Names, Pace, Pumps, Purpose, Timing, WATCH_PERIOD, merge_names, packed_symbols, unpack_symbols,
+    Capture, Checked, Names, Pace, Pumps, Purpose, Timing, WATCH_PERIOD, merge_names,
+    packed_symbols, unpack_symbols,
 };
 use crate::format::dat::{Compression, FileOption, Head, Version};
 use crate::format::ids::TraceId;
@@ -42,7 +43,8 @@ pub(super) async fn serve(agent: Arc<Agent>, stream: Stream) {
     let factor = if host.is_ours() { 1 } else { STOCK_FACTOR };
     let patience = agent.config.patience.map(|patience| patience * factor);
     host.conversation.set_patience(patience);
-    let mut session = Session { host, patience, capture: None, pumps: None, closers: Vec::new(), sync: None };
+    let mut session =
+        Session { host, patience, capture: None, pumps: None, closers: Vec::new(), sync: None };
 
     let turn = tokio::time::timeout(TURN_TIMEOUT, agent.turn.lock()).await;
     let outcome = match &turn {
@@ -113,7 +115,8 @@ impl Session {
 
         self.host.expect(Note::Prepare).await?;
         self.prepare(checked, plan, &ports).await?;
-        let links = self.host.during(ports.data.join_next()).await?.context("no data ports")???;
+        let links =
+            self.host.during(ports.data.join_next()).await?.context("no data ports")???;
         let mut links = Some(links);
         let pace = if wishes.live { Pace::LIVE } else { Pace::STEADY };
         if let Some(links) = links.take_if(|_| !wishes.flight) {
@@ -134,7 +137,9 @@ impl Session {
         if self.host.is_ours() {
             self.report(&mut names)?;
             if let Some(head) = self.with_capture(Capture::newer_head).await? {
-                self.host.conversation.send_bulk(BulkKind::Formats, &head.encode(Version::default())?)?;
+                self.host
+                    .conversation
+                    .send_bulk(BulkKind::Formats, &head.encode(Version::default())?)?;
             }
         }
         info!("finished");
@@ -159,12 +164,16 @@ impl Session {
     fn open_ports(&mut self, agent: &Agent, protocol: Option<String>) -> Result<Ports> {
         let listen = || Listener::bind(&agent.config.admission, None).context("cannot open a port");
         let sync = protocol.map(|protocol| anyhow::Ok((protocol, listen()?))).transpose()?;
-        let listeners = (0..system::present_cpus()?).map(|_| listen()).collect::<Result<Vec<_>>>()?;
+        let listeners =
+            (0..system::present_cpus()?).map(|_| listen()).collect::<Result<Vec<_>>>()?;
         let (trace_id, cpus) = (system::new_trace_id(), listeners.len());
         self.host.respond(Response {
             trace_id,
             page_size: rustix::param::page_size() as u32,
-            sync: sync.as_ref().map(|(name, listener)| anyhow::Ok((name.clone(), listener.port()?))).transpose()?,
+            sync: sync
+                .as_ref()
+                .map(|(name, listener)| anyhow::Ok((name.clone(), listener.port()?)))
+                .transpose()?,
             data_ports: listeners.iter().map(Listener::port).collect::<Result<_, _>>()?,
             tracer: None,
         })?;
@@ -190,7 +199,12 @@ impl Session {
         Ok(self.host.conversation.send_bulk(BulkKind::Description, &description)?)
     }
 
-    async fn serve_sync(&mut self, mut listener: Listener, protocol: String, clock: String) -> Result<()> {
+    async fn serve_sync(
+        &mut self,
+        mut listener: Listener,
+        protocol: String,
+        clock: String,
+    ) -> Result<()> {
         let link = self.host.during(listener.accept()).await??.into_link()?;
         self.closers.push(link.closer());
         let (done, ended) = oneshot::channel();
@@ -220,12 +234,16 @@ impl Session {
             let mut head: Head = capture.head()?;
             head.options.push(FileOption::TraceId(trace_id));
             if is_ours {
-                return Ok((head.encode(Version::V7(Compression::None))?, capture.warnings.clone()));
+                return Ok((
+                    head.encode(Version::V7(Compression::None))?,
+                    capture.warnings.clone(),
+                ));
             }
             // A stock host takes no metadata later, and takes this as a sign that tracing is on.
             head.options.extend(Timing::choose(&plan, &top)?.options);
             head.metadata.kallsyms = unpack_symbols(&packed_symbols()?)?;
-            head.metadata.cmdlines = merge_names(&[capture.names().news(), system::task_names()].concat());
+            head.metadata.cmdlines =
+                merge_names(&[capture.names().news(), system::task_names()].concat());
             let stream = head.encode(plan.version)?;
             capture.switch(true)?;
             Ok((stream, capture.warnings.clone()))
@@ -277,7 +295,9 @@ impl Session {
                     self.host.tell(Note::Stopped)?;
                 }
                 Some(Message::NotSupported) | None => {}
-                Some(_) if self.host.conversation.is_idle() => self.host.conversation.send(Message::NotSupported)?,
+                Some(_) if self.host.conversation.is_idle() => {
+                    self.host.conversation.send(Message::NotSupported)?
+                }
                 Some(_) => {}
             }
             self.watch(&mut watching)?;

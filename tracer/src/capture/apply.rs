@@ -22,8 +22,8 @@ impl Checked {
     pub(crate) fn apply(self, command: Option<Pid>) -> Result<Capture> {
         let Self { tracefs, plan, purpose, buffers, claims, known } = self;
         let top = tracefs.top();
- let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
- let Capture { followers, journal, plan, buffers, cpus, warnings, .. } = &mut capture;
+        let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
+        let Capture { followers, journal, plan, buffers, cpus, warnings, .. } = &mut capture;
         let remembered: u32 = top.setting("saved_cmdlines_size")?.parse()?;
         let too_few = purpose == Purpose::Record && remembered < LEAST_NAMES;
         if let Some(size) = plan.cmdlines_size.or(too_few.then_some(2 * LEAST_NAMES)) {
@@ -38,7 +38,8 @@ impl Checked {
             if !instance.exists() {
                 journal.create(instance)?;
             }
-            let mut setup = Setup { settings: Settings { instance, journal }, buffer, purpose, warnings };
+            let mut setup =
+                Setup { settings: Settings { instance, journal }, buffer, purpose, warnings };
             setup.begin(&known)?;
             // What the kernel may refuse comes before what empties the buffer.
             setup.filters_and_triggers()?;
@@ -284,7 +285,9 @@ impl<'a> Setup<'a> {
             // Of a system, the kernel enables all that it can, and then reports any that it cannot.
             match refused.pop() {
                 Some(error) if words.len() == 1 && events.len() == 1 => return Err(error),
-                Some(error) => self.warnings.push(format!("some events could not be enabled: {error:#}")),
+                Some(error) => {
+                    self.warnings.push(format!("some events could not be enabled: {error:#}"))
+                }
                 None => {}
             }
         }

@@ -51,10 +51,26 @@ pub(crate) struct Capture {
 }
 
 impl Capture {
-    fn new(tracefs: Tracefs, plan: MachinePlan, buffers: Vec<CheckedBuffer>, claims: Vec<Claim>, journal: Journal) -> Result<Self> {
+    fn new(
+        tracefs: Tracefs,
+        plan: MachinePlan,
+        buffers: Vec<CheckedBuffer>,
+        claims: Vec<Claim>,
+        journal: Journal,
+    ) -> Result<Self> {
         let cpus = tracefs.top().cpus()?;
         let (followers, described, warnings) = Default::default();
-        Ok(Self { followers, journal, _claims: claims, tracefs, plan, buffers, cpus, described, warnings })
+        Ok(Self {
+            followers,
+            journal,
+            _claims: claims,
+            tracefs,
+            plan,
+            buffers,
+            cpus,
+            described,
+            warnings,
+        })
     }
 
     /// Leaves out the CPUs from `count` up, which are not plugged in.

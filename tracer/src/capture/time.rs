@@ -32,12 +32,18 @@ impl Timing {
             None if prefers_tsc => TSC.into(),
             None => first.setting("trace_clock")?,
         };
-        ensure!(!plan.tsc_to_ns || clock == TSC, "--tsc2nsec needs -C {TSC}, and the clock is {clock}");
+        ensure!(
+            !plan.tsc_to_ns || clock == TSC,
+            "--tsc2nsec needs -C {TSC}, and the clock is {clock}"
+        );
         ensure!(
             plan.sync != SyncChoice::Kvm || clock == TSC,
             "--tsync kvm needs the clock {TSC}, not {clock}: leave out -C, or choose another method"
         );
-        let tsc = (clock == TSC).then(clock::tsc_to_ns).transpose().context("cannot tell the TSC's rate: try -C mono")?;
+        let tsc = (clock == TSC)
+            .then(clock::tsc_to_ns)
+            .transpose()
+            .context("cannot tell the TSC's rate: try -C mono")?;
         let stored = tsc.filter(|_| plan.tsc_to_ns || plan.date || prefers_tsc);
         let mut options: Vec<_> = stored.map(FileOption::Tsc2Nsec).into_iter().collect();
         options.extend(plan.ts_offset.map(FileOption::Offset));
@@ -50,7 +56,10 @@ impl Timing {
 
 /// The microseconds from a trace clock to the wall clock, from the quickest of a few tries.
 fn date_offset(name: &str, tsc: Option<Tsc2Nsec>) -> Result<i64> {
-    ensure!(!["counter", "uptime"].contains(&name), "--date needs a clock that tells time, not {name}");
+    ensure!(
+        !["counter", "uptime"].contains(&name),
+        "--date needs a clock that tells time, not {name}"
+    );
     let mut reader = clock::Reader::open(name)?;
     let mut tries = Vec::new();
     for _ in 0..8 {

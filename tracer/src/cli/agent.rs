@@ -66,7 +66,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     Journal::recover()?;
     system::raise_file_limit();
     let admission = match &args.client {
-        Some(client) => Admission::Tcp { clients: addresses(client)?, key: args.key_file.as_deref().map(Key::read).transpose()? },
+        Some(client) => Admission::Tcp {
+            clients: addresses(client)?,
+            key: args.key_file.as_deref().map(Key::read).transpose()?,
+        },
         None => Admission::Vsock(Cid(args.host_cid)),
     };
     let daemon = match args.daemon.then(daemon::fork).transpose()? {
@@ -76,10 +79,15 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     record::runtime()?.block_on(async {
         let mut signals = StopSignals::new()?;
-        let listener = Listener::bind(&admission, Some(args.port)).map_err(|error| refusal(&args, &error))?;
+        let listener =
+            Listener::bind(&admission, Some(args.port)).map_err(|error| refusal(&args, &error))?;
         let place = match &args.client {
             Some(client) => format!("TCP port {}, for {}", args.port, client.trim()),
-            None => format!("@{}:{}", transport::own_cid().map_or("any".into(), |cid| cid.to_string()), args.port),
+            None => format!(
+                "@{}:{}",
+                transport::own_cid().map_or("any".into(), |cid| cid.to_string()),
+                args.port
+            ),
         };
         // Nobody need be there to read it.
         let _ = writeln!(std::io::stdout(), "listening on {place}");
@@ -92,13 +100,17 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 
 fn addresses(client: &str) -> Result<Vec<IpAddr>> {
     let name = client.trim().trim_matches(['[', ']']);
-    let found = (name, 0).to_socket_addrs().with_context(|| format!("-N {client}: give the host's address or name"))?;
+    let found = (name, 0)
+        .to_socket_addrs()
+        .with_context(|| format!("-N {client}: give the host's address or name"))?;
     Ok(found.map(|address| address.ip().to_canonical()).collect())
 }
 
 fn refusal(args: &Args, error: &std::io::Error) -> anyhow::Error {
     let cure = match error.kind() {
-        std::io::ErrorKind::AddrInUse => "another agent is running: end that, or choose a port with -p",
+        std::io::ErrorKind::AddrInUse => {
+            "another agent is running: end that, or choose a port with -p"
+        }
         _ if args.client.is_some() => "choose another with -p",
         _ => "give the VM a vsock device and load vmw_vsock_virtio_transport, or use TCP with -N",
     };

@@ -2,17 +2,17 @@
 
 mod agent;
 mod check;
-mod extract;
-mod record;
-mod restore;
 mod convert;
 mod dump;
 mod exits;
 mod export;
+mod extract;
 mod generate;
 mod latency;
 mod map;
+mod record;
 mod report;
+mod restore;
 mod split;
 mod steal;
 mod support;

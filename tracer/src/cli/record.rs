@@ -44,7 +44,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let recorder = Recorder::new(&plan, command, &runtime)?;
     let _pid_file = plan.daemonize.then(|| PidFile::create(Path::new(PID_FILE))).transpose()?;
     let spool = Arc::new(Spool::create(&plan)?);
-    let mut user = User { plan: &plan, line: StatusLine::new(plan.quiet || plan.daemonize), daemon };
+    let mut user =
+        User { plan: &plan, line: StatusLine::new(plan.quiet || plan.daemonize), daemon };
     let ending = runtime.block_on(recorder.run(spool.clone(), &mut user));
     // This waits for a set-up that was cut short, which then undoes itself.
     drop(runtime);

@@ -29,7 +29,9 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     if args.stock.is_some() {
-        bail!("tracer does not implement trace-cmd's -c, -i, -t and -k: a spool has its own metadata");
+        bail!(
+            "tracer does not implement trace-cmd's -c, -i, -t and -k: a spool has its own metadata"
+        );
     }
     let path = match args.spool {
         Some(path) if path.is_dir() => path,
@@ -38,9 +40,11 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     let spool = Spool::open(&path)?;
     let output = args.output.or_else(|| Spool::output_of(&path));
-    let output = output.with_context(|| format!("name the file to make of {} with -o", path.display()))?;
+    let output =
+        output.with_context(|| format!("name the file to make of {} with -o", path.display()))?;
     // That the recording is incomplete is no failure of this.
-    StatusLine::new(args.quiet).finish(&spool, &Plan { output, quiet: args.quiet, ..Plan::default() })?;
+    StatusLine::new(args.quiet)
+        .finish(&spool, &Plan { output, quiet: args.quiet, ..Plan::default() })?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -50,11 +54,13 @@ fn only_spool(directory: Option<&Path>, file: Option<&Path>) -> Result<PathBuf> 
     match &spools[..] {
         [(spool, _)] => Ok(spool.clone()),
         [] => {
-            let of = file.map_or("in this directory".into(), |file| format!("of {}", file.display()));
+            let of =
+                file.map_or("in this directory".into(), |file| format!("of {}", file.display()));
             bail!("there is no spool {of}: give the directory that ends in .spool")
         }
         _ => {
-            let names: Vec<_> = spools.iter().map(|(spool, _)| spool.display().to_string()).collect();
+            let names: Vec<_> =
+                spools.iter().map(|(spool, _)| spool.display().to_string()).collect();
             bail!("there are several spools, so name one: {}", names.join(", "))
         }
     }

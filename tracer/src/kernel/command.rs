@@ -63,11 +63,12 @@ impl HeldCommand {
 
         let (report, mut ended) = oneshot::channel();
         // The death signal comes when the forking thread ends, so that thread outlives the child.
-        let parent = std::thread::Builder::new().name("tracer-command".into()).spawn(move || {
-            let child = command.spawn();
-            drop(command);
-            let _ = report.send(child.and_then(|mut child| child.wait()));
-        })?;
+        let parent =
+            std::thread::Builder::new().name("tracer-command".into()).spawn(move || {
+                let child = command.spawn();
+                drop(command);
+                let _ = report.send(child.and_then(|mut child| child.wait()));
+            })?;
         let mut pid = [0; 4];
         if told.read_exact(&mut pid).is_err() {
             let _ = parent.join();

@@ -58,7 +58,8 @@ pub(super) fn leave_terminal() -> io::Result<()> {
     else {
         return Ok(());
     };
-    let is_file = |fd| rustix::fs::fstat(fd).is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_file());
+    let is_file =
+        |fd| rustix::fs::fstat(fd).is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_file());
     stdio::dup2_stdin(&null)?;
     if !is_file(stdio::stdout()) {
         stdio::dup2_stdout(&null)?;
@@ -85,7 +86,8 @@ impl PidFile {
         let other = fs::read_to_string(path)?.trim().parse().map(crate::format::ids::Pid);
         // trace-cmd takes no lock.
         let is_stock = |pid| {
-            fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|c| c.starts_with("trace-cmd"))
+            fs::read_to_string(format!("/proc/{pid}/comm"))
+                .is_ok_and(|c| c.starts_with("trace-cmd"))
         };
         ensure!(
             file.try_lock().is_ok() && !other.clone().is_ok_and(is_stock),

@@ -14,10 +14,10 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use super::Recorder;
 use super::guest::{self, Common, Phase, Standing};
 use super::host::Host;
 use super::store::{MachineNumber, Part, Shelf, Slot};
-use super::Recorder;
 use crate::capture::{Checked, Pace, WATCH_PERIOD, packed_symbols};
 use crate::format::dat::FileOption;
 use crate::format::ids::Pid;
@@ -76,7 +76,11 @@ struct Conductor<'a> {
     host_counts: (u64, u64),
 }
 
-pub(super) async fn run(recorder: Recorder, shelf: Shelf, audience: &mut dyn Audience) -> Result<Ending> {
+pub(super) async fn run(
+    recorder: Recorder,
+    shelf: Shelf,
+    audience: &mut dyn Audience,
+) -> Result<Ending> {
     let Recorder { plan, command, checked, timing, contacts, signals } = recorder;
     let common = Arc::new(Common {
         plan,
@@ -89,7 +93,12 @@ pub(super) async fn run(recorder: Recorder, shelf: Shelf, audience: &mut dyn Aud
     });
     let failures = vec![None; contacts.len() + 1];
     for (index, contact) in contacts.into_iter().enumerate() {
-        tokio::spawn(guest::run(common.clone(), index, contact, shelf.of(MachineNumber(index + 1))));
+        tokio::spawn(guest::run(
+            common.clone(),
+            index,
+            contact,
+            shelf.of(MachineNumber(index + 1)),
+        ));
     }
     let mut conductor = Conductor {
         standings: common.standings.subscribe(),
@@ -102,7 +111,8 @@ pub(super) async fn run(recorder: Recorder, shelf: Shelf, audience: &mut dyn Aud
         vms: HostVms::default(),
         host_counts: (0, 0),
     };
-    let command_pid = command.as_ref().filter(|_| conductor.common.plan.command_only).map(HeldCommand::pid);
+    let command_pid =
+        command.as_ref().filter(|_| conductor.common.plan.command_only).map(HeldCommand::pid);
     match conductor.set_up(checked, command_pid).await {
         Ok(mut host) => {
             let trigger = conductor.record(&mut host, command).await;
@@ -126,7 +136,12 @@ impl Conductor<'_> {
     }
 
     /// Takes the guests through a phase of the set-up, while the host does `work`.
-    async fn step<T>(&mut self, phase: Phase, name: &'static str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn step<T>(
+        &mut self,
+        phase: Phase,
+        name: &'static str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         self.show(name);
         let guests = self.call(phase);
         let both = async {
@@ -170,7 +185,12 @@ impl Conductor<'_> {
                 (false, false) => Some(vm::survey_without_ebpf()?),
                 (false, true) => None,
             };
-            let host = Host::new(checked.apply(command)?, options, shelf, (!common.plan.flight).then_some(pace))?;
+            let host = Host::new(
+                checked.apply(command)?,
+                options,
+                shelf,
+                (!common.plan.flight).then_some(pace),
+            )?;
             anyhow::Ok((host, vms))
         });
         let work = async { Ok((prepare.await??, symbols.await??)) };
@@ -221,7 +241,12 @@ impl Conductor<'_> {
             host.tend();
             self.host_counts = (host.bytes(), host.lost);
             self.note_failures();
-            if let Some((guest, _)) = plan.guests.iter().zip(&self.failures[1..]).find(|(_, failure)| plan.flight && failure.is_some()) {
+            if let Some((guest, _)) = plan
+                .guests
+                .iter()
+                .zip(&self.failures[1..])
+                .find(|(_, failure)| plan.flight && failure.is_some())
+            {
                 return Some(format!("the loss of {}", guest.name));
             }
             is_over |= self.shelf.trouble().is_some() || self.audience.has_left();
@@ -237,7 +262,9 @@ impl Conductor<'_> {
         on_host.or_else(|| {
             let standings = self.standings.borrow();
             let mut guests = self.common.plan.guests.iter().zip(standings.iter());
-            guests.find_map(|(guest, standing)| Some(format!("{}, in {}", standing.fired.as_ref()?, guest.name)))
+            guests.find_map(|(guest, standing)| {
+                Some(format!("{}, in {}", standing.fired.as_ref()?, guest.name))
+            })
         })
     }
 
@@ -319,7 +346,9 @@ impl Conductor<'_> {
                 trigger: trigger.map(String::from),
                 failure: failure.clone().or(otherwise.map(String::from)),
             };
-            self.shelf.of(MachineNumber(number)).put(Part::Options(Slot::Recording, vec![FileOption::private(&recording)]));
+            self.shelf
+                .of(MachineNumber(number))
+                .put(Part::Options(Slot::Recording, vec![FileOption::private(&recording)]));
         }
     }
 
@@ -332,15 +361,21 @@ impl Conductor<'_> {
     }
 
     fn show(&mut self, phase: &'static str) {
-        let add = |(bytes, lost): (u64, u64), guest: &Standing| (bytes + guest.bytes, lost.saturating_add(guest.lost));
+        let add = |(bytes, lost): (u64, u64), guest: &Standing| {
+            (bytes + guest.bytes, lost.saturating_add(guest.lost))
+        };
         let (bytes, lost) = self.standings.borrow().iter().fold(self.host_counts, add);
         self.audience.status(Status { phase, bytes, lost });
     }
 }
 
 /// Unlike tokio's blocking tasks, this does not hold up the end of the process.
-fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<tokio::sync::oneshot::Receiver<T>> {
+fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<tokio::sync::oneshot::Receiver<T>> {
     let (tell, told) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().name("tracer-work".into()).spawn(move || drop(tell.send(work())))?;
+    std::thread::Builder::new()
+        .name("tracer-work".into())
+        .spawn(move || drop(tell.send(work())))?;
     Ok(told)
 }

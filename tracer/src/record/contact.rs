@@ -38,12 +38,18 @@ pub(crate) struct Call {
 
 impl Contact {
     /// Looks names up. It connects to nothing.
-    pub(crate) fn find(target: &Target, key_file: Option<&Path>, timeout: Duration) -> Result<Self> {
+    pub(crate) fn find(
+        target: &Target,
+        key_file: Option<&Path>,
+        timeout: Duration,
+    ) -> Result<Self> {
         let key = key_file.map(Key::read).transpose()?;
         let (peers, vmm) = match &target.address {
             Address::Cid(cid) => (vec![Peer::Vsock(*cid)], None),
             Address::Unix(path) => (vec![Peer::Hybrid(path.clone())], None),
-            Address::Host(host) => (resolve(host, timeout).with_context(|| format!("bad address {host}"))?, None),
+            Address::Host(host) => {
+                (resolve(host, timeout).with_context(|| format!("bad address {host}"))?, None)
+            }
             Address::Name(name) => match vm::find(name) {
                 Ok(vm) => {
                     let peer = vm.vsock_socket.map(Peer::Hybrid).or(vm.cid.map(Peer::Vsock));
@@ -62,7 +68,12 @@ impl Contact {
             }
             Endpoint { peer, key: key.clone().filter(|_| is_tcp) }
         };
-        Ok(Self { endpoints: peers.into_iter().map(endpoint).collect(), port: target.port, vmm, timeout })
+        Ok(Self {
+            endpoints: peers.into_iter().map(endpoint).collect(),
+            port: target.port,
+            vmm,
+            timeout,
+        })
     }
 
     pub(crate) async fn call(&self) -> Result<Call> {
@@ -114,7 +125,11 @@ impl Call {
                 match self.conversation.receive().await? {
                     Message::Bulk { kind: kind @ BulkKind::Description, last, piece } => {
                         bytes.extend(piece);
-                        ensure!(bytes.len() <= kind.limit(), "its description is over {} MiB", kind.limit() >> 20);
+                        ensure!(
+                            bytes.len() <= kind.limit(),
+                            "its description is over {} MiB",
+                            kind.limit() >> 20
+                        );
                         if last {
                             return Ok(Some(serde_json::from_slice(&bytes)?));
                         }
@@ -124,7 +139,9 @@ impl Call {
                 }
             }
         };
-        tokio::time::timeout(timeout * super::guest::SLOW, receive).await.context("the agent takes too long")?
+        tokio::time::timeout(timeout * super::guest::SLOW, receive)
+            .await
+            .context("the agent takes too long")?
     }
 }
 
@@ -147,13 +164,16 @@ fn resolve(host: &str, limit: Duration) -> Option<Vec<Peer>> {
 }
 
 fn explain(peer: &Peer, port: u32, error: &io::Error) -> anyhow::Error {
-    let agent = if matches!(peer, Peer::Tcp(_)) { "tracer agent -N THIS_HOST" } else { "tracer agent" };
+    let agent =
+        if matches!(peer, Peer::Tcp(_)) { "tracer agent -N THIS_HOST" } else { "tracer agent" };
     match (error.kind(), error.raw_os_error(), peer) {
         (ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, ..) => {
             anyhow!("no agent listens at {peer}, port {port}: start `{agent}` in the guest")
         }
         (ErrorKind::TimedOut, ..) => {
-            anyhow!("{peer} does not answer: is the guest running, and not paused? See `tracer doctor`")
+            anyhow!(
+                "{peer} does not answer: is the guest running, and not paused? See `tracer doctor`"
+            )
         }
         (_, Some(libc::ENODEV | libc::EAFNOSUPPORT | libc::EHOSTUNREACH), Peer::Vsock(cid)) => {
             anyhow!("no VM has the vsock CID {cid}: `tracer map` shows the VMs and their CIDs")

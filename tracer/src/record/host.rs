@@ -33,7 +33,12 @@ pub(super) struct Host {
 
 impl Host {
     /// Stores the metadata. Without a `pace`, the events stay in the rings until the end.
-    pub(super) fn new(mut capture: Capture, options: Vec<FileOption>, shelf: Shelf, pace: Option<Pace>) -> Result<Self> {
+    pub(super) fn new(
+        mut capture: Capture,
+        options: Vec<FileOption>,
+        shelf: Shelf,
+        pace: Option<Pace>,
+    ) -> Result<Self> {
         capture.warnings.iter().for_each(|text| warn!("{text}"));
         let head = capture.head()?;
         let mut host = Self {
@@ -71,7 +76,9 @@ impl Host {
     fn read(&mut self, pace: Pace) -> Result<()> {
         let sizes: Vec<_> = self.capture.instances().map(|i| i.sub_buffer_size()).collect();
         self.is_reading = true;
-        self.capture.read(&mut self.pumps, pace, |buffer, cpu| Ok(self.shelf.sink(buffer, cpu, sizes[buffer])?))
+        self.capture.read(&mut self.pumps, pace, |buffer, cpu| {
+            Ok(self.shelf.sink(buffer, cpu, sizes[buffer])?)
+        })
     }
 
     pub(super) fn capture(&self) -> &Capture {
@@ -112,25 +119,25 @@ impl Host {
 
     /// Stores the rest, and puts the machine back. Tracing must be off. Returns our threads.
     pub(super) fn finish(mut self) -> Result<Vec<Pid>> {
-            self.shelf.put(Part::Options(Slot::Containers, self.capture.finish_containers()));
-            if !self.is_reading {
-                self.read(Pace::ONCE)?;
+        self.shelf.put(Part::Options(Slot::Containers, self.capture.finish_containers()));
+        if !self.is_reading {
+            self.read(Pace::ONCE)?;
+        }
+        self.threads.extend(system::own_threads());
+        self.pumps.join();
+        if let Some(error) = self.pumps.take_error() {
+            self.shelf.fail(error);
+        }
+        for (number, instance) in self.capture.instances().enumerate() {
+            if self.capture.is_latency(number) {
+                self.shelf.put(Part::Report(number, instance.read_bytes("trace")?));
             }
-            self.threads.extend(system::own_threads());
-            self.pumps.join();
-            if let Some(error) = self.pumps.take_error() {
-                self.shelf.fail(error);
-            }
-            for (number, instance) in self.capture.instances().enumerate() {
-                if self.capture.is_latency(number) {
-                    self.shelf.put(Part::Report(number, instance.read_bytes("trace")?));
-                }
-            }
-            self.report(true);
-            if let Some(head) = self.capture.newer_head()? {
-                self.describe(head)?;
-            }
-            self.capture.close();
-            Ok(self.threads.into_iter().collect())
+        }
+        self.report(true);
+        if let Some(head) = self.capture.newer_head()? {
+            self.describe(head)?;
+        }
+        self.capture.close();
+        Ok(self.threads.into_iter().collect())
     }
 }

@@ -27,8 +27,8 @@ pub(crate) use conductor::{Audience, Ending, Status};
 pub(crate) use contact::Contact;
 use host::Host;
 pub(crate) use spool::{Spool, Summary};
-pub(crate) use store::{BufferInfo, MachineNumber, Part, Slot, Store};
 use store::Shelf;
+pub(crate) use store::{BufferInfo, MachineNumber, Part, Slot, Store};
 
 /// A plan that is ready to run. From here on, a signal no longer kills this process.
 pub(crate) struct Recorder {
@@ -53,7 +53,11 @@ impl Recorder {
         (!plan.command.is_empty()).then(hold).transpose()
     }
 
-    pub(crate) fn new(plan: &Plan, command: Option<HeldCommand>, runtime: &Runtime) -> Result<Self> {
+    pub(crate) fn new(
+        plan: &Plan,
+        command: Option<HeldCommand>,
+        runtime: &Runtime,
+    ) -> Result<Self> {
         system::raise_file_limit();
         let mut checked = Checked::new(&plan.host, Purpose::Record)?;
         let timing = Timing::choose(plan, &checked.leading())?;
@@ -70,7 +74,11 @@ impl Recorder {
     }
 
     /// An error means that nothing was recorded. Either way, the machines are put back.
-    pub(crate) async fn run(self, store: Arc<dyn Store>, audience: &mut dyn Audience) -> Result<Ending> {
+    pub(crate) async fn run(
+        self,
+        store: Arc<dyn Store>,
+        audience: &mut dyn Audience,
+    ) -> Result<Ending> {
         conductor::run(self, Shelf::of_host(store), audience).await
     }
 }

@@ -60,7 +60,13 @@ pub(crate) trait Store: Send + Sync {
     fn put(&self, machine: MachineNumber, part: Part) -> io::Result<()>;
 
     /// Takes one CPU's sub-buffers, of `page_size` bytes each.
-    fn sink(&self, machine: MachineNumber, buffer: usize, cpu: Cpu, page_size: usize) -> io::Result<Box<dyn Sink>>;
+    fn sink(
+        &self,
+        machine: MachineNumber,
+        buffer: usize,
+        cpu: Cpu,
+        page_size: usize,
+    ) -> io::Result<Box<dyn Sink>>;
 }
 
 /// One machine's part of a store. A store that fails is no machine's fault and ends the whole
@@ -85,7 +91,12 @@ impl Shelf {
         self.store.put(self.machine, part).unwrap_or_else(|error| self.fail(error));
     }
 
-    pub(super) fn sink(&self, buffer: usize, cpu: Cpu, page_size: usize) -> io::Result<Box<dyn Sink>> {
+    pub(super) fn sink(
+        &self,
+        buffer: usize,
+        cpu: Cpu,
+        page_size: usize,
+    ) -> io::Result<Box<dyn Sink>> {
         self.store.sink(self.machine, buffer, cpu, page_size)
     }
 
@@ -94,7 +105,9 @@ impl Shelf {
         let mut texts = Vec::new();
         for (name, cpus) in buffers {
             texts.extend((!name.is_empty()).then(|| format!("\nBuffer: {name}\n\n")));
-            texts.extend(cpus.iter().enumerate().map(|(cpu, stats)| format!("CPU: {cpu}\n{}", stats.0)));
+            texts.extend(
+                cpus.iter().enumerate().map(|(cpu, stats)| format!("CPU: {cpu}\n{}", stats.0)),
+            );
         }
         self.put(Part::Options(Slot::Stats, texts.into_iter().map(FileOption::CpuStat).collect()));
     }

@@ -110,7 +110,9 @@ impl Port {
 pub(crate) fn own_cid() -> Option<Cid> {
     let device = std::fs::File::open("/dev/vsock").ok()?;
     // SAFETY: this is IOCTL_VM_SOCKETS_GET_LOCAL_CID, which writes one `u32`.
-    unsafe { rustix::ioctl::ioctl(&device, rustix::ioctl::Getter::<0x7b9, u32>::new()) }.ok().map(Cid)
+    unsafe { rustix::ioctl::ioctl(&device, rustix::ioctl::Getter::<0x7b9, u32>::new()) }
+        .ok()
+        .map(Cid)
 }
 
 async fn prove(stream: Stream, key: Key) -> Option<Stream> {

@@ -27,7 +27,8 @@ impl<const MODE: u8> Flags<MODE> {
     pub(in crate::cli) fn plan(&self) -> Result<Plan> {
         let plan = Plan::from_matches(&self.0, Self::MODE)?;
         if let Some(level) = &plan.verbose {
-            let level = messages::parse_level(level).map_err(|why| anyhow::anyhow!("--verbose: {why}"))?;
+            let level =
+                messages::parse_level(level).map_err(|why| anyhow::anyhow!("--verbose: {why}"))?;
             log::set_max_level(level);
         }
         Ok(plan)
@@ -67,7 +68,8 @@ impl StatusLine {
     }
 
     pub(in crate::cli) fn show(&mut self, Status { phase, bytes, lost }: Status) {
-        let is_fresh = |(shown, when): (&str, Instant)| shown == phase && when.elapsed() < REDRAW_PERIOD;
+        let is_fresh =
+            |(shown, when): (&str, Instant)| shown == phase && when.elapsed() < REDRAW_PERIOD;
         if !self.is_shown || self.drawn.is_some_and(is_fresh) {
             return;
         }
@@ -82,7 +84,11 @@ impl StatusLine {
     pub(in crate::cli) fn finish(self, spool: &Spool, plan: &Plan) -> Result<ExitCode> {
         let progress = |done: u64, total: u64| {
             if self.is_shown {
-                messages::set_status(&format!("writing: {}% of {}", done * 100 / total.max(1), HumanBytes(total)));
+                messages::set_status(&format!(
+                    "writing: {}% of {}",
+                    done * 100 / total.max(1),
+                    HumanBytes(total)
+                ));
             }
         };
         let summaries = spool.finish(&plan.output, &progress);
@@ -91,10 +97,15 @@ impl StatusLine {
         if !plan.quiet {
             summaries.iter().for_each(|summary| messages::say_plainly(&describe(summary)));
             let trigger = summaries.iter().find_map(|summary| summary.recording.trigger.as_ref());
-            trigger.into_iter().for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
+            trigger
+                .into_iter()
+                .for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
         }
-        let lost = summaries.iter().filter(|summary| !summary.recording.newest_only || plan.cap.is_some() && !plan.flight);
-        let lost: u64 = lost.flat_map(|summary| summary.lost.values()).fold(0, |sum, &n| sum.saturating_add(n));
+        let lost = summaries
+            .iter()
+            .filter(|summary| !summary.recording.newest_only || plan.cap.is_some() && !plan.flight);
+        let lost: u64 =
+            lost.flat_map(|summary| summary.lost.values()).fold(0, |sum, &n| sum.saturating_add(n));
         let is_partial = summaries.iter().any(|summary| summary.recording.failure.is_some());
         if plan.fail_on_loss && lost > 0 {
             log::error!("{lost} events were lost: give a larger -b, or trace less");
@@ -122,13 +133,16 @@ fn describe(summary: &Summary) -> Vec<String> {
         _ => format!("{events} events, {total} {fate}"),
     };
     let machine = guest.as_deref().unwrap_or("host");
-    let mut lines = vec![format!("{machine}: {} ({}), {content}", path.display(), HumanBytes(*size))];
+    let mut lines =
+        vec![format!("{machine}: {} ({}), {content}", path.display(), HumanBytes(*size))];
     for ((buffer, cpu), count) in lost.iter().filter(|_| !recording.newest_only) {
         let within = if buffer.is_empty() { String::new() } else { format!(" of {buffer}") };
         lines.push(format!("  CPU {cpu}{within} lost {count}"));
     }
     lines.extend(summary.remark.iter().map(|remark| format!("  {remark}")));
-    if let Some(reach) = summary.reach.filter(|_| recording.newest_only || recording.trigger.is_some()) {
+    if let Some(reach) =
+        summary.reach.filter(|_| recording.newest_only || recording.trigger.is_some())
+    {
         lines.push(format!("  reaches back {:.3} s on every CPU", reach.as_secs_f64()));
     }
     lines.extend(recording.failure.iter().map(|why| format!("  incomplete: {why}")));

@@ -5,8 +5,10 @@ use anyhow::{Result, bail};
 use super::{Instance, Tracefs};
 use crate::plan::EventName;
 
-pub(crate) const PID_LISTS: [&str; 4] = ["set_event_pid", "set_event_notrace_pid", "set_ftrace_pid", "set_ftrace_notrace_pid"];
-pub(crate) const FUNCTION_LISTS: [&str; 4] = ["set_ftrace_filter", "set_ftrace_notrace", "set_graph_function", "set_graph_notrace"];
+pub(crate) const PID_LISTS: [&str; 4] =
+    ["set_event_pid", "set_event_notrace_pid", "set_ftrace_pid", "set_ftrace_notrace_pid"];
+pub(crate) const FUNCTION_LISTS: [&str; 4] =
+    ["set_ftrace_filter", "set_ftrace_notrace", "set_graph_function", "set_graph_notrace"];
 
 impl Instance {
     /// Turns the tracer and all events off, and empties the buffer.
@@ -27,13 +29,20 @@ impl Instance {
         for file in ["set_ftrace_filter", "set_ftrace_notrace"] {
             for command in self.lines(file).iter().filter(|line| line.contains(':')) {
                 // The count that is left of a command is no part of its name.
-                let name = command.split(":unlimited").next().and_then(|c| c.split(":count=").next());
+                let name =
+                    command.split(":unlimited").next().and_then(|c| c.split(":count=").next());
                 let _ = self.append(file, &format!("!{}\n", name.unwrap_or(command)));
             }
         }
         let every_cpu = cpu_mask("-1", self.cpus()?.len());
         let lists = PID_LISTS.into_iter().chain(FUNCTION_LISTS).map(|file| (file, ""));
-        let values = [("trace_clock", "local"), ("tracing_cpumask", &every_cpu), ("tracing_max_latency", "0"), ("max_graph_depth", "0"), ("error_log", "")];
+        let values = [
+            ("trace_clock", "local"),
+            ("tracing_cpumask", &every_cpu),
+            ("tracing_max_latency", "0"),
+            ("max_graph_depth", "0"),
+            ("error_log", ""),
+        ];
         for (file, value) in lists.chain(values).filter(|(file, _)| self.has(file)) {
             if self.setting(file)? != value {
                 self.write(file, value)?;
@@ -50,9 +59,15 @@ impl Instance {
             let before = left.len();
             left.retain(|(event, trigger)| {
                 let name = trigger.trim_end_matches(" [active]").trim_end_matches(" [paused]");
-                let name = if name.starts_with("hist:") { name } else { name.split(" if ").next().unwrap_or(name) };
-                let name = name.split(":unlimited").next().and_then(|name| name.split(":count=").next());
-                self.append(&event.file("trigger"), &format!("!{}", name.unwrap_or(trigger))).is_err()
+                let name = if name.starts_with("hist:") {
+                    name
+                } else {
+                    name.split(" if ").next().unwrap_or(name)
+                };
+                let name =
+                    name.split(":unlimited").next().and_then(|name| name.split(":count=").next());
+                self.append(&event.file("trigger"), &format!("!{}", name.unwrap_or(trigger)))
+                    .is_err()
             });
             if left.is_empty() || left.len() == before {
                 break;
@@ -66,16 +81,22 @@ impl Instance {
     /// The lines of a file, without its comments. None if there is no such file.
     pub(crate) fn lines(&self, file: &str) -> Vec<String> {
         let text = self.read(file).unwrap_or_default();
-        text.lines().filter(|line| !line.starts_with('#') && !line.is_empty()).map(String::from).collect()
+        text.lines()
+            .filter(|line| !line.starts_with('#') && !line.is_empty())
+            .map(String::from)
+            .collect()
     }
 
     pub(crate) fn filters<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
-        let filter = |event: &'a EventName| Some((event, self.setting(&event.file("filter")).ok()?));
+        let filter =
+            |event: &'a EventName| Some((event, self.setting(&event.file("filter")).ok()?));
         events.iter().filter_map(filter).filter(|(_, filter)| filter != "0").collect()
     }
 
     pub(crate) fn triggers<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
-        let of = |event: &'a EventName| self.lines(&event.file("trigger")).into_iter().map(move |line| (event, line));
+        let of = |event: &'a EventName| {
+            self.lines(&event.file("trigger")).into_iter().map(move |line| (event, line))
+        };
         events.iter().flat_map(of).collect()
     }
 }

@@ -60,7 +60,10 @@ pub(super) struct ClockSync {
 impl ClockSync {
     /// Begins the first round.
     pub(super) fn begin(&mut self, common: Arc<Common>, clerk: Clerk, terms: Terms) {
-        clerk.file(&Outcome { threads: vec![None; terms.guest_cpus as usize], ..Outcome::default() });
+        clerk.file(&Outcome {
+            threads: vec![None; terms.guest_cpus as usize],
+            ..Outcome::default()
+        });
         self.clerk = Some(clerk.clone());
         self.starting = Some(tokio::task::spawn_blocking(move || {
             let setup = Setup {

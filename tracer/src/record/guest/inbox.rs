@@ -48,7 +48,11 @@ impl Inbox {
         Ok(match message {
             Message::Metadata(piece) if !self.has_metadata => {
                 self.metadata.extend_from_slice(&piece);
-                ensure!(self.metadata.len() <= MOST_METADATA, "its metadata is over the limit of {} MiB", MOST_METADATA >> 20);
+                ensure!(
+                    self.metadata.len() <= MOST_METADATA,
+                    "its metadata is over the limit of {} MiB",
+                    MOST_METADATA >> 20
+                );
                 !piece.is_empty()
             }
             Message::MetadataEnd => first(&mut self.has_metadata),
@@ -73,13 +77,21 @@ impl Inbox {
                 Note::Error { text } => bail!("{text}"),
                 _ => false,
             },
-            Message::Bulk { kind, last, piece } if self.is_ours => self.take_bulk(kind, last, piece, shelf)?,
+            Message::Bulk { kind, last, piece } if self.is_ours => {
+                self.take_bulk(kind, last, piece, shelf)?
+            }
             Message::Unknown { .. } | Message::NotSupported => false,
             other => bail!("the agent sent {} out of turn", other.name()),
         })
     }
 
-    fn take_bulk(&mut self, kind: BulkKind, last: bool, piece: Vec<u8>, shelf: &Shelf) -> Result<bool> {
+    fn take_bulk(
+        &mut self,
+        kind: BulkKind,
+        last: bool,
+        piece: Vec<u8>,
+        shelf: &Shelf,
+    ) -> Result<bool> {
         let is_due = match kind {
             BulkKind::Symbols => !self.has_symbols,
             BulkKind::Formats => self.formats.is_none(),
@@ -89,7 +101,11 @@ impl Inbox {
         ensure!(is_due, "the agent sent its {kind:?} out of turn");
         let bytes = self.bulk.entry(kind).or_default();
         bytes.extend_from_slice(&piece);
-        ensure!(bytes.len() <= kind.limit(), "its {kind:?} are over the limit of {} MiB", kind.limit() >> 20);
+        ensure!(
+            bytes.len() <= kind.limit(),
+            "its {kind:?} are over the limit of {} MiB",
+            kind.limit() >> 20
+        );
         if let Some(bytes) = last.then(|| self.bulk.remove(&kind)).flatten() {
             match kind {
                 BulkKind::Symbols => {
@@ -106,7 +122,10 @@ impl Inbox {
     }
 
     fn take_stats(&mut self, json: &[u8], shelf: &Shelf) -> Result<()> {
-        ensure!(json.len() <= (self.cpus + 1) * MOST_STATS, "its counters are over the limit of {MOST_STATS} bytes for each CPU");
+        ensure!(
+            json.len() <= (self.cpus + 1) * MOST_STATS,
+            "its counters are over the limit of {MOST_STATS} bytes for each CPU"
+        );
         let before = self.lost();
         self.stats = serde_json::from_slice(json).context("its counters are malformed")?;
         self.stats.truncate(self.cpus);

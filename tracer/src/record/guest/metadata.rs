@@ -12,7 +12,13 @@ const MOST_HELD: usize = 256 << 20;
 const SMALLEST_PAGE: usize = 4096;
 
 /// Stores an agent's metadata `stream`, and returns the size of the guest's sub-buffers.
-pub(super) fn store(stream: &[u8], timing: &Timing, trace_id: TraceId, cpus: usize, shelf: &Shelf) -> Result<usize> {
+pub(super) fn store(
+    stream: &[u8],
+    timing: &Timing,
+    trace_id: TraceId,
+    cpus: usize,
+    shelf: &Shelf,
+) -> Result<usize> {
     let (mut head, _) = Head::decode(stream).context("its metadata is refused")?;
     let page_size = head.metadata.page_size as usize;
     ensure!(
@@ -22,9 +28,15 @@ pub(super) fn store(stream: &[u8], timing: &Timing, trace_id: TraceId, cpus: usi
         MOST_HELD >> 20
     );
     // Ids, offsets and bounds are for the host to state: with them a guest could pass for another.
-    head.options.retain(|option| matches!(option, FileOption::TraceClock(_) | FileOption::Uname(_) | FileOption::Version(_)));
+    head.options.retain(|option| {
+        matches!(option, FileOption::TraceClock(_) | FileOption::Uname(_) | FileOption::Version(_))
+    });
     if let Some(clock) = head.clock() {
-        ensure!(clock == timing.clock, "it uses the clock {clock}, and not {}: choose one that it has with -C", timing.clock);
+        ensure!(
+            clock == timing.clock,
+            "it uses the clock {clock}, and not {}: choose one that it has with -C",
+            timing.clock
+        );
     }
     head.options.push(FileOption::TraceId(trace_id));
     head.options.extend(timing.options.iter().cloned());
@@ -36,7 +48,11 @@ pub(super) fn store(stream: &[u8], timing: &Timing, trace_id: TraceId, cpus: usi
         shelf.put(Part::Symbols(pack_symbols(&symbols)?));
     }
     shelf.put(Part::Names(std::mem::take(&mut head.metadata.cmdlines)));
-    let buffer = BufferInfo { name: String::new(), clock: timing.clock.clone(), page_size: page_size as u32 };
+    let buffer = BufferInfo {
+        name: String::new(),
+        clock: timing.clock.clone(),
+        page_size: page_size as u32,
+    };
     shelf.put(Part::Head(Box::new(head), vec![buffer]));
     Ok(page_size)
 }

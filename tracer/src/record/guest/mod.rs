@@ -103,7 +103,9 @@ struct Guest {
 
 /// Runs one guest's part to its end.
 pub(super) async fn run(common: Arc<Common>, index: usize, contact: Contact, shelf: Shelf) {
-    let stand = |change: &dyn Fn(&mut Standing)| common.standings.send_modify(|all| change(&mut all[index]));
+    let stand = |change: &dyn Fn(&mut Standing)| {
+        common.standings.send_modify(|all| change(&mut all[index]))
+    };
     let mut phase = common.phase.subscribe();
     let mut guest = None;
     let follow = async {
@@ -120,7 +122,9 @@ pub(super) async fn run(common: Arc<Common>, index: usize, contact: Contact, she
         _ = phase.wait_for(|&phase| phase == Phase::Abandon) => Err(anyhow!("it was not waited for")),
     };
     if let Err(error) = &outcome {
-        let heard = guest.as_ref().map_or_else(Instant::now, |guest: &Guest| guest.conversation.last_heard());
+        let heard = guest
+            .as_ref()
+            .map_or_else(Instant::now, |guest: &Guest| guest.conversation.last_heard());
         stand(&|standing| standing.failure = Some((heard, format!("{error:#}"))));
     }
     if let Some(guest) = guest {
@@ -186,9 +190,20 @@ impl Guest {
         let (common, cpus) = (self.common.clone(), response.data_ports.len());
         self.inbox.is_ours = response.tracer.is_some();
         self.inbox.cpus = cpus;
-        debug!("{}: {} agent, {cpus} CPUs", self.name, if self.inbox.is_ours { "tracer's" } else { "trace-cmd's" });
+        debug!(
+            "{}: {} agent, {cpus} CPUs",
+            self.name,
+            if self.inbox.is_ours { "tracer's" } else { "trace-cmd's" }
+        );
         ensure!(cpus <= MOST_CPUS, "it claims {cpus} CPUs, and the limit is {MOST_CPUS}");
-        let stop_on: Vec<_> = self.plan().machine.buffers.iter().flat_map(|b| &b.stop_on).map(ToString::to_string).collect();
+        let stop_on: Vec<_> = self
+            .plan()
+            .machine
+            .buffers
+            .iter()
+            .flat_map(|b| &b.stop_on)
+            .map(ToString::to_string)
+            .collect();
         let needs_ours = common.plan.flight || !stop_on.is_empty();
         let (flight, watch) = (common.plan.flight, common.plan.is_triggered());
         self.tell(Note::Record(Wishes { flight, live: common.live, watch, stop_on }))?;
@@ -217,7 +232,8 @@ impl Guest {
         if let Some(protocol) = protocol.as_ref().filter(|&name| !offers.contains(name)) {
             bail!("the agent chose the clock sync \"{protocol}\", which was not offered");
         }
-        let clerk = Clerk { shelf: self.shelf.clone(), name: self.name.clone(), trace_id: self.trace_id };
+        let clerk =
+            Clerk { shelf: self.shelf.clone(), name: self.name.clone(), trace_id: self.trace_id };
         self.sync.begin(common, clerk, Terms { link, protocol, guest_cpus: cpus as u32, vmm });
         Ok(())
     }
@@ -225,7 +241,8 @@ impl Guest {
     async fn connect(&mut self, port: u32) -> Result<Link> {
         let dialling = dial(&self.endpoint, port, self.common.plan.timeout);
         let stream = self.conversation.during(dialling).await?;
-        let link = stream.with_context(|| format!("cannot connect to its port {port}"))?.into_link()?;
+        let link =
+            stream.with_context(|| format!("cannot connect to its port {port}"))?.into_link()?;
         self.closers.push(link.closer());
         Ok(link)
     }
@@ -235,7 +252,9 @@ impl Guest {
         if self.inbox.is_ours || !matches!(error.downcast_ref(), Some(Broken::Closed)) {
             return error;
         }
-        anyhow!("trace-cmd's agent hung up, as it does on an unknown event or flag: see its messages")
+        anyhow!(
+            "trace-cmd's agent hung up, as it does on an unknown event or flag: see its messages"
+        )
     }
 
     async fn follow(&mut self) -> Result<()> {
@@ -252,7 +271,8 @@ impl Guest {
         self.pass(Phase::Start, Phase::Stop).await?;
         self.conversation.set_patience(self.inbox.is_ours.then_some(timeout));
         self.tell(Note::Stop)?;
-        self.wait(|guest| !guest.inbox.is_ours || guest.inbox.stopped || guest.is_in(Phase::Close)).await?;
+        self.wait(|guest| !guest.inbox.is_ours || guest.inbox.stopped || guest.is_in(Phase::Close))
+            .await?;
         self.pass(Phase::Stop, Phase::Close).await?;
         self.close().await
     }
@@ -263,21 +283,30 @@ impl Guest {
         let factor = if self.inbox.is_ours { SLOW } else { STOCK_SETUP };
         let patience = (!plan.wait_for_metadata).then_some(plan.timeout * factor);
         self.conversation.set_patience(patience.and(self.inbox.is_ours.then_some(plan.timeout)));
-        self.expect_within(patience, |guest| guest.inbox.has_metadata).await.context("its metadata did not come")?;
+        self.expect_within(patience, |guest| guest.inbox.has_metadata)
+            .await
+            .context("its metadata did not come")?;
         let stream = std::mem::take(&mut self.inbox.metadata);
         let page_size = self.describe(stream).await?;
         for (cpu, link) in (0..).map(Cpu).zip(std::mem::take(&mut self.links)) {
             let sink = self.shelf.sink(0, cpu, page_size)?;
-            self.pumps.spawn(format!("tracer-guest{}", self.index), move |pump| pump.receive(link, sink, page_size))?;
+            self.pumps.spawn(format!("tracer-guest{}", self.index), move |pump| {
+                pump.receive(link, sink, page_size)
+            })?;
         }
-        self.expect_within(Some(self.common.plan.timeout * LONGEST), |guest| guest.sync.is_settled()).await
+        self.expect_within(Some(self.common.plan.timeout * LONGEST), |guest| {
+            guest.sync.is_settled()
+        })
+        .await
     }
 
     /// Stores the start of the guest's file, and returns the size of its sub-buffers.
     async fn describe(&mut self, stream: Vec<u8>) -> Result<usize> {
         let (common, trace_id, cpus) = (self.common.clone(), self.trace_id, self.inbox.cpus);
         let shelf = self.shelf.clone();
-        let work = tokio::task::spawn_blocking(move || metadata::store(&stream, &common.timing, trace_id, cpus, &shelf));
+        let work = tokio::task::spawn_blocking(move || {
+            metadata::store(&stream, &common.timing, trace_id, cpus, &shelf)
+        });
         self.conversation.during(work).await??
     }
 
@@ -291,7 +320,9 @@ impl Guest {
         self.conversation.send(Message::Close)?;
         self.sync.end(Session::finish);
         let patience = if is_ours { timeout * SLOW } else { timeout };
-        let closed = self.expect_within(Some(patience), |guest| guest.inbox.closed && guest.pumps.have_ended()).await;
+        let closed = self
+            .expect_within(Some(patience), |guest| guest.inbox.closed && guest.pumps.have_ended())
+            .await;
         if let Err(error) = closed {
             // A stock agent says nothing while it clears up, nor after that if it was given -k.
             let has_hung_up = matches!(error.downcast_ref(), Some(Broken::Closed));
@@ -353,14 +384,26 @@ impl Guest {
     }
 
     /// Keeps all going until a condition holds, or the agent has made no progress for `patience`.
-    async fn expect_within(&mut self, patience: Option<Duration>, until: impl Fn(&Self) -> bool) -> Result<()> {
+    async fn expect_within(
+        &mut self,
+        patience: Option<Duration>,
+        until: impl Fn(&Self) -> bool,
+    ) -> Result<()> {
         let (began, longest) = (Instant::now(), self.common.plan.timeout * LONGEST);
         self.progress.1 = began;
         while !until(self) {
             self.step().await?;
             if let Some(patience) = patience.filter(|_| !until(self)) {
-                ensure!(self.progress.1.elapsed() < patience, "it has made no progress for {} s: --timeout waits longer", patience.as_secs());
-                ensure!(began.elapsed() < longest, "it is still not done after {} s: --timeout waits longer", longest.as_secs());
+                ensure!(
+                    self.progress.1.elapsed() < patience,
+                    "it has made no progress for {} s: --timeout waits longer",
+                    patience.as_secs()
+                );
+                ensure!(
+                    began.elapsed() < longest,
+                    "it is still not done after {} s: --timeout waits longer",
+                    longest.as_secs()
+                );
             }
         }
         Ok(())
@@ -391,16 +434,24 @@ impl Guest {
         }
         self.remark_on_silence();
         let (lost, fired) = (self.inbox.lost(), &self.inbox.fired);
-        self.stand(|standing| (standing.bytes, standing.lost, standing.fired) = (bytes, lost, fired.clone()));
+        self.stand(|standing| {
+            (standing.bytes, standing.lost, standing.fired) = (bytes, lost, fired.clone())
+        });
         Ok(())
     }
 
     fn remark_on_silence(&mut self) {
         let timeout = self.common.plan.timeout;
         let is_silent = self.inbox.is_ours && self.conversation.last_heard().elapsed() > timeout;
-        if *self.phase.borrow() == Phase::Start && std::mem::replace(&mut self.is_hushed, is_silent) != is_silent {
+        if *self.phase.borrow() == Phase::Start
+            && std::mem::replace(&mut self.is_hushed, is_silent) != is_silent
+        {
             if is_silent {
-                warn!("{} has been silent for {} s. The recording goes on", self.name, timeout.as_secs());
+                warn!(
+                    "{} has been silent for {} s. The recording goes on",
+                    self.name,
+                    timeout.as_secs()
+                );
             } else {
                 info!("{} is back", self.name);
             }

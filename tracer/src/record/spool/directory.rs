@@ -98,7 +98,11 @@ pub(super) struct Growing {
 }
 
 impl Growing {
-    pub(super) fn new(directory: std::sync::Arc<Directory>, name: String, half: Option<usize>) -> io::Result<Self> {
+    pub(super) fn new(
+        directory: std::sync::Arc<Directory>,
+        name: String,
+        half: Option<usize>,
+    ) -> io::Result<Self> {
         Ok(Self { file: directory.create_file(&name)?, directory, name, length: 0, half })
     }
 }

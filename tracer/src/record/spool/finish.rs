@@ -46,10 +46,16 @@ type Tallies = (BufferInfo, Vec<(Cpu, Tally)>);
 impl Spool {
     /// Writes every machine's file, gives them their names, and removes the spool. After a failure
     /// the spool stays. `progress` gets the bytes that are done, and the total.
-    pub(crate) fn finish(&self, output: &Path, progress: &dyn Fn(u64, u64)) -> Result<Vec<Summary>> {
+    pub(crate) fn finish(
+        &self,
+        output: &Path,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Vec<Summary>> {
         let advice = |error: anyhow::Error| {
             let spool = self.path.display();
-            anyhow!("{error:#}. The recording is safe in {spool}: see to that, and run `tracer restore {spool}`, with -o for another place")
+            anyhow!(
+                "{error:#}. The recording is safe in {spool}: see to that, and run `tracer restore {spool}`, with -o for another place"
+            )
         };
         self.directory.remove(BALLAST);
         let names = self.directory.names()?;
@@ -72,19 +78,29 @@ impl Spool {
             while ended.recv_timeout(PROGRESS_PERIOD) == Err(RecvTimeoutError::Timeout) {
                 progress(done.load(Ordering::Relaxed), total);
             }
-            writers.into_iter().map(|w| w.join().or(Err(anyhow!("a writer has crashed")))?).collect()
+            writers
+                .into_iter()
+                .map(|w| w.join().or(Err(anyhow!("a writer has crashed")))?)
+                .collect()
         });
         let mut summaries = Vec::new();
         for (draft, summary) in drafts.map_err(advice)? {
             let published = draft.publish(&summary.path);
-            published.with_context(|| format!("cannot write {}", summary.path.display())).map_err(advice)?;
+            published
+                .with_context(|| format!("cannot write {}", summary.path.display()))
+                .map_err(advice)?;
             summaries.push(summary);
         }
         self.remove();
         Ok(summaries)
     }
 
-    fn write(&self, machine: MachineNumber, output: &Path, done: &AtomicU64) -> Result<(Draft<'_>, Summary)> {
+    fn write(
+        &self,
+        machine: MachineNumber,
+        output: &Path,
+        done: &AtomicU64,
+    ) -> Result<(Draft<'_>, Summary)> {
         let entry = &self.machines[machine.0];
         let path = output::path(output, entry.guest.as_deref());
         output::check(&path)?;
@@ -94,12 +110,19 @@ impl Spool {
             let mut pages: Vec<(Cpu, Box<dyn Read>)> = Vec::new();
             for (cpu, tally) in cpus {
                 let files = self.directory.halves(&data_file(machine, number, *cpu))?;
-                let counted = Counted::new(files, head.metadata.layout(), info.page_size as usize, tally, done);
+                let counted = Counted::new(
+                    files,
+                    head.metadata.layout(),
+                    info.page_size as usize,
+                    tally,
+                    done,
+                );
                 pages.push((*cpu, Box::new(counted)));
             }
             let report = self.directory.open_file(&file(machine, &format!("report-{number}")))?;
             has_report |= report.is_some();
-            let data = report.map_or(BufferData::Pages(pages), |text| BufferData::Latency(Box::new(text)));
+            let data =
+                report.map_or(BufferData::Pages(pages), |text| BufferData::Latency(Box::new(text)));
             let BufferInfo { name, clock, page_size } = info.clone();
             buffers.push(Buffer { name, clock, page_size, data });
         }
@@ -142,7 +165,8 @@ impl Spool {
                 Err(error) => warn!("the spool's {name} is left out: {error}"),
             }
         }
-        match self.directory.read(&file(machine, "symbols"))?.map(|packed| unpack_symbols(&packed)) {
+        match self.directory.read(&file(machine, "symbols"))?.map(|packed| unpack_symbols(&packed))
+        {
             Some(Ok(symbols)) => head.metadata.kallsyms = symbols,
             Some(Err(error)) => warn!("a kernel's symbols are left out: {error}"),
             None => {}
@@ -182,7 +206,8 @@ fn losses(head: &Head, tallies: &[Tallies]) -> BTreeMap<(String, Cpu), u64> {
 }
 
 fn reach<'a>(head: &Head, tallies: impl Iterator<Item = &'a Tally>) -> Option<Duration> {
-    let spans: Vec<_> = tallies.filter_map(|tally| Some((tally.span?, tally.has_wrapped))).collect();
+    let spans: Vec<_> =
+        tallies.filter_map(|tally| Some((tally.span?, tally.has_wrapped))).collect();
     let end = spans.iter().map(|((_, last), _)| last).max()?;
     let wrapped = spans.iter().filter(|(_, has_wrapped)| *has_wrapped).map(|((first, _), _)| first);
     let start = wrapped.max().or(spans.iter().map(|((first, _), _)| first).min())?;

@@ -85,12 +85,14 @@ impl Spool {
     /// Makes a new spool beside the plan's output, after checking that its files can be written.
     pub(crate) fn create(plan: &Plan) -> Result<Self> {
         let guests = plan.guests.iter().map(|g| MachineEntry::new(Some(&g.name), g.version));
-        let machines: Vec<_> = [MachineEntry::new(None, plan.version)].into_iter().chain(guests).collect();
+        let machines: Vec<_> =
+            [MachineEntry::new(None, plan.version)].into_iter().chain(guests).collect();
         for machine in &machines {
             output::check(&output::path(&plan.output, machine.guest.as_deref()))?;
         }
         let manifest = Manifest { version: VERSION, machines };
-        let refusal = || format!("cannot write {}: choose another place with -o", plan.output.display());
+        let refusal =
+            || format!("cannot write {}: choose another place with -o", plan.output.display());
         let (path, directory) = make_directory(&plan.output).with_context(refusal)?;
         let lock = begin(&directory, &manifest).inspect_err(|_| remove(&path, &directory));
         Ok(Self::new(path, directory, manifest, plan.cap, lock.with_context(refusal)?))
@@ -102,17 +104,27 @@ impl Spool {
         let path: PathBuf = path.components().collect();
         let shown = path.display();
         let directory = Directory::open(&path).with_context(|| format!("cannot open {shown}"))?;
-        let lock = directory.open_file(MANIFEST)?.with_context(|| format!("{shown} is not a spool"))?;
+        let lock =
+            directory.open_file(MANIFEST)?.with_context(|| format!("{shown} is not a spool"))?;
         let is_live = matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock));
         ensure!(!is_live, "a tracer is still using {shown}: end that, and it writes its own files");
         let manifest: Manifest = serde_json::from_reader(io::BufReader::new(&lock))
             .with_context(|| format!("{shown} holds no recording: remove it"))?;
         let version = manifest.version;
-        ensure!(version <= VERSION, "{shown} has version {version}, and this tracer knows {VERSION}: upgrade tracer");
+        ensure!(
+            version <= VERSION,
+            "{shown} has version {version}, and this tracer knows {VERSION}: upgrade tracer"
+        );
         Ok(Self::new(path, directory, manifest, None, lock))
     }
 
-    fn new(path: PathBuf, directory: Directory, manifest: Manifest, cap: Option<u64>, lock: File) -> Self {
+    fn new(
+        path: PathBuf,
+        directory: Directory,
+        manifest: Manifest,
+        cap: Option<u64>,
+        lock: File,
+    ) -> Self {
         let (directory, machines) = (Arc::new(directory), manifest.machines);
         Self { path, directory, machines, cap, names: Mutex::default(), _lock: lock }
     }
@@ -121,7 +133,8 @@ impl Spool {
     pub(crate) fn list(directory: &Path) -> Vec<(PathBuf, PathBuf)> {
         let entries = fs::read_dir(directory).into_iter().flatten().flatten();
         let spools = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        let mut found: Vec<_> = spools.filter_map(|e| Some((e.path(), Self::output_of(&e.path())?))).collect();
+        let mut found: Vec<_> =
+            spools.filter_map(|e| Some((e.path(), Self::output_of(&e.path())?))).collect();
         found.sort();
         found
     }
@@ -143,7 +156,8 @@ impl Spool {
     }
 
     fn try_put(&self, machine: MachineNumber, part: &Part) -> io::Result<()> {
-        let replace = |name: &str, bytes: &[u8]| self.directory.replace(&file(machine, name), bytes);
+        let replace =
+            |name: &str, bytes: &[u8]| self.directory.replace(&file(machine, name), bytes);
         match part {
             Part::Head(head, buffers) => {
                 replace("buffers", &serde_json::to_vec(buffers)?)?;
@@ -155,7 +169,9 @@ impl Spool {
                 let name = file(machine, "names");
                 match names.entry(machine) {
                     Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) => entry.insert(Growing::new(self.directory.clone(), name, Some(NAMES_HALF))?),
+                    Entry::Vacant(entry) => {
+                        entry.insert(Growing::new(self.directory.clone(), name, Some(NAMES_HALF))?)
+                    }
                 }
                 .put(lines)
             }
@@ -182,7 +198,13 @@ impl Store for Spool {
         })
     }
 
-    fn sink(&self, machine: MachineNumber, buffer: usize, cpu: Cpu, page_size: usize) -> io::Result<Box<dyn Sink>> {
+    fn sink(
+        &self,
+        machine: MachineNumber,
+        buffer: usize,
+        cpu: Cpu,
+        page_size: usize,
+    ) -> io::Result<Box<dyn Sink>> {
         let half = self.cap.map(|cap| (cap as usize / 2).next_multiple_of(page_size));
         Ok(Box::new(Growing::new(self.directory.clone(), data_file(machine, buffer, cpu), half)?))
     }
@@ -206,7 +228,10 @@ fn make_directory(output: &Path) -> Result<(PathBuf, Directory)> {
             Ok(directory) => return Ok((path, directory)),
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
             Err(_) if Spool::open(&path).is_ok() => {
-                warn!("an earlier recording waits in {0}: `tracer restore {0}` saves it", path.display());
+                warn!(
+                    "an earlier recording waits in {0}: `tracer restore {0}` saves it",
+                    path.display()
+                );
             }
             Err(_) => {}
         }
@@ -231,7 +256,12 @@ fn remove(path: &Path, directory: &Directory) {
         let start = name.trim_start_matches("new-").split('-').next().unwrap_or_default();
         start == BALLAST || start.parse::<usize>().is_ok()
     };
-    directory.names().unwrap_or_default().iter().filter(is_ours).for_each(|name| directory.remove(name));
+    directory
+        .names()
+        .unwrap_or_default()
+        .iter()
+        .filter(is_ours)
+        .for_each(|name| directory.remove(name));
     fs::remove_dir(path).unwrap_or_else(|error| warn!("cannot remove {}: {error}", path.display()));
 }
 

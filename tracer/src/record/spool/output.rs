@@ -28,7 +28,8 @@ fn old(path: &Path) -> PathBuf {
 
 /// Fails if a new file could not take this name.
 pub(super) fn check(path: &Path) -> Result<()> {
-    let is_name = path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let is_name =
+        path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
     ensure!(is_name, "cannot write \"{}\": -o takes the name of a file", path.display());
     for path in [path.into(), old(path)] {
         // Such as /dev/stdout, which may well lead to a file.

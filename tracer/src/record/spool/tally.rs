@@ -52,7 +52,13 @@ pub(super) struct Counted<'a> {
 }
 
 impl<'a> Counted<'a> {
-    pub(super) fn new(mut files: Vec<File>, layout: Layout, page_size: usize, tally: &'a mut Tally, done: &'a AtomicU64) -> Self {
+    pub(super) fn new(
+        mut files: Vec<File>,
+        layout: Layout,
+        page_size: usize,
+        tally: &'a mut Tally,
+        done: &'a AtomicU64,
+    ) -> Self {
         tally.has_wrapped = files.len() > 1;
         files.reverse();
         Self { files, layout, page_size, tally, done, rest: VecDeque::new() }

@@ -1,11 +1,187 @@
 //! `tracer check`.
 
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-/// PLACEHOLDER
-#[derive(clap::Args)]
-pub(super) struct Args {}
+use anyhow::{Context, Result, bail, ensure};
 
-pub(super) fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("PLACEHOLDER")
+use super::support::answers::{host_of, paragraph, parse_hertz, print_json};
+use super::support::progress::Progress;
+use super::support::table::{Column, Table, or_dash};
+use super::support::{input, messages};
+use crate::analysis::check::repair::Repair;
+use crate::analysis::check::{self, GuestReport, Remarks, Report, Request};
+use crate::analysis::kvm::{Nanos, Timebase};
+use crate::format::text::printable;
+use crate::timeline::{self, Recording};
+
+const UNREADABLE: u8 = 2;
+
+/// Say whether a recording can be trusted
+///
+/// Checks that the files belong together, that each vCPU has its thread, that no events were lost,
+/// and that each guest event lies between a kvm_entry and a kvm_exit of its vCPU.
+///
+/// Exits with 0 for good files, 1 for bad or unrelated ones, and 2 for unreadable ones.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tracer check trace.dat
+  tracer check trace.dat trace-web.dat --repair -o repaired-web.dat")]
+pub(super) struct Args {
+    /// The host's file
+    #[arg(default_value = input::DEFAULT_FILE)]
+    host: PathBuf,
+    /// Its guests' files [default: all that it names, found beside it]
+    #[arg(value_name = "GUEST")]
+    guests: Vec<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Copy a guest's file with the offsets that the host's KVM events imply, and check the copy
+    #[arg(long, requires = "output")]
+    repair: bool,
+    /// Where --repair writes
+    #[arg(short, long, value_name = "FILE", requires = "repair")]
+    output: Option<PathBuf>,
+    /// The clock's rate, for files that hold cycles
+    #[arg(long, value_name = "HZ", value_parser = parse_hertz)]
+    ts2secs: Option<u64>,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let report = match examine(&args) {
+        Err(error) if error.is::<timeline::Error>() => {
+            messages::say("error: ", &format!("{error:#}"));
+            return Ok(ExitCode::from(UNREADABLE));
+        }
+        report => report?,
+    };
+    if args.json {
+        print_json(&report)?;
+    } else {
+        io::stdout().lock().write_all(text(&report).as_bytes())?;
+    }
+    Ok(if report.good { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn examine(args: &Args) -> Result<Report> {
+    let paths = [std::slice::from_ref(&args.host), &args.guests].concat();
+    let (recording, host, report) = check_files(&paths, args.ts2secs)?;
+    let Some(output) = &args.output else { return Ok(report) };
+    repair(&recording, (host, patient(&report)?), output)?;
+    let paths = [recording.machines()[host].path().into(), output.clone()];
+    Ok(check_files(&paths, args.ts2secs)?.2)
+}
+
+fn check_files(paths: &[PathBuf], hertz: Option<u64>) -> Result<(Recording, usize, Report)> {
+    let all_guests = paths.len() == 1;
+    // Files that do not pair are a finding here, not a warning.
+    let mut recording =
+        if all_guests { input::open(paths, true)? } else { Recording::open(paths)? };
+    let host = host_of(&recording);
+    for guest in recording.machines()[host].head().guests().filter(|_| all_guests) {
+        let usual = input::guest_path(&paths[0], &guest.name);
+        let found = |machine: &timeline::Machine| machine.head().trace_id() == Some(guest.trace_id);
+        if usual.is_file() && !recording.machines().iter().any(found) {
+            // If that is because it cannot be read, the exit status has to say so.
+            timeline::Machine::open(&usual)?;
+        }
+    }
+    let timed = Timebase::apply(&mut recording, host, hertz).is_some();
+    let progress = Progress::new("checking");
+    let request = Request { recording: &recording, host, timed, all_guests };
+    let report = check::check(request, &|done| progress.update(done))?;
+    Ok((recording, host, report))
+}
+
+/// The guest that `--repair` is meant for: the only one, or the only one with events outside.
+fn patient(report: &Report) -> Result<usize> {
+    let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
+    let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
+        ([], _) => bail!("there is no guest to repair: give its file after the host's"),
+        ([only], _) | (_, &[only]) => only,
+        _ => bail!("--repair takes one guest at a time: give its file after the host's"),
+    };
+    let why = guest.remarks.problems.first().map_or("", String::as_str);
+    let machine = guest.machine.filter(|_| guest.paired);
+    machine.with_context(|| format!("cannot repair {}: {why}", guest.name))
+}
+
+fn repair(recording: &Recording, pair: (usize, usize), output: &Path) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    ensure!(
+        recording.machines().iter().all(|machine| identity(machine.path()) != identity(output)),
+        "{} is one of the files to read: give -o a new name",
+        output.display()
+    );
+    ensure!(!output.exists() || output.is_file(), "{} is not a regular file", output.display());
+    let guest = &recording.machines()[pair.1];
+    let progress = Progress::new("repairing");
+    let repair = Repair::find(recording, pair, &|done| progress.update(done))
+        .with_context(|| format!("cannot repair {}", guest.path().display()))?;
+    drop(progress);
+
+    let directory = output.parent().filter(|parent| parent != &"").unwrap_or(".".as_ref());
+    let write = || -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        repair.write(file.as_file_mut())?;
+        file.as_file().set_permissions(guest.path().metadata()?.permissions())?;
+        file.persist(output).map(drop).map_err(|failure| failure.error.into())
+    };
+    write().with_context(|| format!("cannot write {}", output.display()))?;
+    let leeway = Nanos(repair.report().bound_ns);
+    log::info!("wrote {}, with offsets that the windows fix to ±{leeway}", output.display());
+    Ok(())
+}
+
+fn text(report: &Report) -> String {
+    use Column::{Left, Right};
+
+    let mut table = Table::new([
+        Left("MACHINE"),
+        Right("EVENTS"),
+        Right("LOST"),
+        Left("SYNC"),
+        Right("BOUND"),
+        Right("MAPPED"),
+        Right("OVERLAP"),
+        Right("JUDGED"),
+        Right("OUTSIDE"),
+    ]);
+    let host = &report.host;
+    table.row(["host".into(), host.events.to_string(), host.lost.to_string()]);
+    for guest in &report.guests {
+        let read = |count: u64| or_dash(guest.file.as_ref().map(|_| count));
+        let paired = |cell: String| or_dash(guest.paired.then_some(cell));
+        table.row([
+            guest.name.clone(),
+            read(guest.events),
+            read(guest.lost),
+            or_dash(guest.method),
+            or_dash(guest.bound_ns.map(|bound| format!("±{bound}"))),
+            paired(format!("{}/{}", guest.mapped, or_dash(guest.cpus))),
+            or_dash(guest.overlap_ns),
+            paired(guest.judged.to_string()),
+            or_dash((guest.judged > 0).then_some(guest.outside)),
+        ]);
+    }
+
+    let mut out = table.to_string();
+    let guests = report.guests.iter().map(|g| (g.file.as_ref().unwrap_or(&g.name), &g.remarks));
+    for (name, Remarks { problems, notes }) in
+        [(&host.file, &host.remarks)].into_iter().chain(guests)
+    {
+        if !problems.is_empty() || !notes.is_empty() {
+            out += &format!("\n{}\n", printable(name));
+        }
+        out.extend(problems.iter().map(|problem| paragraph("  problem: ", problem)));
+        out.extend(notes.iter().map(|note| paragraph("  note: ", note)));
+    }
+    out + match (report.good, report.guests.iter().all(|guest| guest.judged > 0)) {
+        (false, _) => "\nBad: this recording cannot be trusted.\n",
+        (true, false) => "\nNo fault was found, but the clock sync could not be judged.\n",
+        (true, true) => "\nGood: this recording can be trusted.\n",
+    }
 }

@@ -17,6 +17,15 @@ pub struct Event<'a> {
     pub(super) payload: &'a [u8],
 }
 
+/// What comes next in a lane.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Outlook {
+    More,
+    /// Lost events, and then more.
+    Loss,
+    End,
+}
+
 impl<'a> Event<'a> {
     /// The machine that it happened on.
     #[inline]
@@ -125,6 +134,16 @@ impl<'a> Event<'a> {
     #[inline]
     pub(crate) fn lane(&self) -> usize {
         self.stream.lane
+    }
+
+    /// What comes after this event in its lane.
+    #[inline]
+    pub(crate) fn outlook(&self) -> Outlook {
+        match &self.stream.ahead {
+            Some(next) if next.lost.is_some() => Outlook::Loss,
+            Some(_) => Outlook::More,
+            None => Outlook::End,
+        }
     }
 
     /// The very next event of this buffer, provided that it is on the same CPU.

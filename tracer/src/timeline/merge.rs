@@ -90,6 +90,12 @@ impl<'a> Events<'a> {
         ))
     }
 
+    /// The next event of each lane that has one.
+    pub(crate) fn upcoming(&self) -> impl Iterator<Item = Event<'_>> {
+        let streams = &self.streams;
+        streams.iter().filter_map(|one| Some(one.ahead.as_ref()?.event(streams, one, &one.piece)))
+    }
+
     /// Reports the damage that has been met so far, once.
     pub(crate) fn finish(&mut self) -> Result<(), Error> {
         if !std::mem::replace(&mut self.finished, true) {

@@ -13,6 +13,7 @@ mod stream;
 
 pub(crate) use correction::{Adjustments, Seconds};
 pub use event::Event;
+pub(crate) use event::Outlook;
 pub use machine::Machine;
 pub use merge::Events;
 pub use recording::Recording;

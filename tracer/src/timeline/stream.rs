@@ -26,7 +26,7 @@ pub(super) enum Feed<'a> {
 pub(super) struct Found {
     pub(super) time: Ticks,
     raw_time: Ticks,
-    lost: Option<Lost>,
+    pub(super) lost: Option<Lost>,
     payload: Range<usize>,
 }
 

@@ -1,1 +1,330 @@
-//! PLACEHOLDER
+//! Whether a recording can be trusted.
+
+mod fit;
+pub(crate) mod repair;
+mod windows;
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::kvm::coverage::{Coverage, circumstances};
+use super::kvm::facts::{Decoder, Fact, Kind};
+use super::kvm::roster::Roster;
+use super::kvm::{Nanos, Progress, percent};
+use crate::format::ids::{Cpu, Ticks};
+use crate::format::private::sync::{Method, SyncReport, Unsynced};
+use crate::timeline::{self, Machine, Recording};
+use windows::{Edge, Findings, Judge};
+
+/// The verdict on a host's file and those beside it. `docs/check.md` describes the fields.
+#[derive(Debug, Serialize)]
+pub(crate) struct Report {
+    pub(crate) good: bool,
+    pub(crate) host: HostReport,
+    pub(crate) guests: Vec<GuestReport>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Remarks {
+    /// Reasons not to trust the recording.
+    pub(crate) problems: Vec<String>,
+    /// What could not be judged.
+    pub(crate) notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct HostReport {
+    pub(crate) file: String,
+    pub(crate) events: u64,
+    pub(crate) lost: u64,
+    #[serde(flatten)]
+    pub(crate) remarks: Remarks,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct GuestReport {
+    pub(crate) name: String,
+    pub(crate) file: Option<String>,
+    pub(crate) paired: bool,
+    pub(crate) method: Option<Method>,
+    pub(crate) bound_ns: Option<Nanos>,
+    pub(crate) cpus: Option<u32>,
+    pub(crate) mapped: u32,
+    pub(crate) overlap_ns: Option<Nanos>,
+    pub(crate) events: u64,
+    pub(crate) lost: u64,
+    pub(crate) unsynced: u64,
+    pub(crate) judged: u64,
+    pub(crate) outside: u64,
+    pub(crate) outside_median_ns: Option<Nanos>,
+    pub(crate) outside_max_ns: Option<Nanos>,
+    #[serde(flatten)]
+    pub(crate) remarks: Remarks,
+    /// Its position among the machines.
+    #[serde(skip)]
+    pub(crate) machine: Option<usize>,
+}
+
+/// What to check.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) recording: &'a Recording,
+    pub(crate) host: usize,
+    /// Whether the times are nanoseconds.
+    pub(crate) timed: bool,
+    /// Whether it is a problem if a guest that the host names has no file here.
+    pub(crate) all_guests: bool,
+}
+
+/// What the pass gathers about one machine.
+struct Tallies {
+    decoder: Decoder,
+    coverage: Coverage,
+    events: u64,
+    unmapped_cpus: BTreeSet<Cpu>,
+    sync: Option<SyncReport>,
+    unsynced: u64,
+    findings: Findings,
+}
+
+/// Reads all events once.
+pub(crate) fn check(
+    request: Request<'_>,
+    progress: Progress<'_>,
+) -> Result<Report, timeline::Error> {
+    let Request { recording, host, .. } = request;
+    let roster = Roster::new(recording, host);
+    let tallies = gather(request, &roster, progress)?;
+
+    let machines = recording.machines();
+    let mut guests: Vec<_> = (0..machines.len())
+        .filter(|&index| index != host)
+        .map(|index| judge_guest(request, &roster, &tallies, index))
+        .collect();
+    let absent = machines[host].head().guests().filter(|guest| {
+        machines.iter().all(|machine| machine.head().trace_id() != Some(guest.trace_id))
+    });
+    for guest in absent.filter(|_| request.all_guests) {
+        let mut report = GuestReport { name: guest.name.clone(), ..GuestReport::default() };
+        let problem = "the host names this guest, but its file is not beside the host's";
+        report.remarks.problems.push(problem.into());
+        guests.push(report);
+    }
+
+    let host = judge_host(&machines[host], &tallies[host], guests.is_empty());
+    let good = host.remarks.problems.is_empty()
+        && guests.iter().all(|guest| guest.remarks.problems.is_empty());
+    Ok(Report { good, host, guests })
+}
+
+fn gather(
+    Request { recording, host, .. }: Request<'_>,
+    roster: &Roster,
+    progress: Progress<'_>,
+) -> Result<Vec<Tallies>, timeline::Error> {
+    let mut events = recording.events();
+    let start = |(index, machine): (usize, &Machine)| {
+        let decoder = Decoder::new(machine);
+        Tallies {
+            coverage: Coverage::new(&events, index, &decoder),
+            decoder,
+            events: 0,
+            unmapped_cpus: BTreeSet::new(),
+            sync: machine.head().private().flatten().next(),
+            unsynced: 0,
+            findings: Findings::default(),
+        }
+    };
+    let mut all: Vec<_> = recording.machines().iter().enumerate().map(start).collect();
+    let mut judges = vec![Judge::default(); roster.len()];
+    for count in 0u64.. {
+        if count.is_multiple_of(super::kvm::PROGRESS_STEP) {
+            progress(events.progress());
+        }
+        let Some(event) = events.next_event()? else { break };
+        let (index, time) = (event.machine_index(), event.time());
+        let own = &mut all[index];
+        own.events += 1;
+        if !own.decoder.accepts(&event) {
+            continue;
+        }
+        let loses_next = own.coverage.pass(&event);
+        if index != host {
+            let (cpu, raw) = (event.cpu(), event.raw_time());
+            let holds = |span: &Unsynced| span.cpu == cpu && (span.from..=span.to).contains(&raw);
+            match roster.behind(index, cpu) {
+                _ if own.sync.as_ref().is_some_and(|sync| sync.unsynced.iter().any(holds)) => {
+                    own.unsynced += 1;
+                }
+                Some(vcpu) => judges[vcpu.get()].guest_event(time),
+                None => drop(own.unmapped_cpus.insert(cpu)),
+            }
+            continue;
+        }
+        let blind = own.coverage.is_blind();
+        if let fact @ (Fact::Entry { .. } | Fact::Exit { .. }) = own.decoder.decode(&event)
+            && let Some(vcpu) = roster.find(event.pid())
+            && let Some(guest) = roster.vm_of(vcpu).and_then(|vm| vm.machine)
+        {
+            let judge = &mut judges[vcpu.get()];
+            let enters = matches!(fact, Fact::Entry { .. });
+            judge.edge(Edge { time, enters }, &mut all[guest].findings);
+            if blind {
+                judge.forget();
+            }
+        }
+        if loses_next {
+            judges.iter_mut().for_each(Judge::forget);
+        }
+    }
+    Ok(all)
+}
+
+/// What can be wrong with any one file.
+fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
+    let mut remarks = Remarks::default();
+    let lost = tallies.coverage.lost(machine);
+    if lost > 0 {
+        let problem = format!("at least {lost} events were lost: record with a larger buffer (-b)");
+        remarks.problems.push(problem);
+    }
+    if let Some(failure) = circumstances(machine).failure {
+        remarks.problems.push(format!("its recording ended early: {failure}"));
+    }
+    if tallies.events == 0 {
+        remarks.notes.push("it holds no events".into());
+    }
+    (lost, remarks)
+}
+
+fn judge_host(machine: &Machine, tallies: &Tallies, alone: bool) -> HostReport {
+    let (lost, mut remarks) = judge_file(machine, tallies);
+    if alone && machine.head().time_shift().is_some() {
+        remarks.problems.push("this is a guest's file: give its host's file first".into());
+    } else if alone {
+        remarks.notes.push("it names no guest, so there is no clock sync to judge".into());
+    }
+    let file = machine.path().display().to_string();
+    HostReport { file, events: tallies.events, lost, remarks }
+}
+
+fn judge_guest(
+    request: Request<'_>,
+    roster: &Roster,
+    all: &[Tallies],
+    index: usize,
+) -> GuestReport {
+    let (machine, own) = (&request.recording.machines()[index], &all[index]);
+    let (lost, remarks) = judge_file(machine, own);
+    let timed = |length: Option<Nanos>| length.filter(|_| request.timed);
+    let mut report = GuestReport {
+        name: machine.name().into(),
+        file: Some(machine.path().display().to_string()),
+        paired: machine.host() == Some(request.host),
+        method: own.sync.as_ref().map(|sync| sync.method),
+        bound_ns: own.sync.as_ref().map(|sync| Nanos(sync.bound_ns)),
+        cpus: Some(machine.cpus()),
+        mapped: machine.vcpus().len() as u32,
+        overlap_ns: None,
+        events: own.events,
+        lost,
+        unsynced: own.unsynced,
+        judged: own.findings.judged,
+        outside: own.findings.outside,
+        outside_median_ns: timed(own.findings.distances.percentile(50)),
+        outside_max_ns: timed(own.findings.distances.max()),
+        remarks,
+        machine: Some(index),
+    };
+    if !report.paired {
+        let path = machine.path().display().to_string();
+        let why = request.recording.warnings().iter().find(|why| why.starts_with(&path));
+        let unrelated = "no id ties it to the host's file: they were not recorded together";
+        report.remarks.problems.insert(0, why.map_or(unrelated, String::as_str).into());
+        return report;
+    }
+
+    let host = &all[request.host];
+    if let (Some(a), Some(b)) = (host.coverage.first, own.coverage.first) {
+        let (from, to): (Ticks, Ticks) = (a.max(b), host.coverage.last.min(own.coverage.last));
+        report.overlap_ns = timed(Some(Nanos::between(from, to)));
+        if to < from {
+            let problem = "its events and the host's have no time in common: the sync is far off";
+            report.remarks.problems.push(problem.into());
+        }
+    }
+    let inferred = roster.vms.iter().any(|vm| vm.machine == Some(index) && vm.inferred);
+    judge_map(&mut report, own, inferred);
+    judge_sync(&mut report, machine, own);
+    judge_windows(&mut report, own, host);
+    report
+}
+
+fn judge_map(report: &mut GuestReport, own: &Tallies, inferred: bool) {
+    let Remarks { problems, notes } = &mut report.remarks;
+    let cure = "`tracer record` finds them all";
+    if inferred {
+        problems.push(format!("the host's file names no thread for its vCPUs: {cure}"));
+        notes.push("it was judged against the only vCPU threads that can be its own".into());
+    } else if !own.unmapped_cpus.is_empty() {
+        let cpus: Vec<_> = own.unmapped_cpus.iter().map(Cpu::to_string).collect();
+        let cpus = cpus.join(", ");
+        problems.push(format!("the host's file names no thread for its CPU {cpus}: {cure}"));
+    } else if Some(report.mapped) < report.cpus {
+        notes.push("some of its CPUs have no thread and no events, as when offline".into());
+    }
+}
+
+fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
+    /// How many unsynced spans are spelled out.
+    const MOST_SPANS: usize = 8;
+
+    let Remarks { problems, notes } = &mut report.remarks;
+    if machine.buffers().iter().skip(1).any(|buffer| buffer.cpus().next().is_some()) {
+        notes.push("its instances are not judged: no reader moves them to the host's clock".into());
+    }
+    let Some(sync) = &own.sync else {
+        let unreadable = machine.head().private::<SyncReport>().find_map(Result::err);
+        let stock = "its file states no sync method and no error bound";
+        return notes.push(unreadable.map_or(stock.into(), |error| error.to_string()));
+    };
+    if sync.method == Method::Derived {
+        notes.push("its offsets were derived from the windows, which cannot vouch for them".into());
+    }
+    for Unsynced { cpu, from, to, cause } in sync.unsynced.iter().take(MOST_SPANS) {
+        notes.push(format!("CPU {cpu} is unsynced from {from} to {to} on its own clock: {cause}"));
+    }
+    if sync.unsynced.len() > MOST_SPANS {
+        notes.push(format!("{} more spans are unsynced", sync.unsynced.len() - MOST_SPANS));
+    }
+    if own.unsynced > 0 {
+        problems.push(format!("{} events lie in unsynced spans, at unknown times", own.unsynced));
+    }
+}
+
+fn judge_windows(report: &mut GuestReport, own: &Tallies, host: &Tallies) {
+    let Remarks { problems, notes } = &mut report.remarks;
+    let Findings { judged, outside, distances } = &own.findings;
+    if let (Some(median), Some(worst)) = (distances.percentile(50), distances.max()) {
+        let by = match report.outside_max_ns {
+            Some(_) => format!("a median of {median} and at most {worst}"),
+            None => format!("a median of {} and at most {} clock ticks", median.0, worst.0),
+        };
+        let within = report.outside_max_ns.is_some_and(|worst| Some(worst) <= report.bound_ns);
+        problems.push(format!(
+            "{outside} of {judged} events ({}) lie at times when their vCPU was not in the guest, \
+             by {by}{}: `tracer check --repair` can move them",
+            percent(*outside, *judged),
+            if within { ", which is within the stated bound" } else { "" },
+        ));
+    } else if !host.decoder.has_seen(Kind::Entry) || !host.decoder.has_seen(Kind::Exit) {
+        let note = "its clock sync is not judged: the host's file lacks kvm_entry or kvm_exit \
+                    events (record with -e kvm:kvm_entry -e kvm:kvm_exit before -A)";
+        notes.push(note.into());
+    } else if *judged == 0 {
+        let note = "its clock sync is not judged: none of its events lies between two KVM events \
+                    of its vCPU's thread";
+        notes.push(note.into());
+    }
+}

@@ -1,0 +1,188 @@
+//! The VMs of a recording and their vCPUs: which host thread is which guest's CPU.
+
+use std::collections::BTreeMap;
+
+use super::facts::{Decoder, Fact};
+use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
+use crate::format::private::vms::HostVms;
+use crate::format::tables::NumberMap;
+use crate::timeline::Recording;
+
+/// More vCPUs than any host runs. Threads beyond these are taken for ordinary tasks.
+const MOST_VCPUS: usize = 16_384;
+
+/// The position of a vCPU in a [`Roster`].
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct VcpuIndex(u32);
+
+impl VcpuIndex {
+    #[inline]
+    pub(crate) fn get(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Vm {
+    pub(crate) name: String,
+    /// The VMM's process.
+    pub(crate) pid: Option<Pid>,
+    /// The position of its own file among the machines.
+    pub(crate) machine: Option<usize>,
+    /// The VMM's threads that run no vCPU.
+    pub(crate) helpers: Vec<Pid>,
+    /// Whether the host's file lacks some of its threads, so that they were worked out.
+    pub(crate) inferred: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Vcpu {
+    pub(crate) thread: Pid,
+    /// Its position in [`Roster::vms`], if the host's file says whose it is.
+    pub(crate) vm: Option<usize>,
+    pub(crate) id: Option<VcpuId>,
+    /// What its guest calls it.
+    pub(crate) cpu: Option<Cpu>,
+}
+
+/// What the host's file says, and what its events add.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Roster {
+    pub(crate) vms: Vec<Vm>,
+    vcpus: Vec<Vcpu>,
+    by_thread: NumberMap<Pid, VcpuIndex>,
+    /// For each machine, by CPU.
+    by_guest_cpu: Vec<NumberMap<Cpu, VcpuIndex>>,
+}
+
+impl Roster {
+    pub(crate) fn new(recording: &Recording, host: usize) -> Self {
+        let machines = recording.machines();
+        let head = machines[host].head();
+        let mut roster =
+            Self { by_guest_cpu: vec![NumberMap::default(); machines.len()], ..Self::default() };
+        for vm in head.private::<HostVms>().flatten().flat_map(|all| all.vms) {
+            for vcpu in &vm.vcpus {
+                let Some(index) = vcpu.thread.and_then(|thread| roster.enrol(thread)) else {
+                    continue;
+                };
+                roster.vcpus[index.get()].vm = Some(roster.vms.len());
+                roster.set_id(index, vcpu.id);
+            }
+            let (name, pid, helpers) = (vm.name, Some(vm.pid), vm.other_threads);
+            roster.vms.push(Vm { name, pid, helpers, ..Vm::default() });
+        }
+        for guest in head.guests() {
+            let by_thread = guest.vcpus.iter().find_map(|(_, t)| roster[roster.find(*t)?].vm);
+            let by_name = || roster.vms.iter().position(|vm| vm.name == guest.name);
+            let vm = by_thread.or_else(by_name).unwrap_or(roster.vms.len());
+            roster.vms.resize_with(roster.vms.len().max(vm + 1), Vm::default);
+            roster.vms[vm].name.clone_from(&guest.name);
+            let mut files = recording.guests_of(host);
+            let file = files.find(|(_, file)| file.head().trace_id() == Some(guest.trace_id));
+            roster.vms[vm].machine = file.map(|(index, _)| index);
+            guest.vcpus.iter().for_each(|&(cpu, thread)| roster.assign(vm, cpu, thread));
+        }
+        roster.infer(recording, host);
+        roster
+    }
+
+    fn assign(&mut self, vm: usize, cpu: Cpu, thread: Pid) {
+        let Some(index) = self.enrol(thread) else { return };
+        let vcpu = &mut self.vcpus[index.get()];
+        if vcpu.cpu.is_none() {
+            (vcpu.vm, vcpu.cpu) = (Some(vm), Some(cpu));
+            if let Some(machine) = self.vms[vm].machine {
+                self.by_guest_cpu[machine].insert(cpu, index);
+            }
+        }
+    }
+
+    /// trace-cmd often fails to find a guest's threads. If just one guest lacks any, and the
+    /// threads that nobody claims can only be its own, they are given to it in order of their ids.
+    fn infer(&mut self, recording: &Recording, host: usize) {
+        let cpus = |machine: usize| recording.machines()[machine].cpus() as usize;
+        let mut lacking = self.vms.iter().enumerate().filter_map(|(vm, Vm { machine, .. })| {
+            machine.filter(|&m| self.by_guest_cpu[m].is_empty()).map(|machine| (vm, machine))
+        });
+        let (Some((vm, machine)), None) = (lacking.next(), lacking.next()) else { return };
+
+        let mut threads = BTreeMap::new();
+        let mut decoder = Decoder::new(&recording.machines()[host]);
+        let mut events = recording.events();
+        while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+            if event.machine_index() == host
+                && decoder.accepts(&event)
+                && let Fact::Entry { id: Some(id) } = decoder.decode(&event)
+                && self.find(event.pid()).and_then(|v| self[v].vm).is_none_or(|owner| owner == vm)
+                && (*threads.entry(id).or_insert(event.pid()) != event.pid()
+                    || threads.len() > cpus(machine))
+            {
+                return;
+            }
+        }
+        // With a vCPU that never ran, only dense ids tell which CPUs the others are.
+        let complete = threads.len() == cpus(machine);
+        if complete || threads.keys().all(|id| (id.0 as usize) < cpus(machine)) {
+            for (rank, (id, thread)) in (0..).zip(threads) {
+                self.assign(vm, Cpu(if complete { rank } else { id.0 }), thread);
+                self.vms[vm].inferred = true;
+            }
+        }
+    }
+
+    /// The vCPU that `thread` runs, which is added if it is new.
+    #[inline]
+    pub(crate) fn enrol(&mut self, thread: Pid) -> Option<VcpuIndex> {
+        self.find(thread).or_else(|| {
+            (thread.0 > 0 && self.vcpus.len() < MOST_VCPUS).then(|| {
+                let index = VcpuIndex(self.vcpus.len() as u32);
+                self.vcpus.push(Vcpu { thread, vm: None, id: None, cpu: None });
+                self.by_thread.insert(thread, index);
+                index
+            })
+        })
+    }
+
+    #[inline]
+    pub(crate) fn set_id(&mut self, vcpu: VcpuIndex, id: VcpuId) {
+        self.vcpus[vcpu.get()].id = Some(id);
+    }
+
+    #[inline]
+    pub(crate) fn find(&self, thread: Pid) -> Option<VcpuIndex> {
+        self.by_thread.get(&thread).copied()
+    }
+
+    #[inline]
+    pub(crate) fn behind(&self, machine: usize, cpu: Cpu) -> Option<VcpuIndex> {
+        self.by_guest_cpu[machine].get(&cpu).copied()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.vcpus.len()
+    }
+
+    pub(crate) fn vm_of(&self, vcpu: VcpuIndex) -> Option<&Vm> {
+        self[vcpu].vm.map(|vm| &self.vms[vm])
+    }
+
+    /// All vCPUs by VM and id, with those of unknown VMs last.
+    pub(crate) fn in_order(&self) -> Vec<VcpuIndex> {
+        let mut all: Vec<_> = (0..self.vcpus.len() as u32).map(VcpuIndex).collect();
+        all.sort_by_key(|&index| {
+            let Vcpu { thread, vm, id, cpu } = self[index];
+            (vm.is_none(), vm, vm.and(id.map(|id| id.0).or(cpu.map(|cpu| cpu.0))), thread)
+        });
+        all
+    }
+}
+
+impl std::ops::Index<VcpuIndex> for Roster {
+    type Output = Vcpu;
+
+    #[inline]
+    fn index(&self, vcpu: VcpuIndex) -> &Vcpu {
+        &self.vcpus[vcpu.get()]
+    }
+}

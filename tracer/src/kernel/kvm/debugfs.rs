@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 
 use super::process::{in_first_pid_namespace, process_of};
-use super::{Tsc, Vcpu};
+use super::{EXIT_COUNTERS, Exits, Tsc, Vcpu, total_exits};
 use crate::format::ids::{Pid, VcpuId};
 use crate::kernel::bpf::Source;
 
@@ -30,6 +30,11 @@ impl Directories {
             }
         }
         Ok(Self(directories))
+    }
+
+    pub(super) fn exits(&self, vmm: Pid) -> Exits {
+        let directories = self.0.get(&vmm).into_iter().flatten();
+        total_exits(directories.map(|vm| EXIT_COUNTERS.map(|counter| value(vm, counter))))
     }
 
     /// In the order of their ids.

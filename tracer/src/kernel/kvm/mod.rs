@@ -39,11 +39,13 @@ pub(crate) struct Vmm {
     pub(crate) comm: String,
     pub(crate) cid: Option<Cid>,
     pub(crate) vcpus: BTreeMap<VcpuId, Vcpu>,
+    /// The sums over its vCPUs. debugfs has no more than these.
+    pub(crate) exits: Exits,
 }
 
 impl Vmm {
     pub(crate) fn new(key: VmKey, comm: String) -> Self {
-        Self { key, comm, cid: None, vcpus: BTreeMap::new() }
+        Self { key, comm, cid: None, vcpus: BTreeMap::new(), exits: Exits::default() }
     }
 
     pub(crate) fn pid(&self) -> Pid {
@@ -60,8 +62,14 @@ pub(crate) struct Vcpu {
     pub(crate) exits: Exits,
 }
 
-/// KVM's own counts of a vCPU's exits, where known, in the order of [`EXIT_COUNTERS`].
+/// KVM's own counts of exits, where known, in the order of [`EXIT_COUNTERS`].
 pub(crate) type Exits = [Option<u64>; EXIT_COUNTERS.len()];
+
+fn total_exits(parts: impl IntoIterator<Item = Exits>) -> Exits {
+    let add =
+        |a: Exits, b: Exits| std::array::from_fn(|kind| Some(a[kind]?.wrapping_add(b[kind]?)));
+    parts.into_iter().reduce(add).unwrap_or_default()
+}
 
 /// KVM's names for its count of all exits, which comes first, and for those of some kinds.
 pub(crate) const EXIT_COUNTERS: [&str; tracer_common::map::COUNTERS] = [

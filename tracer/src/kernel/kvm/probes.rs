@@ -10,7 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
 
 use super::process::{Process, in_first_pid_namespace};
-use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout};
+use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout, total_exits};
 use crate::format::ids::{Cid, Pid, VcpuId};
 use crate::kernel::bpf::{self, FileIterator, Hook, Link, Loader, Object, Rings, embedded};
 
@@ -105,7 +105,11 @@ impl Probes {
                 vm.vcpus.insert(VcpuId(record.id), Vcpu { exits, ..vcpu(&record) });
             }
         }
-        Ok(vms.into_values().map(|vm| Vmm { cid: cids.get(&vm.pid()).copied(), ..vm }).collect())
+        for vm in vms.values_mut() {
+            vm.cid = cids.get(&vm.pid()).copied();
+            vm.exits = total_exits(vm.vcpus.values().map(|vcpu| vcpu.exits));
+        }
+        Ok(vms.into_values().collect())
     }
 
     /// Starts the notices. This works once.

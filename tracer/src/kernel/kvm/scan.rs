@@ -31,8 +31,10 @@ pub(crate) fn survey_without_ebpf() -> Vec<Vmm> {
     let holders = holders();
     let debugfs = Directories::list().inspect_err(|error| log::trace!("{error:#}")).ok();
     let complete = |(mut vmm, files): (Vmm, Files)| {
-        let known = debugfs.as_ref().map(|debugfs| debugfs.vcpus(vmm.pid())).unwrap_or_default();
-        vmm.vcpus.extend(known.into_iter().map(|vcpu| (vcpu.id, vcpu)));
+        if let Some(debugfs) = &debugfs {
+            vmm.vcpus.extend(debugfs.vcpus(vmm.pid()).into_iter().map(|vcpu| (vcpu.id, vcpu)));
+            vmm.exits = debugfs.exits(vmm.pid());
+        }
         if Source::Names.enabled() {
             map_sleeping_threads(&mut vmm, &files);
             map_named_threads(&mut vmm);

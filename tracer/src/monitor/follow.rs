@@ -176,8 +176,16 @@ impl Follower {
         } else if now.since(self.audited) >= AUDIT {
             self.audit()
         } else {
-            self.take_notices()
+            self.bury()
         }
+    }
+
+    /// No notice comes of a VMM's end while a child of its holds its vhost devices open.
+    fn bury(&mut self) -> Result<()> {
+        self.take_notices()?;
+        let processes: BTreeSet<_> = self.map.vms().map(|(_, vmm)| vmm.key.process).collect();
+        let mut ended = processes.into_iter().filter(|process| process.has_vanished());
+        ended.try_for_each(|process| self.survey(Some(process.pid)))
     }
 
     fn count_drops(&mut self) -> Result<()> {

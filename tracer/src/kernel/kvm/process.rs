@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::format::ids::Pid;
 
@@ -29,6 +30,12 @@ impl Process {
 
     fn is_alive(self) -> bool {
         stat(self.pid, self.pid).is_some_and(|stat| Self::of(&stat) == self)
+    }
+
+    /// Whether no process has its pid any more. This is cheap enough to ask often.
+    pub(crate) fn has_vanished(self) -> bool {
+        let pid = rustix::process::Pid::from_raw(self.pid.0);
+        pid.is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(Errno::SRCH))
     }
 
     /// Its command line, or nothing if it has ended.

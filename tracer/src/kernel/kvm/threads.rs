@@ -10,6 +10,8 @@ use crate::format::ids::{Cpu, Pid};
 use crate::kernel::bpf::Source;
 
 const KVM_RUN: u32 = 0xae80;
+const PF_USER_WORKER: u32 = 0x0000_4000;
+const PF_KTHREAD: u32 = 0x0020_0000;
 
 /// How a thread has fared with the scheduler.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -59,7 +61,9 @@ pub(super) fn file_being_run(vmm: Pid, thread: Pid) -> Option<u32> {
     let is_ioctl = words.next()?.parse() == Ok(libc::SYS_ioctl);
     let mut argument = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
     let (file, request) = (argument()? as u32, argument()? as u32);
-    (is_ioctl && request == KVM_RUN).then_some(file)
+    // A worker that the kernel started during that call shows the same registers for ever.
+    let is_worker = || stat(vmm, thread).is_none_or(|stat| stat.flags & PF_USER_WORKER != 0);
+    (is_ioctl && request == KVM_RUN && !is_worker()).then_some(file)
 }
 
 /// The VMM that a vhost worker serves. Since Linux 6.4 a worker is one of the VMM's threads.
@@ -69,7 +73,6 @@ pub(crate) fn vmm_of_worker(worker: Pid) -> Option<Pid> {
 }
 
 fn vmm_of_kernel_worker(worker: Pid) -> Option<Pid> {
-    const PF_KTHREAD: u32 = 0x0020_0000;
     let maker =
         task_file(worker, worker, "comm")?.trim_end().strip_prefix("vhost-")?.parse().ok()?;
     (stat(worker, worker)?.flags & PF_KTHREAD != 0).then(|| process_of(Pid(maker)))?

@@ -98,6 +98,12 @@ pub(crate) const TRACE_CMD: Bundle = Bundle {
 pub(crate) const OLD_TRACE_CMD: Bundle =
     Bundle { name: "trace-cmd-3.1", suites: &["bookworm"], packages: "trace-cmd" };
 
+/// Prometheus's checker of metrics.
+pub fn promtool() -> Result<Command> {
+    let bundle = Bundle { name: "promtool", suites: &["trixie"], packages: "promtool" };
+    Ok(bundle.unpack()?.command("usr/bin/promtool"))
+}
+
 impl Bundle {
     /// Fetches the packages, unless the cache has them.
     pub(crate) fn unpack(&self) -> Result<Root> {

@@ -5,6 +5,7 @@ mod analysis;
 mod capture;
 mod cli;
 mod container;
+mod doctor;
 mod format;
 mod kernel;
 mod monitor;

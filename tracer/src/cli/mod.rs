@@ -3,6 +3,7 @@
 mod agent;
 mod check;
 mod convert;
+mod doctor;
 mod dump;
 mod exits;
 mod export;
@@ -43,6 +44,7 @@ enum Command {
     Export(export::Args),
     Map(map::Args),
     Top(top::Args),
+    Doctor(doctor::Args),
     #[command(subcommand, hide = true)]
     Generate(generate::Args),
 }
@@ -66,6 +68,7 @@ pub fn main() -> ExitCode {
         Command::Export(args) => export::run(args),
         Command::Map(args) => map::run(args),
         Command::Top(args) => top::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Generate(args) => generate::run(args, Command::command()),
     };
     outcome.unwrap_or_else(|error| {

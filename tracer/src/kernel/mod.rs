@@ -7,6 +7,7 @@ pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod command;
 pub(crate) mod daemon;
+pub(crate) mod features;
 pub(crate) mod kvm;
 pub(crate) mod probes;
 pub(crate) mod signals;

@@ -217,5 +217,8 @@ impl Follower {
 
 fn readiness(source: &Source) -> Result<Option<AsyncFd<OwnedFd>>> {
     let Some(watch) = source.watch() else { return Ok(None) };
-    Ok(Some(AsyncFd::with_interest(watch.as_fd().try_clone_to_owned()?, Interest::READABLE)?))
+    let rings = watch.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` gives one descriptor, which stays open for as long as it lives.
+    let ready = unsafe { AsyncFd::register_with_interest(rings, Interest::READABLE) };
+    Ok(Some(ready.map_err(|error| error.into_parts().1)?))
 }

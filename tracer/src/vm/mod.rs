@@ -32,6 +32,14 @@ pub(crate) struct Vm {
     pub(crate) vcpus: Vec<VcpuId>,
 }
 
+/// The error of [`find`] for a VM that cannot be reached.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "found no vsock CID for the VM {0}. Give it a vsock device, such as QEMU's `-device \
+     vhost-vsock-pci,guest-cid=3`, or give its address as name@cid:port or name@unix:PATH"
+)]
+pub(crate) struct NoVsock(pub(crate) Vm);
+
 /// What a VMM's command line, or its manager, says of a VM.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Claims {
@@ -92,11 +100,7 @@ pub(crate) fn find(name: &str) -> Result<Vm> {
         let seen = seen.inspect_err(|error| log::debug!("{error:#}")).unwrap_or_default();
         vm.cid = seen.iter().find_map(|vmm| vmm.cid);
         if vm.cid.is_none() {
-            let name = printable(name);
-            bail!(
-                "found no vsock CID for the VM {vm}. Give it a vsock device, such as QEMU's \
-                 `-device vhost-vsock-pci,guest-cid=3`, or give its address as {name}@cid:port"
-            );
+            bail!(NoVsock(vm));
         }
     }
     Ok(vm)

@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use procfs::process::{FDTarget, Process};
 
-use super::{Instance, state_dir};
+use super::{Instance, Journal, state_dir};
 use crate::format::text::path_component;
 
 /// No other tracer uses the buffer while this lives.
@@ -17,32 +17,41 @@ pub(crate) struct Claim {
 impl Instance {
     /// Fails if a tracer is recording here, or any other program is reading.
     pub(crate) fn claim(&self) -> Result<Claim> {
-        let name = if self.is_top() {
-            "top".into()
-        } else {
-            format!("in-{}", path_component(self.name()))
-        };
-        let path = state_dir::find()?.join(format!("lock-{name}"));
+        let path = state_dir::find()?.join(self.lock_name());
         let mut lock = state_dir::open(&path)?;
-        let holder = if lock.try_lock().is_err() {
-            Some(format!("another tracer (pid {})", fs::read_to_string(&path)?.trim()))
-        } else {
-            self.reader()
-        };
-        if let Some(holder) = holder {
-            bail!(
-                "{holder} is recording from {self}: end that, or use another buffer with -B NAME"
-            );
-        }
+        let tracer = lock.try_lock().is_err().then(|| fs::read_to_string(&path)).transpose()?;
+        self.ensure_unheld(tracer)?;
         lock.set_len(0)?;
         writeln!(lock, "{}", std::process::id())?;
         Ok(Claim { _lock: lock })
     }
 
-    /// Why a recording could not use this buffer now, if it could not.
+    /// Why a recording could not use this buffer now, if it could not. This changes nothing.
     pub(crate) fn obstacle(&self) -> Option<String> {
-        let free = self.claim().and_then(|_claim| self.ensure_unused());
-        free.err().map(|error| format!("{error:#}"))
+        let lock = state_dir::look().into_iter().find(|(name, _)| *name == self.lock_name());
+        let unheld = self.ensure_unheld(lock.and_then(|(_, pid)| Some(pid?.to_string())));
+        // What a killed tracer has left is undone before the next recording.
+        let unused = || if Journal::any_abandoned() { Ok(()) } else { self.ensure_unused() };
+        unheld.and_then(|()| unused()).err().map(|error| format!("{error:#}"))
+    }
+
+    fn lock_name(&self) -> String {
+        if self.is_top() {
+            "lock-top".into()
+        } else {
+            format!("lock-in-{}", path_component(self.name()))
+        }
+    }
+
+    /// `tracer` is the pid of the one that holds the lock.
+    fn ensure_unheld(&self, tracer: Option<String>) -> Result<()> {
+        let tracer = tracer.map(|pid| format!("another tracer (pid {})", pid.trim()));
+        if let Some(holder) = tracer.or_else(|| self.reader()) {
+            bail!(
+                "{holder} is recording from {self}: end that, or use another buffer with -B NAME"
+            );
+        }
+        Ok(())
     }
 
     /// Fails if somebody has set up tracing here that is running or has left events unread.

@@ -65,6 +65,11 @@ impl Journal {
         Ok(())
     }
 
+    /// Whether [`recover`](Self::recover) would find something.
+    pub(crate) fn any_abandoned() -> bool {
+        state_dir::look().iter().any(|(name, owner)| name.starts_with(PREFIX) && owner.is_none())
+    }
+
     fn adopt(path: PathBuf) -> Option<Self> {
         let mut file = File::open(&path).ok()?;
         file.try_lock().ok()?;

@@ -9,12 +9,31 @@ use anyhow::{Context, Result, ensure};
 /// Its content describes the running kernel, so it belongs where a reboot removes it.
 pub(super) fn find() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
-    let usual = PathBuf::from("/run/tracer");
-    let spare = PathBuf::from(format!("/dev/shm/tracer-{user}"));
+    let [usual, spare] = places(user);
     match secure(&usual, user) {
         Ok(()) => Ok(usual),
         Err(error) => secure(&spare, user).map(|()| spare).or(Err(error)),
     }
+}
+
+fn places(user: u32) -> [PathBuf; 2] {
+    ["/run/tracer".into(), format!("/dev/shm/tracer-{user}").into()]
+}
+
+/// The name of each file that is there, with the process that has it locked. This creates nothing
+/// and takes no lock, so it cannot get in a recording's way.
+pub(super) fn look() -> Vec<(String, Option<i32>)> {
+    let user = rustix::process::geteuid().as_raw();
+    let is_ours = |place: &PathBuf| fs::symlink_metadata(place).is_ok_and(|dir| dir.uid() == user);
+    let entries = places(user).into_iter().find(is_ours).into_iter().flat_map(fs::read_dir);
+    let locks = procfs::locks().unwrap_or_default();
+    let describe = |entry: fs::DirEntry| {
+        let file = entry.metadata().ok()?;
+        let id = (rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()), file.ino());
+        let lock = locks.iter().find(|lock| (lock.devmaj, lock.devmin, lock.inode) == id);
+        Some((entry.file_name().into_string().ok()?, lock.and_then(|lock| lock.pid)))
+    };
+    entries.flatten().flatten().filter_map(describe).collect()
 }
 
 /// Only its owner can replace an entry of /run or of a sticky directory, so the check lasts.

@@ -1,0 +1,160 @@
+//! The checks of one guest, in the order in which a recording would meet each problem.
+
+use super::Status::{Failed, Ok as Fine, Skipped, Warning};
+use super::{Finding, Intent};
+use crate::format::ids::Cid;
+use crate::format::private::sync::Method;
+use crate::format::protocol::private::Description;
+use crate::plan::{Address, Target};
+use crate::record::Contact;
+use crate::transport::Peer;
+use crate::vm::{self, NoVsock};
+
+/// The most that is shown of one piece of an agent's text.
+const LONGEST_TEXT: usize = 400;
+
+/// Whose agent has answered.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Agent {
+    Ours,
+    Stock,
+}
+
+pub(super) fn name(target: &Target) -> String {
+    target.name.clone().unwrap_or_else(|| match &target.address {
+        Address::Cid(cid) => cid.to_string(),
+        Address::Host(name) | Address::Name(name) => name.clone(),
+        Address::Unix(path) => path.display().to_string(),
+    })
+}
+
+pub(super) async fn examine(
+    target: &Target,
+    intent: &Intent<'_>,
+    clock: Option<&str>,
+) -> Vec<Finding> {
+    let contact = match Contact::find(target, intent.key_file, intent.timeout) {
+        Ok(contact) => contact,
+        Err(error) => return vec![not_found(&error), Finding::new("agent", Skipped, "no address")],
+    };
+    let mut findings = vec![address(&contact)];
+    let answer = async { contact.call().await?.describe(intent.timeout).await };
+    let agent = match answer.await {
+        Err(error) => {
+            findings.push(Finding::new("agent", Failed, short(&format!("{error:#}"))));
+            return findings;
+        }
+        Ok(None) => {
+            let detail =
+                "trace-cmd's, which cannot be checked, and loses its data if the guest dies";
+            findings.push(Finding::new("agent", Warning, detail).cure("Run `tracer agent` there."));
+            Agent::Stock
+        }
+        Ok(Some(guest)) => {
+            findings.extend([version(&guest), buffer(&guest), guest_clock(&guest, clock)]);
+            Agent::Ours
+        }
+    };
+    findings.push(sync(clock, Some(agent)));
+    findings
+}
+
+fn not_found(error: &anyhow::Error) -> Finding {
+    let Some(NoVsock(vm)) = error.downcast_ref() else {
+        return Finding::new("address", Failed, format!("{error:#}"));
+    };
+    let vms = vm::survey().map(|all| all.vms).unwrap_or_default();
+    let free = (3..).find(|&cid| vms.iter().all(|vm| vm.cid != Some(Cid(cid)))).unwrap_or(3);
+    Finding::new("address", Failed, format!("{vm} has no vsock device that can be seen"))
+        .cure(format!("QEMU: add -device vhost-vsock-pci,guest-cid={free}"))
+        .cure("libvirt: add <vsock model='virtio'><cid auto='yes'/></vsock> to <devices>")
+        .cure("If its vsock ends in a Unix socket, as Firecracker's does, use -A name@unix:PATH")
+}
+
+fn address(contact: &Contact) -> Finding {
+    const CHECK: &str = "address";
+    let peers: Vec<_> = contact.endpoints.iter().map(|end| end.peer.to_string()).collect();
+    let place = format!("{}, port {}", peers.join(" or "), contact.port);
+    let cid = contact.endpoints.iter().find_map(|end| match end.peer {
+        Peer::Vsock(cid) => Some(cid),
+        _ => None,
+    });
+    let vms = vm::survey().map(|all| all.vms).unwrap_or_default();
+    let vm = vms.iter().find(|vm| match contact.vmm {
+        Some(pid) => vm.pid == pid,
+        None => cid.is_some() && vm.cid == cid,
+    });
+    let is_plain_tcp =
+        contact.endpoints.iter().any(|end| matches!(end.peer, Peer::Tcp(_)) && end.key.is_none());
+    match (vm, contact.vmm) {
+        (Some(vm), _) => {
+            Finding::new(CHECK, Fine, format!("{place}; pid {}, vCPUs: {}", vm.pid, vm.vcpus.len()))
+        }
+        (None, Some(pid)) => {
+            Finding::new(CHECK, Warning, format!("{place}; pid {pid} does not use KVM"))
+                .cure("Start QEMU with -accel kvm, or the host's trace shows nothing of its vCPUs.")
+        }
+        (None, None) if is_plain_tcp => {
+            Finding::new(CHECK, Warning, format!("{place}, over TCP that is not encrypted"))
+                .cure("Give both sides the same --key-file.")
+        }
+        (None, None) => Finding::new(CHECK, Fine, place),
+    }
+}
+
+fn version(guest: &Description) -> Finding {
+    let ours = env!("CARGO_PKG_VERSION");
+    let detail = format!("tracer {} on {}", short(&guest.version), short(&guest.kernel));
+    if guest.version == ours {
+        return Finding::new("agent", Fine, detail);
+    }
+    Finding::new("agent", Warning, detail)
+        .cure(format!("This is tracer {ours}. What only one of the two knows is not used."))
+}
+
+fn buffer(guest: &Description) -> Finding {
+    match &guest.obstacle {
+        Some(obstacle) => {
+            Finding::new("buffer", Failed, format!("in the guest, {}", short(obstacle)))
+        }
+        None => Finding::new(
+            "buffer",
+            Fine,
+            format!("nobody is tracing; {} events", guest.events.len()),
+        ),
+    }
+}
+
+fn guest_clock(guest: &Description, clock: Option<&str>) -> Finding {
+    const CHECK: &str = "clock";
+    let clocks: Vec<_> = guest.clocks.iter().map(|word| word.trim_matches(['[', ']'])).collect();
+    match clock {
+        None => Finding::new(CHECK, Skipped, "the host's clock is not known"),
+        Some(clock) if clocks.contains(&clock) => Finding::new(CHECK, Fine, clock),
+        Some(clock) => Finding::new(CHECK, Failed, format!("the guest has no clock {clock}"))
+            .cure(format!("Give -C one of {}.", short(&clocks.join(", ")))),
+    }
+}
+
+/// Without an agent, this is what one of ours would get.
+pub(super) fn sync(clock: Option<&str>, agent: Option<Agent>) -> Finding {
+    const CHECK: &str = "sync";
+    let Some(clock) = clock else {
+        return Finding::new(CHECK, Skipped, "the host's clock is not known");
+    };
+    let (mut method, mut why) = crate::sync::expected(clock);
+    if agent == Some(Agent::Stock) && method != Method::Kvm {
+        method = Method::Ptp;
+        why = Some(format!("{}, and the agent is trace-cmd's", why.unwrap_or_default()));
+    }
+    let why = why.map(|why| format!(": {why}")).unwrap_or_default();
+    match method {
+        Method::Kvm => Finding::new(CHECK, Fine, "kvm, which is exact"),
+        Method::Ptp => Finding::new(CHECK, Warning, format!("ptp, the least exact method{why}")),
+        _ => Finding::new(CHECK, Fine, format!("{method}{why}")),
+    }
+}
+
+fn short(text: &str) -> String {
+    text.chars().take(LONGEST_TEXT).collect()
+}

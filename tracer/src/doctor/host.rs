@@ -1,0 +1,219 @@
+//! The checks of this machine.
+
+use std::path::Path;
+
+use anyhow::Result;
+use rustix::fs::Access;
+use rustix::thread::CapabilitySet;
+
+use super::Status::{Failed, Ok as Fine, Skipped, Warning};
+use super::{Finding, Intent};
+use crate::kernel::clock::{self, TSC};
+use crate::kernel::kvm::Probes;
+use crate::kernel::tracefs::{Instance, Journal, Tracefs};
+use crate::kernel::{bpf, features, system};
+use crate::record::Spool;
+
+/// With less room than this, a recording of a few seconds may not fit.
+const LITTLE_ROOM: u64 = 100 << 20;
+const WITHOUT_EBPF: &str = "Without eBPF, recordings work, but clock sync may be less exact and \
+                            `tracer map` has to poll.";
+
+/// The findings, and the clock that a recording with guests would use, if that is known.
+pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<String>) {
+    let mounted = Tracefs::mounted();
+    let top = mounted.as_ref().ok().and_then(|tracefs| Some(tracefs.as_ref()?.top()));
+    let privileges = privileges(top.as_ref());
+    let tracefs = tracefs(&mounted, privileges.status == Failed);
+    let usable = top.filter(|_| tracefs.status == Fine);
+    let (clock_finding, clock) = clock(usable.as_ref(), intent.clock);
+    let mut findings = vec![privileges, lockdown(), tracefs, buffer(usable.as_ref()), directory()];
+    findings.extend([pids(), btf(), ebpf(), kvm(), vsock(), clock_finding]);
+    if intent.guests.is_empty() {
+        findings.push(super::guest::sync(clock.as_deref(), None));
+    }
+    (findings, clock)
+}
+
+fn privileges(top: Option<&Instance>) -> Finding {
+    const CHECK: &str = "privileges";
+    let user = rustix::process::geteuid();
+    let may_write = |top: &Instance| {
+        rustix::fs::access(top.path("tracing_on"), Access::WRITE_OK)
+            != Err(rustix::io::Errno::ACCESS)
+    };
+    if user.is_root() {
+        Finding::new(CHECK, Fine, "root")
+    } else if top.is_some_and(may_write) {
+        Finding::new(CHECK, Fine, format!("user {} may write to tracefs", user.as_raw()))
+    } else {
+        Finding::new(CHECK, Failed, format!("user {} may not use tracefs", user.as_raw()))
+            .cure("Run tracer with sudo.")
+    }
+}
+
+fn lockdown() -> Finding {
+    const CHECK: &str = "lockdown";
+    match system::lockdown().as_deref() {
+        Some("confidentiality") => {
+            Finding::new(CHECK, Failed, "confidentiality, which forbids tracing")
+                .cure("Boot with lockdown=integrity, or without lockdown=.")
+        }
+        Some(mode) => Finding::new(CHECK, Fine, format!("{mode}, which allows tracing")),
+        None if features::shows_lockdown() => Finding::new(CHECK, Fine, "none"),
+        None => Finding::new(CHECK, Skipped, "securityfs is not mounted")
+            .cure("mount -t securityfs none /sys/kernel/security"),
+    }
+}
+
+fn tracefs(mounted: &Result<Option<Tracefs>>, lacks_privileges: bool) -> Finding {
+    const CHECK: &str = "tracefs";
+    let held = rustix::thread::capabilities(None);
+    let may_mount = held.is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN));
+    let mount = "mount -t tracefs none /sys/kernel/tracing";
+    match mounted {
+        _ if lacks_privileges => Finding::new(CHECK, Skipped, "this needs root"),
+        Err(error) => Finding::new(CHECK, Failed, format!("{error:#}")),
+        Ok(Some(tracefs)) => contents(tracefs),
+        Ok(None) if !features::has_file_system("tracefs") => {
+            Finding::new(CHECK, Failed, "this kernel has none")
+                .cure("Use a kernel with CONFIG_FTRACE and CONFIG_EVENT_TRACING.")
+        }
+        Ok(None) if may_mount => {
+            Finding::new(CHECK, Warning, "not mounted; a recording would mount it").cure(mount)
+        }
+        Ok(None) => Finding::new(CHECK, Failed, "not mounted, and mounting needs CAP_SYS_ADMIN")
+            .cure(format!("Outside any container: {mount}")),
+    }
+}
+
+fn contents(tracefs: &Tracefs) -> Finding {
+    const CHECK: &str = "tracefs";
+    let switch = tracefs.top().path("tracing_on");
+    let place = switch.parent().unwrap_or(&switch).display();
+    match (tracefs.events(), rustix::fs::access(&switch, Access::WRITE_OK)) {
+        (Err(error), _) => Finding::new(CHECK, Failed, format!("{error:#}"))
+            .cure("A lockdown or a security module may forbid it: see dmesg."),
+        (_, Err(error)) => Finding::new(CHECK, Failed, format!("cannot write to {place}: {error}"))
+            .cure(format!("mount -o remount,rw {place}")),
+        (Ok(events), _) => Finding::new(CHECK, Fine, format!("{place}, {} events", events.len())),
+    }
+}
+
+fn buffer(top: Option<&Instance>) -> Finding {
+    const CHECK: &str = "buffer";
+    match top.map(Instance::obstacle) {
+        None => Finding::new(CHECK, Skipped, "this needs tracefs"),
+        Some(Some(obstacle)) => Finding::new(CHECK, Failed, obstacle),
+        Some(None) if Journal::any_abandoned() => {
+            Finding::new(CHECK, Warning, "a killed tracer has left its settings behind")
+                .cure("The next recording undoes them, and so does `tracer reset`.")
+        }
+        Some(None) => Finding::new(CHECK, Fine, "nobody is tracing"),
+    }
+}
+
+/// A recording goes to the working directory unless `-o` says otherwise.
+fn directory() -> Finding {
+    const CHECK: &str = "directory";
+    let elsewhere = "Record in another directory, or name one with -o.";
+    let here = std::env::current_dir().unwrap_or_else(|_| ".".into());
+    let place = here.display();
+    let room = rustix::fs::access(&here, Access::WRITE_OK)
+        .and_then(|()| rustix::fs::statvfs(&here))
+        // One without a size, such as ramfs, counts no blocks at all.
+        .map(|disk| (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize)));
+    match (room, Spool::list(Path::new(".")).first()) {
+        (Err(error), _) => {
+            Finding::new(CHECK, Warning, format!("cannot write to {place}: {error}"))
+                .cure(elsewhere)
+        }
+        (Ok(Some(room @ ..LITTLE_ROOM)), _) => {
+            Finding::new(CHECK, Warning, format!("{place} has only {} MiB free", room >> 20))
+                .cure(elsewhere)
+        }
+        (_, Some((spool, _))) => {
+            Finding::new(CHECK, Warning, format!("{} is an unfinished recording", spool.display()))
+                .cure("Unless it is still under way, `tracer restore` makes files of it.")
+        }
+        (Ok(room), None) => {
+            let free = room.map(|room| format!(", {} MiB free", room >> 20));
+            Finding::new(CHECK, Fine, format!("{place}{}", free.unwrap_or_default()))
+        }
+    }
+}
+
+fn pids() -> Finding {
+    if system::has_global_pids() {
+        return Finding::new("pids", Fine, "the kernel's own");
+    }
+    Finding::new("pids", Warning, "this is a pid namespace, whose pids are not those in a trace")
+        .cure("Run tracer outside the container, or give that the host's pids (--pid=host).")
+}
+
+fn btf() -> Finding {
+    match bpf::kernel_types() {
+        Ok(_) => Finding::new("btf", Fine, "the kernel describes its types"),
+        Err(error) => Finding::new("btf", Warning, format!("{error:#}"))
+            .cure("Use a kernel with CONFIG_DEBUG_INFO_BTF and CONFIG_DEBUG_INFO_BTF_MODULES."),
+    }
+}
+
+/// Loads real programs, which go again at once.
+fn ebpf() -> Finding {
+    match Probes::load().and_then(|mut probes| probes.watch()) {
+        Ok(_) => Finding::new("ebpf", Fine, "programs load and attach"),
+        Err(error) => Finding::new("ebpf", Warning, format!("{error:#}")).cure(WITHOUT_EBPF),
+    }
+}
+
+fn kvm() -> Finding {
+    if features::has_driver("kvm") {
+        return Finding::new("kvm", Fine, "loaded");
+    }
+    Finding::new("kvm", Warning, "not loaded, so only this machine itself can be traced")
+        .cure("modprobe kvm_intel, or kvm_amd. If that fails, enable VT-x or SVM in the firmware.")
+}
+
+fn vsock() -> Finding {
+    if features::has_driver("vhost-vsock") {
+        return Finding::new("vsock", Fine, "vhost_vsock is loaded");
+    }
+    Finding::new("vsock", Warning, "vhost_vsock is not loaded, so no QEMU guest has a vsock")
+        .cure("modprobe vhost_vsock. Firecracker, Cloud Hypervisor and TCP do without.")
+}
+
+fn clock(top: Option<&Instance>, wanted: Option<&str>) -> (Finding, Option<String>) {
+    const CHECK: &str = "clock";
+    let Some(top) = top else { return (Finding::new(CHECK, Skipped, "this needs tracefs"), None) };
+    let clocks = top.clocks().unwrap_or_default();
+    let has = |name: &str| clocks.iter().any(|clock| clock == name);
+    let name = match wanted {
+        Some(wanted) => wanted.to_owned(),
+        None if has(TSC) => TSC.to_owned(),
+        None => top.setting("trace_clock").unwrap_or_default(),
+    };
+    if !has(&name) {
+        let finding = Finding::new(CHECK, Failed, format!("this kernel has no clock {name}"));
+        return (finding.cure(format!("Give -C one of {}.", clocks.join(", "))), None);
+    }
+    let finding = if name == TSC { tsc() } else { Finding::new(CHECK, Fine, &name) };
+    (finding, Some(name))
+}
+
+fn tsc() -> Finding {
+    const CHECK: &str = "clock";
+    // A host that is itself a guest keeps time by way of the TSC, under one of the other names.
+    let rests_on_tsc = |source: &String| source.contains("tsc") || source == "kvm-clock";
+    match (clock::tsc_hz(), features::clock_source().filter(|source| !rests_on_tsc(source))) {
+        (Err(error), _) => {
+            Finding::new(CHECK, Failed, format!("cannot tell the TSC's rate: {error:#}"))
+                .cure("Record with -C mono.")
+        }
+        (_, Some(source)) => {
+            let detail = format!("the kernel keeps time with {source}, so the TSC may be unstable");
+            Finding::new(CHECK, Warning, detail).cure("Record with -C mono.")
+        }
+        (Ok(hertz), None) => Finding::new(CHECK, Fine, format!("{TSC}, at {:.0} MHz", hertz / 1e6)),
+    }
+}

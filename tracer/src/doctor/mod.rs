@@ -1,0 +1,78 @@
+//! Checks what a recording needs, and changes nothing.
+//!
+//! Each check asks the code that a recording would use, so that the two cannot disagree.
+
+mod guest;
+mod host;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::plan::Target;
+
+/// The recording that is planned.
+pub(crate) struct Intent<'a> {
+    pub(crate) guests: &'a [Target],
+    pub(crate) clock: Option<&'a str>,
+    pub(crate) key_file: Option<&'a Path>,
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Status {
+    Ok,
+    /// A recording works, but less well than it could.
+    Warning,
+    /// A recording does not work.
+    Failed,
+    /// Another finding keeps this from being checked.
+    Skipped,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Finding {
+    pub(crate) check: &'static str,
+    pub(crate) status: Status,
+    /// It may hold a guest's text.
+    pub(crate) detail: String,
+    /// Lines to follow, unless the detail says it all.
+    pub(crate) cure: Vec<String>,
+}
+
+impl Finding {
+    fn new(check: &'static str, status: Status, detail: impl Into<String>) -> Self {
+        Self { check, status, detail: detail.into(), cure: Vec::new() }
+    }
+
+    fn cure(mut self, line: impl Into<String>) -> Self {
+        self.cure.push(line.into());
+        self
+    }
+}
+
+/// The findings about one machine.
+#[derive(Debug, Serialize)]
+pub(crate) struct Chart {
+    /// `None` for this machine.
+    pub(crate) guest: Option<String>,
+    pub(crate) findings: Vec<Finding>,
+}
+
+/// Gives `show` this machine's chart and then each guest's, as soon as it is known.
+pub(crate) fn examine(
+    intent: &Intent<'_>,
+    mut show: impl FnMut(Chart) -> Result<()>,
+) -> Result<()> {
+    let (findings, clock) = host::examine(intent);
+    show(Chart { guest: None, findings })?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    for target in intent.guests {
+        let findings = runtime.block_on(guest::examine(target, intent, clock.as_deref()));
+        show(Chart { guest: Some(guest::name(target)), findings })?;
+    }
+    Ok(())
+}

@@ -4,6 +4,7 @@ pub(crate) mod btf;
 pub(crate) mod bytes;
 pub(crate) mod dat;
 pub(crate) mod event;
+pub(crate) mod filter;
 pub(crate) mod ids;
 pub(crate) mod page;
 pub(crate) mod print;

@@ -2,6 +2,7 @@
 //! guest to host, cycles to nanoseconds, then constant offsets.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::format::dat::{FileOption, Head, Sample, TimeShift, Tsc2Nsec};
@@ -98,15 +99,34 @@ impl Correction {
 }
 
 /// A time as `report` prints it: decimal seconds, or a plain count for a clock without a unit.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Seconds {
     whole: u64,
     nanos: u32,
+    /// It was given with the six decimals of a rounded time.
+    rounded: bool,
 }
 
 impl Seconds {
     pub(crate) fn from_nanos(time: Ticks) -> Self {
-        Self { whole: time.0 / NANOS_PER_SECOND, nanos: (time.0 % NANOS_PER_SECOND) as u32 }
+        Self {
+            whole: time.0 / NANOS_PER_SECOND,
+            nanos: (time.0 % NANOS_PER_SECOND) as u32,
+            rounded: false,
+        }
+    }
+
+    /// All times from one to the other. A rounded end takes in all that rounds to it.
+    pub(crate) fn range(
+        from: Option<Self>,
+        to: Option<Self>,
+        in_nanoseconds: bool,
+    ) -> RangeInclusive<Ticks> {
+        let slack = |end: Self, nanos: u64| if end.rounded && in_nanoseconds { nanos } else { 0 };
+        let from =
+            from.map_or(0, |end| end.ticks(in_nanoseconds).0.saturating_sub(slack(end, 500)));
+        let to = to.map(|end| end.ticks(in_nanoseconds).0.saturating_add(slack(end, 499)));
+        Ticks(from)..=Ticks(to.unwrap_or(u64::MAX))
     }
 
     /// The time on a clock that counts nanoseconds, or on one that does not.
@@ -127,7 +147,9 @@ impl FromStr for Seconds {
         let digits = text.contains(|c: char| c.is_ascii_digit())
             && whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit());
         match (format!("0{whole}").parse(), format!("{fraction:0<9}").parse()) {
-            (Ok(whole), Ok(nanos)) if digits && fraction.len() <= 9 => Ok(Self { whole, nanos }),
+            (Ok(whole), Ok(nanos)) if digits && fraction.len() <= 9 => {
+                Ok(Self { whole, nanos, rounded: fraction.len() == 6 })
+            }
             _ => Err("give seconds as `tracer report` prints them, such as 5012.000731".into()),
         }
     }

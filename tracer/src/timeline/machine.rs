@@ -170,6 +170,12 @@ impl Machine {
         self.symbols.get_or_init(read).as_ref().ok()
     }
 
+    /// Adds the text of a `/proc/kallsyms` to the file's own symbols.
+    pub(crate) fn add_symbols(&mut self, text: &[u8]) {
+        let own = self.contents.block(&*self.source, Block::Kallsyms);
+        self.symbols = own.map(|own| Symbols::parse([&own, &b"\n"[..], text].concat())).into();
+    }
+
     /// The constant strings that events refer to by address.
     pub(crate) fn strings(&self) -> &NumberMap<u64, Vec<u8>> {
         self.strings.get_or_init(|| tables::constant_strings(&self.head().metadata.printk))
@@ -178,6 +184,16 @@ impl Machine {
     /// The metadata and the options. Symbols, BTF and modules are left out.
     pub(crate) fn head(&self) -> &Head {
         &self.contents.head
+    }
+
+    /// The head with all of its blocks, for a file that is to be written.
+    pub(crate) fn whole_head(&self) -> Result<Head, Error> {
+        let mut head =
+            self.contents.whole_head(&*self.source).map_err(|error| self.error(error))?;
+        // In version 6, an instance can have more CPUs than the file.
+        let cpus = self.buffers().iter().flat_map(StoredBuffer::cpus);
+        head.cpus = cpus.map(|(cpu, _)| cpu.0 + 1).fold(head.cpus, u32::max);
+        Ok(head)
     }
 
     pub(crate) fn contents(&self) -> &Contents {

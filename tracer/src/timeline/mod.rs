@@ -6,6 +6,7 @@
 mod correction;
 pub(crate) mod estimate;
 mod event;
+mod extract;
 mod machine;
 mod merge;
 mod recording;
@@ -14,6 +15,7 @@ mod stream;
 pub(crate) use correction::{Adjustments, Seconds};
 pub use event::Event;
 pub(crate) use event::Outlook;
+pub(crate) use extract::Extract;
 pub use machine::Machine;
 pub use merge::Events;
 pub use recording::Recording;

@@ -1,11 +1,10 @@
 //! Chooses how each kind of event is printed.
 
-use regex::Regex;
-
 use super::names::Names;
 use super::plugins::{self, CallStack};
 use super::{Style, slot};
 use crate::format::event::Format;
+use crate::format::filter::NamePattern;
 use crate::format::ids::Ticks;
 use crate::format::print::out::{Out, Snippet};
 use crate::format::print::{Program, RawProgram};
@@ -71,8 +70,8 @@ impl<'a> Kind<'a> {
             let body = body(move |_, _, out| out.put(format!("[UNKNOWN EVENT] id={id}")));
             return Self { label: label("(NULL)"), body, ends_call: false };
         };
-        let among = |patterns: &[Regex]| {
-            patterns.iter().any(|name| name.is_match(&format.name) || name.is_match(&format.system))
+        let among = |patterns: &[NamePattern]| {
+            patterns.iter().any(|name| name.matches(&format.name) || name.matches(&format.system))
         };
         let body = if style.raw || among(&style.raw_events) {
             raw(format, Program::compile(format, names).ok(), "")

@@ -4,9 +4,10 @@ use super::Style;
 use super::names::Names;
 use crate::format::bytes::sign_extend;
 use crate::format::event::Field;
-use crate::format::ids::Ticks;
+use crate::format::ids::{Pid, Ticks};
 use crate::format::page::Lost;
 use crate::format::print::out::{Out, Snippet, decimal_length};
+use crate::format::private::container::ContainerInfo;
 use crate::timeline::{Event, Machine};
 
 /// The labels that tell files and instances apart.
@@ -56,6 +57,8 @@ pub(super) struct Lane {
     /// The counts that real-time and very old kernels add to the flags.
     more_counts: Vec<Field>,
     pub(super) in_nanoseconds: bool,
+    /// Whose pids are shown in place of the host's.
+    container: Option<Box<ContainerInfo>>,
 }
 
 impl Lane {
@@ -76,7 +79,18 @@ impl Lane {
                 .filter_map(common)
                 .collect(),
             in_nanoseconds: machine.in_nanoseconds(),
+            container: event.instance().filter(|_| style.container_pids || style.json).and_then(
+                |name| {
+                    let mut containers = machine.head().private::<ContainerInfo>().flatten();
+                    containers.find(|container| container.instance == name).map(Box::new)
+                },
+            ),
         }
+    }
+
+    #[inline]
+    pub(super) fn pid_inside(&self, event: &Event<'_>) -> Option<Pid> {
+        self.container.as_ref()?.pid_inside(event.pid(), |since| since <= event.raw_time())
     }
 
     #[inline]
@@ -86,7 +100,7 @@ impl Lane {
             put_lost(event, lost, out);
         }
         let pid = event.pid();
-        names.put_task(pid, pid, out);
+        names.put_task(pid, self.pid_inside(event).unwrap_or(pid), out);
         out.put_snippet(&self.cpu);
         let flags = event.flags();
         if self.raw_flags {

@@ -4,12 +4,15 @@
 //! met. Printing a line then comes down to copying those pieces and converting numbers.
 
 mod body;
+mod json;
 mod line;
 mod names;
 mod plugins;
+mod select;
 mod style;
 mod wakeups;
 
+pub(crate) use select::{Rule, Selection, Wishes};
 pub(crate) use style::{Style, escape_for_terminal};
 
 use body::{Kind, Shared};
@@ -75,6 +78,12 @@ impl<'a> Printer<'a> {
         }
         let lane = slot(&mut self.lanes, event.lane())
             .get_or_insert_with(|| Lane::new(event, &self.prefixes, &self.style));
+        if self.style.json {
+            (kind.body)(&mut self.shared, event, out);
+            let text = out.split_off(start);
+            let text = text.strip_suffix(b"\n").unwrap_or(&text);
+            return json::write(event, lane, &self.shared.names[machine], text, out);
+        }
         lane.write(event, &self.shared.names[machine], out);
         self.clock.write(event.time(), lane.in_nanoseconds, out);
         out.put_snippet(&kind.label);

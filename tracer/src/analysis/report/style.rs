@@ -1,7 +1,6 @@
 //! The choices about how lines look.
 
-use regex::Regex;
-
+use crate::format::filter::NamePattern;
 use crate::format::text::printable;
 
 /// How lines look. The default is a plain `trace-cmd report`.
@@ -14,15 +13,19 @@ pub(crate) struct Style {
     /// Raw fields for all events.
     pub(crate) raw: bool,
     /// Raw fields for the events and systems of these names.
-    pub(crate) raw_events: Vec<Regex>,
+    pub(crate) raw_events: Vec<NamePattern>,
     pub(crate) no_plugins: bool,
     /// No plugin for the events and systems of these names.
-    pub(crate) plain_events: Vec<Regex>,
+    pub(crate) plain_events: Vec<NamePattern>,
     pub(crate) options: PluginOptions,
     /// The time since the line before.
     pub(crate) differences: bool,
     /// Wake-up latencies, and their summary.
     pub(crate) wakeups: bool,
+    /// In a container's instance, the pid that the task had inside the container.
+    pub(crate) container_pids: bool,
+    /// A JSON object in place of each line.
+    pub(crate) json: bool,
     /// The output is a terminal, so control characters are spelled out.
     pub(crate) terminal: bool,
 }

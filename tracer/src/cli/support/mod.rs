@@ -3,6 +3,7 @@
 pub(crate) mod answers;
 pub(crate) mod input;
 pub(crate) mod messages;
+pub(crate) mod output;
 pub(crate) mod progress;
 pub(super) mod recording;
 pub(crate) mod table;

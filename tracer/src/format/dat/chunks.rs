@@ -121,7 +121,7 @@ impl<'a> Chunks<'a> {
     }
 }
 
-/// [`Chunks`] as a stream of bytes.
+/// [`Chunks`] as a stream of bytes. A last sub-buffer that was stored short is filled up.
 pub(crate) struct ChunksReader<'a> {
     chunks: Chunks<'a>,
     unpacker: Unpacker,
@@ -131,6 +131,10 @@ pub(crate) struct ChunksReader<'a> {
 impl<'a> ChunksReader<'a> {
     pub(crate) fn new(chunks: Chunks<'a>) -> Self {
         Self { chunks, unpacker: Unpacker::default(), piece: io::Cursor::default() }
+    }
+
+    pub(crate) fn progress(&self) -> (u64, u64) {
+        self.chunks.progress()
     }
 }
 
@@ -145,6 +149,8 @@ impl Read for ChunksReader<'_> {
             {
                 return Ok(0);
             }
+            let piece = self.piece.get_mut();
+            piece.resize(piece.len().next_multiple_of(self.chunks.unit as usize), 0);
         }
         self.piece.read(buffer)
     }

@@ -10,13 +10,15 @@ mod compress;
 mod input;
 mod options;
 mod read;
+mod sections;
 mod write;
 
 pub(crate) use chunks::{Chunks, ChunksReader};
 pub(crate) use compress::{Compression, Unpacker};
 pub(crate) use input::{Error, Problem, Source, limit};
 pub(crate) use options::{FileOption, Guest, Sample, TimeShift, Tsc2Nsec, id};
-pub(crate) use read::{Block, Contents, Extent, Section, StoredBuffer, StoredData};
+pub(crate) use read::{Block, Contents, Extent, StoredBuffer, StoredData};
+pub(crate) use sections::Section;
 pub(crate) use write::{Buffer, BufferData, read_fully, write};
 
 use super::bytes::Endian;

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use super::compress::{Compression, Unpacker};
 use super::input::{Error, Input, Problem, Source, limit};
 use super::options::{FileOption, id};
+use super::sections::section;
 use super::{
-    FLYRECORD_TAG, Head, LATENCY_TAG, MAGIC, Metadata, OPTIONS_TAG, SECTION_COMPRESSED,
-    SECTION_HEADER_SIZE, System, Version, active_clock,
+    FLYRECORD_TAG, Head, LATENCY_TAG, MAGIC, Metadata, OPTIONS_TAG, System, Version, active_clock,
 };
 use crate::format::bytes::Endian;
 use crate::format::ids::Cpu;
@@ -18,15 +18,6 @@ pub(crate) struct Extent {
     pub(crate) offset: u64,
     pub(crate) size: u64,
     pub(crate) compressed: bool,
-}
-
-/// The header of a version 7 section.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Section {
-    pub(crate) id: u16,
-    /// An offset into the string table.
-    pub(crate) description: u32,
-    pub(crate) body: Extent,
 }
 
 /// A buffer as it lies in a file.
@@ -65,6 +56,15 @@ pub(crate) enum Block {
     Modules,
 }
 
+/// A list of options as it is stored.
+#[derive(Debug, Default)]
+pub(crate) struct OptionList {
+    /// Where the header of its section is, in version 7.
+    pub(crate) section: Option<u64>,
+    /// Ids and payloads.
+    pub(crate) options: Vec<(u16, Vec<u8>)>,
+}
+
 /// What a file holds, and where.
 #[derive(Debug, Default)]
 pub(crate) struct Contents {
@@ -75,8 +75,9 @@ pub(crate) struct Contents {
     pub(crate) head: Head,
     /// The top-level buffer, then the instances.
     pub(crate) buffers: Vec<StoredBuffer>,
-    /// Each list of options as it is stored: ids and payloads.
-    pub(crate) option_lists: Vec<Vec<(u16, Vec<u8>)>>,
+    pub(crate) option_lists: Vec<OptionList>,
+    /// The text that follows the top-level table of CPUs in version 6.
+    pub(crate) clock_after_table: Option<String>,
     /// Faults that left the rest readable.
     pub(crate) damage: Vec<Error>,
     /// Where the first section starts.
@@ -175,7 +176,7 @@ impl Contents {
         self.head.cpus = input.count("the CPU count", limit::CPUS)?;
         let mut instances: Vec<(u64, String, u32)> = Vec::new();
         if input.accept(OPTIONS_TAG)? {
-            self.option_lists.push(Vec::new());
+            self.option_lists.push(OptionList::default());
             loop {
                 let (at, id) = (input.at, input.u16()?);
                 if id == id::DONE {
@@ -241,6 +242,7 @@ impl Contents {
             && let Some(clock) = active_clock(&text)
         {
             buffer.clock = clock.into();
+            self.clock_after_table.get_or_insert_with(|| text.clone());
             if buffer.name.is_empty() && named.as_deref() != Some(clock) {
                 *option = FileOption::TraceClock(text);
             }
@@ -296,7 +298,7 @@ impl Contents {
         let extent = section(file, id::DONE)?;
         let body = self.body(file, extent, "the options")?;
         let mut list = Input::new(&body, file.endian, "the options");
-        self.option_lists.push(Vec::new());
+        self.option_lists.push(OptionList { section: Some(file.at), options: Vec::new() });
         loop {
             let at = if extent.compressed { extent.offset } else { extent.offset + list.at };
             let record = list.u16().and_then(|id| Ok((id, list.sized(4)?)));
@@ -378,7 +380,7 @@ impl Contents {
         let total = self.option_bytes + bytes.len() as u64;
         self.option_bytes = at.within("the size of the options", total, limit::BLOCK)?;
         if let Some(list) = self.option_lists.last_mut() {
-            list.push((id, bytes));
+            list.options.push((id, bytes));
         }
         Ok(())
     }
@@ -440,29 +442,6 @@ fn page_size(input: &mut Input<'_>) -> Result<u32, Error> {
         return Err(start.damaged(format!("a sub-buffer size of {size} bytes")));
     }
     Ok(size)
-}
-
-/// Reads the header of the section at `input`. Its body may run past the end of the file.
-pub(super) fn any_section(mut input: Input<'_>) -> Result<Section, Error> {
-    let (start, id, flags) = (input.at, input.u16()?, input.u16()?);
-    let (description, size) = (input.u32()?, input.u64()?);
-    let compressed = flags & SECTION_COMPRESSED != 0;
-    Ok(Section {
-        id,
-        description,
-        body: Extent { offset: start + SECTION_HEADER_SIZE, size, compressed },
-    })
-}
-
-/// Follows a pointer to a section of kind `id`.
-fn section(input: Input<'_>, id: u16) -> Result<Extent, Error> {
-    match any_section(input)? {
-        found if found.id == id => Ok(found.body),
-        found => {
-            Err(input
-                .damaged(format!("the section for {} has id {}, not {id}", input.what, found.id)))
-        }
-    }
 }
 
 fn bad_option(id: u16, at: u64) -> Error {

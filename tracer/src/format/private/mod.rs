@@ -25,6 +25,18 @@ pub(crate) mod id {
     pub(crate) const RECORDING: u16 = 0x7404;
 }
 
+/// The name and the JSON of an option that is ours, whatever its version.
+pub(crate) fn describe(id: u16, payload: &[u8]) -> Option<(&'static str, &[u8])> {
+    let name = match id {
+        id::SYNC => "tracer SYNC",
+        id::CONTAINER => "tracer CONTAINER",
+        id::VMS => "tracer VMS",
+        id::RECORDING => "tracer RECORDING",
+        _ => "tracer",
+    };
+    Some((name, payload.strip_prefix(MAGIC)?.get(1..)?))
+}
+
 /// Why an option that is ours cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {

@@ -22,6 +22,8 @@ use crate::timeline::Event;
 pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> Option<Body<'a>> {
     let options = style.options;
     match (format.system.as_str(), format.name.as_str()) {
+        // These join two events in one line.
+        ("ftrace", "funcgraph_entry" | "funcgraph_exit") if style.json => None,
         ("ftrace", "funcgraph_entry") => graph::entry(format, names, options),
         ("ftrace", "funcgraph_exit") => graph::exit(format, options),
         _ if style.no_plugins => None,

@@ -1,0 +1,106 @@
+//! Collects chosen events, and writes them as files of their own.
+//!
+//! Events keep their raw times and the files keep all options, so a part reads just as that
+//! stretch of the whole did, and a host's part pairs with its guest's.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
+
+use super::stream::Place;
+use super::{Event, Machine};
+use crate::format::dat::{self, Buffer, BufferData, Head};
+use crate::format::page::Builder;
+use crate::format::tables::NumberMap;
+
+/// How much of one CPU's data is held before it goes to the spool.
+const BATCH: usize = 64 << 10;
+
+/// Events that wait to be written.
+pub(crate) struct Extract {
+    /// Runs of sub-buffers of all lanes, as they filled up.
+    spool: File,
+    lanes: NumberMap<u64, Lane>,
+}
+
+struct Lane {
+    place: Place,
+    builder: Builder,
+    /// The offset and length of each run in the spool.
+    spooled: VecDeque<(u64, usize)>,
+    latest: Vec<u8>,
+}
+
+impl Extract {
+    /// `spool` is an empty scratch file.
+    pub(crate) fn new(spool: File) -> Self {
+        Self { spool, lanes: NumberMap::default() }
+    }
+
+    pub(crate) fn add(&mut self, event: &Event<'_>) -> io::Result<()> {
+        let lane = self.lanes.entry(event.lane() as u64).or_insert_with(|| {
+            let machine = event.machine();
+            let page_size = machine.buffers()[event.buffer()].page_size as usize;
+            let builder = Builder::new(machine.layout(), page_size);
+            Lane {
+                place: event.stream.place,
+                builder,
+                spooled: VecDeque::new(),
+                latest: Vec::new(),
+            }
+        });
+        lane.builder.push(&mut lane.latest, event.raw_time(), event.lost(), event.payload());
+        if lane.latest.len() >= BATCH {
+            lane.spooled.push_back((self.spool.stream_position()?, lane.latest.len()));
+            self.spool.write_all(&lane.latest)?;
+            lane.latest.clear();
+        }
+        Ok(())
+    }
+
+    /// Writes, and forgets, the events of the `machine` at `index`. `head` is its whole head.
+    pub(crate) fn write(
+        &mut self,
+        index: usize,
+        machine: &Machine,
+        head: &Head,
+        out: &mut (impl Write + Seek),
+    ) -> io::Result<()> {
+        let mut cpus: Vec<Vec<_>> = machine.buffers().iter().map(|_| Vec::new()).collect();
+        for (_, mut lane) in self.lanes.extract_if(|_, lane| lane.place.machine == index) {
+            lane.builder.flush(&mut lane.latest);
+            let spooled = Runs { spool: &self.spool, runs: lane.spooled };
+            let pages: Box<dyn Read> = Box::new(spooled.chain(io::Cursor::new(lane.latest)));
+            cpus[lane.place.buffer].push((lane.place.cpu, pages));
+        }
+        let buffers = machine.buffers().iter().zip(cpus).map(|(buffer, cpus)| Buffer {
+            name: buffer.name.clone(),
+            clock: buffer.clock.clone(),
+            page_size: buffer.page_size,
+            data: BufferData::Pages(cpus),
+        });
+        dat::write(out, head, machine.contents().version, buffers.collect())?;
+        if self.lanes.is_empty() {
+            self.spool.rewind()?;
+        }
+        Ok(())
+    }
+}
+
+struct Runs<'a> {
+    spool: &'a File,
+    runs: VecDeque<(u64, usize)>,
+}
+
+impl Read for Runs<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some((offset, left)) = self.runs.pop_front() else { return Ok(0) };
+        let length = buffer.len().min(left);
+        self.spool.read_exact_at(&mut buffer[..length], offset)?;
+        if length < left {
+            self.runs.push_front((offset + length as u64, left - length));
+        }
+        Ok(length)
+    }
+}

@@ -8,7 +8,7 @@ ln -s /opt/lab/lib/* /usr/lib/
 ln -s /opt/lab/bin/* /usr/local/bin/
 # shellcheck source=helpers.sh
 . /opt/lab/helpers.sh
-for n in $(seq "$GUESTS"); do equip_guest "$n" & done
+for n in $(seq "$GUESTS"); do equip_guest "$n" || { cat "/tmp/vm$n.log"; echo "guest $n is dead" >&3; } & done
 wait
 echo ready >&3
 

@@ -1,84 +1,102 @@
 //! The clock-sync exchanges, each with its host and guest half.
+//!
+//! The host [`offer`]s protocols and the agent [`choose`]s one. On a connection of their own, the
+//! agent then [`serve`]s the host's [`Session`]. In each round of that, the agent runs on every
+//! guest CPU in turn, which shows the host both the thread behind that CPU and the offset of its
+//! clock. `docs/sync.md` describes the methods.
 
-// PLACEHOLDER: the bodies.
+mod history;
+mod locate;
+mod measure;
+mod outcome;
+mod own;
+mod rounds;
+mod session;
+mod stock;
+#[cfg(test)]
+mod tests;
+mod wire;
 
-use std::sync::Arc;
-use std::time::Duration;
+use anyhow::Result;
 
-use anyhow::{Result, bail};
+pub(crate) use crate::kernel::probes::Probes;
+pub(crate) use outcome::Outcome;
+pub(crate) use session::{Session, Setup};
 
-use crate::format::dat::{TimeShift, Tsc2Nsec};
-use crate::format::ids::{Pid, TraceId};
-use crate::format::private::sync::{Method, SyncReport};
+use crate::format::ids::Ticks;
+use crate::format::private::sync::Method;
+use crate::kernel::clock::{self, Reader, TSC};
+use crate::kernel::{bpf, kvm, probes};
 use crate::plan::SyncChoice;
+use crate::timeline::estimate::Bracket;
 use crate::transport::Link;
+use wire::Wire;
 
-pub(crate) fn offer(_choice: SyncChoice, _clock: &str) -> Vec<String> {
-    Vec::new()
+/// The protocol between two tracers. A stock agent skips a name that it does not know.
+const OWN: &str = "tracer-1";
+const KVM: &str = "kvm";
+const PTP: &str = "ptp";
+
+/// The guest's clock showed `guest` at some moment within `host`.
+#[derive(Clone, Copy, Debug)]
+struct Reading {
+    guest: Ticks,
+    host: Bracket,
 }
 
-pub(crate) fn choose(_offered: &[String], _clock: &str) -> Option<String> {
-    None
+/// The names of the protocols that the host offers.
+pub(crate) fn offer(choice: SyncChoice, clock: &str) -> Vec<String> {
+    let exact = || clock == TSC && (bpf::usable().is_ok() || kvm::debugfs_usable().is_ok());
+    let stock: &[&str] = match choice {
+        _ if !tells_time(clock) => &[],
+        SyncChoice::Auto if exact() => &[KVM, PTP],
+        SyncChoice::Auto | SyncChoice::Ptp => &[PTP],
+        SyncChoice::Kvm => &[KVM],
+        SyncChoice::Cpuid | SyncChoice::Vsock | SyncChoice::None => &[],
+    };
+    [OWN].iter().chain(stock).map(|&name| name.to_owned()).collect()
 }
 
-pub(crate) fn serve(_link: Link, protocol: &str, _clock: &str) -> Result<()> {
-    bail!("unknown sync protocol {protocol}")
+/// Whether a clock of this name has anything to do with its namesake on another machine.
+fn tells_time(clock: &str) -> bool {
+    !matches!(clock, "counter" | "uptime")
 }
 
-pub(crate) fn expected(_clock: &str) -> (Method, Option<String>) {
-    (Method::Ptp, None)
+/// The best of the `offered` protocols for an agent that traces with `clock`.
+pub(crate) fn choose(offered: &[String], clock: &str) -> Option<String> {
+    let fitting = [OWN, KVM, PTP].into_iter().filter(|&name| name != KVM || clock == TSC);
+    fitting.map(str::to_owned).find(|name| offered.contains(name))
 }
 
-pub(crate) struct Probes;
-
-impl Probes {
-    pub(crate) fn load() -> Arc<Self> {
-        Arc::new(Self)
-    }
+/// The agent's side, until the host stops or the connection closes. It moves the calling thread
+/// from CPU to CPU.
+pub(crate) fn serve(link: Link, protocol: &str, clock: &str) -> Result<()> {
+    clock::hurry();
+    let mut reader = Reader::open(clock)?;
+    let mut wire = Wire::to_host(link);
+    let served = match protocol {
+        OWN => own::guest::serve(&mut wire, &mut reader),
+        _ => stock::serve(&mut wire, &mut reader, protocol, clock),
+    };
+    if wire.is_closed() { Ok(()) } else { served }
 }
 
-pub(crate) struct Setup {
-    pub(crate) probes: Arc<Probes>,
-    pub(crate) name: String,
-    pub(crate) protocol: Option<String>,
-    pub(crate) choice: SyncChoice,
-    pub(crate) clock: String,
-    pub(crate) tsc: Option<Tsc2Nsec>,
-    pub(crate) guest_cpus: u32,
-    pub(crate) vmm: Option<Pid>,
-    pub(crate) host_id: TraceId,
-    pub(crate) interval: Option<Duration>,
-    pub(crate) patience: Duration,
-    pub(crate) on_update: Box<dyn FnMut(&Outcome) + Send>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Outcome {
-    pub(crate) vmm: Option<Pid>,
-    pub(crate) threads: Vec<Option<Pid>>,
-    pub(crate) mapped_by: Option<&'static str>,
-    pub(crate) time_shift: Option<TimeShift>,
-    pub(crate) report: Option<SyncReport>,
-}
-
-impl Outcome {
-    pub(crate) fn describe(&self) -> String {
-        "not synced".into()
-    }
-}
-
-pub(crate) struct Session(Outcome);
-
-impl Session {
-    pub(crate) fn start(_link: Option<Link>, setup: Setup) -> Result<Self> {
-        Ok(Self(Outcome { threads: vec![None; setup.guest_cpus as usize], ..Outcome::default() }))
-    }
-
-    pub(crate) fn finish(self) -> Outcome {
-        self.0
-    }
-
-    pub(crate) fn abandon(self) -> Outcome {
-        self.0
+/// The method that `auto` would take on this host, with our agent or a stock one, and why it is
+/// not a better one. This changes nothing.
+pub(crate) fn expected(clock: &str, our_agent: bool) -> (Method, Option<String>) {
+    let why = |error: anyhow::Error| format!("{error:#}");
+    let inexact = match (clock == TSC).then(probes::could_read_vcpus) {
+        Some(Ok(())) => return (Method::Kvm, None),
+        Some(Err(_)) if kvm::debugfs_usable().is_ok() => return (Method::Kvm, None),
+        Some(Err(error)) => why(error),
+        None => format!("the kvm method needs the clock {TSC}"),
+    };
+    match bpf::usable() {
+        _ if !our_agent => {
+            (Method::Ptp, Some(format!("{inexact}, and cpuid needs tracer's agent")))
+        }
+        Ok(()) if cfg!(target_arch = "x86_64") => (Method::Cpuid, Some(inexact)),
+        Ok(()) => (Method::Ptp, Some("the other methods are for x86-64".into())),
+        Err(error) => (Method::Ptp, Some(why(error))),
     }
 }

@@ -50,6 +50,10 @@ pub(crate) fn current_cpu() -> Cpu {
     Cpu(rustix::thread::sched_getcpu() as u32)
 }
 
+pub(crate) fn online_cpus() -> io::Result<Vec<Cpu>> {
+    Ok(aya::util::online_cpus().map_err(|(_, error)| error)?.into_iter().map(Cpu).collect())
+}
+
 /// Moves the calling thread to `cpu` and keeps it there. It fails if that CPU is offline.
 pub(crate) fn pin(cpu: Cpu) -> io::Result<()> {
     // The kernel's own limit, where the C library's set of CPUs ends at 1024.

@@ -7,7 +7,7 @@ mod tsc;
 use anyhow::Result;
 use rustix::time::{ClockId, DynamicClockId, clock_gettime, clock_gettime_dynamic};
 
-pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, pin};
+pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, online_cpus, pin};
 pub(crate) use tsc::{tsc_hz, tsc_to_ns};
 
 use crate::format::ids::Ticks;
@@ -62,7 +62,7 @@ impl Reader {
     pub(crate) fn anchor(&mut self) -> Result<Anchor> {
         if let Source::Posix(ClockId::Monotonic) = self.0 {
             let now = self.now()?;
-            return Ok(Anchor { mono: now.0, clock: Bracket { from: now, to: now } });
+            return Ok(Anchor { mono: now.0, clock: Bracket::at(now) });
         }
         let (clock, mono) = self.tightest(|| nanoseconds(ClockId::Monotonic))?;
         Ok(Anchor { mono, clock })
@@ -71,10 +71,9 @@ impl Reader {
     /// The quickest of a few runs of `action`: the first is cold, and any may be interrupted.
     fn tightest(&mut self, action: impl Fn() -> u64) -> Result<(Bracket, u64)> {
         const TRIES: usize = 5;
-        let width = |bracket: Bracket| bracket.to.0.wrapping_sub(bracket.from.0);
         let mut best = self.around(&action)?;
         for _ in 1..TRIES {
-            best = std::cmp::min_by_key(best, self.around(&action)?, |run| width(run.0));
+            best = std::cmp::min_by_key(best, self.around(&action)?, |run| run.0.width());
         }
         Ok(best)
     }

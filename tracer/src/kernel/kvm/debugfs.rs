@@ -50,6 +50,11 @@ impl Directories {
     }
 }
 
+/// Fails if debugfs cannot tell of VMs.
+pub(crate) fn debugfs_usable() -> Result<()> {
+    Directories::list().map(drop)
+}
+
 /// What debugfs says of the vCPUs of one VMM, in the order of their ids.
 pub(crate) fn debugfs_vcpus(vmm: Pid) -> Result<Vec<Vcpu>> {
     let vcpus = Directories::list()?.vcpus(vmm);

@@ -44,6 +44,11 @@ pub(crate) fn survey_without_ebpf() -> Vec<Vmm> {
     holders.into_iter().map(complete).collect()
 }
 
+/// The ids of the vCPUs that a process holds. One that is no VMM has none.
+pub(crate) fn vcpu_ids(process: Pid) -> Vec<VcpuId> {
+    kvm_files(process).into_values().flatten().collect()
+}
+
 /// The QEMU processes, whether they use KVM or not.
 pub(crate) fn emulators() -> Vec<Vmm> {
     let processes = numbered("/proc").into_iter().filter_map(|pid| describe(pid, &Files::new()));

@@ -1,1 +1,116 @@
-//! PLACEHOLDER
+//! The user-space half of the `sync` programs, and the ftrace instance that stands in for them.
+
+mod entries;
+mod hooks;
+mod inbox;
+
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+use anyhow::{Context, Result, anyhow};
+use tracer_common::sync::{TcpLayout, VcpuLayout};
+
+pub(crate) use entries::EntryWatch;
+pub(crate) use hooks::{Attached, Hooks};
+pub(crate) use inbox::Subscription;
+
+use super::bpf::{self, Loader, embedded};
+use super::tracefs::Tracefs;
+use crate::format::bytes::Endian;
+use crate::format::event::Format;
+
+/// The `sync` object in the kernel, or the reason why it is not there. All guests share it.
+pub(crate) struct Probes {
+    loaded: Result<Loaded, String>,
+    /// Why the programs cannot read a vCPU's id and TSC.
+    blind: Option<String>,
+    complaint: Once,
+}
+
+/// Attaching and detaching are slow, so they have a lock of their own.
+struct Loaded {
+    programs: Mutex<hooks::Programs>,
+    inbox: Mutex<inbox::Inbox>,
+}
+
+impl Probes {
+    /// For a host. Nothing is attached yet.
+    pub(crate) fn load() -> Arc<Self> {
+        let vcpu = bpf::usable().and_then(|()| vcpu_layout());
+        let blind = vcpu.as_ref().err().map(|error| format!("{error:#}"));
+        Self::with(vcpu.unwrap_or_default(), tcp_layout().unwrap_or_default(), blind)
+    }
+
+    /// For a guest, which stamps only packets and doorbells and so needs no layouts.
+    pub(crate) fn load_in_guest() -> Arc<Self> {
+        Self::with(VcpuLayout::default(), TcpLayout::default(), Some("this is a guest".into()))
+    }
+
+    fn with(vcpu: VcpuLayout, tcp: TcpLayout, blind: Option<String>) -> Arc<Self> {
+        let load = || {
+            let loader = Loader::new(embedded!("sync"));
+            let mut object =
+                loader.global("VCPU_LAYOUT", &vcpu).global("TCP_LAYOUT", &tcp).load()?;
+            let inbox = Mutex::new(inbox::Inbox::new(&mut object)?);
+            anyhow::Ok(Loaded { programs: Mutex::new(hooks::Programs::new(object)), inbox })
+        };
+        let loaded = load().map_err(|error| format!("{error:#}"));
+        Arc::new(Self { loaded, blind, complaint: Once::new() })
+    }
+
+    /// Probes that are not there, as on a machine without eBPF.
+    #[cfg(test)]
+    pub(crate) fn absent() -> Arc<Self> {
+        Arc::new(Self { loaded: Err("no eBPF".into()), blind: None, complaint: Once::new() })
+    }
+
+    /// Fails if the programs cannot tell a vCPU's id and TSC.
+    pub(crate) fn reads_vcpus(&self) -> Result<()> {
+        self.loaded()?;
+        self.blind.as_ref().map_or(Ok(()), |why| Err(anyhow!("{why}")))
+    }
+
+    /// Says why a fallback takes over, once for all guests.
+    pub(crate) fn complain(&self, why: &anyhow::Error) {
+        self.complaint.call_once(|| log::warn!("{why:#}; looking for the vCPUs without eBPF"));
+    }
+
+    fn loaded(&self) -> Result<&Loaded> {
+        self.loaded.as_ref().map_err(|why| anyhow!("{why}"))
+    }
+}
+
+/// Whether [`Probes::load`] would give programs that read vCPUs. This loads none.
+pub(crate) fn could_read_vcpus() -> Result<()> {
+    bpf::usable()?;
+    vcpu_layout().map(drop)
+}
+
+fn vcpu_layout() -> Result<VcpuLayout> {
+    let kvm = bpf::module_types(&bpf::kernel_types()?, "kvm")?;
+    let member = |path: &str| kvm.offset("kvm_vcpu", path);
+    let id = member("vcpu_id").ok().context("the kvm module is not loaded, or has no BTF")?;
+    // The `l1_` members stay as they are while a guest runs guests. Older kernels lack them.
+    let tsc = |name: &str| member(&format!("arch.l1_{name}")).or(member(&format!("arch.{name}")));
+    Ok(VcpuLayout {
+        id,
+        tsc_offset: tsc("tsc_offset").ok().context("KVM has no TSC on this machine")?,
+        tsc_ratio: tsc("tsc_scaling_ratio").unwrap_or(0),
+    })
+}
+
+fn tcp_layout() -> Option<TcpLayout> {
+    let format = event_format(&Tracefs::mounted().ok()??, "tcp", "tcp_probe").ok()?;
+    let offset = |name: &str| Some(format.field(name)?.offset as u32);
+    Some(TcpLayout { local_port: offset("sport")?, peer_port: offset("dport")? })
+}
+
+fn event_format(tracefs: &Tracefs, system: &str, event: &str) -> Result<Format> {
+    let text = tracefs.event_format(system, event);
+    let text = text.ok().with_context(|| format!("this kernel has no event {system}:{event}"))?;
+    Ok(Format::parse(system, &text, Endian::NATIVE, size_of::<usize>())?)
+}
+
+/// What these locks guard is whole after every step, so a panic elsewhere does not spoil it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -2,7 +2,7 @@
 
 use super::gap::{self, Gap, Slope};
 use super::track::Knot;
-use super::{Model, Observation};
+use super::{Model, Observation, ticks};
 use crate::format::ids::Ticks;
 use crate::format::private::sync::Cause;
 
@@ -28,13 +28,9 @@ pub(crate) struct Curve {
 }
 
 impl Curve {
-    pub(super) fn give_up_after(&mut self, time: i128) {
-        self.unsynced.push((ticks(time), ticks(i128::MAX), Cause::UnplacedJump));
+    pub(super) fn give_up_before(&mut self, time: i128) {
+        self.unsynced.insert(0, (Ticks(0), ticks(time), Cause::UnplacedJump));
     }
-}
-
-fn ticks(time: i128) -> Ticks {
-    Ticks(time.clamp(0, i64::MAX.into()) as u64)
 }
 
 /// The offset on the line through `from` with the given slope.

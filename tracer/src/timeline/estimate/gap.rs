@@ -24,7 +24,7 @@ pub(super) struct Slope {
 }
 
 impl Slope {
-    fn between(a: &Observation, b: &Observation) -> Self {
+    pub(super) fn between(a: &Observation, b: &Observation) -> Self {
         let elapsed = (b.time - a.time) as f64;
         let value = (b.offset() - a.offset()) as f64 / elapsed;
         Self { value, error: (a.bound() + b.bound()) as f64 / elapsed }

@@ -92,3 +92,7 @@ impl Hiatus {
 fn wide(time: Ticks) -> i128 {
     time.0.into()
 }
+
+fn ticks(time: i128) -> Ticks {
+    Ticks(time.clamp(0, i64::MAX.into()) as u64)
+}

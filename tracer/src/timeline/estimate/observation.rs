@@ -1,8 +1,6 @@
 //! From the facts of one exchange to the narrowest interval that they allow.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Model, wide};
+use super::{Model, ticks, wide};
 use crate::format::ids::Ticks;
 
 /// trace.dat stores times and offsets as `i64`, and ring buffers keep fewer bits still.
@@ -16,10 +14,20 @@ pub(crate) enum Fact {
 }
 
 /// The start and the end of something, on one clock.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Bracket {
     pub(crate) from: Ticks,
     pub(crate) to: Ticks,
+}
+
+impl Bracket {
+    pub(crate) fn at(time: Ticks) -> Self {
+        Self { from: time, to: time }
+    }
+
+    pub(crate) fn width(self) -> u64 {
+        self.to.0.wrapping_sub(self.from.0)
+    }
 }
 
 impl Fact {
@@ -51,6 +59,14 @@ pub(crate) struct Observation {
 }
 
 impl Observation {
+    pub(crate) fn guest_time(&self) -> Ticks {
+        ticks(self.time)
+    }
+
+    pub(crate) fn latest_host_time(&self) -> Ticks {
+        ticks(self.time + self.high)
+    }
+
     /// The best guess.
     pub(crate) fn offset(&self) -> i128 {
         (self.low + self.high).div_euclid(2)

@@ -1,6 +1,6 @@
 //! The observations of one guest CPU, in bounded memory.
 
-use super::gap::{self, Gap};
+use super::gap::{self, Gap, Slope};
 use super::{Curve, Hiatus, Model, Observation, curve};
 
 /// Above this many observations, the older half is thinned to half.
@@ -20,20 +20,30 @@ pub(super) struct Knot {
 pub(crate) struct Track {
     model: Model,
     knots: Vec<Knot>,
-    /// The clock jumped so often that thinning made no room, and we stopped following it.
-    overrun: bool,
+    /// The clock jumped so often that thinning made no room, and we forgot it up to this time.
+    forgotten: Option<i128>,
+    /// The model's rate is a guess, which the second observation may overturn.
+    guessed: bool,
 }
 
 impl Track {
     pub(crate) fn new(model: Model) -> Self {
-        Self { model, knots: Vec::new(), overrun: false }
+        Self { model, knots: Vec::new(), forgotten: None, guessed: false }
+    }
+
+    /// For a TSC that may be another machine's, and so tick at any rate.
+    pub(crate) fn of_unknown_rate(model: Model) -> Self {
+        Self { guessed: true, ..Self::new(model) }
     }
 
     /// Adds the newest observation, with the vCPU's hiatuses since the one before.
     pub(crate) fn push(&mut self, seen: Observation, hiatuses: Vec<Hiatus>) {
         let repeats = |last: &Knot| last.seen.time >= seen.time && self.agree(&last.seen, &seen);
-        if self.overrun || self.knots.last().is_some_and(repeats) {
+        if self.knots.last().is_some_and(repeats) {
             return;
+        }
+        if !hiatuses.iter().any(|hiatus| hiatus.tsc_written) {
+            self.learn_rate(&seen);
         }
         let mut knot = Knot { seen, hiatuses, proven: None };
         while self.last_is_outlier(&seen) {
@@ -43,7 +53,24 @@ impl Track {
         self.knots.push(knot);
         if self.knots.len() > CAPACITY {
             self.thin();
-            self.overrun = self.knots.len() > CAPACITY;
+        }
+        if self.knots.len() > CAPACITY {
+            let until = self.knots.remove(0).seen.time.max(self.knots[0].seen.time);
+            self.forgotten = self.forgotten.max(Some(until));
+        }
+    }
+
+    fn learn_rate(&mut self, next: &Observation) {
+        let (true, Some(Knot { seen: last, .. })) = (self.guessed, self.knots.last()) else {
+            return;
+        };
+        self.guessed = false;
+        let slope = Slope::between(last, next);
+        // No two processors differ more. Beyond that it was a jump.
+        let believable = last.time < next.time && (0.1..10.0).contains(&(1.0 + slope.value));
+        if believable && !self.agree(last, next) {
+            let tolerance = self.model.tolerance + slope.error;
+            self.model = Model { rate: slope.value, tolerance, ..self.model };
         }
     }
 
@@ -51,8 +78,8 @@ impl Track {
     /// first of them, and `after` host ticks after the last.
     pub(crate) fn curve(&self, before: u64, after: u64) -> Option<Curve> {
         let mut curve = curve::draw(&self.knots, &self.model, before, after)?;
-        if self.overrun {
-            curve.give_up_after(self.knots.last()?.seen.time);
+        if let Some(time) = self.forgotten {
+            curve.give_up_before(time);
         }
         Some(curve)
     }

@@ -1,0 +1,81 @@
+//! All that the rounds have shown of one guest CPU's clock.
+
+use std::sync::Arc;
+
+use tracer_common::sync::{Topic, kind};
+
+use crate::format::ids::{Pid, Ticks};
+use crate::kernel::probes::{Probes, Subscription};
+use crate::timeline::estimate::{Bridge, Curve, Hiatus, Observation, Track};
+
+/// The most hiatuses that are heard of between two rounds.
+const HIATUSES: usize = 64;
+
+#[derive(Default)]
+pub(super) struct History {
+    track: Option<Track>,
+    /// The host times of the first and the latest observation.
+    observed: Option<(Ticks, Ticks)>,
+    /// The CPU had no events before this host time.
+    since: Ticks,
+    /// Nor after this one, if it is offline.
+    until: Option<Ticks>,
+    /// The vCPU's thread, and word of its hiatuses.
+    news: Option<(Pid, Subscription)>,
+    /// Those after the latest observation.
+    hiatuses: Vec<Hiatus>,
+}
+
+impl History {
+    pub(super) fn new(since: Ticks) -> Self {
+        Self { since, ..Self::default() }
+    }
+
+    /// Listens for the hiatuses of the vCPU's thread.
+    pub(super) fn listen(&mut self, probes: &Arc<Probes>, thread: Option<Pid>) {
+        if let Some(thread) = thread.filter(|&new| self.news.as_ref().is_none_or(|it| it.0 != new))
+        {
+            let news = probes.subscribe(Topic::new(kind::HIATUS, thread.0 as u32), HIATUSES);
+            self.news = news.ok().map(|news| (thread, news));
+        }
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.observed.is_some()
+    }
+
+    pub(super) fn note_online(&mut self, online: bool, now: Ticks) {
+        if online {
+            self.until = None;
+        } else if self.observed.is_none() {
+            self.since = now;
+        } else {
+            self.until.get_or_insert(now);
+        }
+    }
+
+    /// Adds an observation. The first goes into the track that `blank` makes.
+    pub(super) fn push(&mut self, seen: Observation, bridge: &Bridge, blank: impl Fn() -> Track) {
+        if let Some((records, whole)) = self.news.as_mut().map(|(_, news)| news.take()) {
+            // Among only some of the pauses, the longest need not be the one that counts.
+            let telling = records.iter().filter(|record| whole || record.number != 0);
+            self.hiatuses.extend(telling.map(|record| {
+                let inside = bridge.within(record.from, record.to);
+                Hiatus { left: inside.from, back: inside.to, tsc_written: record.number != 0 }
+            }));
+        }
+        let now = seen.latest_host_time();
+        let past = self.hiatuses.extract_if(.., |hiatus| hiatus.back <= now).collect();
+        Hiatus::keep_likeliest(&mut self.hiatuses);
+        self.track.get_or_insert_with(blank).push(seen, past);
+        self.observed.get_or_insert((now, now)).1 = now;
+    }
+
+    /// The curve, with a bound that holds up to the host time `end`.
+    pub(super) fn curve(&self, end: Ticks) -> Option<Curve> {
+        let (first, last) = self.observed?;
+        let end = self.until.map_or(end, |until| until.min(end));
+        let (before, after) = (first.0.saturating_sub(self.since.0), end.0.saturating_sub(last.0));
+        self.track.as_ref()?.curve(before, after)
+    }
+}

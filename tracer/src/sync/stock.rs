@@ -1,0 +1,171 @@
+//! trace-cmd's two sync protocols, each with its host and guest half.
+//!
+//! The host names a guest CPU. The guest moves there and leads one exchange:
+//!
+//! - `kvm`: it sends a reading of its clock, and gets an answer that it does not use.
+//! - `ptp`: it sends probes that the host stamps and echoes. The host then sends its stamps, and
+//!   the guest answers with one time and its offset.
+
+use anyhow::Result;
+use log::debug;
+
+use super::wire::{OUTER, OUTER_PROBE, OUTER_STOP, Wire};
+use super::{KVM, PTP, Reading};
+use crate::format::ids::{Cpu, Ticks};
+use crate::kernel::clock::{self, Reader};
+use crate::timeline::estimate::{Bracket, Fact, Model, observe};
+
+const KVM_REQUEST: u32 = 1;
+const KVM_RESPONSE: u32 = 2;
+const KVM_SIZE: usize = 32;
+
+const PTP_START: u32 = 1;
+const PTP_PROBE: u32 = 2;
+const PTP_PROBES: u32 = 3;
+const PTP_OFFSET: u32 = 4;
+const PTP_END: u32 = 5;
+/// In `START`: judge by the fastest probe, and use the trace clock.
+const FASTEST: u32 = 1;
+const TRACE_CLOCK: u32 = 2;
+/// A stock guest sends this many probes. `PROBES` has twice as many slots.
+pub(super) const STOCK_PROBES: usize = 339;
+const SLOT_SIZE: usize = 12;
+/// More probes than this hardly narrow the offset.
+const OUR_PROBES: u32 = 64;
+/// How many of its stamps the host lets the guest choose from.
+const SHORTLIST: usize = 8;
+
+fn call_to(wire: &mut Wire, cpu: Cpu) -> Result<()> {
+    wire.send(OUTER, OUTER_PROBE, &(cpu.0 as u16).to_ne_bytes())
+}
+
+/// The host's half of `kvm`. KVM's offset is not the guest's business, so the answer holds none.
+pub(super) fn kvm_exchange(wire: &mut Wire, reader: &mut Reader, cpu: Cpu) -> Result<Reading> {
+    let (host, request) = reader.around(|| {
+        call_to(wire, cpu)?;
+        wire.expect_array::<KVM_SIZE>(KVM, KVM_REQUEST)
+    })?;
+    let guest = u64::from_ne_bytes(request?.as_chunks().0[0]);
+    wire.send(KVM, KVM_RESPONSE, [guest, 0, 1, 0].map(u64::to_ne_bytes).as_flattened())?;
+    Ok(Reading { guest: Ticks(guest), host })
+}
+
+/// The host's half of `ptp`.
+///
+/// The guest tells only the middle between sending one probe and getting it back. It sent that
+/// probe between our stamp of it and the one before, and got it back before the next, so the middle
+/// lies within half a gap on each side. That is a bound, and we offer only the stamps that give a
+/// tight one.
+pub(super) fn ptp_exchange(wire: &mut Wire, reader: &mut Reader, cpu: Cpu) -> Result<Reading> {
+    call_to(wire, cpu)?;
+    let start: [u8; 8] = wire.expect_array(PTP, PTP_START)?;
+    if u32::from_be_bytes(start.as_chunks().0[1]) & TRACE_CLOCK == 0 {
+        return Err(wire.fail("the guest does not sync its trace clock"));
+    }
+    wire.send(PTP, PTP_START, &start)?;
+    let mut stamps: Vec<u64> = Vec::with_capacity(STOCK_PROBES);
+    loop {
+        let said = wire.receive()?;
+        let next = (stamps.len() as u32 + 1).to_be_bytes();
+        match (said.protocol.as_str(), said.number) {
+            (PTP, PTP_END) => break,
+            (PTP, PTP_PROBE) if said.payload == next && stamps.len() < STOCK_PROBES => {
+                let (stamp, echoed) = reader.around(|| wire.send(PTP, PTP_PROBE, &next))?;
+                echoed?;
+                stamps.push(stamp.from.0);
+            }
+            _ => return Err(wire.out_of_turn(&said)),
+        }
+    }
+
+    let mut shortlist: Vec<usize> = (1..stamps.len().saturating_sub(1)).collect();
+    shortlist.sort_by_key(|&i| stamps[i + 1].wrapping_sub(stamps[i - 1]));
+    shortlist.truncate(SHORTLIST);
+    let mut message = [&start[..4], &(stamps.len() as u32).to_be_bytes()].concat();
+    for (i, &stamp) in stamps.iter().enumerate() {
+        message.extend(if shortlist.contains(&i) { stamp } else { 0 }.to_be_bytes());
+        message.extend((i as u32 + 1).to_be_bytes());
+    }
+    message.resize(8 + 2 * STOCK_PROBES * SLOT_SIZE, 0);
+    wire.send(PTP, PTP_PROBES, &message)?;
+
+    let answer: [u8; 16] = wire.expect_array(PTP, PTP_OFFSET)?;
+    let [time, offset] = [0, 1].map(|i| u64::from_be_bytes(answer.as_chunks().0[i]));
+    let Some(&i) = shortlist.iter().find(|&&i| stamps[i] == time.wrapping_add(offset)) else {
+        return Err(wire.fail("the guest's ptp offset fits none of the probes"));
+    };
+    let middle = |other: usize| stamps[i].midpoint(stamps[other]);
+    let host = Bracket { from: Ticks(middle(i - 1)), to: Ticks(middle(i + 1) + 1) };
+    Ok(Reading { guest: Ticks(time), host })
+}
+
+/// The guest's half of both, until the host says stop.
+pub(super) fn serve(
+    wire: &mut Wire,
+    reader: &mut Reader,
+    protocol: &str,
+    clock: &str,
+) -> Result<()> {
+    let model = Model::of(clock, 1.0);
+    for series in 1.. {
+        let said = wire.receive()?;
+        let cpu = match (said.protocol.as_str(), said.number, said.payload.as_slice()) {
+            (OUTER, OUTER_STOP, _) => break,
+            (OUTER, OUTER_PROBE, &[a, b]) => Cpu(u16::from_ne_bytes([a, b]).into()),
+            _ => return Err(wire.out_of_turn(&said)),
+        };
+        // The host drops all samples unless it has one for every CPU, offline ones too.
+        clock::pin(cpu).unwrap_or_else(|error| debug!("cannot run on CPU {cpu}: {error}"));
+        if protocol == KVM {
+            let request = [reader.now()?.0, 0, 0, 0].map(u64::to_ne_bytes);
+            wire.send(KVM, KVM_REQUEST, request.as_flattened())?;
+            wire.expect(KVM, KVM_RESPONSE)?;
+        } else {
+            lead_ptp(wire, reader, series, &model)?;
+        }
+    }
+    Ok(())
+}
+
+fn lead_ptp(wire: &mut Wire, reader: &mut Reader, series: u32, model: &Model) -> Result<()> {
+    wire.send(
+        PTP,
+        PTP_START,
+        [series, FASTEST | TRACE_CLOCK].map(u32::to_be_bytes).as_flattened(),
+    )?;
+    wire.expect(PTP, PTP_START)?;
+    let mut trips = Vec::new();
+    for number in (1..=OUR_PROBES).map(u32::to_be_bytes) {
+        let (trip, echo) = reader.around(|| {
+            wire.send(PTP, PTP_PROBE, &number)?;
+            wire.expect_array(PTP, PTP_PROBE)
+        })?;
+        if echo? != number {
+            return Err(wire.fail("the host echoed the wrong probe"));
+        }
+        trips.push((number, trip));
+    }
+    wire.send(PTP, PTP_END, &[])?;
+
+    let message = wire.expect(PTP, PTP_PROBES)?;
+    let slots = message.get(8..).unwrap_or_default().as_chunks::<SLOT_SIZE>().0;
+    let mut probes: Vec<(Bracket, Ticks)> = Vec::new();
+    for (slot, (number, trip)) in slots.iter().zip(trips) {
+        let stamp = u64::from_be_bytes(slot.as_chunks().0[0]);
+        if stamp != 0 && slot.ends_with(&number) {
+            probes.push((trip, Ticks(stamp)));
+        }
+    }
+    let facts = probes.iter().flat_map(|&(trip, at)| Fact::host_inside(trip, Bracket::at(at)));
+    let together = observe(&facts.collect::<Vec<_>>(), model);
+    // The probes disagree if the clocks tick at different rates. Each alone still holds.
+    let fastest = probes.iter().min_by_key(|(trip, _)| trip.width()).map(|(trip, stamp)| {
+        let time = trip.from.0.midpoint(trip.to.0);
+        (time, stamp.0.wrapping_sub(time))
+    });
+    let together = together.map(|seen| (seen.guest_time().0, seen.offset() as u64));
+    let Some((time, offset)) = together.or(fastest) else {
+        return Err(wire.fail("the host stamped none of the probes"));
+    };
+    wire.send(PTP, PTP_OFFSET, [time, offset].map(u64::to_be_bytes).as_flattened())
+}

@@ -1,0 +1,1 @@
+//! Both halves, over a socket pair.

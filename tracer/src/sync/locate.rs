@@ -69,8 +69,7 @@ impl Search {
                 });
             }
             Err(error) => {
-                probes.complain(&error);
-                let watch = EntryWatch::start(delivery.map(|it| (it.event, it.filter)));
+                let watch = probes.fall_back(&error, delivery.map(|it| (it.event, it.filter)));
                 search.ftrace = watch.inspect_err(|error| debug!("{error:#}")).ok();
             }
         }

@@ -35,8 +35,7 @@ pub(crate) struct EntryWatch {
 }
 
 impl EntryWatch {
-    /// `delivery` is an event, as `system/name`, and the filter that picks the connection.
-    pub(crate) fn start(delivery: Option<(&str, String)>) -> Result<Self> {
+    pub(super) fn start(delivery: Option<(&str, String)>) -> Result<Self> {
         Source::Ftrace.require()?;
         let tracefs = Tracefs::find()?;
         let entry = event_format(&tracefs, "kvm", "kvm_entry")?;

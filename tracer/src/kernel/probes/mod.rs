@@ -6,7 +6,7 @@ mod inbox;
 
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use tracer_common::sync::{TcpLayout, VcpuLayout};
 
 pub(crate) use entries::EntryWatch;
@@ -23,6 +23,8 @@ pub(crate) struct Probes {
     loaded: Result<Loaded, String>,
     /// Why the programs cannot read a vCPU's id and TSC.
     blind: Option<String>,
+    /// Whether ftrace may stand in. Unit tests must leave the machine's tracefs alone.
+    ftrace: bool,
     complaint: Once,
 }
 
@@ -54,13 +56,14 @@ impl Probes {
             anyhow::Ok(Loaded { programs: Mutex::new(hooks::Programs::new(object)), inbox })
         };
         let loaded = load().map_err(|error| format!("{error:#}"));
-        Arc::new(Self { loaded, blind, complaint: Once::new() })
+        Arc::new(Self { loaded, blind, ftrace: true, complaint: Once::new() })
     }
 
     /// Probes that are not there, as on a machine without eBPF.
     #[cfg(test)]
     pub(crate) fn absent() -> Arc<Self> {
-        Arc::new(Self { loaded: Err("no eBPF".into()), blind: None, complaint: Once::new() })
+        let loaded = Err("no eBPF".into());
+        Arc::new(Self { loaded, blind: None, ftrace: false, complaint: Once::new() })
     }
 
     /// Fails if the programs cannot tell a vCPU's id and TSC.
@@ -69,9 +72,16 @@ impl Probes {
         self.blind.as_ref().map_or(Ok(()), |why| Err(anyhow!("{why}")))
     }
 
-    /// Says why a fallback takes over, once for all guests.
-    pub(crate) fn complain(&self, why: &anyhow::Error) {
+    /// Has ftrace take over, and says `why` once for all guests. `delivery` is an event, as
+    /// `system/name`, and the filter that picks a connection.
+    pub(crate) fn fall_back(
+        &self,
+        why: &anyhow::Error,
+        delivery: Option<(&str, String)>,
+    ) -> Result<EntryWatch> {
         self.complaint.call_once(|| log::warn!("{why:#}; looking for the vCPUs without eBPF"));
+        ensure!(self.ftrace, "no ftrace");
+        EntryWatch::start(delivery)
     }
 
     fn loaded(&self) -> Result<&Loaded> {

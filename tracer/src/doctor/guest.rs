@@ -142,11 +142,7 @@ pub(super) fn sync(clock: Option<&str>, agent: Option<Agent>) -> Finding {
     let Some(clock) = clock else {
         return Finding::new(CHECK, Skipped, "the host's clock is not known");
     };
-    let (mut method, mut why) = crate::sync::expected(clock);
-    if agent == Some(Agent::Stock) && method != Method::Kvm {
-        method = Method::Ptp;
-        why = Some(format!("{}, and the agent is trace-cmd's", why.unwrap_or_default()));
-    }
+    let (method, why) = crate::sync::expected(clock, agent != Some(Agent::Stock));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
     match method {
         Method::Kvm => Finding::new(CHECK, Fine, "kvm, which is exact"),

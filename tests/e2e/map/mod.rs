@@ -13,8 +13,8 @@ pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("snapshot", snapshot).all_kernels().clean(),
         Case::lab("follow", follow::changes).all_kernels().clean(),
-        Case::lab("hotplug", follow::hotplug).all_kernels().clean(),
-        Case::lab("full_ring", follow::full_ring).clean(),
+        Case::lab("hotplug", follow::hotplug).full().clean(),
+        Case::lab("full_ring", follow::full_ring).full().clean(),
         Case::lab("polling", follow::polling).clean(),
         Case::lab("late_modules", follow::late_modules).full(),
         Case::lab("metrics", operators::metrics).clean(),

@@ -69,21 +69,25 @@ pub(super) fn service(lab: &Lab) -> Result<()> {
     let (_, options) = setting("ExecStart=").split_once("tracer map ").context("no command")?;
     let options = options.replace("--follow --json", "");
 
-    let follower = Follower::start(lab, &launcher(""), &options)?;
-    let tiny = Tiny::start(lab, "tiny", "-name new vm cid=77 vcpus=1")?;
-    follower.expect(1, "vcpu_mapped.*\"new\".*\"cid\":77")?;
-    let page = lab.run(SCRAPE)?;
-    assert!(sample(&page, "tracer_vcpu_run_seconds_total{vm=\"vm1\"")? > 0.0);
-    assert!(sample(&page, "tracer_vcpu_exits_total{vm=\"vm1\"")? > 0.0);
-    assert_eq!(sample(&page, "tracer_polling ")?, 0.0, "{}", follower.messages()?);
-    tiny.kill().and(follower.stop())?;
-
-    for name in &all {
-        let follower = Follower::start(lab, &launcher(name), "")?;
-        assert!(follower.messages()?.contains("polling"), "{name} is not needed");
-        follower.stop()?;
+    // Debian's own level keeps all but CAP_SYS_ADMIN from the rings.
+    for level in [3, 2] {
+        lab.run(&format!("sysctl -w kernel.perf_event_paranoid={level}"))?;
+        let follower = Follower::start(lab, &launcher(""), &options)?;
+        let tiny = Tiny::start(lab, "tiny", "-name new vm cid=77 vcpus=1")?;
+        follower.expect(1, "vcpu_mapped.*\"new\".*\"cid\":77")?;
+        let (page, said) = (lab.run(SCRAPE)?, follower.messages()?);
+        assert!(sample(&page, "tracer_vcpu_run_seconds_total{vm=\"vm1\"")? > 0.0);
+        assert!(sample(&page, "tracer_vcpu_exits_total{vm=\"vm1\"")? > 0.0);
+        let polls = sample(&page, "tracer_polling ")? == 1.0;
+        assert_eq!(polls, said.contains("perf_event_paranoid"), "{said}");
+        assert!(level > 2 || !polls, "{said}");
+        tiny.kill().and(follower.stop())?;
     }
-    Ok(())
+    for name in &all {
+        let said = lab.run(&format!("{} tracer map 2>&1", launcher(name)))?;
+        assert!(said.contains("without eBPF"), "{name} is not needed");
+    }
+    lab.run("sysctl -w kernel.perf_event_paranoid=3").map(drop)
 }
 
 pub(super) fn top(lab: &Lab) -> Result<()> {

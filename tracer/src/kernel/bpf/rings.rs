@@ -3,13 +3,24 @@
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use aya::maps::perf::{PerfEvent, PerfEventArrayBuffer};
 use aya::maps::{MapData, PerCpuArray, PerfEventArray};
 use bytemuck::Pod;
 use rustix::event::epoll;
+use rustix::thread::CapabilitySet;
 
 use super::{Object, explain};
+
+const PERF_CLOSED: &str = "set kernel.perf_event_paranoid to 2, or grant CAP_SYS_ADMIN";
+
+/// Debian and Ubuntu have levels above 2, at which `CAP_PERFMON` does not count.
+fn is_perf_closed() -> bool {
+    let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
+    let held = rustix::thread::capabilities(None);
+    level.trim().parse().is_ok_and(|level: i32| level > 2)
+        && !held.is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
+}
 
 /// The rings of one object. As a file descriptor, it polls as readable when records arrive.
 pub(crate) struct Rings<T> {
@@ -32,7 +43,8 @@ impl Object {
         let mut rings = Vec::new();
         for cpu in cpus.context("cannot list the online CPUs")? {
             let ring = array.open(cpu, Some(pages)).map_err(|error| {
-                explain(&format!("cannot make an eBPF ring for CPU {cpu}"), &error)
+                let error = explain(&format!("cannot make an eBPF ring for CPU {cpu}"), &error);
+                if is_perf_closed() { anyhow!("{error}; {PERF_CLOSED}") } else { error }
             })?;
             epoll::add(&ready, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
             rings.push(ring);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::container::{self, Container};
 use crate::kernel::system;
@@ -159,23 +159,15 @@ impl Checked {
         let marker = [EventName { system: "ftrace".into(), event: "print".into() }];
         let mut events = Vec::new();
         for pattern in patterns.split(',').map(str::trim) {
-            let mut found = plan::select(pattern, &self.known);
-            if found.is_empty() {
-                found = plan::select(pattern, &marker);
+            let found = plan::select_some(pattern, &self.known)
+                .or_else(|error| plan::select_some(pattern, &marker).or(Err(error)));
+            match found {
+                Ok(found) => events.extend(found.into_iter().cloned()),
+                Err(_) if may_be_missing => {}
+                Err(error) => return Err(error),
             }
-            if found.is_empty() && !may_be_missing {
-                return Err(unknown_event(pattern, &self.known));
-            }
-            events.extend(found.into_iter().cloned());
         }
         Ok(events)
-    }
-}
-
-fn unknown_event(pattern: &str, known: &[EventName]) -> anyhow::Error {
-    match plan::nearest(pattern, known).join(", ").as_str() {
-        "" => anyhow!("there is no event \"{pattern}\": `tracer list -e` shows them"),
-        nearest => anyhow!("there is no event \"{pattern}\". The nearest: {nearest}"),
     }
 }
 

@@ -18,7 +18,7 @@ use anyhow::Result;
 
 pub(crate) use check::{Checked, Purpose};
 pub(crate) use names::{Names, merge_names};
-pub(crate) use reader::{Pace, Pump, Pumps};
+pub(crate) use reader::{Pace, Pumps};
 pub(crate) use sink::{Sink, splice_all};
 pub(crate) use symbols::{pack_symbols, packed_symbols, unpack_symbols};
 pub(crate) use time::Timing;
@@ -85,10 +85,6 @@ impl Capture {
     /// The buffers whose tracers write a report in text.
     pub(crate) fn is_latency(&self, buffer: usize) -> bool {
         self.buffers[buffer].plan.is_latency()
-    }
-
-    pub(crate) fn cpus(&self) -> &[Cpu] {
-        &self.cpus
     }
 
     /// The start of this machine's file, without symbols and task names.

@@ -10,13 +10,20 @@ mod export;
 mod extract;
 mod generate;
 mod latency;
+mod list;
 mod map;
 mod record;
 mod report;
+mod reset;
 mod restore;
+mod show;
 mod split;
+mod start;
+mod stat;
 mod steal;
+mod stream;
 mod support;
+mod switch;
 mod top;
 
 use std::process::ExitCode;
@@ -31,8 +38,8 @@ use support::messages;
 enum Command {
     Record(record::Args),
     Agent(agent::Args),
+    Stream(stream::Args),
     Restore(restore::Args),
-    Extract(extract::Args),
     Report(report::Args),
     Dump(dump::Args),
     Convert(convert::Args),
@@ -45,18 +52,58 @@ enum Command {
     Map(map::Args),
     Top(top::Args),
     Doctor(doctor::Args),
+    List(list::Args),
+    Start(start::Start),
+    Set(start::Set),
+    Stop(switch::Stop),
+    Restart(switch::Restart),
+    Extract(extract::Args),
+    Show(show::Args),
+    Stat(stat::Args),
+    Clear(switch::Clear),
+    Reset(reset::Args),
     #[command(subcommand, hide = true)]
     Generate(generate::Args),
 }
 
+/// trace-cmd's other subcommands, each with what to do instead.
+const LACKING: [(&str, &str); 11] = [
+    ("listen", "run `tracer agent -N` on the traced machine, and `tracer record -A` here"),
+    ("setup-guest", "tracer needs no FIFOs, only a vsock device; see `tracer doctor -A`"),
+    ("attach", "record both with `tracer record -A`"),
+    ("profile", "see `tracer steal` and `tracer latency`"),
+    ("hist", "trace-cmd's reads our files"),
+    ("mem", "trace-cmd's reads our files"),
+    ("snapshot", "see `tracer show -s` and `tracer record --flight`"),
+    ("stack", "use trace-cmd for that"),
+    ("check-events", "use trace-cmd for that"),
+    ("options", "see -O in `tracer report --help`"),
+    ("sqlhist", "use trace-cmd for that"),
+];
+
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     messages::install();
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    if let Some((name, cure)) = LACKING.iter().find(|(name, _)| first == *name) {
+        messages::say("error: ", &format!("tracer does not implement trace-cmd's {name}: {cure}"));
+        return ExitCode::FAILURE;
+    }
     let outcome = match Command::parse() {
         Command::Record(args) => record::run(args),
         Command::Agent(args) => agent::run(args),
         Command::Restore(args) => restore::run(args),
         Command::Extract(args) => extract::run(args),
+        Command::Stream(args) => stream::run(args),
+        Command::List(args) => list::run(args),
+        Command::Start(args) => start::start(args),
+        Command::Set(args) => start::set(args),
+        Command::Stop(args) => switch::stop(args),
+        Command::Restart(args) => switch::restart(args),
+        Command::Clear(args) => switch::clear(args),
+        Command::Show(args) => show::run(args),
+        Command::Stat(args) => stat::run(args),
+        Command::Reset(args) => reset::run(args),
         Command::Report(args) => report::run(args),
         Command::Dump(args) => dump::run(args),
         Command::Convert(args) => convert::run(args),

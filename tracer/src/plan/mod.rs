@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use flags::{Mode, add_flags};
-pub(crate) use select::{EventName, nearest, select};
+pub(crate) use select::{EventName, select_some};
 pub(crate) use target::{Address, Target};
 
 use crate::format::dat::Version;

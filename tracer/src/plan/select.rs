@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use anyhow::{Result, bail};
 use glob::{MatchOptions, Pattern};
 
 /// An event, by its directory under `events/`.
@@ -32,7 +33,7 @@ impl fmt::Display for EventName {
 
 /// The events of `known` that `pattern` stands for: `system:event`, `system/event`, `system:`, a
 /// name of either kind, or `all`. Shell wildcards work, and case does not count.
-pub(crate) fn select<'a>(pattern: &str, known: &'a [EventName]) -> Vec<&'a EventName> {
+pub(super) fn select<'a>(pattern: &str, known: &'a [EventName]) -> Vec<&'a EventName> {
     let pattern = if pattern.eq_ignore_ascii_case("all") { "*" } else { pattern };
     match pattern.split_once([':', '/']) {
         Some((system, event)) => {
@@ -47,6 +48,18 @@ pub(crate) fn select<'a>(pattern: &str, known: &'a [EventName]) -> Vec<&'a Event
     }
 }
 
+/// As [`select`], but a pattern that stands for nothing is an error.
+pub(crate) fn select_some<'a>(pattern: &str, known: &'a [EventName]) -> Result<Vec<&'a EventName>> {
+    let found = select(pattern, known);
+    if !found.is_empty() {
+        return Ok(found);
+    }
+    match nearest(pattern, known).join(", ").as_str() {
+        "" => bail!("there is no event \"{pattern}\": `tracer list -e` shows them"),
+        nearest => bail!("there is no event \"{pattern}\". The nearest: {nearest}"),
+    }
+}
+
 fn matcher(text: &str) -> impl Fn(&str) -> bool {
     let text = if text.trim().is_empty() { "*" } else { text.trim() };
     let wild = text.contains(['*', '?', '[']).then(|| Pattern::new(text).ok()).flatten();
@@ -58,7 +71,7 @@ fn matcher(text: &str) -> impl Fn(&str) -> bool {
 }
 
 /// Up to three names that are most like a pattern that matched nothing.
-pub(crate) fn nearest(pattern: &str, known: &[EventName]) -> Vec<String> {
+pub(super) fn nearest(pattern: &str, known: &[EventName]) -> Vec<String> {
     const LEAST_LIKENESS: f64 = 0.55;
     let wanted = pattern.trim_end_matches([':', '/']).rsplit([':', '/']).next().unwrap_or_default();
     let wanted: String = wanted.to_ascii_lowercase().chars().take(64).collect();

@@ -1,3 +1,4 @@
+use super::select::{nearest, select};
 use super::*;
 use crate::format::dat::Compression;
 use crate::format::ids::Cid;

@@ -171,7 +171,7 @@ impl Conductor<'_> {
         let symbols = in_background(packed_symbols)?;
         if !common.plan.guests.is_empty() {
             let common = common.clone();
-            drop(in_background(move || drop(common.probes.get_or_init(Probes::load)))?);
+            drop(in_background(move || common.probes.get_or_init(Probes::load).clone())?);
         }
         self.step(Phase::Accept, "asking the guests", async { Ok(()) }).await?;
 

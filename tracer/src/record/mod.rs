@@ -8,6 +8,7 @@ mod conductor;
 mod contact;
 mod guest;
 mod host;
+mod live;
 mod spool;
 mod store;
 
@@ -26,9 +27,9 @@ use crate::plan::Plan;
 pub(crate) use conductor::{Audience, Ending, Status};
 pub(crate) use contact::Contact;
 use host::Host;
+pub(crate) use live::Live;
 pub(crate) use spool::{Spool, Summary};
-use store::Shelf;
-pub(crate) use store::{BufferInfo, MachineNumber, Part, Slot, Store};
+use store::{Part, Shelf, Store};
 
 /// A plan that is ready to run. From here on, a signal no longer kills this process.
 pub(crate) struct Recorder {

@@ -112,11 +112,6 @@ impl Conversation {
         }
     }
 
-    /// The next message, if it has been read already.
-    pub(crate) fn take_unread(&mut self) -> Option<Message> {
-        self.unread.pop_front()
-    }
-
     pub(crate) async fn flush(&mut self) -> Result<(), Broken> {
         while !self.is_idle() {
             self.step().await?;

@@ -5,10 +5,11 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use clap::{ArgMatches, Command};
+use clap::Command;
 use indicatif::HumanBytes;
 
 use super::messages;
+use super::ordered::{Ordered, Spec};
 use crate::plan::{self, Mode, Plan};
 use crate::record::{Spool, Status, Summary};
 
@@ -18,41 +19,26 @@ pub(in crate::cli) const PARTIAL: u8 = 3;
 const LOSSY: u8 = 4;
 const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
-/// The order-dependent flags of the mode with this number, for clap's derive.
-pub(in crate::cli) struct Flags<const MODE: u8>(ArgMatches);
+/// The recording flags of the [`Mode`] with this number.
+pub(in crate::cli) type Flags<const MODE: u8> = Ordered<Of<MODE>>;
+
+pub(in crate::cli) struct Of<const MODE: u8>;
+
+impl<const MODE: u8> Spec for Of<MODE> {
+    fn add(command: Command) -> Command {
+        plan::add_flags(command, Mode::ALL[MODE as usize])
+    }
+}
 
 impl<const MODE: u8> Flags<MODE> {
-    const MODE: Mode = Mode::ALL[MODE as usize];
-
     pub(in crate::cli) fn plan(&self) -> Result<Plan> {
-        let plan = Plan::from_matches(&self.0, Self::MODE)?;
+        let plan = Plan::from_matches(&self.matches, Mode::ALL[MODE as usize])?;
         if let Some(level) = &plan.verbose {
             let level =
                 messages::parse_level(level).map_err(|why| anyhow::anyhow!("--verbose: {why}"))?;
             log::set_max_level(level);
         }
         Ok(plan)
-    }
-}
-
-impl<const MODE: u8> clap::FromArgMatches for Flags<MODE> {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self(matches.clone()))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.0 = matches.clone();
-        Ok(())
-    }
-}
-
-impl<const MODE: u8> clap::Args for Flags<MODE> {
-    fn augment_args(command: Command) -> Command {
-        plan::add_flags(command, Self::MODE)
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
     }
 }
 

@@ -63,6 +63,38 @@ impl Instance {
         Ok(self.read("set_event")?.lines().filter_map(EventName::parse).collect())
     }
 
+    /// The lines of a file, without its comments. None if there is no such file.
+    pub(crate) fn lines(&self, file: &str) -> Vec<String> {
+        let text = self.read(file).unwrap_or_default();
+        text.lines()
+            .filter(|line| !line.starts_with('#') && !line.is_empty())
+            .map(String::from)
+            .collect()
+    }
+
+    pub(crate) fn filters<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
+        let filter =
+            |event: &'a EventName| Some((event, self.setting(&event.file("filter")).ok()?));
+        events.iter().filter_map(filter).filter(|(_, filter)| filter != "0").collect()
+    }
+
+    pub(crate) fn triggers<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
+        let of = |event: &'a EventName| {
+            self.lines(&event.file("trigger")).into_iter().map(move |line| (event, line))
+        };
+        events.iter().flat_map(of).collect()
+    }
+
+    /// Every trace option, with `no` before it if it is off.
+    pub(crate) fn options(&self) -> Vec<String> {
+        let files = std::fs::read_dir(self.path("options")).into_iter().flatten().flatten();
+        let spell = |name: String| match self.setting(&format!("options/{name}")).as_deref() {
+            Ok("0") => format!("no{name}"),
+            _ => name,
+        };
+        files.filter_map(|file| file.file_name().into_string().ok()).map(spell).collect()
+    }
+
     /// The names of the trace clocks.
     pub(crate) fn clocks(&self) -> Result<Vec<String>> {
         let words = self.words("trace_clock")?;

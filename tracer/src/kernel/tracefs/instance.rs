@@ -47,6 +47,10 @@ impl Instance {
         self.path(file).exists()
     }
 
+    pub(crate) fn open(&self, file: &str) -> io::Result<File> {
+        File::open(self.path(file))
+    }
+
     pub(crate) fn read_bytes(&self, file: &str) -> Result<Vec<u8>> {
         read_file(&self.path(file))
     }

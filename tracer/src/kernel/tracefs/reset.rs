@@ -1,6 +1,6 @@
 //! Returning buffers to the kernel's defaults, for good: nothing here is journalled.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::{Instance, Tracefs};
 use crate::plan::EventName;
@@ -77,42 +77,19 @@ impl Instance {
             log::warn!("cannot remove the trigger \"{trigger}\" from {event}");
         }
     }
-
-    /// The lines of a file, without its comments. None if there is no such file.
-    pub(crate) fn lines(&self, file: &str) -> Vec<String> {
-        let text = self.read(file).unwrap_or_default();
-        text.lines()
-            .filter(|line| !line.starts_with('#') && !line.is_empty())
-            .map(String::from)
-            .collect()
-    }
-
-    pub(crate) fn filters<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
-        let filter =
-            |event: &'a EventName| Some((event, self.setting(&event.file("filter")).ok()?));
-        events.iter().filter_map(filter).filter(|(_, filter)| filter != "0").collect()
-    }
-
-    pub(crate) fn triggers<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
-        let of = |event: &'a EventName| {
-            self.lines(&event.file("trigger")).into_iter().map(move |line| (event, line))
-        };
-        events.iter().flat_map(of).collect()
-    }
 }
 
 impl Tracefs {
-    /// Removes every kprobe, uprobe, event probe and synthetic event.
-    pub(crate) fn remove_dynamic_events(&self) -> Result<()> {
+    /// Removes every kprobe, uprobe, event probe and synthetic event that is not in use.
+    pub(crate) fn remove_dynamic_events(&self) {
         let top = self.top();
         // A later one may be built on an earlier one.
         for line in top.lines("dynamic_events").iter().rev() {
             let name = line.split_whitespace().next().and_then(|first| first.split_once(':'));
             let _ = top.append("dynamic_events", &format!("-:{}\n", name.unwrap_or_default().1));
         }
-        match &top.lines("dynamic_events")[..] {
-            [] => Ok(()),
-            left => bail!("these are in use, and stay: {}", left.join(", ")),
+        for line in top.lines("dynamic_events") {
+            log::warn!("this dynamic event is in use, and stays: {line}");
         }
     }
 }

@@ -147,10 +147,6 @@ impl Spool {
         (path.extension()? == &SUFFIX[1..]).then(|| path.with_extension(""))
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub(crate) fn remove(&self) {
         remove(&self.path, &self.directory);
     }

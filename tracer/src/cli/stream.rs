@@ -1,0 +1,36 @@
+//! `tracer stream`.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::support::recording::{Flags, PARTIAL};
+use crate::analysis::report::Style;
+use crate::plan::Mode;
+use crate::record::{self, Live, Recorder};
+
+/// Print the events of this machine and its guests as they happen, merged by time
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tracer stream -e kvm_exit -A vm1 -e sched_switch")]
+pub(super) struct Args {
+    #[command(flatten)]
+    flags: Flags<{ Mode::Stream as u8 }>,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let plan = args.flags.plan()?;
+    let command = Recorder::hold_command(&plan)?;
+    let runtime = record::runtime()?;
+    let recorder = Recorder::new(&plan, command, &runtime)?;
+    let style = Style { terminal: std::io::stdout().is_terminal(), ..Style::default() };
+    let mut live = Live::start(&plan, style, std::io::stdout())?;
+    let ending = runtime.block_on(recorder.run(live.store(), &mut live));
+    drop(runtime);
+    live.finish()?;
+    let ending = ending?;
+    if let Some(cause) = ending.trigger.filter(|_| !plan.quiet) {
+        log::info!("stopped by: {cause}");
+    }
+    Ok(if ending.failures.is_empty() { 0 } else { PARTIAL }.into())
+}

@@ -1,0 +1,259 @@
+//! The store that prints: all machines' events, merged by time, a moment after they happen.
+//!
+//! An event is held back until every CPU has had time to hand over what came before it. A slow
+//! reader of the output holds up the readers of the rings, which then lose events and say so.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+
+use super::store::{BufferInfo, MachineNumber, Part, Slot, Store};
+use super::{Audience, Status};
+use crate::analysis::report::{Printer, Style};
+use crate::capture::{Sink, unpack_symbols};
+use crate::format::dat::{FileOption, Head};
+use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::plan::Plan;
+use crate::timeline::{Events, Machine, Recording};
+
+/// Several times the period in which every CPU is flushed.
+const HOLD_BACK: Duration = Duration::from_millis(400);
+const TICK: Duration = Duration::from_millis(50);
+/// The bytes that may wait for the printer, before those who bring more have to wait too.
+const MOST_WAITING: usize = 32 << 20;
+const OUTPUT_BATCH: usize = 64 << 10;
+
+enum Update {
+    Part(MachineNumber, Part),
+    Pages(MachineNumber, usize, Cpu, Vec<u8>),
+    /// Every machine has been described.
+    Begin,
+    End,
+}
+
+#[derive(Clone)]
+struct Feed {
+    updates: Sender<Update>,
+    /// Bytes of sub-buffers that are not printed yet.
+    waiting: Arc<AtomicUsize>,
+}
+
+impl Feed {
+    fn send(&self, update: Update) -> bool {
+        self.updates.send(update).is_ok()
+    }
+}
+
+impl Store for Feed {
+    fn put(&self, machine: MachineNumber, part: Part) -> io::Result<()> {
+        // Once the printer has gone, the recording is about to end.
+        self.send(Update::Part(machine, part));
+        Ok(())
+    }
+
+    fn sink(
+        &self,
+        machine: MachineNumber,
+        buffer: usize,
+        cpu: Cpu,
+        _: usize,
+    ) -> io::Result<Box<dyn Sink>> {
+        Ok(Box::new((self.clone(), machine, buffer, cpu)))
+    }
+}
+
+impl Sink for (Feed, MachineNumber, usize, Cpu) {
+    fn put(&mut self, pages: &[u8]) -> io::Result<()> {
+        let (feed, machine, buffer, cpu) = self;
+        let send = |pages: &[u8]| feed.send(Update::Pages(*machine, *buffer, *cpu, pages.into()));
+        while feed.waiting.load(Ordering::Relaxed) > MOST_WAITING && send(&[]) {
+            std::thread::sleep(TICK);
+        }
+        feed.waiting.fetch_add(pages.len(), Ordering::Relaxed);
+        send(pages);
+        Ok(())
+    }
+}
+
+pub(crate) struct Live {
+    feed: Feed,
+    printer: JoinHandle<io::Result<()>>,
+}
+
+impl Live {
+    pub(crate) fn start(
+        plan: &Plan,
+        style: Style,
+        out: impl Write + Send + 'static,
+    ) -> Result<Self> {
+        let (updates, inbox) = mpsc::channel();
+        let feed = Feed { updates, waiting: Arc::default() };
+        let guests = plan.guests.iter().map(|guest| guest.name.clone());
+        let (names, waiting) =
+            (["host".into()].into_iter().chain(guests).collect(), feed.waiting.clone());
+        let print = move || print(names, &inbox, &waiting, style, out);
+        Ok(Self {
+            feed,
+            printer: std::thread::Builder::new().name("tracer-print".into()).spawn(print)?,
+        })
+    }
+
+    pub(crate) fn store(&self) -> Arc<dyn Store> {
+        Arc::new(self.feed.clone())
+    }
+
+    /// Prints the rest.
+    pub(crate) fn finish(self) -> Result<()> {
+        self.feed.send(Update::End);
+        Ok(self.printer.join().map_err(|_| anyhow!("the printer has crashed"))??)
+    }
+}
+
+impl Audience for Live {
+    fn status(&mut self, _: Status) {}
+
+    fn started(&mut self) -> Result<()> {
+        self.feed.put(MachineNumber::HOST, Part::Names(crate::kernel::system::task_names()))?;
+        self.feed.send(Update::Begin);
+        Ok(())
+    }
+
+    fn is_live(&self) -> bool {
+        true
+    }
+
+    fn has_left(&self) -> bool {
+        self.printer.is_finished()
+    }
+}
+
+/// What is known of a machine before the printing begins.
+#[derive(Default)]
+struct Description {
+    head: Head,
+    buffers: Vec<BufferInfo>,
+    symbols: Vec<u8>,
+    options: BTreeMap<Slot, Vec<FileOption>>,
+}
+
+impl Description {
+    /// The machine, and for each of the recording's buffers its number there.
+    fn into_machine(mut self, name: &str) -> (Machine, Vec<usize>) {
+        self.head.metadata.kallsyms = self.symbols;
+        self.head.options.extend(self.options.into_values().flatten());
+        let named = self.buffers.iter().filter(|buffer| !buffer.name.is_empty());
+        let instances: Vec<_> =
+            named.map(|buffer| (buffer.name.clone(), buffer.page_size)).collect();
+        let first = usize::from(instances.len() == self.buffers.len());
+        (Machine::live(name, self.head, &instances), (first..=instances.len()).collect())
+    }
+}
+
+fn print(
+    names: Vec<String>,
+    inbox: &Receiver<Update>,
+    waiting: &AtomicUsize,
+    style: Style,
+    out: impl Write,
+) -> io::Result<()> {
+    let mut descriptions: Vec<Description> = names.iter().map(|_| Description::default()).collect();
+    let mut early = VecDeque::new();
+    loop {
+        match inbox.recv().unwrap_or(Update::End) {
+            Update::Begin => break,
+            Update::End => return Ok(()),
+            Update::Part(machine, Part::Head(head, buffers)) => {
+                (descriptions[machine.0].head, descriptions[machine.0].buffers) = (*head, buffers);
+            }
+            Update::Part(machine, Part::Symbols(packed)) => {
+                descriptions[machine.0].symbols = unpack_symbols(&packed).unwrap_or_default();
+            }
+            Update::Part(machine, Part::Options(slot, options)) => {
+                drop(descriptions[machine.0].options.insert(slot, options))
+            }
+            other => early.push_back(other),
+        }
+    }
+    let machines = descriptions
+        .into_iter()
+        .zip(&names)
+        .map(|(description, name)| description.into_machine(name));
+    let (machines, buffers): (Vec<_>, Vec<_>) = machines.unzip();
+    let recording = Recording::new(machines);
+    recording.warnings().iter().for_each(|text| log::warn!("{text}"));
+    let mut merge = Merge {
+        events: recording.events(),
+        printer: Printer::new(&recording, style),
+        arrivals: VecDeque::new(),
+        out,
+    };
+    loop {
+        match early.pop_front().map_or_else(|| inbox.recv_timeout(TICK), Ok) {
+            Ok(Update::Pages(machine, buffer, cpu, pages)) if !pages.is_empty() => {
+                let length = pages.len();
+                let last = merge.events.push(machine.0, buffers[machine.0][buffer], cpu, pages);
+                merge.arrivals.push_back((Instant::now(), last.unwrap_or_default(), length));
+            }
+            Ok(Update::Part(machine, part)) => merge.learn(machine, part),
+            Ok(Update::End) | Err(RecvTimeoutError::Disconnected) => {
+                return merge.print_until(Ticks(u64::MAX));
+            }
+            _ => {}
+        }
+        while let Some((_, last, length)) =
+            merge.arrivals.pop_front_if(|(when, ..)| when.elapsed() >= HOLD_BACK)
+        {
+            merge.print_until(last)?;
+            waiting.fetch_sub(length, Ordering::Relaxed);
+        }
+    }
+}
+
+struct Merge<'a, W> {
+    events: Events<'a>,
+    printer: Printer<'a>,
+    /// When each run of sub-buffers came, with the time of its last event and its size.
+    arrivals: VecDeque<(Instant, Ticks, usize)>,
+    out: W,
+}
+
+impl<W: Write> Merge<'_, W> {
+    fn learn(&mut self, machine: MachineNumber, part: Part) {
+        match part {
+            Part::Names(lines) => {
+                for line in lines.split(|&byte| byte == b'\n') {
+                    let mut words = line.splitn(2, |&byte| byte == b' ');
+                    let pid = words.next().and_then(|pid| str::from_utf8(pid).ok()?.parse().ok());
+                    if let Some((pid, name)) = pid.zip(words.next()) {
+                        self.printer.learn(machine.0, Pid(pid), name);
+                    }
+                }
+            }
+            Part::Options(Slot::Sync, options) => {
+                if let Some(shift) = (Head { options, ..Head::default() }).time_shift() {
+                    self.events.reshift(machine.0, shift);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn print_until(&mut self, limit: Ticks) -> io::Result<()> {
+        let mut text = Vec::new();
+        while let Some(event) = self.events.next_until(limit) {
+            self.printer.print(&event, &mut text);
+            if text.len() >= OUTPUT_BATCH {
+                self.out.write_all(&text)?;
+                text.clear();
+            }
+        }
+        self.out.write_all(&text)?;
+        self.out.flush()
+    }
+}

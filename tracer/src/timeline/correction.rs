@@ -129,6 +129,11 @@ impl Seconds {
         Ticks(from)..=Ticks(to.unwrap_or(u64::MAX))
     }
 
+    /// With six decimals, rounded down.
+    pub(crate) fn to_micros(self) -> String {
+        format!("{}.{:06}", self.whole, self.nanos / 1000)
+    }
+
     /// The time on a clock that counts nanoseconds, or on one that does not.
     pub(crate) fn ticks(self, in_nanoseconds: bool) -> Ticks {
         if !in_nanoseconds {

@@ -5,7 +5,7 @@
 
 use super::facts::Decoder;
 use crate::format::dat::FileOption;
-use crate::format::ids::Ticks;
+use crate::format::ids::{Cpu, Ticks};
 use crate::format::private::recording::Recording as Circumstances;
 use crate::timeline::{Event, Events, Machine, Outlook};
 
@@ -17,7 +17,8 @@ pub(crate) struct Coverage {
     /// The time of its latest event so far.
     pub(crate) last: Ticks,
     lanes_left: usize,
-    blind_lanes: usize,
+    /// The CPU of each lane that is blind.
+    blind: Vec<Cpu>,
     lost: u64,
     /// Those lost before a lane's first event, as when a full buffer is overwritten.
     lost_at_start: u64,
@@ -31,7 +32,7 @@ impl Coverage {
         for event in events.upcoming().filter(own) {
             coverage.first = Some(coverage.first.map_or(event.time(), |t| t.min(event.time())));
             coverage.lanes_left += 1;
-            coverage.blind_lanes += usize::from(event.lost().is_some());
+            coverage.blind.extend(event.lost().map(|_| event.cpu()));
             coverage.lost_at_start = coverage.lost_at_start.saturating_add(lost_before(&event));
         }
         coverage
@@ -43,12 +44,14 @@ impl Coverage {
         self.last = self.last.max(event.time());
         if event.lost().is_some() {
             self.lost = self.lost.saturating_add(lost_before(event));
-            self.blind_lanes = self.blind_lanes.saturating_sub(1);
+            if let Some(at) = self.blind.iter().position(|&cpu| cpu == event.cpu()) {
+                self.blind.swap_remove(at);
+            }
         }
         let outlook = event.outlook();
         match outlook {
             Outlook::More => {}
-            Outlook::Loss => self.blind_lanes += 1,
+            Outlook::Loss => self.blind.push(event.cpu()),
             Outlook::End => self.lanes_left = self.lanes_left.saturating_sub(1),
         }
         outlook == Outlook::Loss
@@ -57,7 +60,12 @@ impl Coverage {
     /// Whether some CPU's events are missing just now.
     #[inline]
     pub(crate) fn is_blind(&self) -> bool {
-        self.blind_lanes > 0
+        !self.blind.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn is_blind_on(&self, cpu: Cpu) -> bool {
+        self.blind.contains(&cpu)
     }
 
     /// Whether the machine has no more events.

@@ -2,6 +2,7 @@
 //!
 //! Fields are found by name in each file's own formats, so nothing here is fixed to one kernel.
 
+use super::subject::Subject;
 use crate::format::event::{Field, Format};
 use crate::format::ids::{Cpu, Pid, VcpuId};
 use crate::format::private::container::ContainerInfo;
@@ -64,27 +65,6 @@ impl Kind {
             _ => return None,
         })
     }
-}
-
-/// What an exit was about.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Subject {
-    Msr {
-        number: u32,
-        write: bool,
-    },
-    Port {
-        number: u16,
-        write: bool,
-    },
-    Mmio {
-        address: u64,
-        write: bool,
-    },
-    /// A page of the guest's memory.
-    Page {
-        address: u64,
-    },
 }
 
 /// An interrupt, as its machine numbers it.

@@ -163,13 +163,32 @@ impl Roster {
         self.vcpus.len()
     }
 
+    pub(crate) fn all(&self) -> impl Iterator<Item = VcpuIndex> + use<> {
+        (0..self.vcpus.len() as u32).map(VcpuIndex)
+    }
+
+    /// The machine and the CPU that a vCPU is, if its guest's file is here.
+    pub(crate) fn guest_cpu(&self, vcpu: VcpuIndex) -> Option<(usize, Cpu)> {
+        self.vm_of(vcpu)?.machine.zip(self[vcpu].cpu)
+    }
+
+    /// `web/0`, or the thread's id for a vCPU of an unknown VM.
+    pub(crate) fn label(&self, vcpu: VcpuIndex) -> String {
+        let Vcpu { thread, id, cpu, .. } = self[vcpu];
+        let number = id.map(|id| id.0).or(cpu.map(|cpu| cpu.0));
+        match self.vm_of(vcpu).zip(number) {
+            Some((vm, number)) => format!("{}/{number}", vm.name),
+            None => format!("thread {thread}"),
+        }
+    }
+
     pub(crate) fn vm_of(&self, vcpu: VcpuIndex) -> Option<&Vm> {
         self[vcpu].vm.map(|vm| &self.vms[vm])
     }
 
     /// All vCPUs by VM and id, with those of unknown VMs last.
     pub(crate) fn in_order(&self) -> Vec<VcpuIndex> {
-        let mut all: Vec<_> = (0..self.vcpus.len() as u32).map(VcpuIndex).collect();
+        let mut all: Vec<_> = self.all().collect();
         all.sort_by_key(|&index| {
             let Vcpu { thread, vm, id, cpu } = self[index];
             (vm.is_none(), vm, vm.and(id.map(|id| id.0).or(cpu.map(|cpu| cpu.0))), thread)

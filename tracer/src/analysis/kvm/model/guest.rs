@@ -1,0 +1,88 @@
+//! What a guest's events change.
+
+use super::Model;
+use super::track::Phase;
+use crate::analysis::kvm::Nanos;
+use crate::analysis::kvm::facts::{Fact, Irq};
+use crate::analysis::kvm::state::{Activity, Observer, Slice, State};
+use crate::format::ids::Pid;
+use crate::timeline::Event;
+
+/// Signs that a recording does not show all there is to know about a vCPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Signs {
+    /// The guest's events at times when the state of the vCPU is known.
+    pub(crate) placed: u64,
+    /// Those of them when it was not in the guest, which only a bad clock sync can cause.
+    pub(crate) misplaced: u64,
+    pub(crate) interrupts: u64,
+    /// Interrupts that came again without an entry in between to inject them.
+    pub(crate) posted: u64,
+    pub(crate) halts: u64,
+    /// How long the guest's idle task ran.
+    pub(crate) idling: Nanos,
+    last_since_entry: Option<Irq>,
+}
+
+impl Signs {
+    #[inline]
+    pub(super) fn note_entry(&mut self) {
+        self.last_since_entry = None;
+    }
+
+    #[inline]
+    pub(super) fn note_slice(&mut self, slice: &Slice) {
+        if slice.state == State::Guest
+            && slice.guest == (Activity { task: Some(Pid(0)), irq: None })
+        {
+            self.idling += slice.length();
+        }
+    }
+
+    #[inline]
+    fn note_event(&mut self, fact: &Fact<'_>, in_guest: bool) {
+        self.placed += 1;
+        self.misplaced += u64::from(!in_guest);
+        if let Fact::IrqEntry { irq: irq @ (Irq::Device(_) | Irq::Vector(_)), .. } = *fact {
+            self.interrupts += 1;
+            self.posted += u64::from(self.last_since_entry.replace(irq) == Some(irq));
+        }
+    }
+}
+
+impl Model<'_> {
+    #[inline]
+    pub(super) fn guest_event(
+        &mut self,
+        event: &Event<'_>,
+        fact: &Fact<'_>,
+        loses_next: bool,
+        observer: &mut impl Observer,
+    ) {
+        let (machine, cpu) = (event.machine_index(), event.cpu());
+        let processor = self.machines[machine].processor(cpu);
+        let before = (*processor.task.get_or_insert(event.pid()), (processor.hard, processor.soft));
+        let task = match fact {
+            Fact::Switch { next, .. } => next.pid,
+            _ => event.pid(),
+        };
+        let irqs = processor.irqs_after(event, fact);
+
+        if let Some(vcpu) = self.roster.behind(machine, cpu) {
+            let track = &mut self.tracks[vcpu.get()];
+            if track.phase != Phase::Unknown {
+                track.signs.note_event(fact, track.phase == Phase::Guest);
+            }
+            if (task != before.0 || loses_next) && track.is_on_cpu() {
+                let host_cpu = track.cpu;
+                self.cut_waiters(host_cpu, observer);
+            }
+            if (task, irqs) != before || loses_next {
+                self.cut(vcpu, observer);
+            }
+        }
+        let processor = self.machines[machine].processor(cpu);
+        (processor.task, (processor.hard, processor.soft)) =
+            if loses_next { Default::default() } else { (Some(task), irqs) };
+    }
+}

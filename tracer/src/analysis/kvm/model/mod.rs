@@ -1,0 +1,229 @@
+//! Follows every vCPU's state through one pass over a recording.
+//!
+//! The host's events say where each vCPU thread is, and what each host CPU runs. A guest's events
+//! say what runs inside. Just before any of this changes for a vCPU, its time is *cut*: the
+//! [`Slice`] since the last cut goes to the [`Observer`]. What is learnt without being a change,
+//! such as the task that a CPU had at the start, causes no cut, and so holds for the past too.
+
+mod guest;
+mod host;
+mod track;
+
+use std::cell::OnceCell;
+
+use super::coverage::Coverage;
+use super::facts::{Decoder, Fact, Irq};
+use super::names::{Names, Reasons};
+use super::roster::{Roster, VcpuIndex};
+use super::state::{Activity, Observer, Slice};
+use super::{PROGRESS_STEP, Progress, Scope};
+use crate::format::dat::limit;
+use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::tables::NumberMap;
+use crate::timeline::{self, Event};
+pub(crate) use guest::Signs;
+use track::Track;
+
+/// Bits of an event's flags.
+pub(crate) const IN_HARD_IRQ: u8 = 0x08;
+pub(crate) const IN_SOFT_IRQ: u8 = 0x10;
+
+/// One CPU of any machine.
+#[derive(Clone, Debug, Default)]
+struct Processor {
+    task: Option<Pid>,
+    realtime: bool,
+    hard: Option<Irq>,
+    soft: Option<Irq>,
+    /// On the host, the vCPUs that wait for it.
+    waiters: Vec<VcpuIndex>,
+}
+
+impl Processor {
+    #[inline]
+    fn activity(&self) -> Activity {
+        Activity { task: self.task, irq: self.hard.or(self.soft) }
+    }
+
+    /// The hard and the soft interrupt that it is in after an event. The flags put an end to one
+    /// whose exit was not recorded.
+    #[inline]
+    fn irqs_after(&self, event: &Event<'_>, fact: &Fact<'_>) -> (Option<Irq>, Option<Irq>) {
+        let hard = self.hard.filter(|_| event.flags() & IN_HARD_IRQ != 0);
+        let soft = self.soft.filter(|_| event.flags() & IN_SOFT_IRQ != 0);
+        match *fact {
+            Fact::IrqEntry { irq: irq @ Irq::Soft(_), .. } => (None, Some(irq)),
+            Fact::IrqEntry { irq, .. } => (Some(irq), soft),
+            Fact::IrqExit { soft: false } => (None, soft),
+            Fact::IrqExit { soft: true } | Fact::Switch { .. } => (None, None),
+            _ => (hard, soft),
+        }
+    }
+}
+
+/// What is known about one machine.
+pub(crate) struct MachineState<'a> {
+    pub(crate) decoder: Decoder,
+    pub(crate) coverage: Coverage,
+    pub(crate) names: Names<'a>,
+    processors: Vec<Processor>,
+}
+
+impl MachineState<'_> {
+    #[inline]
+    fn processor(&mut self, cpu: Cpu) -> &mut Processor {
+        if cpu.index() >= self.processors.len() {
+            self.processors.resize_with(cpu.index() + 1, Processor::default);
+        }
+        &mut self.processors[cpu.index()]
+    }
+
+    /// What a CPU is running, as far as that is known.
+    #[inline]
+    pub(crate) fn activity(&self, cpu: Cpu) -> Activity {
+        self.processors.get(cpu.index()).map(Processor::activity).unwrap_or_default()
+    }
+}
+
+/// The state of a host, its guests and their vCPUs at one moment of the pass.
+pub(crate) struct Model<'a> {
+    pub(crate) scope: &'a Scope<'a>,
+    pub(crate) roster: Roster,
+    pub(crate) machines: Vec<MachineState<'a>>,
+    pub(crate) reasons: Reasons,
+    /// Where the chosen range and the host's events both have begun.
+    pub(crate) start: Ticks,
+    /// After the pass, where one of them has ended.
+    pub(crate) now: Ticks,
+    /// How often a vCPU ran on another CPU than the one that it was seen to wait for.
+    pub(crate) unseen_migrations: u64,
+    /// What is wrong with the files. The events around it have been used.
+    pub(crate) damage: Option<timeline::Error>,
+    tracks: Vec<Track>,
+    /// When each of the host's timer functions last ran.
+    timers: NumberMap<u64, Ticks>,
+    period_timer: OnceCell<Option<u64>>,
+    finished: bool,
+}
+
+impl<'a> Model<'a> {
+    /// Makes the pass, and returns the state at its end.
+    pub(crate) fn run<O: Observer>(
+        scope: &'a Scope<'a>,
+        observer: &mut O,
+        progress: Progress<'_>,
+    ) -> Self {
+        let mut events = scope.recording.events();
+        let machines = scope.recording.machines().iter().enumerate().map(|(index, machine)| {
+            let decoder = Decoder::new(machine);
+            let coverage = Coverage::new(&events, index, &decoder);
+            MachineState { decoder, coverage, names: Names::new(machine), processors: Vec::new() }
+        });
+        let mut model = Self::new(scope, machines.collect());
+        for count in 0u64.. {
+            if count.is_multiple_of(PROGRESS_STEP) {
+                progress(events.progress());
+            }
+            if model.host().coverage.is_over() && !model.finished {
+                model.finish(observer);
+                if !O::OUTLASTS_HOST {
+                    break;
+                }
+            }
+            let Some(event) = events.next_until(scope.to) else { break };
+            let fact = model.take(&event, observer);
+            observer.event(&model, &event, &fact);
+        }
+        if !model.finished {
+            model.now = scope.to;
+            model.finish(observer);
+        }
+        model.damage = events.finish().err();
+        model
+    }
+
+    fn new(scope: &'a Scope<'a>, machines: Vec<MachineState<'a>>) -> Self {
+        let roster = scope.roster.clone();
+        let host = &machines[scope.host].coverage;
+        let start = host.first.unwrap_or_default().max(scope.from);
+        let track = |vcpu| Track::new(roster.guest_cpu(vcpu), !host.is_blind());
+        Self {
+            tracks: roster.all().map(track).collect(),
+            scope,
+            roster,
+            machines,
+            reasons: Reasons::default(),
+            start,
+            now: Ticks(0),
+            unseen_migrations: 0,
+            damage: None,
+            timers: NumberMap::default(),
+            period_timer: OnceCell::new(),
+            finished: false,
+        }
+    }
+
+    #[inline]
+    fn take<'e>(&mut self, event: &Event<'e>, observer: &mut impl Observer) -> Fact<'e> {
+        let index = event.machine_index();
+        let machine = &mut self.machines[index];
+        if !machine.decoder.accepts(event) || !is_plausible(event.cpu()) {
+            return Fact::Other;
+        }
+        let loses_next = machine.coverage.pass(event);
+        let fact = machine.decoder.decode(event);
+        match fact {
+            Fact::Switch { prev, next, .. } => {
+                machine.names.learn_task(prev);
+                machine.names.learn_task(next);
+            }
+            Fact::IrqEntry { irq, device } => machine.names.learn_irq(irq, device, event),
+            _ => {}
+        }
+        if !self.finished {
+            self.now = self.now.max(event.time());
+            if index == self.scope.host {
+                self.host_event(event, &fact, loses_next, observer);
+            } else {
+                self.guest_event(event, &fact, loses_next, observer);
+            }
+        }
+        fact
+    }
+
+    fn finish(&mut self, observer: &mut impl Observer) {
+        self.roster.all().for_each(|vcpu| self.lose_track(vcpu, observer));
+        self.finished = true;
+    }
+
+    #[inline]
+    pub(crate) fn host(&self) -> &MachineState<'a> {
+        &self.machines[self.scope.host]
+    }
+
+    /// The machine that a vCPU belongs to, if its file is here and its CPU is known.
+    pub(crate) fn guest_of(&self, vcpu: VcpuIndex) -> Option<&MachineState<'a>> {
+        self.roster.guest_cpu(vcpu).map(|(machine, _)| &self.machines[machine])
+    }
+
+    pub(crate) fn signs(&self, vcpu: VcpuIndex) -> &Signs {
+        &self.tracks[vcpu.get()].signs
+    }
+
+    /// The slices of a vCPU up to now that the observer has not been given yet.
+    pub(crate) fn unreported(&self, vcpu: VcpuIndex) -> impl Iterator<Item = Slice> {
+        self.tracks[vcpu.get()].held.iter().copied().chain(self.open_slice(vcpu))
+    }
+
+    /// The vCPUs that the user asked about, in the order in which to show them.
+    pub(crate) fn chosen(&self) -> Vec<VcpuIndex> {
+        let mut vcpus = self.roster.in_order();
+        vcpus.retain(|&vcpu| self.scope.includes(self.roster[vcpu].vm));
+        vcpus
+    }
+}
+
+#[inline]
+fn is_plausible(cpu: Cpu) -> bool {
+    u64::from(cpu.0) < limit::CPUS
+}

@@ -1,13 +1,12 @@
 //! `tracer check`.
 
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::support::answers::{host_of, paragraph, parse_hertz, print_json};
+use super::support::answers::{host_of, paragraph, parse_hertz, print_json, write_file};
 use super::support::progress::Progress;
 use super::support::table::{Column, Table, or_dash};
 use super::support::{input, messages};
@@ -110,27 +109,14 @@ fn patient(report: &Report) -> Result<usize> {
 }
 
 fn repair(recording: &Recording, pair: (usize, usize), output: &Path) -> Result<()> {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    ensure!(
-        recording.machines().iter().all(|machine| identity(machine.path()) != identity(output)),
-        "{} is one of the files to read: give -o a new name",
-        output.display()
-    );
-    ensure!(!output.exists() || output.is_file(), "{} is not a regular file", output.display());
     let guest = &recording.machines()[pair.1];
-    let progress = Progress::new("repairing");
-    let repair = Repair::find(recording, pair, &|done| progress.update(done))
-        .with_context(|| format!("cannot repair {}", guest.path().display()))?;
-    drop(progress);
-
-    let directory = output.parent().filter(|parent| parent != &"").unwrap_or(".".as_ref());
-    let write = || -> Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        repair.write(file.as_file_mut())?;
-        file.as_file().set_permissions(guest.path().metadata()?.permissions())?;
-        file.persist(output).map(drop).map_err(|failure| failure.error.into())
-    };
-    write().with_context(|| format!("cannot write {}", output.display()))?;
+    let repair = write_file(output, recording, |file| {
+        let progress = Progress::new("repairing");
+        let repair = Repair::find(recording, pair, &|done| progress.update(done))
+            .with_context(|| format!("cannot repair {}", guest.path().display()))?;
+        repair.write(file)?;
+        Ok(repair)
+    })?;
     let leeway = Nanos(repair.report().bound_ns);
     log::info!("wrote {}, with offsets that the windows fix to ±{leeway}", output.display());
     Ok(())

@@ -2,10 +2,102 @@
 
 use std::process::ExitCode;
 
-/// PLACEHOLDER
-#[derive(clap::Args)]
-pub(super) struct Args {}
+use anyhow::Result;
 
-pub(super) fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("PLACEHOLDER")
+use super::support::answers::{Question, and_more, clipped, indented, observe, paragraph};
+use super::support::table::Column::{Left, Right};
+use super::support::table::{Table, or_dash};
+use crate::analysis::exits::{Exits, ReasonReport, VmReport};
+
+/// Show why guests exit, what that costs, and what they were doing
+///
+/// An exit lasts from a kvm_exit to the next kvm_entry. Its time on a host CPU is what it costs;
+/// time asleep or preempted is shown apart, and so are halts, which are idleness.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tracer exits trace.dat
+  tracer exits trace.dat --vm web --top 30")]
+pub(super) struct Args {
+    #[command(flatten)]
+    question: Question,
+    /// How many of the costliest places in each guest to name
+    #[arg(long, value_name = "N", default_value_t = 10, conflicts_with = "json")]
+    top: usize,
+}
+
+pub(super) fn run(Args { question, top }: Args) -> Result<ExitCode> {
+    let files = question.open()?;
+    let scope = question.scope(&files)?;
+    let mut exits = Exits::new(&scope);
+    let model = observe(&scope, &mut exits);
+    let report = exits.report(&model)?;
+    let text = || report.vms.iter().map(|vm| text(vm, top)).collect::<Vec<_>>().join("\n");
+    question.answer(model, (&report, &report.basis), text)
+}
+
+fn text(vm: &VmReport, top: usize) -> String {
+    let count = |rows: &[ReasonReport]| rows.iter().map(|row| row.count).sum::<u64>();
+    let name = vm.vm.as_deref().unwrap_or("vCPUs of unnamed VMs");
+    let summary = format!("{name}: {} exits and {} halts", count(&vm.exits), count(&vm.halts));
+    let mut blocks = Vec::new();
+    if !vm.exits.is_empty() {
+        blocks.push(indented(&reasons(&vm.exits)));
+    }
+    if !vm.halts.is_empty() {
+        blocks.push(indented(&halts(&vm.halts)));
+    }
+    if !vm.exits.is_empty() && top > 0 {
+        blocks.push(indented(&sites(&vm.exits, top)));
+    }
+    paragraph("", &summary) + &blocks.join("\n")
+}
+
+fn reasons(rows: &[ReasonReport]) -> Table {
+    let figures = ["COUNT", "ON CPU", "MEDIAN", "P99", "MAX", "OFF CPU"].map(Right);
+    let mut table = Table::new([Left("REASON")].into_iter().chain(figures));
+    for row in rows {
+        let times = [Some(row.on_cpu_ns), row.median_ns, row.p99_ns, row.max_ns, row.off_cpu_ns];
+        let start = [clipped(&row.reason, 28), row.count.to_string()];
+        table.row(start.into_iter().chain(times.map(or_dash)));
+    }
+    table
+}
+
+fn halts(rows: &[ReasonReport]) -> Table {
+    let figures = ["COUNT", "POLLING", "HANDLING", "ASLEEP", "WAITING"].map(Right);
+    let mut table = Table::new([Left("HALT")].into_iter().chain(figures));
+    for row in rows {
+        let handling = row.off_cpu_ns.map(|_| row.on_cpu_ns - row.polling_ns.unwrap_or_default());
+        let times = [row.polling_ns, handling, row.asleep_ns.or(row.off_cpu_ns), row.waiting_ns];
+        let start = [clipped(&row.reason, 28), row.count.to_string()];
+        table.row(start.into_iter().chain(times.map(or_dash)));
+    }
+    table
+}
+
+fn sites(rows: &[ReasonReport], top: usize) -> String {
+    let all = rows.iter().flat_map(|row| row.sites.iter().map(move |site| (&row.reason, site)));
+    let mut all: Vec<_> = all.collect();
+    all.sort_by_key(|(_, site)| std::cmp::Reverse(site.on_cpu_ns));
+    let columns = [
+        Left("REASON"),
+        Right("COUNT"),
+        Right("ON CPU"),
+        Left("TASK"),
+        Left("FUNCTION"),
+        Left("ABOUT"),
+    ];
+    let mut table = Table::new(columns);
+    for (reason, counted) in all.iter().take(top) {
+        let site = &counted.what;
+        table.row([
+            clipped(reason, 18),
+            counted.count.to_string(),
+            counted.on_cpu_ns.to_string(),
+            or_dash(site.comm.as_ref().zip(site.pid).map(|(comm, pid)| format!("{comm}-{pid}"))),
+            clipped(site.function.as_ref().unwrap_or(&site.address), 24),
+            site.subject.clone().unwrap_or_default(),
+        ]);
+    }
+    table.to_string() + &and_more(all.len(), top, "places")
 }

@@ -1,11 +1,146 @@
 //! `tracer export`.
 
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-/// PLACEHOLDER
-#[derive(clap::Args)]
-pub(super) struct Args {}
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 
-pub(super) fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("PLACEHOLDER")
+use super::support::answers::{Question, clipped, observe, paragraph, write_file};
+use super::support::table::Column::{Left, Right};
+use super::support::table::Table;
+use crate::analysis::export::perfetto::{Perfetto, Placement};
+use crate::analysis::export::picture::Picture;
+use crate::analysis::kvm::basis::{self, Basis};
+use crate::analysis::kvm::{Model, Scope};
+use crate::analysis::latency::{Latency, Task, Wakeup};
+use crate::format::ids::Ticks;
+
+/// Write a host and its guests as one Perfetto trace, or draw a stretch of them
+///
+/// Open the trace at https://ui.perfetto.dev. It has each machine's scheduling, a track with the
+/// states of each vCPU, and all other events.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tracer export trace.dat -o trace.pftrace
+  tracer export trace.dat --svg --task cyclictest -o wakeup.svg")]
+pub(super) struct Args {
+    #[command(flatten)]
+    question: Question,
+    /// Where to write [default: the host's file with .pftrace or .svg]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Draw the time between --from and --to, or else the worst wake-up
+    #[arg(long)]
+    svg: bool,
+    /// Draw the worst wake-up of this guest task, between --from and --to if they are given
+    #[arg(long, value_name = "NAME|PID", requires = "svg")]
+    task: Vec<Task>,
+}
+
+/// What was written. `docs/latency.md` describes the fields.
+#[derive(Serialize)]
+struct Report {
+    file: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    machines: Vec<Placement>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wakeup: Option<Wakeup>,
+    #[serde(flatten)]
+    basis: Basis,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let question = &args.question;
+    let extension = if args.svg { "svg" } else { "pftrace" };
+    let output = args.output.clone().unwrap_or_else(|| question.host.with_extension(extension));
+    ensure!(
+        args.svg || output.extension().is_none_or(|given| !given.eq_ignore_ascii_case("svg")),
+        "{} would hold a Perfetto trace: add --svg for a picture",
+        output.display()
+    );
+    ensure!(output != Path::new("-"), "-o takes a file, since a summary goes to standard output");
+    let files = question.open()?;
+    let mut scope = question.scope(&files)?;
+    let wakeup = if args.svg { choose_stretch(&args, &mut scope)? } else { None };
+    let (model, report) =
+        if args.svg { draw(&scope, wakeup, &output)? } else { convert(&scope, &output)? };
+    question.answer(model, (&report, &report.basis), || text(&report))
+}
+
+fn convert<'a>(scope: &'a Scope<'a>, output: &Path) -> Result<(Model<'a>, Report)> {
+    write_file(output, scope.recording, |file| {
+        let mut perfetto = Perfetto::new(scope, file)?;
+        let model = observe(scope, &mut perfetto);
+        let basis = basis_of(&model)?;
+        let machines = perfetto.finish(&model)?;
+        Ok((model, Report { file: output.display().to_string(), machines, wakeup: None, basis }))
+    })
+}
+
+/// Narrows `scope` to what is to be drawn, and returns the wake-up if it is one.
+fn choose_stretch(args: &Args, scope: &mut Scope<'_>) -> Result<Option<Wakeup>> {
+    /// The wake-up has a margin of this part of its length on each side.
+    const MARGIN: u64 = 6;
+
+    let (from, to) = (args.question.from.is_some(), args.question.to.is_some());
+    if args.task.is_empty() && (from || to) {
+        let model = observe(scope, &mut ());
+        let basis = Basis::new(&model, &[])?;
+        (scope.from, scope.to) = (basis.from_ns, basis.to_ns);
+        return Ok(None);
+    }
+    let mut latency = Latency::new(args.task.clone(), 1);
+    let model = observe(scope, &mut latency);
+    let cure = "there is no wake-up to draw, so choose a stretch with --from and --to";
+    let wakeup = latency.report(&model).context(cure)?.worst.pop().context(cure)?;
+    let margin = wakeup.latency_ns.0 / MARGIN + 1;
+    scope.from = Ticks(wakeup.start_ns.0.saturating_sub(margin));
+    scope.to = Ticks(wakeup.end_ns.0.saturating_add(margin));
+    Ok(Some(wakeup))
+}
+
+fn draw<'a>(
+    scope: &'a Scope<'a>,
+    wakeup: Option<Wakeup>,
+    output: &Path,
+) -> Result<(Model<'a>, Report)> {
+    let mut picture = Picture::new(scope);
+    let model = observe(scope, &mut picture);
+    let basis = basis_of(&model)?;
+    let svg = picture.draw(&model, wakeup.as_ref());
+    write_file(output, scope.recording, |file| Ok(file.write_all(svg.as_bytes())?))?;
+    Ok((model, Report { file: output.display().to_string(), machines: Vec::new(), wakeup, basis }))
+}
+
+fn basis_of(model: &Model<'_>) -> Result<Basis> {
+    let mut basis = Basis::new(model, &[])?;
+    for event in [basis::ENTRIES, basis::EXITS] {
+        basis.host_should_have(model, event, "no vCPU shows when it was in its guest");
+    }
+    basis.host_should_have(model, basis::SWITCHES, "neither its scheduling nor steal shows");
+    basis.host_should_have(model, basis::WAKEUPS, "a vCPU that waits after a halt seems asleep");
+    basis.should_have_guests(model, "only the host's view of it shows");
+    basis.guests_should_have(model, basis::SWITCHES, "its scheduling does not show");
+    Ok(basis)
+}
+
+fn text(report: &Report) -> String {
+    let what = report.wakeup.as_ref().map(|wakeup| format!(": {}", wakeup.headline()));
+    let out = paragraph("", &format!("Wrote {}{}.", report.file, what.unwrap_or_default()));
+    if report.machines.is_empty() {
+        return out;
+    }
+    let mut table =
+        Table::new([Left("MACHINE"), Right("EVENTS"), Right("CPUS"), Right("PIDS FROM")]);
+    for machine in &report.machines {
+        table.row([
+            clipped(&machine.name, 28),
+            machine.events.to_string(),
+            format!("{}-{}", machine.first_cpu, machine.first_cpu + machine.cpus - 1),
+            machine.first_pid.to_string(),
+        ]);
+    }
+    format!("{out}\n{table}")
 }

@@ -1,15 +1,200 @@
 //! What `check`, `steal`, `exits`, `latency` and `export` share.
 
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
+use super::input;
+use super::progress::Progress;
+use crate::analysis::kvm::basis::Basis;
+use crate::analysis::kvm::state::Observer;
+use crate::analysis::kvm::{Model, Nanos, Scope, Timebase};
+use crate::format::ids::Ticks;
 use crate::format::text::printable;
-use crate::timeline::Recording;
+use crate::timeline::{Recording, Seconds};
 
 /// The width that prose is wrapped to.
 const PAGE_WIDTH: usize = 100;
+
+/// The files, VMs and times that a question is about.
+#[derive(clap::Args)]
+pub(in crate::cli) struct Question {
+    /// The host's file
+    #[arg(default_value = input::DEFAULT_FILE)]
+    pub(in crate::cli) host: PathBuf,
+    /// Guests' files, in place of those that are found beside the host's
+    #[arg(value_name = "GUEST")]
+    guests: Vec<PathBuf>,
+    /// Only this VM, by its name or its VMM's pid. May be repeated
+    #[arg(long, value_name = "NAME|PID")]
+    vm: Vec<String>,
+    /// From this time on, as `tracer report` shows it
+    #[arg(long, value_name = "SECONDS")]
+    pub(in crate::cli) from: Option<Seconds>,
+    /// Up to this time
+    #[arg(long, value_name = "SECONDS")]
+    pub(in crate::cli) to: Option<Seconds>,
+    /// The clock's rate, for files that hold cycles
+    #[arg(long, value_name = "HZ", value_parser = parse_hertz)]
+    ts2secs: Option<u64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// The files of a [`Question`], opened.
+pub(in crate::cli) struct Files {
+    recording: Recording,
+    host: usize,
+    timebase: Timebase,
+}
+
+impl Question {
+    pub(in crate::cli) fn open(&self) -> Result<Files> {
+        let paths = [std::slice::from_ref(&self.host), &self.guests].concat();
+        let mut recording = input::open(&paths, true)?;
+        let host = host_of(&recording);
+        let machines = recording.machines();
+        let host_path = machines[host].path().display().to_string();
+        for (index, machine) in machines.iter().enumerate() {
+            ensure!(
+                index == host || machine.host() == Some(host),
+                "{} is no guest of {host_path}: leave it out, and see `tracer check`",
+                machine.path().display()
+            );
+        }
+        let clock = machines[host].head().clock().unwrap_or_default().to_owned();
+        let timebase = Timebase::apply(&mut recording, host, self.ts2secs).with_context(|| {
+            format!(
+                "the clock of {host_path} is {clock}, and nothing in it says how fast that counts: \
+                 give --ts2secs HZ, or record with -C mono"
+            )
+        })?;
+        Ok(Files { recording, host, timebase })
+    }
+
+    pub(in crate::cli) fn scope<'a>(&self, files: &'a Files) -> Result<Scope<'a>> {
+        let mut scope = Scope::new(&files.recording, files.host, files.timebase);
+        scope.from = self.from.map_or(scope.from, |time| time.ticks(true));
+        scope.to = self.to.map_or(scope.to, |time| time.ticks(true));
+        ensure!(scope.from < scope.to, "--to must be later than --from");
+        for wanted in self.vm.iter().map(|name| name.trim()) {
+            let vms = &scope.roster.vms;
+            let chosen = (0..vms.len()).filter(|&vm| {
+                vms[vm].name.eq_ignore_ascii_case(wanted)
+                    || vms[vm].pid.is_some_and(|pid| wanted.parse() == Ok(pid.0))
+            });
+            let chosen: Vec<_> = chosen.collect();
+            let names: Vec<_> = vms.iter().map(|vm| vm.name.as_str()).collect();
+            match (chosen.is_empty(), names.is_empty()) {
+                (false, _) => scope.vms.extend(chosen),
+                (true, false) => bail!("no VM is called {wanted}: there is {}", names.join(", ")),
+                (true, true) => bail!(
+                    "the host's file names no VM, so --vm cannot choose one: `tracer record --kvm` \
+                     stores their names"
+                ),
+            }
+        }
+        Ok(scope)
+    }
+
+    /// Prints an answer. If the files were damaged, that is then an error.
+    pub(in crate::cli) fn answer(
+        &self,
+        model: Model<'_>,
+        (report, basis): (&impl Serialize, &Basis),
+        text: impl FnOnce() -> String,
+    ) -> Result<ExitCode> {
+        if self.json {
+            print_json(report)?;
+        } else {
+            let gap = if basis.notes.is_empty() { "" } else { "\n" };
+            let notes: String = basis.notes.iter().map(|note| paragraph("Note: ", note)).collect();
+            write!(io::stdout().lock(), "{}\n{}{gap}{notes}", heading(basis), text())?;
+        }
+        model.damage.map_or(Ok(ExitCode::SUCCESS), |damage| {
+            Err(damage).context("this is from the events that could be read")
+        })
+    }
+}
+
+/// Makes one pass, with a progress bar.
+pub(in crate::cli) fn observe<'a>(scope: &'a Scope<'a>, observer: &mut impl Observer) -> Model<'a> {
+    let progress = Progress::new("reading");
+    Model::run(scope, observer, &|done| progress.update(done))
+}
+
+fn heading(basis: &Basis) -> String {
+    let length = Nanos::between(basis.from_ns, basis.to_ns);
+    let mut text = format!("{length}, from {} to {}.", moment(basis.from_ns), moment(basis.to_ns));
+    for guest in &basis.guests {
+        text += &match guest.method.zip(guest.bound_ns) {
+            Some((method, bound)) => format!(" {} is synced to ±{bound} ({method}).", guest.name),
+            None => format!(" {} states no sync bound.", guest.name),
+        };
+    }
+    paragraph("", &text)
+}
+
+/// A time as `report` shows it.
+pub(in crate::cli) fn moment(time: Ticks) -> String {
+    Seconds::from_nanos(time).to_micros()
+}
+
+/// `text`, cut to the width of a table's cell.
+pub(in crate::cli) fn clipped(text: &str, width: usize) -> String {
+    if text.chars().count() <= width {
+        return text.into();
+    }
+    text.chars().take(width - 1).chain(['…']).collect()
+}
+
+pub(in crate::cli) fn indented(block: &impl std::fmt::Display) -> String {
+    block.to_string().lines().map(|line| format!("  {line}\n")).collect()
+}
+
+/// The line that stands for rows beyond `--top`, if there are any.
+pub(in crate::cli) fn and_more(all: usize, shown: usize, what: &str) -> String {
+    match all.saturating_sub(shown) {
+        0 => String::new(),
+        more => format!("({what} not shown: {more}; see --top)\n"),
+    }
+}
+
+/// Writes a file that appears whole or not at all, and never in place of one that is being read.
+pub(in crate::cli) fn write_file<T>(
+    path: &Path,
+    inputs: &Recording,
+    write: impl FnOnce(&mut File) -> Result<T>,
+) -> Result<T> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    ensure!(
+        !path.exists() || inputs.machines().iter().all(|m| identity(m.path()) != identity(path)),
+        "{} is one of the files to read: give -o a new name",
+        path.display()
+    );
+    let failed = || format!("cannot write {}", path.display());
+    if path.exists() && !path.is_file() {
+        return write(&mut File::options().write(true).open(path).with_context(failed)?);
+    }
+    let target = path.canonicalize().unwrap_or_else(|_| path.into());
+    let directory = target.parent().filter(|parent| parent != &"").unwrap_or(".".as_ref());
+    // A trace holds kernel addresses, so what is made of it is no more public than it is.
+    let modes = inputs.machines().iter().filter_map(|machine| machine.path().metadata().ok());
+    let mode = modes.fold(0o066, |mode, file| mode & file.mode()) | 0o600;
+    let mut builder = tempfile::Builder::new();
+    builder.permissions(Permissions::from_mode(mode));
+    let mut file = builder.tempfile_in(directory).with_context(failed)?;
+    let outcome = write(file.as_file_mut())
+        .map_err(|error| if error.is::<io::Error>() { error.context(failed()) } else { error })?;
+    file.persist(target).map_err(|failure| failure.error).with_context(failed)?;
+    Ok(outcome)
+}
 
 /// The machine that the others are guests of, or else the first that was given.
 pub(in crate::cli) fn host_of(recording: &Recording) -> usize {

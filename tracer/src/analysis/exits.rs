@@ -1,0 +1,214 @@
+//! Why each VM left its guest, what that cost, and what the guest was doing.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::kvm::basis::{self, Basis};
+use super::kvm::names::Reason;
+use super::kvm::roles::GuestTask;
+use super::kvm::roster::VcpuIndex;
+use super::kvm::state::{Exit, Observer};
+use super::kvm::stats::{Amount, Histogram, Tally};
+use super::kvm::subject::Subject;
+use super::kvm::{Model, Nanos, Scope};
+use crate::format::ids::Pid;
+use crate::format::tables::NumberMap;
+
+/// The answer. `docs/latency.md` describes the fields.
+#[derive(Debug, Serialize)]
+pub(crate) struct Report {
+    pub(crate) vms: Vec<VmReport>,
+    #[serde(flatten)]
+    pub(crate) basis: Basis,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct VmReport {
+    pub(crate) vm: Option<String>,
+    pub(crate) exits: Vec<ReasonReport>,
+    pub(crate) halts: Vec<ReasonReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct ReasonReport {
+    pub(crate) reason: String,
+    pub(crate) count: u64,
+    pub(crate) on_cpu_ns: Nanos,
+    pub(crate) median_ns: Option<Nanos>,
+    pub(crate) p99_ns: Option<Nanos>,
+    pub(crate) max_ns: Option<Nanos>,
+    pub(crate) polling_ns: Option<Nanos>,
+    pub(crate) interrupts_ns: Option<Nanos>,
+    pub(crate) off_cpu_ns: Option<Nanos>,
+    pub(crate) asleep_ns: Option<Nanos>,
+    pub(crate) waiting_ns: Option<Nanos>,
+    pub(crate) tasks: Option<Vec<Counted<GuestTask>>>,
+    pub(crate) sites: Vec<Counted<Site>>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Counted<T> {
+    #[serde(flatten)]
+    pub(crate) what: T,
+    pub(crate) count: u64,
+    pub(crate) on_cpu_ns: Nanos,
+}
+
+impl<T> Counted<T> {
+    fn new(what: T, amount: Amount) -> Self {
+        Self { what, count: amount.count, on_cpu_ns: amount.time }
+    }
+}
+
+/// One instruction of one task, and what it touched.
+#[derive(Debug, Serialize)]
+pub(crate) struct Site {
+    pub(crate) comm: Option<String>,
+    pub(crate) pid: Option<Pid>,
+    /// In hexadecimal, since JSON's numbers cannot be trusted with 64 bits.
+    pub(crate) address: String,
+    pub(crate) function: Option<String>,
+    pub(crate) subject: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Account {
+    count: u64,
+    on_cpu: Nanos,
+    polling: Nanos,
+    interrupts: Nanos,
+    asleep: Nanos,
+    waiting: Nanos,
+    durations: Histogram,
+    tasks: Tally<Pid>,
+    sites: Tally<(Option<Pid>, u64, Option<Subject>)>,
+}
+
+/// Gathers the answer.
+pub(crate) struct Exits {
+    /// The VM of each vCPU that the files name.
+    vms: Vec<Option<usize>>,
+    accounts: NumberMap<(Option<u32>, Reason), Account>,
+}
+
+impl Observer for Exits {
+    #[inline]
+    fn exit(&mut self, vcpu: VcpuIndex, exit: &Exit) {
+        let vm = self.vms.get(vcpu.get()).copied().flatten();
+        let account = self.accounts.entry((vm.map(|vm| vm as u32), exit.reason)).or_default();
+        account.count += 1;
+        account.on_cpu += exit.on_cpu;
+        account.polling += exit.polling;
+        account.interrupts += exit.interrupts;
+        account.asleep += exit.asleep;
+        account.waiting += exit.waiting;
+        if exit.complete {
+            account.durations.add(exit.on_cpu, 1);
+        }
+        exit.task.into_iter().for_each(|task| account.tasks.add(task, exit.on_cpu));
+        account.sites.add((exit.task, exit.address, exit.subject), exit.on_cpu);
+    }
+}
+
+/// Which optional events the host has.
+#[derive(Clone, Copy)]
+struct Known {
+    switches: bool,
+    wakeups: bool,
+    polling: bool,
+    interrupts: bool,
+}
+
+impl Exits {
+    pub(crate) fn new(scope: &Scope<'_>) -> Self {
+        let vms = scope.roster.all().map(|vcpu| scope.roster[vcpu].vm).collect();
+        Self { vms, accounts: NumberMap::default() }
+    }
+
+    pub(crate) fn report(self, model: &Model<'_>) -> Result<Report> {
+        let mut basis = Basis::new(model, &[basis::EXITS, basis::ENTRIES])?;
+        let any_halt = self.accounts.keys().any(|(_, reason)| reason.is_halt);
+        let or_else = "time off the CPU counts as time on it";
+        let switches = basis.host_should_have(model, basis::SWITCHES, or_else);
+        let or_else = "halt polling is not shown";
+        let known = Known {
+            switches,
+            wakeups: switches && basis::WAKEUPS.is_in(model.host()),
+            polling: any_halt
+                && basis.host_should_have(model, basis::HALT_ENDS, or_else)
+                && switches,
+            interrupts: basis::INTERRUPTS.is_in(model.host()),
+        };
+        basis.host_should_have(model, basis::SUBJECTS, "no MSR, port or address is named");
+        basis.should_have_guests(model, "tasks and functions are not named");
+        basis.guests_should_have(model, basis::SWITCHES, "its tasks may be confused");
+
+        // Each chosen VM is listed, even if it had no exits.
+        let mut vms = BTreeMap::<_, Vec<_>>::new();
+        for vcpu in model.chosen() {
+            let vm = model.roster[vcpu].vm;
+            vms.entry((vm.is_none(), vm)).or_default();
+        }
+        for (&(vm, reason), account) in &self.accounts {
+            let vm = vm.map(|vm| vm as usize);
+            if let Some(rows) = vms.get_mut(&(vm.is_none(), vm)) {
+                rows.push((reason.is_halt, describe(model, vm, reason, account, known)));
+            }
+        }
+        let arrange = |((_, vm), mut rows): ((bool, Option<usize>), Vec<(bool, ReasonReport)>)| {
+            rows.sort_by_cached_key(|(_, row)| (Reverse(row.on_cpu_ns), row.reason.clone()));
+            let (halts, exits): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.0);
+            let plain = |rows: Vec<(bool, ReasonReport)>| rows.into_iter().map(|r| r.1).collect();
+            let vm = vm.map(|vm| model.roster.vms[vm].name.clone());
+            VmReport { vm, exits: plain(exits), halts: plain(halts) }
+        };
+        Ok(Report { vms: vms.into_iter().map(arrange).collect(), basis })
+    }
+}
+
+fn describe(
+    model: &Model<'_>,
+    vm: Option<usize>,
+    reason: Reason,
+    account: &Account,
+    known: Known,
+) -> ReasonReport {
+    let machine = vm.and_then(|vm| model.roster.vms[vm].machine);
+    let name = |pid: Pid| machine.map(|machine| model.machines[machine].names.task(pid));
+    let function = |address: u64| {
+        let symbol = model.scope.recording.machines()[machine?].symbol(address)?;
+        // Where `kptr_restrict` hid the addresses, every symbol is at 0.
+        (symbol.offset != address).then(|| String::from_utf8_lossy(symbol.name).into_owned())
+    };
+    let tasks = account.tasks.largest_first().into_iter().map(|(pid, amount)| {
+        Counted::new(GuestTask { comm: name(pid).unwrap_or_default(), pid }, amount)
+    });
+    let sites = account.sites.largest_first().into_iter().map(|((pid, at, subject), amount)| {
+        let site = Site {
+            comm: pid.and_then(name),
+            pid,
+            address: format!("{at:#x}"),
+            function: function(at),
+            subject: subject.map(|subject| subject.to_string()),
+        };
+        Counted::new(site, amount)
+    });
+    ReasonReport {
+        reason: model.reasons.name(reason).into(),
+        count: account.count,
+        on_cpu_ns: account.on_cpu,
+        median_ns: account.durations.percentile(50),
+        p99_ns: account.durations.percentile(99),
+        max_ns: account.durations.max(),
+        polling_ns: (known.polling && reason.is_halt).then_some(account.polling),
+        interrupts_ns: known.interrupts.then_some(account.interrupts),
+        off_cpu_ns: known.switches.then_some(account.asleep + account.waiting),
+        asleep_ns: known.wakeups.then_some(account.asleep),
+        waiting_ns: known.wakeups.then_some(account.waiting),
+        tasks: machine.map(|_| tasks.collect()),
+        sites: sites.collect(),
+    }
+}

@@ -1,0 +1,7 @@
+//! A recording for the eye: as a Perfetto trace, or as a picture.
+
+pub(crate) mod perfetto;
+pub(crate) mod picture;
+mod protobuf;
+mod schema;
+mod svg;

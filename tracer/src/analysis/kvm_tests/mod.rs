@@ -1,0 +1,55 @@
+//! The analyses of a KVM host, on recordings whose every nanosecond is known.
+
+mod check;
+mod exits;
+mod latency;
+mod random;
+mod steal;
+
+use serde_json::Value;
+
+use super::exits::Exits;
+use super::kvm::{Scope, fixture};
+use super::latency::{Latency, Task};
+use super::steal::Steal;
+
+fn json(report: anyhow::Result<impl serde::Serialize>) -> Result<Value, String> {
+    report.map(|report| serde_json::to_value(report).unwrap()).map_err(|error| error.to_string())
+}
+
+fn steal(scope: &Scope<'_>) -> Result<Value, String> {
+    let mut steal = Steal::default();
+    let model = fixture::run(scope, &mut steal);
+    json(steal.report(&model))
+}
+
+fn exits(scope: &Scope<'_>) -> Result<Value, String> {
+    let mut exits = Exits::new(scope);
+    let model = fixture::run(scope, &mut exits);
+    json(exits.report(&model))
+}
+
+fn latency(scope: &Scope<'_>, tasks: Vec<Task>) -> Result<Value, String> {
+    let mut latency = Latency::new(tasks, 3);
+    let model = fixture::run(scope, &mut latency);
+    json(latency.report(&model))
+}
+
+/// The named fields of an object, with nanoseconds as microseconds.
+fn show(object: &Value, fields: &str) -> String {
+    let one = |field: &str| match &object[field] {
+        Value::Number(n) if field.ends_with("ns") => (n.as_f64().unwrap() / 1000.0).to_string(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    fields.split(' ').map(one).collect::<Vec<_>>().join(" ")
+}
+
+/// The same for each object of a list.
+fn show_all(list: &Value, fields: &str) -> Vec<String> {
+    list.as_array().unwrap().iter().map(|object| show(object, fields)).collect()
+}
+
+fn has_note(report: &Value, words: &str) -> bool {
+    report["notes"].as_array().unwrap().iter().any(|note| note.as_str().unwrap().contains(words))
+}

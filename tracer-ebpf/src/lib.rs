@@ -57,7 +57,7 @@ impl<T: Pod> Rings<T> {
             helpers::bpf_perf_event_output(
                 ctx.as_ptr(),
                 ptr::from_ref(self).cast_mut().cast(),
-                BPF_F_CURRENT_CPU as u64,
+                BPF_F_CURRENT_CPU,
                 ptr::from_ref(record).cast_mut().cast(),
                 size_of::<T>() as u64,
             )

@@ -64,7 +64,7 @@ fn moved(ctx: RawTracePointContext) {
 #[inline(always)]
 fn announce(task: u64, pid: i32) {
     // If the queue is full, user space finds the pid in procfs, provided that the task lives on.
-    let _ = ARRIVALS.push(&Arrival { pid, inside: pid_inside(task).unwrap_or(0) }, 0);
+    let _ = ARRIVALS.push(Arrival { pid, inside: pid_inside(task).unwrap_or(0) }, 0);
 }
 
 #[inline(always)]

@@ -229,7 +229,7 @@ impl<'a> Setup<'a> {
         let (plan, instance) = (self.plan(), self.settings.instance);
         if let Some(container) = &self.buffer.container {
             if self.purpose == Purpose::Record {
-                return Follower::start(container, instance).map(Some);
+                return Follower::start(container, instance, plan.tracer.is_some()).map(Some);
             }
             self.warnings.push(format!(
                 "without a recorder, only forks are followed: a task that enters {} later is not traced",

@@ -33,7 +33,8 @@ const THRIFT: u32 = 50;
 
 /// Limits an instance that traces nothing yet to the container's tasks and their descendants.
 pub(crate) fn seed(container: &Container, instance: &Instance) -> Result<()> {
-    PidList::fill(instance, &container.cgroup).map(drop)
+    PidList::for_events(instance, &container.cgroup)?;
+    PidList::for_functions(instance, &container.cgroup).map(drop)
 }
 
 /// Follows a container until it is finished or dropped.
@@ -47,12 +48,18 @@ pub(crate) struct Follower {
 
 impl Follower {
     /// Limits an instance that traces nothing yet to the container's tasks, and keeps it so.
-    pub(crate) fn start(container: &Container, instance: &Instance) -> Result<Self> {
+    /// `with_tracer` says that the instance is to have a tracer, such as that of functions.
+    pub(crate) fn start(
+        container: &Container,
+        instance: &Instance,
+        with_tracer: bool,
+    ) -> Result<Self> {
         let pid_level = pid_level(&container.cgroup.threads()?);
         let watch = Watch::start(&container.cgroup, pid_level)?;
         let roster = Shared::default();
         let mut work = Work {
-            lists: PidList::fill(instance, &container.cgroup)?,
+            events: PidList::for_events(instance, &container.cgroup)?,
+            functions: None,
             container: container.clone(),
             instance: instance.clone(),
             watch,
@@ -62,6 +69,9 @@ impl Follower {
             clock: Ticks(0),
             stopped: false,
         };
+        if with_tracer {
+            work.functions = PidList::for_functions(instance, &container.cgroup)?;
+        }
         work.enrol(container.cgroup.threads()?);
 
         let (stop, stopper) = std::io::pipe()?;
@@ -77,15 +87,15 @@ impl Follower {
         Ok(Self { identity, roster, running: Some((stopper, thread)) })
     }
 
-    /// What is known so far.
+    /// What is known so far, in case of a crash. A long list of tasks may lack the newest.
     pub(crate) fn snapshot(&self) -> ContainerInfo {
-        ContainerInfo { tasks: self.roster.lock().tasks(), ..self.identity.clone() }
+        ContainerInfo { tasks: self.roster.lock().checkpoint(), ..self.identity.clone() }
     }
 
     /// Stops following. The lists stay as they are.
     pub(crate) fn finish(mut self) -> ContainerInfo {
         self.stop();
-        self.snapshot()
+        ContainerInfo { tasks: self.roster.lock().tasks(), ..self.identity.clone() }
     }
 
     fn stop(&mut self) {
@@ -124,7 +134,9 @@ fn pid_level(members: &BTreeSet<Pid>) -> usize {
 struct Work {
     container: Container,
     instance: Instance,
-    lists: Vec<PidList>,
+    events: PidList,
+    /// Only for a tracer: each write to it makes the kernel go through all its functions.
+    functions: Option<PidList>,
     watch: Watch,
     pid_level: usize,
     roster: Shared,
@@ -190,17 +202,18 @@ impl Work {
         if members.is_empty() && !std::mem::replace(&mut self.stopped, true) {
             info!("the container {} has stopped", self.container);
         }
-        // Each write to the functions' list makes the kernel go through all its functions.
-        let wants_functions =
-            !self.instance.is_on()? || self.instance.read("current_tracer")?.trim() != "nop";
-        let changed = match &mut self.lists[..] {
+        // `tracer set` can add a tracer to a recording.
+        if self.functions.is_none() && self.instance.read("current_tracer")?.trim() != "nop" {
+            self.functions = PidList::for_functions(&self.instance, &self.container.cgroup)?;
+        }
+        let changed = match &mut self.functions {
             // Each write waits for every CPU, so they had better wait together.
-            [events, functions] if wants_functions => thread::scope(|scope| {
+            Some(functions) => thread::scope(|scope| {
                 let other = scope.spawn(|| functions.update(&members));
-                let changed = events.update(&members)?;
+                let changed = self.events.update(&members)?;
                 anyhow::Ok(changed | other.join().unwrap_or(Ok(false))?)
             })?,
-            lists => lists[0].update(&members)?,
+            None => self.events.update(&members)?,
         };
         if changed {
             debug!("{} now has {} tasks", self.container, members.len());

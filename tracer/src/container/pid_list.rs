@@ -59,20 +59,22 @@ pub(super) struct PidList {
 }
 
 impl PidList {
-    /// Fills the lists of an instance that traces nothing yet: that for events, then that for
-    /// functions if the kernel can trace them.
-    pub(super) fn fill(instance: &Instance, cgroup: &Cgroup) -> Result<Vec<Self>> {
-        let mut lists = Vec::new();
-        for kind in [EVENTS, FUNCTIONS] {
-            if kind == EVENTS || instance.has(kind.traced) {
-                let (instance, cgroup) = (instance.clone(), cgroup.clone());
-                let list = Self { kind, instance, cgroup, vacant: BTreeMap::new(), fenced: false };
-                list.instance.write(kind.follow_forks, "1")?;
-                list.replace(BTreeSet::new())?;
-                lists.push(list);
-            }
-        }
-        Ok(lists)
+    /// Fills the list for events, in an instance that traces none yet.
+    pub(super) fn for_events(instance: &Instance, cgroup: &Cgroup) -> Result<Self> {
+        Self::fill(EVENTS, instance, cgroup)
+    }
+
+    /// Fills the list for functions, if the kernel can trace them.
+    pub(super) fn for_functions(instance: &Instance, cgroup: &Cgroup) -> Result<Option<Self>> {
+        instance.has(FUNCTIONS.traced).then(|| Self::fill(FUNCTIONS, instance, cgroup)).transpose()
+    }
+
+    fn fill(kind: Kind, instance: &Instance, cgroup: &Cgroup) -> Result<Self> {
+        let (instance, cgroup) = (instance.clone(), cgroup.clone());
+        let list = Self { kind, instance, cgroup, vacant: BTreeMap::new(), fenced: false };
+        list.instance.write(kind.follow_forks, "1")?;
+        list.replace(BTreeSet::new())?;
+        Ok(list)
     }
 
     /// Mends the list, given a fresh listing of the cgroup. Returns whether it had to.

@@ -12,6 +12,7 @@ pub(super) const MOST_TASKS: usize = 1 << 20;
 pub(super) struct Roster {
     /// The pid inside, by the machine's pid and [`Task::since`].
     tasks: BTreeMap<(Pid, Option<Ticks>), Pid>,
+    checkpoint: Vec<Task>,
 }
 
 impl Roster {
@@ -35,6 +36,15 @@ impl Roster {
 
     pub(super) fn is_full(&self) -> bool {
         self.tasks.len() >= MOST_TASKS
+    }
+
+    /// The tasks, as of the last time that they had grown by a hundredth. Whoever stores each
+    /// change thus has little to do in a storm of forks.
+    pub(super) fn checkpoint(&mut self) -> Vec<Task> {
+        if self.tasks.len() - self.checkpoint.len() > self.checkpoint.len() / 100 {
+            self.checkpoint = self.tasks();
+        }
+        self.checkpoint.clone()
     }
 
     pub(super) fn tasks(&self) -> Vec<Task> {

@@ -6,6 +6,7 @@ mod doctor;
 mod faults;
 mod flags;
 mod harness;
+mod install;
 mod lab;
 mod map;
 mod peers;
@@ -26,5 +27,6 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("map", map::cases()),
         ("sync", sync::cases()),
         ("answers", answers::cases()),
+        ("install", install::cases()),
     ])
 }

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod cargo;
 pub mod debian;
+pub mod demo;
 pub mod dist;
 pub mod ebpf;
 pub mod lab;

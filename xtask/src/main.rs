@@ -9,6 +9,7 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     BuildEbpf(xtask::ebpf::Args),
+    Demo(xtask::demo::Args),
     Test(xtask::test::Args),
     Lab(xtask::lab::command::Args),
     Bench(xtask::bench::Args),
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
 fn run(task: Task) -> anyhow::Result<ExitCode> {
     match task {
         Task::BuildEbpf(args) => xtask::ebpf::run(args)?,
+        Task::Demo(args) => xtask::demo::run(args)?,
         Task::Test(args) => xtask::test::run(args)?,
         Task::Lab(args) => return xtask::lab::command::run(args),
         Task::Bench(args) => xtask::bench::run(args)?,

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use object::Object;
 
-use crate::cargo::{self, Profile, workspace};
+use crate::cargo::{self, Profile, Programs, workspace};
 use crate::licences;
 use crate::process::{self, capture};
 
@@ -55,6 +55,8 @@ impl Dist {
             package: out.join(format!("tracer_{VERSION}_amd64.deb")),
         };
         fs::copy(link_statically(profile)?, &dist.binary)?;
+        // That took the place of the ordinary binary.
+        Programs::build(profile)?;
 
         let scratch = tempfile::tempdir()?;
         stage(&dist.binary, &scratch.path().join(&name), "/usr/local")?;

@@ -22,6 +22,9 @@ pub struct Args {
     /// Use this tracer, and do not build one
     #[arg(long, value_name = "FILE", conflicts_with = "dev")]
     tracer: Option<PathBuf>,
+    /// Give the host Docker, Podman, LXC and runc
+    #[arg(long)]
+    engines: bool,
     /// Keep here what the script copies to /out
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -44,6 +47,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => Programs::build(args.profile)?,
     };
     let lab = Lab::start(args.config, &programs)?;
+    if args.engines {
+        lab.add_container_engines()?;
+    }
     let status = show(&lab, &script, Duration::from_secs(args.timeout));
     if let Some(out) = args.out {
         fs::create_dir_all(&out)?;

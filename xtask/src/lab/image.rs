@@ -43,6 +43,25 @@ const TOOL_NAMES: [&str; 11] = [
     "unshare",
 ];
 
+const ENGINES: Bundle = Bundle {
+    name: "engines",
+    suites: &["trixie"],
+    packages: "docker.io,docker-cli,podman,lxc,runc",
+};
+
+const ENGINE_PROGRAMS: [&str; 10] = [
+    "usr/bin/conmon",
+    "usr/bin/containerd",
+    "usr/bin/containerd-shim-runc-v2",
+    "usr/bin/docker",
+    "usr/bin/lxc-attach",
+    "usr/bin/lxc-start",
+    "usr/bin/podman",
+    "usr/bin/runc",
+    "usr/sbin/dockerd",
+    "usr/lib/podman/netavark",
+];
+
 const GUEST_MODULES: [&str; 8] = [
     "virtio_pci",
     "virtio_net",
@@ -116,6 +135,16 @@ impl Image {
         tree.add_text("resume.sh", include_str!("scripts/resume.sh"));
         Ok(tree)
     }
+}
+
+/// Docker, Podman, LXC and runc, to go under `/usr`.
+pub(super) fn container_engines() -> Result<Tree> {
+    let (mut tree, root) = (Tree::default(), ENGINES.unpack()?);
+    for program in ENGINE_PROGRAMS {
+        tree.add_program(&root, program, "bin", "lib")?;
+    }
+    tree.subtract("lib", &common_files(&QEMU.unpack()?, &TRACE_CMD.unpack()?)?, LIBRARIES);
+    Ok(tree)
 }
 
 /// What the host and the guests both have.

@@ -9,6 +9,7 @@ pub mod command;
 mod image;
 mod kernel;
 mod machine;
+pub mod marks;
 mod tree;
 
 use std::cell::{Cell, RefCell};
@@ -137,6 +138,12 @@ impl Lab {
     pub fn put(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
         fs::write(self.control.path().join("put"), contents)?;
         self.run(&format!("cat /run/control/put >{}", quote(path))).map(drop)
+    }
+
+    /// Gives the host Debian's Docker, Podman, LXC and runc, which are too big for every lab.
+    pub fn add_container_engines(&self) -> Result<()> {
+        fs::write(self.control.path().join("engines"), image::container_engines()?.pack()?)?;
+        self.run("cd /usr; cpio -i </run/control/engines").map(drop)
     }
 
     /// The end of the host's console, where its kernel complains.

@@ -108,3 +108,26 @@ monitor() {
   shift
   echo "$*" | socat -t 60 - "UNIX-CONNECT:/run/vm$n.monitor" | tr -d '\r' | sed '1d; /^(qemu)/d'
 }
+
+# start_container ID CGROUP PROGRAM ARG...: runs it with crun, or with $RUNTIME, in pid and mount
+# namespaces of its own. It has the host's programs and /tmp. Its output is in /tmp/ID.log.
+start_container() {
+  local id="$1" cgroup="$2" bundle="/run/bundles/$1" words mounts='' dir
+  shift 2
+  mkdir -p "$bundle/rootfs"
+  ln -sf usr/lib "$bundle/rootfs/lib"
+  for dir in bin lib64 opt tmp usr; do
+    mounts="$mounts, {\"destination\": \"/$dir\", \"source\": \"/$dir\", \"options\": [\"rbind\"]}"
+  done
+  words=$(printf '"%s",' "$@")
+  cat >"$bundle/config.json" <<END
+{"ociVersion": "1.0.0", "root": {"path": "rootfs"},
+ "process": {"args": [${words%,}], "cwd": "/tmp", "env": ["PATH=$PATH"], "user": {"uid": 0, "gid": 0}},
+ "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/dev", "type": "tmpfs", "source": "dev"} $mounts],
+ "linux": {"cgroupsPath": "$cgroup", "namespaces": [{"type": "pid"}, {"type": "mount"}]}}
+END
+  "${RUNTIME:-crun}" run --detach --bundle "$bundle" "$id" >"/tmp/$id.log" 2>&1 && return
+  cat "/tmp/$id.log" >&2
+  return 1
+}

@@ -1,0 +1,109 @@
+//! `cargo xtask demo`: records a real guest in the lab, and shows what can be done with the files.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo::{Profile, Programs, workspace};
+use crate::lab::{Config, Lab};
+
+/// The name of the task that takes the guest's CPU.
+pub const NEIGHBOUR: &str = "noisy-neighbour";
+/// How many lines of the merged report are shown.
+const EXCERPT: usize = 14;
+
+/// Sets up the lab, records its host and its guest, and finds a noisy neighbour.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Use hardware virtualisation, which must allow nesting
+    #[arg(long)]
+    kvm: bool,
+    /// Where to keep the recordings
+    #[arg(long, value_name = "DIR", default_value_os_t = workspace().join("target/demo"))]
+    out: PathBuf,
+}
+
+/// Runs the task.
+pub fn run(args: Args) -> Result<()> {
+    println!("Building tracer and starting the lab. The first time, this takes about ten minutes.");
+    let programs = Programs::build(Profile { dev: true })?;
+    let lab = Lab::start(Config { kvm: args.kvm, ..Config::default() }, &programs)?;
+    perform(&lab, &mut io::stdout())?;
+
+    fs::create_dir_all(&args.out)?;
+    for name in ["trace.dat", "trace-vm1.dat", "noisy.dat", "noisy-vm1.dat"] {
+        fs::copy(lab.fetch(name)?, args.out.join(name))?;
+    }
+    let (out, tracer) = (args.out.display(), programs.tracer.display());
+    println!("\nThe recordings are in {out}. KernelShark opens them, and so does {tracer}.");
+    Ok(())
+}
+
+/// Plays the demo in `lab`, and tells it to `audience`.
+pub fn perform(lab: &Lab, audience: &mut dyn Write) -> Result<()> {
+    let mut stage = Stage { lab, audience };
+    stage.say("The lab is a KVM host with one guest, vm1. The guest runs the agent.")?;
+    lab.run("start_agent 1")?;
+    writeln!(stage.audience, "guest$ tracer agent")?;
+
+    stage.say("One command on the host records both, while a task in the guest wakes up often.")?;
+    lab.guest_run(1, "spawn work cyclictest -q -i 20000")?;
+    stage.show("tracer record -A vm1 sleep 2")?;
+
+    stage
+        .say("The two files make one time line. Here the host enters the guest, and leaves it.")?;
+    stage.show_part("tracer report trace.dat trace-vm1.dat", around_a_guest_event)?;
+
+    stage.say("If the clocks are tied well, no guest event lies outside its vCPU's turns.")?;
+    stage.show("tracer check trace.dat trace-vm1.dat")?;
+
+    stage.say("Now the guest is busy, and a task on the host is planted on the same CPU.")?;
+    lab.guest_run(1, "signal work TERM; spawn work taskset -c 0 cpu-hog")?;
+    lab.run(&format!(
+        "taskset -pc 1 $(cat /sys/kernel/debug/kvm/$(cat /run/vm1.pid)-*/vcpu0/pid)
+         ln -s /usr/local/bin/cpu-hog {NEIGHBOUR}
+         spawn neighbour taskset -c 1 ./{NEIGHBOUR}"
+    ))?;
+    stage.show("tracer record -o noisy.dat -A vm1 sleep 2")?;
+    lab.run("signal neighbour TERM; in_guest 1 signal work TERM")?;
+
+    stage.say("Who took the guest's time?")?;
+    let answer = stage.show("tracer steal noisy.dat noisy-vm1.dat")?;
+    ensure!(answer.contains(NEIGHBOUR), "the planted task, {NEIGHBOUR}, was not named");
+    Ok(())
+}
+
+struct Stage<'a> {
+    lab: &'a Lab,
+    audience: &'a mut dyn Write,
+}
+
+impl Stage<'_> {
+    fn say(&mut self, text: &str) -> Result<()> {
+        Ok(writeln!(self.audience, "\n# {text}")?)
+    }
+
+    fn show(&mut self, command: &str) -> Result<String> {
+        self.show_part(command, |all| Ok(all.into()))
+    }
+
+    /// Runs `command` on the host, and shows and returns what `cut` leaves of its output.
+    fn show_part(&mut self, command: &str, cut: fn(&str) -> Result<String>) -> Result<String> {
+        writeln!(self.audience, "host$ {command}")?;
+        let text = cut(&self.lab.run(&format!("{command} 2>&1"))?)?;
+        write!(self.audience, "{text}")?;
+        Ok(text)
+    }
+}
+
+/// The lines of a merged report around the guest's first switch to its workload.
+fn around_a_guest_event(report: &str) -> Result<String> {
+    let lines: Vec<_> = report.lines().collect();
+    let is_wanted = |line: &&str| line.contains("sched_switch") && line.contains("> cyclictest");
+    let middle = lines.iter().position(is_wanted).context("the guest's events are missing")?;
+    let shown = lines.iter().skip(middle.saturating_sub(EXCERPT / 2)).take(EXCERPT);
+    let excerpt: String = shown.map(|line| format!("{line}\n")).collect();
+    Ok(format!("...\n{excerpt}... ({} lines in all)\n", lines.len()))
+}

@@ -1,7 +1,6 @@
 //! Why each VM left its guest, what that cost, and what the guest was doing.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -91,14 +90,14 @@ struct Account {
 pub(crate) struct Exits {
     /// The VM of each vCPU that the files name.
     vms: Vec<Option<usize>>,
-    accounts: NumberMap<(Option<u32>, Reason), Account>,
+    accounts: NumberMap<(Option<usize>, Reason), Account>,
 }
 
 impl Observer for Exits {
     #[inline]
     fn exit(&mut self, vcpu: VcpuIndex, exit: &Exit) {
         let vm = self.vms.get(vcpu.get()).copied().flatten();
-        let account = self.accounts.entry((vm.map(|vm| vm as u32), exit.reason)).or_default();
+        let account = self.accounts.entry((vm, exit.reason)).or_default();
         account.count += 1;
         account.on_cpu += exit.on_cpu;
         account.polling += exit.polling;
@@ -147,25 +146,22 @@ impl Exits {
         basis.guests_should_have(model, basis::SWITCHES, "its tasks may be confused");
 
         // Each chosen VM is listed, even if it had no exits.
-        let mut vms = BTreeMap::<_, Vec<_>>::new();
-        for vcpu in model.chosen() {
-            let vm = model.roster[vcpu].vm;
-            vms.entry((vm.is_none(), vm)).or_default();
-        }
-        for (&(vm, reason), account) in &self.accounts {
-            let vm = vm.map(|vm| vm as usize);
-            if let Some(rows) = vms.get_mut(&(vm.is_none(), vm)) {
-                rows.push((reason.is_halt, describe(model, vm, reason, account, known)));
-            }
-        }
-        let arrange = |((_, vm), mut rows): ((bool, Option<usize>), Vec<(bool, ReasonReport)>)| {
-            rows.sort_by_cached_key(|(_, row)| (Reverse(row.on_cpu_ns), row.reason.clone()));
-            let (halts, exits): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.0);
-            let plain = |rows: Vec<(bool, ReasonReport)>| rows.into_iter().map(|r| r.1).collect();
-            let vm = vm.map(|vm| model.roster.vms[vm].name.clone());
-            VmReport { vm, exits: plain(exits), halts: plain(halts) }
-        };
-        Ok(Report { vms: vms.into_iter().map(arrange).collect(), basis })
+        let mut vms: Vec<_> =
+            model.chosen().into_iter().map(|vcpu| model.roster[vcpu].vm).collect();
+        vms.dedup();
+        let vms = vms.into_iter().map(|vm| {
+            let rows = |halts: bool| {
+                let own =
+                    self.accounts.iter().filter(|(key, _)| key.0 == vm && key.1.is_halt == halts);
+                let mut rows: Vec<_> =
+                    own.map(|(key, account)| describe(model, vm, key.1, account, known)).collect();
+                rows.sort_by_cached_key(|row| (Reverse(row.on_cpu_ns), row.reason.clone()));
+                rows
+            };
+            let name = vm.map(|vm| model.roster.vms[vm].name.clone());
+            VmReport { vm: name, exits: rows(false), halts: rows(true) }
+        });
+        Ok(Report { vms: vms.collect(), basis })
     }
 }
 

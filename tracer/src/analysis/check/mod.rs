@@ -265,7 +265,7 @@ fn judge_map(report: &mut GuestReport, own: &Tallies, inferred: bool) {
     let Remarks { problems, notes } = &mut report.remarks;
     let cure = "`tracer record` finds them all";
     if inferred {
-        problems.push(format!("the host's file names no thread for its vCPUs: {cure}"));
+        problems.push(format!("the host's file lacks threads of its vCPUs: {cure}"));
         notes.push("it was judged against the only vCPU threads that can be its own".into());
     } else if !own.unmapped_cpus.is_empty() {
         let cpus: Vec<_> = own.unmapped_cpus.iter().map(Cpu::to_string).collect();

@@ -307,10 +307,7 @@ impl<W: Write> Perfetto<W> {
         self.packets.track_event(event.time(), *lane, track_event::INSTANT, |out| {
             out.uint(track_event::NAME_IID, template.name);
             for (field, name, is_function) in &template.fields {
-                out.nested(track_event::ANNOTATION, |out| {
-                    out.uint(annotation::NAME_IID, *name);
-                    argument(out, field, *is_function, event);
-                });
+                argument(out, *name, field, *is_function, event);
             }
         });
     }
@@ -441,21 +438,29 @@ fn scheduling(out: &mut Message, part: &Part, event: &Event<'_>, fact: &Fact<'_>
     out.uint(ftrace::COMMON_FLAGS, event.flags().into());
 }
 
-/// Gives a `DebugAnnotation` the value of a field.
+/// Adds a field to a `TrackEvent`, under an interned name.
 #[inline]
-fn argument(out: &mut Message, field: &Field, is_function: bool, event: &Event<'_>) {
-    match field.integer(event.payload()).filter(|_| field.shape == Shape::Scalar) {
-        Some(number) if field.signed => out.int(annotation::INT, number),
-        Some(number) => {
-            match is_function.then(|| event.machine().symbol(number as u64)).flatten() {
-                Some(symbol) => out.text(annotation::STRING, &[symbol.name]),
-                // Only an address has its top bit set, and it reads better in hexadecimal.
-                None if number < 0 => out.int(annotation::POINTER, number),
-                None => out.int(annotation::UINT, number),
-            }
-        }
-        None => value(out, &field.value(event.payload()).unwrap_or(Value::Text(b""))),
+fn argument(out: &mut Message, name: u64, field: &Field, is_function: bool, event: &Event<'_>) {
+    let number = field.integer(event.payload()).filter(|_| field.shape == Shape::Scalar);
+    let symbol = number.filter(|_| is_function).and_then(|at| event.machine().symbol(at as u64));
+    if let (Some(number), None) = (number, symbol) {
+        let kind = match field.signed {
+            true => annotation::INT,
+            // Only an address has its top bit set, and it reads better in hexadecimal.
+            false if number < 0 => annotation::POINTER,
+            false => annotation::UINT,
+        };
+        return out.pair(
+            track_event::ANNOTATION,
+            (annotation::NAME_IID, name),
+            (kind, number as u64),
+        );
     }
+    let text = symbol.map(|symbol| Value::Text(symbol.name));
+    out.nested(track_event::ANNOTATION, |out| {
+        out.uint(annotation::NAME_IID, name);
+        value(out, &text.or_else(|| field.value(event.payload())).unwrap_or(Value::Text(b"")));
+    });
 }
 
 fn value(out: &mut Message, what: &Value<'_>) {

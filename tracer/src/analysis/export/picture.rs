@@ -102,6 +102,7 @@ impl Observer for Picture<'_> {
         };
         self.vcpus.entry(vcpu).or_default().add(columns, state);
         if let Some(task @ Pid(1..)) = slice.guest.task
+            && is_known
             && let Some((machine, _)) = roster.guest_cpu(vcpu)
             && state != State::Unknown
         {
@@ -175,7 +176,7 @@ impl<'a> Picture<'a> {
             drawing.title = wakeup.headline();
             if let Some(part) = wakeup.parts.first() {
                 drawing.subtitle =
-                    format!("{} of it: {}. {}", part.ns, part.text(), drawing.subtitle);
+                    format!("Largest part, {}: {}. {}", part.ns, part.text(), drawing.subtitle);
             }
             let start = if wakeup.timer { "timer due" } else { "woken" };
             drawing.marks = vec![(wakeup.start_ns, start), (wakeup.end_ns, "runs")];

@@ -9,18 +9,61 @@ pub(super) type Tag = u32;
 const VARINT: u64 = 0;
 const LENGTH_DELIMITED: u64 = 2;
 
+/// Room for a few integers.
+#[derive(Default)]
+struct Scratch {
+    bytes: [u8; 24],
+    length: usize,
+}
+
+impl Scratch {
+    #[inline]
+    fn varint(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.bytes[self.length] = value as u8 | 0x80;
+            self.length += 1;
+            value >>= 7;
+        }
+        self.bytes[self.length] = value as u8;
+        self.length += 1;
+    }
+}
+
 /// The fields of a message so far.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Message(pub(super) Vec<u8>);
 
 impl Message {
     #[inline]
-    fn varint(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.0.push(value as u8 | 0x80);
-            value >>= 7;
+    fn varint(&mut self, value: u64) {
+        if value < 0x80 {
+            return self.0.push(value as u8);
         }
-        self.0.push(value as u8);
+        let mut scratch = Scratch::default();
+        scratch.varint(value);
+        self.append(&scratch);
+    }
+
+    /// Copying all of it and cutting back is quicker than copying a length that varies.
+    #[inline]
+    fn append(&mut self, scratch: &Scratch) {
+        let end = self.0.len() + scratch.length;
+        self.0.extend_from_slice(&scratch.bytes);
+        self.0.truncate(end);
+    }
+
+    /// A message of just two integers, which is most of what a trace consists of. All three tags
+    /// must be below 16.
+    #[inline]
+    pub(super) fn pair(&mut self, tag: Tag, first: (Tag, u64), second: (Tag, u64)) {
+        let mut scratch = Scratch { length: 2, ..Scratch::default() };
+        for (tag, value) in [first, second] {
+            scratch.varint(u64::from(tag) << 3 | VARINT);
+            scratch.varint(value);
+        }
+        scratch.bytes[0] = (u64::from(tag) << 3 | LENGTH_DELIMITED) as u8;
+        scratch.bytes[1] = scratch.length as u8 - 2;
+        self.append(&scratch);
     }
 
     /// An unsigned integer, a `bool` or an `enum`.
@@ -87,6 +130,14 @@ mod tests {
         message.nested(3, |inner| inner.uint(1, 150));
         message.int(1, -2);
         assert_eq!(message.0, b"\x1a\x03\x08\x96\x01\x08\xfe\xff\xff\xff\xff\xff\xff\xff\xff\x01");
+    }
+
+    #[test]
+    fn a_pair_is_an_ordinary_message() {
+        let (mut quick, mut plain) = (Message::default(), Message::default());
+        quick.pair(4, (1, u64::MAX), (15, u64::MAX));
+        plain.nested(4, |inner| [1, 15].into_iter().for_each(|tag| inner.uint(tag, u64::MAX)));
+        assert_eq!(quick.0, plain.0);
     }
 
     #[test]

@@ -138,7 +138,7 @@ impl Basis {
         let vcpus = || model.roster.all().filter(|&vcpu| model.roster[vcpu].vm == Some(index));
         if vm.inferred {
             self.note(format!(
-                "The host's file names no vCPU threads for {name}. It was given the only ones that \
+                "The host's file lacks vCPU threads of {name}. It was given the only ones that \
                  can be its own."
             ));
         } else if vcpus().all(|vcpu| model.roster[vcpu].cpu.is_none()) {
@@ -215,7 +215,7 @@ impl Basis {
         if !absent.is_empty() {
             let names = absent.join(", ");
             self.note(format!(
-                "There is no guest's file for {names}, so {or_else}. Record with -A."
+                "No guest's file is paired for {names}, so {or_else}. Record with -A."
             ));
         }
         if model.chosen().iter().any(|&vcpu| model.roster[vcpu].vm.is_none()) {

@@ -76,7 +76,8 @@ fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
 /// One machine's tasks and interrupts.
 pub(crate) struct Names<'a> {
     machine: &'a Machine,
-    tasks: NumberMap<Pid, [u8; TASK_NAME]>,
+    /// Each with whether it has been switched in since, and so may have renamed itself.
+    tasks: NumberMap<Pid, ([u8; TASK_NAME], bool)>,
     irqs: NumberMap<Irq, String>,
 }
 
@@ -86,11 +87,11 @@ impl<'a> Names<'a> {
     }
 
     #[inline]
-    pub(super) fn learn_task(&mut self, Side { pid, name }: Side<'_>) {
+    pub(super) fn learn_task(&mut self, Side { pid, name }: Side<'_>, runs: bool) {
         if pid != Pid(0) {
             let (mut padded, length) = ([0; TASK_NAME], name.len().min(TASK_NAME));
             padded[..length].copy_from_slice(&name[..length]);
-            self.tasks.insert(pid, padded);
+            self.tasks.insert(pid, (padded, runs));
         }
     }
 
@@ -107,10 +108,12 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// The name that the task had at its latest context switch, or else in the file's table.
+    /// The name that the task had when it last left a CPU, or else in the file's table.
     pub(crate) fn task(&self, pid: Pid) -> String {
-        let name = self.tasks.get(&pid).map(|name| until_nul(name));
-        let name = name.or_else(|| self.machine.task_name(pid)).unwrap_or(b"<...>");
+        let name = match (self.tasks.get(&pid), self.machine.task_name(pid)) {
+            (Some((name, false)), _) | (Some((name, true)), None) => until_nul(name),
+            (_, stored) => stored.unwrap_or(b"<...>"),
+        };
         String::from_utf8_lossy(name).into()
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::facts::{Decoder, Fact};
 use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
+use crate::format::private::sync::SyncReport;
 use crate::format::private::vms::HostVms;
 use crate::format::tables::NumberMap;
 use crate::timeline::Recording;
@@ -102,8 +103,12 @@ impl Roster {
     /// threads that nobody claims can only be its own, they are given to it in order of their ids.
     fn infer(&mut self, recording: &Recording, host: usize) {
         let cpus = |machine: usize| recording.machines()[machine].cpus() as usize;
+        // Where `tracer` found some of the threads, the other CPUs were offline.
+        let is_ours =
+            |m: usize| recording.machines()[m].head().private::<SyncReport>().next().is_some();
+        let lacks = |&m: &usize| self.by_guest_cpu[m].len() < if is_ours(m) { 1 } else { cpus(m) };
         let mut lacking = self.vms.iter().enumerate().filter_map(|(vm, Vm { machine, .. })| {
-            machine.filter(|&m| self.by_guest_cpu[m].is_empty()).map(|machine| (vm, machine))
+            machine.filter(lacks).map(|machine| (vm, machine))
         });
         let (Some((vm, machine)), None) = (lacking.next(), lacking.next()) else { return };
 
@@ -125,8 +130,13 @@ impl Roster {
         let complete = threads.len() == cpus(machine);
         if complete || threads.keys().all(|id| (id.0 as usize) < cpus(machine)) {
             for (rank, (id, thread)) in (0..).zip(threads) {
-                self.assign(vm, Cpu(if complete { rank } else { id.0 }), thread);
-                self.vms[vm].inferred = true;
+                let cpu = Cpu(if complete { rank } else { id.0 });
+                if self.behind(machine, cpu).is_none()
+                    && self.find(thread).is_none_or(|known| self[known].cpu.is_none())
+                {
+                    self.assign(vm, cpu, thread);
+                    self.vms[vm].inferred = true;
+                }
             }
         }
     }

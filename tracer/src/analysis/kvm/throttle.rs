@@ -16,11 +16,9 @@ pub(super) const SHORTEST: Nanos = Nanos(500_000);
 /// A CPU does not take this long to come out of idle.
 const SLOWEST_WAKING: Nanos = Nanos::millis(2);
 
-/// A task does not keep a CPU from an equal for this long, even with a tick of 100 Hz.
+/// A task does not keep a CPU from an equal for this long, even with a tick of 100 Hz. So a vCPU
+/// whose quota has been refilled runs within this time.
 const LONGEST_TURN: Nanos = Nanos::millis(15);
-
-/// Once its quota is refilled, a vCPU runs within this time.
-const SLOWEST_RESUMING: Nanos = Nanos::millis(12);
 
 /// How many waits it takes to turn the verdict on a vCPU around.
 const MEMORY: i8 = 3;
@@ -58,25 +56,28 @@ impl Throttle {
     ) -> Option<Ticks> {
         let end = slices.last()?.to;
         let is_idle = |slice: &&Slice| holder(slice) == Holder::Idle;
+        let last_idle = slices.iter().rfind(is_idle).filter(|_| clues.passed_over).map(|s| s.to);
         let at = match refill {
             Refill::At(at) => Some(at),
+            // Another CPU's unused quota, or a change of the limit, can end throttling too.
+            Refill::None if self.0 > 0 && clues.passed_over => return last_idle,
             Refill::None => None,
-            Refill::Unknown => {
-                let is_sure = |slice: &&Slice| is_idle(slice) && clues.passed_over;
-                return slices.iter().rfind(is_sure).map(|slice| slice.to);
-            }
+            Refill::Unknown => return last_idle,
         };
-        let released = at.filter(|&at| Nanos::between(at, end) <= SLOWEST_RESUMING);
+        let released = at.filter(|&at| Nanos::between(at, end) <= LONGEST_TURN);
         let before = |slice: &Slice| slice.within(Ticks(0), at?).map(|part| part.length());
         let idle: Nanos = slices.iter().filter(is_idle).filter_map(before).sum();
         if at.is_some() && clues.passed_over || released.is_some() && idle >= SLOWEST_WAKING {
             self.0 = MEMORY;
             return at;
         }
-        if !clues.realtime && longest_turn(slices) >= LONGEST_TURN {
+        if clues.realtime {
+            return None;
+        }
+        if longest_turn(slices) >= LONGEST_TURN {
             self.0 = (self.0 + if released.is_some() { 1 } else { -1 }).clamp(-MEMORY, MEMORY);
         }
-        released.filter(|_| self.0 > 0 && !clues.realtime)
+        at.filter(|_| self.0 > 0)
     }
 }
 

@@ -22,7 +22,7 @@ const HOST: &str = "
     912 0 100 kvm_vcpu_wakeup 610000
     915 0 100 kvm_entry 0";
 
-const GUEST: &str = "5 0 21 tick\n90 0 21 sched_switch 21 1 22";
+const GUEST: &str = "5 0 21 tick\n90 0 21 sched_switch 21 1 22\n916 0 22 tick";
 
 #[test]
 fn intel_exits_are_named_timed_and_placed() {

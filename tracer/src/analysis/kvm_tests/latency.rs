@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use super::{latency, show, show_all};
+use super::{has_note, latency, show, show_all};
 use crate::analysis::kvm::fixture::{pair, scope};
 
 fn worst(host: &str, guest: &str) -> Value {
@@ -96,6 +96,16 @@ fn a_wakeup_may_outlast_the_slices_that_are_kept() {
 }
 
 #[test]
+fn a_task_that_never_gets_to_run_is_pointed_out() {
+    let recording = pair(
+        "0 0 100 kvm_entry 0\n9000 0 100 kvm_exit 1",
+        "5 0 30 sched_switch 30 1 21\n10 0 21 sched_wakeup 30 0\n8010 0 21 tick",
+    );
+    let report = latency(&scope(&recording), Vec::new()).unwrap();
+    assert!(has_note(&report, "t30-30 in web had waited 8.00 ms"), "{report}");
+}
+
+#[test]
 fn no_latency_is_made_up() {
     let host = "0 0 100 kvm_entry 0\n9000 0 100 kvm_exit 1";
     let never_slept = "
@@ -104,7 +114,11 @@ fn no_latency_is_made_up() {
          20 0 21 sched_switch 21 0 22
         900 0 22 sched_switch 22 1 21";
     let switch_lost = "10 0 21 sched_wakeup 30 0\n900 0 22 !sched_switch 22 1 30";
-    for guest in [never_slept, switch_lost] {
+    let switch_filtered = "
+         10 0 21 sched_wakeup 30 0
+         50 0 30 sched_switch 30 0 22
+        900 0 22 sched_switch 22 1 30";
+    for guest in [never_slept, switch_lost, switch_filtered] {
         assert_eq!(worst(host, guest), Value::Null);
     }
     let error = latency(&scope(&pair(host, "1 0 1 tick")), Vec::new()).unwrap_err();

@@ -30,7 +30,8 @@ const GUEST: &str = "
      50 0 21 tick
     450 0 21 sched_switch 21 1 0
     800 1 31 sched_switch 31 0 32
-    950 0  0 sched_switch 0 0 22";
+    950 0  0 sched_switch 0 0 22
+    990 0 22 tick";
 
 #[test]
 fn the_parts_add_up_and_the_takers_are_named() {
@@ -131,6 +132,7 @@ fn throttled(task: i32, prio: i32, refills: &[u64]) -> String {
 fn throttling_is_told_from_preemption() {
     assert_eq!(throttled(0, 120, &[79]), "79000");
     assert_eq!(throttled(7, 120, &[78, 77]), "155000");
+    assert_eq!(throttled(7, 120, &[78, 77, 60]), "215000", "it may be slow to get its turn");
     assert_eq!(throttled(7, 9, &[78, 77]), "0", "a real-time task explains the wait");
     assert_eq!(throttled(7, 120, &[10, 40, 78, 20]), "0", "another cgroup's timer fired by chance");
 }
@@ -142,6 +144,8 @@ fn hidden_exits_are_pointed_out() {
         .map(|n| format!("{0}000 0 0 ^local_timer_entry\n{0}010 0 0 ^local_timer_exit\n", n));
     let report = steal(&scope(&pair(host, &ticks.collect::<String>()))).unwrap();
     assert!(has_note(&report, "posted interrupts") && has_note(&report, "idle=poll"));
+    let report = steal(&scope(&pair(host, "1 0 0 tick"))).unwrap();
+    assert!(!has_note(&report, "idle=poll"), "nothing is known after the guest's last event");
     let report = steal(&scope(&pair(HOST, GUEST))).unwrap();
     assert!(!has_note(&report, "posted interrupts") && !has_note(&report, "idle=poll"));
 }

@@ -38,6 +38,11 @@ pub(crate) enum Task {
 }
 
 impl Task {
+    /// Whether a task is one of `wanted`. If none is named, all are wanted.
+    fn any(wanted: &[Self], pid: Pid, comm: &[u8]) -> bool {
+        wanted.is_empty() || wanted.iter().any(|task| task.matches(pid, comm))
+    }
+
     fn matches(&self, pid: Pid, comm: &[u8]) -> bool {
         /// The kernel keeps this much of a name.
         const KEPT: usize = 15;
@@ -148,12 +153,12 @@ impl Observer for Latency {
             return;
         }
         guest.timers.take(event, fact);
+        let has_wakeups = || model.machines[machine].decoder.has_seen(Kind::Wakeup);
         match *fact {
             Fact::Wake { pid, cpu, queued } => self.wake(model, event, (pid, cpu), queued),
             Fact::Migrate { pid, to } => {
-                let has_wakeups = model.machines[machine].decoder.has_seen(Kind::Wakeup);
                 if let Some(pending) =
-                    guest.pending.get_mut(&pid).filter(|p| p.queued || !has_wakeups)
+                    guest.pending.get_mut(&pid).filter(|p| p.queued || !has_wakeups())
                 {
                     pending.move_to(model.roster.behind(machine, to), now);
                     if pending.legs.len() > MOST_LEGS {
@@ -164,10 +169,17 @@ impl Observer for Latency {
             }
             Fact::Switch { prev, next, .. } => {
                 guest.left_cpu.insert(prev.pid, now);
+                // It has run, though a filter hid the switch. A wake-up that is not yet queued may be its next.
+                if guest
+                    .pending
+                    .get(&prev.pid)
+                    .is_some_and(|pending| pending.queued || !has_wakeups())
+                {
+                    guest.pending.remove(&prev.pid);
+                }
                 if let Some(pending) = guest.pending.remove(&next.pid)
                     && pending.start >= model.start
-                    && (self.tasks.is_empty()
-                        || self.tasks.iter().any(|task| task.matches(next.pid, next.name)))
+                    && Task::any(&self.tasks, next.pid, next.name)
                 {
                     self.finish(model, event, next.pid, pending);
                 }

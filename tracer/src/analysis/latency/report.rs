@@ -157,7 +157,13 @@ impl Latency {
             }));
         }
         tasks.sort_by_cached_key(|row| (Reverse(row.max_ns), row.vm.clone(), row.task.pid));
-        if tasks.is_empty() && !self.tasks.is_empty() {
+        let longest = tasks.first().map_or(Nanos::ZERO, |row| row.max_ns);
+        let unfinished = self.longest_unfinished(model);
+        if let Some((waited, machine, pid)) = unfinished.filter(|found| found.0 > longest) {
+            let (task, vm) = (guest_task(model, machine, pid), vm_name(model, machine));
+            basis
+                .note(format!("At the end, {task} in {vm} had waited {waited} and still not run."));
+        } else if tasks.is_empty() && !self.tasks.is_empty() {
             let name = |task: &Task| match task {
                 Task::Pid(pid) => format!("with pid {pid}"),
                 Task::Name(name) => format!("named {name}"),
@@ -171,6 +177,20 @@ impl Latency {
         let roles = Roles::new(model);
         let worst = self.worst.iter().map(|one| describe(model, &roles, one, has_kvm)).collect();
         Ok(Report { tasks, worst, basis })
+    }
+
+    /// A wake-up that has not ended has no latency, and yet may be the worst of all.
+    fn longest_unfinished(&self, model: &Model<'_>) -> Option<(Nanos, usize, Pid)> {
+        let all = self.guests.iter().enumerate().flat_map(|(machine, guest)| {
+            let state = &model.machines[machine];
+            let end = state.coverage.last.min(model.now);
+            let wanted = guest.pending.iter().filter(move |&(&pid, pending)| {
+                pending.start >= model.start
+                    && Task::any(&self.tasks, pid, state.names.task(pid).as_bytes())
+            });
+            wanted.map(move |(&pid, pending)| (Nanos::between(pending.start, end), machine, pid))
+        });
+        all.max()
     }
 }
 

@@ -16,7 +16,7 @@ use crate::analysis::kvm::state::Observer;
 use crate::analysis::kvm::{Model, Nanos, Scope, Timebase};
 use crate::format::ids::Ticks;
 use crate::format::text::printable;
-use crate::timeline::{Recording, Seconds};
+use crate::timeline::{Machine, Recording, Seconds};
 
 /// The width that prose is wrapped to.
 const PAGE_WIDTH: usize = 100;
@@ -27,7 +27,7 @@ pub(in crate::cli) struct Question {
     /// The host's file
     #[arg(default_value = input::DEFAULT_FILE)]
     pub(in crate::cli) host: PathBuf,
-    /// Guests' files, in place of those that are found beside the host's
+    /// Guests' files. Those that are not given are found beside the host's
     #[arg(value_name = "GUEST")]
     guests: Vec<PathBuf>,
     /// Only this VM, by its name or its VMM's pid. May be repeated
@@ -59,15 +59,23 @@ impl Question {
         let paths = [std::slice::from_ref(&self.host), &self.guests].concat();
         let mut recording = input::open(&paths, true)?;
         let host = host_of(&recording);
-        let machines = recording.machines();
-        let host_path = machines[host].path().display().to_string();
-        for (index, machine) in machines.iter().enumerate() {
-            ensure!(
-                index == host || machine.host() == Some(host),
-                "{} is no guest of {host_path}: leave it out, and see `tracer check`",
-                machine.path().display()
+        let host_path = recording.machines()[host].path().display().to_string();
+        let belongs =
+            |(index, machine): &(usize, &Machine)| *index == host || machine.host() == Some(host);
+        let (own, others): (Vec<_>, Vec<_>) =
+            recording.machines().iter().enumerate().partition(belongs);
+        if let Some((_, stranger)) = others.iter().find(|(_, other)| other.given < paths.len()) {
+            let stranger = stranger.path().display();
+            bail!(
+                "{stranger} does not pair with {host_path}: leave it out, and see `tracer check`"
             );
         }
+        if !others.is_empty() {
+            // A guest whose clock sync failed has been warned of, and has no place on the time line.
+            let own: Vec<_> = own.iter().map(|(_, machine)| machine.path().to_owned()).collect();
+            recording = Recording::open(own)?;
+        }
+        let (host, machines) = (host_of(&recording), recording.machines());
         let clock = machines[host].head().clock().unwrap_or_default().to_owned();
         let timebase = Timebase::apply(&mut recording, host, self.ts2secs).with_context(|| {
             format!(
@@ -218,7 +226,8 @@ pub(in crate::cli) fn print_json(value: &impl Serialize) -> Result<()> {
 pub(in crate::cli) fn paragraph(label: &str, text: &str) -> String {
     let indent = label.chars().count();
     let (mut out, mut column) = (label.to_owned(), indent);
-    for word in printable(text).split(' ') {
+    // A flag stays with its value. No control character is left that could pass for the mark.
+    for word in printable(text).replace(" -e ", " -e\0").split(' ') {
         let width = word.chars().count();
         if column > indent && column + 1 + width > PAGE_WIDTH {
             out += &format!("\n{:indent$}", "");
@@ -227,7 +236,7 @@ pub(in crate::cli) fn paragraph(label: &str, text: &str) -> String {
             out.push(' ');
             column += 1;
         }
-        out += word;
+        out += &word.replace('\0', " ");
         column += width;
     }
     out + "\n"

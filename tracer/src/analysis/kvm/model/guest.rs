@@ -84,5 +84,15 @@ impl Model<'_> {
         let processor = self.machines[machine].processor(cpu);
         (processor.task, (processor.hard, processor.soft)) =
             if loses_next { Default::default() } else { (Some(task), irqs) };
+        if self.machines[machine].coverage.is_over() {
+            self.end_guest(machine, observer);
+        }
+    }
+
+    /// The host's events may go on, but what runs in this guest is no longer known.
+    #[cold]
+    fn end_guest(&mut self, machine: usize, observer: &mut impl Observer) {
+        self.roster.all().for_each(|vcpu| self.cut(vcpu, observer));
+        self.machines[machine].processors.clear();
     }
 }

@@ -174,8 +174,8 @@ impl<'a> Model<'a> {
         let fact = machine.decoder.decode(event);
         match fact {
             Fact::Switch { prev, next, .. } => {
-                machine.names.learn_task(prev);
-                machine.names.learn_task(next);
+                machine.names.learn_task(prev, false);
+                machine.names.learn_task(next, true);
             }
             Fact::IrqEntry { irq, device } => machine.names.learn_irq(irq, device, event),
             _ => {}

@@ -1,8 +1,143 @@
-//! PLACEHOLDER
+//! The analyses beside `tracer report`, on a pair from the lab that is repeated until it is long.
 
-use super::table::Table;
+use std::fs::{self, File};
+use std::io::{BufWriter, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+
+use super::measure::{self, Usage};
+use super::table::{Table, Target};
 use crate::cargo::Programs;
+use crate::lab::{Config, Lab};
+use crate::native::Native;
 
-pub(super) fn run(_: &Programs, _: &mut Table) -> anyhow::Result<()> {
-    anyhow::bail!("PLACEHOLDER")
+const EVENTS: u64 = 3_000_000;
+/// How many times as long the longer pair is.
+const LONGER: u64 = 4;
+const PAGE: usize = 4096;
+
+/// Both vCPUs wake often, and compete with a host task. The clock is the TSC, whose offset is
+/// constant, so a copy of both machines' events at a later time is in sync too.
+const RECORD: &str = "start_agent 1
+    tracer record -b 8000 -o real.dat -A vm1 sh -c '. /opt/lab/helpers.sh
+        taskset -c 1 cpu-hog 1500 & in_guest 1 cyclictest -q -t 2 -a -i 2000 -l 1000; wait'
+    cp real*.dat /out/";
+
+const ANALYSES: [&str; 6] =
+    ["check", "steal", "exits", "latency", "export -o /dev/null", "export --svg -o /dev/null"];
+
+pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
+    let native = Native::new(programs)?;
+    let lab = Lab::start(Config::default(), programs)?;
+    lab.run(RECORD)?;
+    for file in ["real.dat", "real-vm1.dat"] {
+        fs::copy(lab.native.dir().join(file), native.dir().join(file))?;
+    }
+    drop(lab);
+
+    let real = count(&native, "real.dat")?;
+    let repeats = EVENTS.div_ceil(real);
+    for (name, repeats) in [("long", repeats), ("longer", LONGER * repeats)] {
+        for machine in ["", "-vm1"] {
+            native.run(&format!(
+                "tracer convert --file-version 6 -i real{machine}.dat -o plain.dat"
+            ))?;
+            repeat(&native.dir().join("plain.dat"), repeats)?;
+            native.run(&format!(
+                "tracer convert --compression zstd -i plain.dat -o {name}{machine}.dat"
+            ))?;
+        }
+    }
+    let events = count(&native, "long.dat")?;
+    ensure!(events == real * repeats, "{real} events {repeats} times over became {events}");
+
+    let cost = |command: &str, file: &str, runs: usize| -> Result<Usage> {
+        let mut tracer = native.tracer();
+        tracer.args(command.split(' ')).arg(file).stdout(Stdio::null());
+        let runs = (0..runs).map(|_| measure::once(&mut tracer)).collect::<Result<Vec<_>>>()?;
+        runs.into_iter().min_by_key(|usage| usage.cpu).context("no run was asked for")
+    };
+    let mebibytes = |usage: Usage| usage.peak_rss as f64 / f64::from(1 << 20);
+    let report = cost("report --guests", "long.dat", 3)?;
+    for command in ANALYSES {
+        let name = command.trim_end_matches(" -o /dev/null");
+        let (long, longer) = (cost(command, "long.dat", 3)?, cost(command, "longer.dat", 1)?);
+        table
+            .row(format!("CPU time of {name}"), long.cpu.as_secs_f64(), "s")
+            .peer(report.cpu.as_secs_f64())
+            .target(Target::RatioAtMost(1.0));
+        table
+            .row(
+                format!("Peak memory of {name}, at {LONGER} times the events"),
+                mebibytes(longer),
+                "MiB",
+            )
+            .peer(mebibytes(long))
+            .target(Target::RatioAtMost(1.1));
+    }
+    table.note(format!(
+        "{events} events. The peer for time is `tracer report --guests`; for memory, it is the same \
+         command on these events."
+    ));
+    Ok(())
+}
+
+/// How many events a pair has. It must pass `check`.
+fn count(native: &Native, host: &str) -> Result<u64> {
+    let report: serde_json::Value =
+        serde_json::from_str(&native.run(&format!("tracer check --json {host}"))?)?;
+    let counts = [&report["host"], &report["guests"][0]].map(|machine| machine["events"].as_u64());
+    counts.into_iter().sum::<Option<u64>>().context("check counted no events")
+}
+
+/// Makes a version 6 file hold its events `times` over, each copy later than the last.
+fn repeat(path: &Path, times: u64) -> Result<()> {
+    /// Minutes of cycles, and so more than the recording lasts.
+    const PERIOD: u64 = 1 << 39;
+    const TAG: &[u8] = b"flyrecord\0";
+
+    let bytes = fs::read(path)?;
+    let word =
+        |at: usize| bytes[at..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word) as usize);
+    let tag = bytes.windows(TAG.len()).rposition(|text| text == TAG).context("no flyrecord")?;
+    let mut out = BufWriter::new(File::options().write(true).open(path)?);
+    // Each CPU has an offset and a size. What follows that table is a small number.
+    let entries = (tag + TAG.len()..).step_by(16).take_while(|&at| word(at) >= PAGE);
+    for entry in entries {
+        let (pages, start) =
+            (&bytes[word(entry)..][..word(entry + 8)], out.seek(SeekFrom::End(0))?);
+        for copy in 0..times {
+            for page in pages.chunks_exact(PAGE) {
+                out.write_all(&postponed(page, copy * PERIOD))?;
+            }
+        }
+        out.seek(SeekFrom::Start(entry as u64))?;
+        out.write_all([start, pages.len() as u64 * times].map(u64::to_le_bytes).as_flattened())?;
+    }
+    Ok(out.flush()?)
+}
+
+/// A sub-buffer with later times: the one in its header, and each absolute one among its entries.
+/// Those keep their low 27 bits apart, so `by` must be a multiple of 2^27.
+fn postponed(page: &[u8], by: u64) -> Vec<u8> {
+    const HEADER: usize = 4;
+    let mut words: Vec<u32> =
+        page.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect();
+    let time = (u64::from(words[1]) << 32 | u64::from(words[0])) + by;
+    (words[0], words[1]) = (time as u32, (time >> 32) as u32);
+    let (mut at, end) = (HEADER, HEADER + words[2] as usize % PAGE / 4);
+    while at + 1 < end {
+        let kind = words[at] & 31;
+        if kind == 31 {
+            words[at + 1] += (by >> 27) as u32;
+        }
+        at += match kind {
+            0 | 29 => 1 + words[at + 1] as usize / 4,
+            30 | 31 => 2,
+            length => 1 + length as usize,
+        };
+    }
+    words.into_iter().flat_map(u32::to_le_bytes).collect()
 }

@@ -1,7 +1,0 @@
-//! PLACEHOLDER
-
-use crate::harness::Case;
-
-pub(crate) fn cases() -> Vec<Case> {
-    Vec::new()
-}

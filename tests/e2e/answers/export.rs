@@ -1,0 +1,95 @@
+//! The exports, read by other people's parsers.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use xtask::native::Native;
+use xtask::{debian, process};
+
+use super::{ask, find, items, number};
+
+const PACKAGES: [&str; 2] = ["perfetto==0.59.1", "protobuf==7.37.1"];
+
+/// A Python that has Perfetto's schema.
+fn python() -> Result<PathBuf> {
+    let home = debian::cache()?.join(PACKAGES.join("-").replace("==", "-"));
+    let (python, ready) = (home.join("bin/python"), home.join("ready"));
+    if !ready.exists() {
+        debian::install(&["python3-venv"])?;
+        process::run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&home))?;
+        process::run(
+            Command::new(&python).args(["-m", "pip", "install", "--quiet"]).args(PACKAGES),
+        )?;
+        fs::write(ready, "")?;
+    }
+    Ok(python)
+}
+
+pub(super) fn perfetto(native: &Native) -> Result<()> {
+    let written = ask(native, "export neighbour.dat")?;
+    let mut decode = Command::new(python()?);
+    decode.args(["-c", include_str!("decode.py")]).arg(native.dir().join("neighbour.pftrace"));
+    let decoded: Value = serde_json::from_str(&process::capture(&mut decode)?)?;
+
+    let files = ["neighbour.dat", "neighbour-vm1.dat", "neighbour-vm2.dat"];
+    for (name, file) in ["host", "vm1", "vm2"].into_iter().zip(files) {
+        let machine = find(&written["machines"], "name", name)?;
+        let [first_cpu, cpus, first_pid] =
+            ["first_cpu", "cpus", "first_pid"].map(|f| number(&machine[f]));
+        let own = items(&decoded["cpus"])
+            .filter(|cpu| (first_cpu..first_cpu + cpus).contains(&number(&cpu["cpu"])));
+        let own: Vec<_> = own.collect();
+        let pids = first_pid..first_pid + 10_000_000;
+        assert!(
+            own.iter().flat_map(|cpu| items(&cpu["pids"])).all(|pid| pids.contains(&number(pid)))
+        );
+
+        let by_stock = native.run(&format!("trace-cmd report {file}"))?;
+        let count = |event: &str| by_stock.matches(&format!(" {event}: ")).count() as u64;
+        let sum = |field: &str| own.iter().map(|cpu| number(&cpu[field])).sum::<u64>();
+        assert_eq!([sum("switches"), sum("wakings")], ["sched_switch", "sched_waking"].map(count));
+        let instants = decoded["instants"][name].as_object().context("it has no instants")?;
+        assert!(
+            instants.iter().all(|(event, found)| *found == count(event)),
+            "{name}: {instants:?}"
+        );
+        let all = instants.values().map(number).sum::<u64>() + sum("switches") + sum("wakings");
+        assert_eq!(all, by_stock.lines().filter(|line| line.contains("] ")).count() as u64);
+    }
+    assert!(decoded["names"].to_string().contains("vm2/cpu-hog"));
+    assert!(decoded["arguments"]["hrtimer_expire_entry"]["function"].is_string(), "{decoded}");
+
+    for vcpu in items(&ask(native, "steal neighbour.dat")?["vcpus"]) {
+        let name = format!("vCPU {}/{}", vcpu["vm"].as_str().unwrap_or_default(), vcpu["id"]);
+        let time = |start: &str| -> u64 {
+            let slices = decoded["slices"][&name].as_object().into_iter().flatten();
+            slices.filter(|(label, _)| label.starts_with(start)).map(|(_, ns)| number(ns)).sum()
+        };
+        let parts = ["guest_ns", "asleep_ns", "steal_ns"].map(|part| number(&vcpu[part]));
+        assert_eq!(["guest", "asleep", "steal"].map(time), parts, "{name}");
+    }
+    assert!(number(&decoded["slices"]["vCPU vm1/1"]["exit: cpuid"]) > 0);
+    Ok(())
+}
+
+pub(super) fn picture(native: &Native) -> Result<()> {
+    let texts = |file: &str| {
+        let script = "import sys, xml.etree.ElementTree as xml
+for text in xml.parse(sys.argv[1]).findall('{*}text'): print(text.text)";
+        process::capture(Command::new(python()?).args(["-c", script]).arg(native.dir().join(file)))
+    };
+    let wakeup = &ask(native, "export blocked.dat --svg")?["wakeup"];
+    assert_eq!(wakeup, &ask(native, "latency blocked.dat")?["worst"][0]);
+    let title = format!("{}-{} ran on", wakeup["comm"].as_str().unwrap_or_default(), wakeup["pid"]);
+    assert!(texts("blocked.svg")?.starts_with(&title));
+
+    ask(native, "export neighbour.dat --svg --from 0 -o whole.svg")?;
+    let texts = texts("whole.svg")?;
+    for label in ["CPU 1", "vm1/0", "vm2/0", "vm2: cpu-hog-", "waiting for a CPU (steal)"] {
+        assert!(texts.lines().any(|line| line.starts_with(label)), "no {label} in {texts}");
+    }
+    Ok(())
+}

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use crate::format::ids::{Cid, Pid, VcpuId};
+use crate::format::ids::{Cid, Pid};
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::format::text::printable;
 use crate::kernel::kvm::{self, Probes, Vmm};
@@ -28,8 +28,6 @@ pub(crate) struct Vm {
     pub(crate) cid: Option<Cid>,
     /// The Unix socket in which its vsock ends, if the VMM does without the host's vsock.
     pub(crate) vsock_socket: Option<PathBuf>,
-    /// In order.
-    pub(crate) vcpus: Vec<VcpuId>,
 }
 
 /// The error of [`find`] for a VM that cannot be reached.
@@ -70,7 +68,6 @@ impl Namer {
             alias: names.next(),
             cid: vmm.cid.or(managed.cid).or(own.cid),
             vsock_socket: own.vsock_socket.map(|path| process.resolve(&path)),
-            vcpus: vmm.vcpus.keys().copied().collect(),
         }
     }
 }

@@ -202,7 +202,7 @@ pub(super) fn polling(lab: &Lab) -> Result<()> {
 pub(super) fn late_modules(lab: &Lab) -> Result<()> {
     lab.run("signal vm1 KILL; wait_for rmmod vhost_vsock; wait_for rmmod kvm_amd; rmmod kvm")?;
     let follower = Follower::start(lab, "", "")?;
-    assert!(follower.messages()?.contains("the kvm module is not loaded"));
+    follower.expect(1, "polling.*the kvm module is not loaded")?;
     lab.run("insmod /modules/*-kvm.ko; insmod /modules/*-kvm-amd.ko")?;
     follower.expect(1, "eBPF works now")?;
     lab.run("insmod /modules/*-vhost_vsock.ko")?;

@@ -107,9 +107,11 @@ mod tests {
     use super::*;
     use crate::kernel::kvm::{Moment, Process, VmKey, VmObject};
 
-    /// VMs by name, each with its vCPUs' threads and run times.
-    fn view(second: u64, vms: &[(&str, &[(i32, f64)])]) -> View {
-        let vm = |(&(name, vcpus), pid): (&(&str, &[(i32, f64)]), i32)| VmView {
+    /// A VM's name, with its vCPUs' threads and run times.
+    type Sketch<'a> = (&'a str, &'a [(i32, f64)]);
+
+    fn view(second: u64, vms: &[Sketch<'_>]) -> View {
+        let vm = |(&(name, vcpus), pid): (&Sketch<'_>, i32)| VmView {
             key: VmKey { process: Process { pid: Pid(pid), started: 0 }, object: VmObject(0) },
             identity: Identity { name: name.into(), pid: Pid(pid), ..Identity::default() },
             vcpus: (0..)

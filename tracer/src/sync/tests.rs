@@ -41,14 +41,19 @@ fn assert_true(outcome: &Outcome, tsc: Option<crate::format::dat::Tsc2Nsec>) {
         // The outermost two lie beyond the times that the bound is for.
         for sample in samples.iter().skip(1).rev().skip(1) {
             let error = sample.offset.unsigned_abs();
-            assert!(tsc.map_or(error, |tsc| tsc.nanoseconds(error)) <= report.bound_ns, "{outcome:?}");
+            assert!(
+                tsc.map_or(error, |tsc| tsc.nanoseconds(error)) <= report.bound_ns,
+                "{outcome:?}"
+            );
         }
     }
 }
 
 #[test]
 fn every_protocol_ends_in_round_trips_that_hold_the_truth() {
-    for (protocol, clock) in [(OWN, "mono"), (OWN, "boot"), (PTP, "mono_raw"), (PTP, TSC), (KVM, TSC)] {
+    for (protocol, clock) in
+        [(OWN, "mono"), (OWN, "boot"), (PTP, "mono_raw"), (PTP, TSC), (KVM, TSC)]
+    {
         let (link, agent) = agent(protocol, clock);
         let setup = setup(protocol, SyncChoice::Auto, clock);
         let tsc = setup.tsc;
@@ -62,7 +67,8 @@ fn every_protocol_ends_in_round_trips_that_hold_the_truth() {
 #[test]
 fn a_method_that_was_named_fails_with_its_reason() {
     let failure = |protocol: &'static str, choice: SyncChoice, clock: &'static str| {
-        let started = Session::start(Some(agent(protocol, clock).0), setup(protocol, choice, clock));
+        let started =
+            Session::start(Some(agent(protocol, clock).0), setup(protocol, choice, clock));
         started.err().unwrap().to_string()
     };
     assert!(failure(OWN, SyncChoice::Cpuid, "mono").contains("cpuid does not work: no eBPF"));

@@ -55,7 +55,7 @@ const CHURN: &str = r#"
 memory() { awk "/^$1:/ { print \"$1\", \$2 }" "/proc/$(cat /run/follow.pid)/status"; }
 follow --metrics 9823
 stopped=0
-for vms in 100 1000; do
+for vms in 50 1000; do
   tiny churn=$vms exit
   stopped=$((stopped + vms))
   wait_for has $stopped vm_stopped
@@ -135,10 +135,11 @@ impl Figures {
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     let lab = Lab::start(Config::default(), programs)?;
     lab.set_timeout(Duration::from_secs(900));
+    // The last one ends the guest.
     for part in [storm, round_trip, delay, churn, scale] {
         part(&lab, table)?;
     }
-    table.note("All figures are from the emulated lab, where an exit is some 100 times slower.");
+    table.note("All figures are from the emulated lab, where every duration is inflated.");
     Ok(())
 }
 
@@ -193,7 +194,7 @@ fn churn(lab: &Lab, table: &mut Table) -> Result<()> {
         .target(Target::RatioAtMost(1.02));
     table
         .row("Short-lived VMs whose vCPU was reported", figures.least("mapped")?, "")
-        .target(Target::AtLeast(1100.0));
+        .target(Target::AtLeast(1050.0));
     Ok(())
 }
 

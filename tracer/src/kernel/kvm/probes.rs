@@ -115,6 +115,8 @@ impl Probes {
     /// Starts the notices. This works once.
     pub(crate) fn watch(&mut self) -> Result<Watch> {
         ensure!(cfg!(target_arch = "x86_64"), "the eBPF probes for changes are for x86-64");
+        // Some kernels have KVM's types without its code.
+        ensure!(Path::new("/sys/module/kvm").exists(), "the kvm module is not loaded");
         let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
         let rings =
             self.object.rings("CHANGES", (ROOM / cpus).clamp(ROOM_PER_CPU.0, ROOM_PER_CPU.1))?;

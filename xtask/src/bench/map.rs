@@ -36,7 +36,8 @@ cd /tmp; touch counted; wait; unfollow
 sysctl -qw kernel.bpf_stats_enabled=0
 "#;
 
-const EXITS_IN_SAMPLE: f64 = 200.0;
+/// 200 times `cpuid`, and 25 halts.
+const EXITS_IN_SAMPLE: f64 = 225.0;
 /// The three take turns, so that a slow spell of the machine falls on each.
 const ROUND_TRIP: &str = r#"
 sample() {

@@ -9,5 +9,6 @@ pub mod ebpf;
 pub mod lab;
 pub mod licences;
 pub mod native;
+pub mod pair;
 pub mod process;
 pub mod test;

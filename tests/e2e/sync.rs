@@ -97,7 +97,10 @@ fn ebpf_alone(lab: &Lab) -> Result<()> {
     // With CIDs, nothing on a VMM's command line leads to it.
     let run = |flags: &str| {
         let guests = "-A 3 --name vm1 -A 4 --name vm2";
-        record(lab, &format!("{EBPF_ALONE} tracer record --verbose -o t.dat {flags} {guests} sleep 0.5"))
+        record(
+            lab,
+            &format!("{EBPF_ALONE} tracer record --verbose -o t.dat {flags} {guests} sleep 0.5"),
+        )
     };
     let said = run("")?;
     assert!(said.contains("kvm from kvm_read_l1_tsc") || said.contains("kvm from kvm_entry"));
@@ -126,15 +129,17 @@ fn ebpf_alone(lab: &Lab) -> Result<()> {
 fn each_fallback_alone(lab: &Lab) -> Result<()> {
     lab.run("start_agent 1")?;
     let truth = pair::truth(lab, 1)?;
-    for (source, others, method) in [
-        ("ftrace", "debugfs,names", "ptp"),
-        ("debugfs", "ftrace,names", "kvm"),
-        ("names", "ftrace,debugfs", "ptp"),
-    ] {
+    // This guest's threads have no names, so `hybrid_tcp_and_sparse_ids` tries those.
+    for (source, others, method) in
+        [("ftrace", "debugfs,names", "ptp"), ("debugfs", "ftrace,names", "kvm")]
+    {
         let tracer = format!("TRACER_DISABLE=ebpf,{others} tracer");
         let said = record(lab, &format!("{tracer} record --verbose -o t.dat -A vm1@3 true"))?;
         assert_eq!(said.matches("looking for the vCPUs without eBPF").count(), 1, "{said}");
-        assert!(said.contains(&format!("2 of 2 vCPUs mapped by {source}, clock sync {method}")), "{said}");
+        assert!(
+            said.contains(&format!("2 of 2 vCPUs mapped by {source}, clock sync {method}")),
+            "{said}"
+        );
         assert_eq!(said.contains("no vsock clock sync, so trying ptp"), method == "ptp", "{said}");
         assert_mapped(lab, 1, &truth)?;
         assert_bounded(&said, 1, &truth, method);
@@ -199,7 +204,10 @@ fn twenty_of_twenty(lab: &Lab) -> Result<()> {
     let truth = pair::truth(lab, 1)?;
     let few = "-e sched:sched_process_exec";
     for _ in 0..20 {
-        record(lab, &format!("{EBPF_ALONE} tracer record -o t.dat {few} -A 3 --name vm1 {few} true"))?;
+        record(
+            lab,
+            &format!("{EBPF_ALONE} tracer record -o t.dat {few} -A 3 --name vm1 {few} true"),
+        )?;
         assert_mapped(lab, 1, &truth)?;
         assert_exact(lab, 1, &truth)?;
     }
@@ -241,7 +249,8 @@ fn stock_agents(lab: &Lab) -> Result<()> {
     ] {
         lab.run(&format!("start_agent 1 {agent}"))?;
         let flags = format!("--verbose --notimeout --tsync {method} -o t.dat");
-        let guest = format!("-A {address} --name vm1 -e sched:sched_switch -e irq --compression none");
+        let guest =
+            format!("-A {address} --name vm1 -e sched:sched_switch -e irq --compression none");
         let said = record(lab, &format!("{EBPF_ALONE} tracer record {flags} {guest} sleep 0.5"))?;
         assert!(said.contains("the threads that carry the connection"), "{said}");
         assert_mapped(lab, 1, &truth)?;
@@ -277,7 +286,8 @@ fn stock_hosts(lab: &Lab) -> Result<()> {
 }
 
 fn hybrid_tcp_and_sparse_ids(lab: &Lab) -> Result<()> {
-    lab.run("start_hybrid_guest 2 4,sockets=2,cores=3,maxcpus=6; start_agent 2")?;
+    lab.run("start_hybrid_guest 2 4,sockets=2,cores=3,maxcpus=6 -name debug-threads=on")?;
+    lab.run("start_agent 2")?;
     lab.run("test -d /sys/kernel/debug/kvm/$(cat /run/vm2.pid)-*/vcpu4")?;
     let truth = pair::truth(lab, 2)?;
     let recorder = format!("{EBPF_ALONE} tracer record -C mono -o t.dat");
@@ -292,9 +302,16 @@ fn hybrid_tcp_and_sparse_ids(lab: &Lab) -> Result<()> {
     assert_good(lab, 2, &truth, "cpuid")?;
     assert_shift_shows(lab, 2, &truth)?;
     // Without marks, the APIC ids lead to the threads.
-    let without = "TRACER_DISABLE=ebpf,debugfs,names tracer record -C mono -o t.dat";
-    record(lab, &format!("{without} -A 10.0.2.2 --name vm2 true"))?;
-    assert_mapped(lab, 2, &truth)
+    for (source, others) in [("ftrace", "debugfs,names"), ("names", "ftrace,debugfs")] {
+        let tracer = format!("TRACER_DISABLE=ebpf,{others} tracer record --tsync none -o t.dat");
+        let said = record(lab, &format!("{tracer} -A 10.0.2.2 --name vm2 true"))?;
+        assert!(
+            said.contains(&format!("4 of 4 vCPUs mapped by {source}, no clock sync")),
+            "{said}"
+        );
+        assert_mapped(lab, 2, &truth)?;
+    }
+    Ok(())
 }
 
 /// Records while guest CPU 1 sets its TSC to each of `values` in turn.

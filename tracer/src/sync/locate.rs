@@ -153,10 +153,9 @@ impl Search {
             vcpus.into_iter().flatten().filter_map(|vcpu| Some((vcpu.id, vcpu.thread?))).collect()
         });
         fill(places, Source::Names, || {
-            // VMMs number their threads in the order of KVM's ids.
-            let named = kvm::named_vcpu_threads(vmm).inspect_err(|error| debug!("{error:#}"));
-            let named = named.ok().filter(|named| named.len() == ids.len()).unwrap_or_default();
-            ids.iter().copied().zip(named.into_iter().map(|(_, thread)| thread)).collect()
+            let vmms = Source::Names.enabled().then(kvm::survey_without_ebpf).into_iter().flatten();
+            let vcpus = vmms.filter(|it| it.pid() == vmm).flat_map(|it| it.vcpus.into_values());
+            vcpus.filter_map(|vcpu| Some((vcpu.id, vcpu.thread?))).collect()
         });
         Some(ids.len())
     }

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use log::debug;
@@ -19,6 +20,9 @@ use crate::timeline::estimate::{Fact, GuestTsc, Model, Observation, observe, tig
 
 /// Probes in an exchange. Only the quickest count, and more seldom bring a quicker one.
 const PROBES: usize = 32;
+/// Round trips vary more than exits do, so `ptp` takes up to this many, while it has time.
+const PTP_PROBES: usize = 4 * PROBES;
+const PTP_TIME: Duration = Duration::from_millis(150);
 /// Round trips of stock `kvm` when they have to stand in for `ptp`.
 const KVM_TRIPS: usize = 16;
 /// An exchange comes to nothing if the clock jumps in the middle of it, or a ring was full.
@@ -147,6 +151,7 @@ impl Agent {
         model: &Model,
     ) -> Result<Measurement> {
         let (wire, reader) = (&mut self.wire, &mut self.reader);
+        let mut probes = PROBES;
         let (seen, thread) = match method {
             Method::Cpuid => {
                 let marks = own::marks(wire, reader, &self.probes, PROBES)?;
@@ -162,11 +167,16 @@ impl Agent {
                 (tighten(&stamps.facts, &stamps.rings, &stamps.exits, model), None)
             }
             Method::Ptp | Method::Kvm | Method::Derived => {
-                (observe(&own::ptp(wire, reader, PROBES)?, model), None)
+                let (started, mut facts) = (Instant::now(), own::ptp(wire, reader, PROBES)?);
+                while probes < PTP_PROBES && started.elapsed() < PTP_TIME {
+                    facts.extend(own::ptp(wire, reader, PROBES)?);
+                    probes += PROBES;
+                }
+                (observe(&facts, model), None)
             }
         };
         let seen = seen.context("the guest's times contradict each other")?;
-        Ok(Measurement { seen, probes: PROBES, thread })
+        Ok(Measurement { seen, probes, thread })
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the sync with one guest has found, in the forms that its file and the summary take.
 
+use crate::analysis::kvm::Nanos;
 use crate::format::dat::{Sample, TimeShift, Tsc2Nsec};
 use crate::format::ids::{Cpu, Pid, TraceId};
 use crate::format::private::sync::{Method, SyncReport, Unsynced};
@@ -61,9 +62,7 @@ impl Outcome {
         let Some(report) = &self.report else { return format!("{map}, no clock sync") };
         let bound = match report.bound_ns {
             0 => "exact".to_owned(),
-            ns @ ..1_000 => format!("within {ns} ns"),
-            ns @ ..1_000_000 => format!("within {:.1} µs", ns.div_ceil(100) as f64 / 10.0),
-            ns => format!("within {:.1} ms", ns.div_ceil(100_000) as f64 / 10.0),
+            ns => format!("within {}", Nanos(ns)),
         };
         let counted = |count: usize, what: &str| match count {
             0 => String::new(),

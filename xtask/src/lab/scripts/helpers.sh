@@ -61,15 +61,18 @@ start_guest() {
   launch_guest "$n" "$cpus" -device "vhost-vsock-pci,guest-cid=$((n + 2))" "$@" && equip_guest "$n"
 }
 
-# start_hybrid_guest N [SMP]: the same, with Firecracker's kind of vsock. Connect to the Unix socket
-# /run/vmN.vsock and send "CONNECT port\n". The guest reaches port P at /run/vmN.vsock_P.
+# start_hybrid_guest N [SMP [QEMU_ARG...]]: the same, with Firecracker's kind of vsock. Connect to
+# the Unix socket /run/vmN.vsock and send "CONNECT port\n". The guest reaches port P at
+# /run/vmN.vsock_P.
 start_hybrid_guest() {
-  spawn "vm$1.vsock" vhost-device-vsock --guest-cid $(($1 + 2)) --socket "/run/vm$1.vhost" \
-    --uds-path "/run/vm$1.vsock"
-  wait_for test -S "/run/vm$1.vhost" || return
-  launch_guest "$1" "${2:-2}" -object memory-backend-memfd,id=ram,size=384M,share=on \
-    -M memory-backend=ram -chardev "socket,id=vsock,path=/run/vm$1.vhost" \
-    -device vhost-user-vsock-pci,chardev=vsock && equip_guest "$1"
+  local n="$1" cpus="${2:-2}"
+  shift $(($# < 2 ? $# : 2))
+  spawn "vm$n.vsock" vhost-device-vsock --guest-cid $((n + 2)) --socket "/run/vm$n.vhost" \
+    --uds-path "/run/vm$n.vsock"
+  wait_for test -S "/run/vm$n.vhost" || return
+  launch_guest "$n" "$cpus" -object memory-backend-memfd,id=ram,size=384M,share=on \
+    -M memory-backend=ram -chardev "socket,id=vsock,path=/run/vm$n.vhost" \
+    -device vhost-user-vsock-pci,chardev=vsock "$@" && equip_guest "$n"
 }
 
 # start_fifo_guest N [VCPUS]: as start_guest, with the virtio-serial ports of trace-cmd setup-guest.

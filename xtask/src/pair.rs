@@ -39,14 +39,15 @@ fn numbers(line: &str) -> Vec<i64> {
 
 /// The offsets in the `TIME_SHIFT` of `file`, for each guest CPU.
 pub fn offsets(native: &Native, file: &str) -> Result<Vec<Vec<i64>>> {
-    let mut cpus: Vec<Vec<i64>> = Vec::new();
-    for line in native.run(&format!("trace-cmd dump --options -i {file}"))?.lines() {
-        if line.contains("[samples count") {
-            cpus.push(Vec::new());
-        } else if let (true, Some(cpu)) = (line.contains("[offset"), cpus.last_mut()) {
-            cpu.extend(numbers(line).first());
-        }
-    }
+    let dump = native.run(&format!("trace-cmd dump --options -i {file}"))?;
+    let firsts = |legend: &'static str| {
+        let lines = dump.lines().filter(move |line| line.contains(legend));
+        lines.filter_map(|line| numbers(line).first().copied())
+    };
+    // The counts of all CPUs come before the samples of the first.
+    let mut samples = firsts("[offset * scaling");
+    let take = |count: i64| samples.by_ref().take(count as usize).collect();
+    let cpus: Vec<Vec<i64>> = firsts("[samples count").map(take).collect();
     ensure!(!cpus.is_empty() && cpus.iter().all(|cpu| !cpu.is_empty()), "{file} is not synced");
     Ok(cpus)
 }

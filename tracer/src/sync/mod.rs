@@ -76,7 +76,7 @@ pub(crate) fn serve(link: Link, protocol: &str, clock: &str) -> Result<()> {
     let mut wire = Wire::to_host(link);
     let served = match protocol {
         OWN => own::guest::serve(&mut wire, &mut reader),
-        _ => stock::serve(&mut wire, &mut reader, protocol, clock),
+        _ => stock::serve(&mut wire, &mut reader, protocol),
     };
     if wire.is_closed() { Ok(()) } else { served }
 }

@@ -117,12 +117,17 @@ impl Rounds {
             Some(agent) if agent.dialect != Dialect::Own => agent.reader.now()?,
             _ => Ticks(u64::MAX),
         };
-        let online = self.tour();
+        let (started, online) = (Instant::now(), self.tour());
+        let toured = started.elapsed();
         let (mut methods, online) = (methods?.into_iter().peekable(), online?);
         while let Some(method) = methods.next() {
             self.histories = self.places.iter().map(|_| History::new(since)).collect();
             let Err(error) = self.begin(method, &online) else {
                 self.method = Some(method);
+                if self.agent()?.dialect == Dialect::Ptp {
+                    // Its exchanges were those of the tour.
+                    self.took += toured;
+                }
                 break;
             };
             self.scaffolding.append(&mut self.attached);

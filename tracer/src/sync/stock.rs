@@ -6,6 +6,8 @@
 //! - `ptp`: it sends probes that the host stamps and echoes. The host then sends its stamps, and
 //!   the guest answers with one time and its offset.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use log::debug;
 
@@ -13,7 +15,7 @@ use super::wire::{OUTER, OUTER_PROBE, OUTER_STOP, Wire};
 use super::{KVM, PTP, Reading};
 use crate::format::ids::{Cpu, Ticks};
 use crate::kernel::clock::{self, Reader};
-use crate::timeline::estimate::{Bracket, Fact, Model, observe};
+use crate::timeline::estimate::Bracket;
 
 const KVM_REQUEST: u32 = 1;
 const KVM_RESPONSE: u32 = 2;
@@ -30,8 +32,9 @@ const TRACE_CLOCK: u32 = 2;
 /// A stock guest sends this many probes. `PROBES` has twice as many slots.
 pub(super) const STOCK_PROBES: usize = 339;
 const SLOT_SIZE: usize = 12;
-/// More probes than this hardly narrow the offset.
-const OUR_PROBES: u32 = 64;
+/// Our guest sends as many, unless they are slow: then it stops after this many and this long.
+const FEWEST_PROBES: usize = 16;
+const PROBING_TIME: Duration = Duration::from_millis(250);
 /// How many of its stamps the host lets the guest choose from.
 const SHORTLIST: usize = 8;
 
@@ -100,13 +103,7 @@ pub(super) fn ptp_exchange(wire: &mut Wire, reader: &mut Reader, cpu: Cpu) -> Re
 }
 
 /// The guest's half of both, until the host says stop.
-pub(super) fn serve(
-    wire: &mut Wire,
-    reader: &mut Reader,
-    protocol: &str,
-    clock: &str,
-) -> Result<()> {
-    let model = Model::of(clock, 1.0);
+pub(super) fn serve(wire: &mut Wire, reader: &mut Reader, protocol: &str) -> Result<()> {
     for series in 1.. {
         let said = wire.receive()?;
         let cpu = match (said.protocol.as_str(), said.number, said.payload.as_slice()) {
@@ -121,21 +118,24 @@ pub(super) fn serve(
             wire.send(KVM, KVM_REQUEST, request.as_flattened())?;
             wire.expect(KVM, KVM_RESPONSE)?;
         } else {
-            lead_ptp(wire, reader, series, &model)?;
+            lead_ptp(wire, reader, series)?;
         }
     }
     Ok(())
 }
 
-fn lead_ptp(wire: &mut Wire, reader: &mut Reader, series: u32, model: &Model) -> Result<()> {
+fn lead_ptp(wire: &mut Wire, reader: &mut Reader, series: u32) -> Result<()> {
     wire.send(
         PTP,
         PTP_START,
         [series, FASTEST | TRACE_CLOCK].map(u32::to_be_bytes).as_flattened(),
     )?;
     wire.expect(PTP, PTP_START)?;
-    let mut trips = Vec::new();
-    for number in (1..=OUR_PROBES).map(u32::to_be_bytes) {
+    let (started, mut trips) = (Instant::now(), Vec::new());
+    for number in (1..=STOCK_PROBES as u32).map(u32::to_be_bytes) {
+        if trips.len() >= FEWEST_PROBES && started.elapsed() > PROBING_TIME {
+            break;
+        }
         let (trip, echo) = reader.around(|| {
             wire.send(PTP, PTP_PROBE, &number)?;
             wire.expect_array(PTP, PTP_PROBE)
@@ -156,16 +156,10 @@ fn lead_ptp(wire: &mut Wire, reader: &mut Reader, series: u32, model: &Model) ->
             probes.push((trip, Ticks(stamp)));
         }
     }
-    let facts = probes.iter().flat_map(|&(trip, at)| Fact::host_inside(trip, Bracket::at(at)));
-    let together = observe(&facts.collect::<Vec<_>>(), model);
-    // The probes disagree if the clocks tick at different rates. Each alone still holds.
-    let fastest = probes.iter().min_by_key(|(trip, _)| trip.width()).map(|(trip, stamp)| {
-        let time = trip.from.0.midpoint(trip.to.0);
-        (time, stamp.0.wrapping_sub(time))
-    });
-    let together = together.map(|seen| (seen.guest_time().0, seen.offset() as u64));
-    let Some((time, offset)) = together.or(fastest) else {
+    let Some((trip, stamp)) = probes.into_iter().min_by_key(|(trip, _)| trip.width()) else {
         return Err(wire.fail("the host stamped none of the probes"));
     };
+    let time = trip.from.0.midpoint(trip.to.0);
+    let offset = stamp.0.wrapping_sub(time);
     wire.send(PTP, PTP_OFFSET, [time, offset].map(u64::to_be_bytes).as_flattened())
 }

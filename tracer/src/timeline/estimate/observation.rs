@@ -59,10 +59,6 @@ pub(crate) struct Observation {
 }
 
 impl Observation {
-    pub(crate) fn guest_time(&self) -> Ticks {
-        ticks(self.time)
-    }
-
     pub(crate) fn latest_host_time(&self) -> Ticks {
         ticks(self.time + self.high)
     }

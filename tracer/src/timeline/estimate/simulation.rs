@@ -305,3 +305,26 @@ fn an_unscaled_tsc_gives_one_exact_sample() {
     let curve = track.curve(0, 0).unwrap();
     assert_eq!((curve.samples.len(), curve.samples[0].1, curve.bound), (1, 4000, 0));
 }
+
+#[test]
+fn a_stranger_s_tsc_rate_is_learnt_from_the_first_two_rounds() {
+    let mut world = World { track: Track::of_unknown_rate(MODEL), speed: 1.4, ..World::new(MODEL) };
+    for _ in 0..4 {
+        world.round(&QUICK);
+        world.run(SECOND);
+    }
+    world.round(&QUICK);
+    let curve = world.verified_curve(0);
+    assert!(curve.jumps == 0 && curve.bound < 50_000, "{curve:?}");
+}
+
+#[test]
+fn after_more_jumps_than_fit_it_is_the_oldest_that_are_given_up() {
+    let mishap = Mishap::Pause { at: 0.5, length: SECOND, noticed: true };
+    let mut steps = vec![Step { delays: QUICK.to_vec(), wander: 0.0, mishap }; 400];
+    steps[398].mishap = Mishap::None;
+    let world = World::play(MODEL, 0.0, &steps);
+    let curve = world.verified_curve(0);
+    let [(Ticks(0), to, _)] = curve.unsynced[..] else { panic!("{:?}", curve.unsynced) };
+    assert!(to.0 < world.guest as u64 - 200 * SECOND);
+}

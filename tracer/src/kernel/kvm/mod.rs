@@ -17,7 +17,7 @@ pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
 pub(crate) use probes::{Change, Moment, Notice, Probes, Watch};
 pub(crate) use process::{Process, process_of};
 pub(crate) use scan::{emulators, sees_every_process, survey_without_ebpf, vcpu_ids, vmms};
-pub(crate) use threads::{activity, named_vcpu_threads, vhost_workers, vmm_of_worker};
+pub(crate) use threads::{activity, vhost_workers, vmm_of_worker};
 
 /// Tells a VM from every other that has run since boot, unless one process made both.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]

@@ -1,4 +1,24 @@
 //! Traces a Linux KVM host together with its guests, on one time line.
+//!
+//! The library reads trace.dat files. A [`Recording`] opens any number of them and pairs hosts with
+//! their guests. Its [`Events`] come in order of corrected time, in memory that does not grow with
+//! the files.
+//!
+//! ```
+//! # std::env::set_current_dir("../tests/fixtures/reader")?;
+//! let recording = tracer::Recording::open(["pair.dat", "pair-vm1.dat"])?;
+//! let mut events = recording.events();
+//! # let mut seen = 0;
+//! while let Some(event) = events.next_event()? {
+//!     if let Some(tracer::Value::Signed(pid)) = event.field("next_pid") {
+//!         let (machine, cpu) = (event.machine().name(), event.cpu());
+//!         println!("{}: CPU {cpu} of {machine} runs task {pid}", event.time());
+//! #       seen += 1;
+//!     }
+//! }
+//! # assert!(seen > 0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod agent;
 mod analysis;
@@ -7,6 +27,9 @@ mod cli;
 mod container;
 mod doctor;
 mod format;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod kernel;
 mod monitor;
 mod plan;

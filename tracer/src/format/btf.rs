@@ -8,6 +8,10 @@
 //! Parsing is one pass that notes where each type starts, and decodes nothing. Only this machine's
 //! byte order is read.
 
+mod prototypes;
+
+pub(crate) use prototypes::{Class, Prototypes};
+
 use std::ops::Range;
 use std::sync::Arc;
 

@@ -3,6 +3,7 @@
 use super::Style;
 use super::names::Names;
 use crate::format::bytes::sign_extend;
+use crate::format::dat::FileOption;
 use crate::format::event::Field;
 use crate::format::ids::{Pid, Ticks};
 use crate::format::page::Lost;
@@ -57,6 +58,8 @@ pub(super) struct Lane {
     /// The counts that real-time and very old kernels add to the flags.
     more_counts: Vec<Field>,
     pub(super) in_nanoseconds: bool,
+    /// Whether the file names its clock. If not, trace-cmd gives differences unrounded.
+    names_clock: bool,
     /// Whose pids are shown in place of the host's.
     container: Option<Box<ContainerInfo>>,
 }
@@ -79,6 +82,8 @@ impl Lane {
                 .filter_map(common)
                 .collect(),
             in_nanoseconds: machine.in_nanoseconds(),
+            names_clock: machine.adjustments.hertz.is_none()
+                && machine.head().options.iter().any(|o| matches!(o, FileOption::TraceClock(_))),
             container: event.instance().filter(|_| style.container_pids || style.json).and_then(
                 |name| {
                     let mut containers = machine.head().private::<ContainerInfo>().flatten();
@@ -111,8 +116,8 @@ impl Lane {
         let count = self.preempt_count.as_ref().and_then(read).unwrap_or(0) as usize;
         const COUNTS: &[u8; 16] = b".123456789abcdef";
         out.put([
-            b".dXd"[usize::from(flags & 3)],
-            b".N"[usize::from(flags >> 2 & 1)],
+            b".d"[usize::from(flags & 1)],
+            b".LNN"[usize::from(flags >> 1 & 3)],
             b".hsH"[usize::from(flags >> 3 & 3)],
             COUNTS[count & 15],
             COUNTS[count >> 4 & 15],
@@ -151,21 +156,21 @@ impl Clock {
     }
 
     #[inline]
-    pub(super) fn write(&mut self, time: Ticks, in_nanoseconds: bool, out: &mut Vec<u8>) {
-        let mut time = time.0;
-        if !in_nanoseconds {
+    pub(super) fn write(&mut self, time: Ticks, lane: &Lane, out: &mut Vec<u8>) {
+        let (time, micros) = (time.0, time.0.wrapping_add(500) / 1000);
+        if !lane.in_nanoseconds {
             out.put_repeated(b' ', 12usize.saturating_sub(decimal_length(time)));
             out.put_unsigned(time);
         } else if self.nanoseconds {
             self.put_second(time / 1_000_000_000, out);
             out.put_digits::<9>(time % 1_000_000_000);
         } else {
-            time = time.wrapping_add(500) / 1000;
-            self.put_second(time / 1_000_000, out);
-            out.put_digits::<6>(time % 1_000_000);
+            self.put_second(micros / 1_000_000, out);
+            out.put_digits::<6>(micros % 1_000_000);
         }
         out.push(b':');
         if let Some(previous) = &mut self.previous {
+            let time = if lane.names_clock && !self.nanoseconds { micros } else { time };
             let end = out.len() + 9;
             if *previous != 0 {
                 out.put(" (+");

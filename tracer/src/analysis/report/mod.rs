@@ -85,7 +85,7 @@ impl<'a> Printer<'a> {
             return json::write(event, lane, &self.shared.names[machine], text, out);
         }
         lane.write(event, &self.shared.names[machine], out);
-        self.clock.write(event.time(), lane.in_nanoseconds, out);
+        self.clock.write(event.time(), lane, out);
         out.put_snippet(&kind.label);
         (kind.body)(&mut self.shared, event, out);
         out.pop_if(|last| *last == b'\n');

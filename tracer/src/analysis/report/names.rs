@@ -1,7 +1,9 @@
 //! What one machine calls its tasks and its addresses.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
+use crate::format::btf::{Btf, Prototypes};
+use crate::format::dat::Block;
 use crate::format::ids::Pid;
 use crate::format::print::Kernel;
 use crate::format::print::out::{Out, Snippet};
@@ -19,8 +21,11 @@ pub(super) struct Names<'a> {
     columns: NumberMap<Pid, Task>,
     narrow: bool,
     /// Addresses that were looked up, each at a place that its hash gives.
-    recent: Vec<Cell<Option<(u64, Option<Symbol<'a>>)>>>,
+    recent: Vec<Cell<Option<Lookup<'a>>>>,
+    prototypes: OnceCell<Option<Prototypes>>,
 }
+
+type Lookup<'a> = (u64, Option<Symbol<'a>>);
 
 struct Task {
     name: Box<[u8]>,
@@ -30,7 +35,13 @@ struct Task {
 impl<'a> Names<'a> {
     pub(super) fn new(machine: &'a Machine, narrow: bool) -> Self {
         let recent = vec![Cell::new(None); 1 << RECENT_BITS];
-        let mut names = Self { machine, columns: NumberMap::default(), narrow, recent };
+        let mut names = Self {
+            machine,
+            columns: NumberMap::default(),
+            narrow,
+            recent,
+            prototypes: OnceCell::new(),
+        };
         names.insert(Pid(0), b"<idle>");
         machine.tasks().iter().for_each(|(pid, name)| names.rename(*pid, name));
         names
@@ -77,6 +88,15 @@ impl<'a> Names<'a> {
         let end = out.len() + 5;
         out.put_signed(pid.0.into());
         out.put_repeated(b' ', end.saturating_sub(out.len()));
+    }
+
+    /// `None` if the file has no BTF that can be read.
+    pub(super) fn prototypes(&self) -> Option<&Prototypes> {
+        let read = || {
+            let bytes = self.machine.contents().block(self.machine.source(), Block::Btf).ok()?;
+            Btf::parse(bytes, None).ok().map(Prototypes::new)
+        };
+        self.prototypes.get_or_init(read).as_ref()
     }
 
     #[inline]

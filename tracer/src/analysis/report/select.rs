@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::names::Names;
 use super::{Printer, slot};
-use crate::format::event::Format;
+use crate::format::event::{Field, Format};
 use crate::format::filter::{Filter, Subject, Test};
 use crate::format::ids::{Cpu, Pid};
 use crate::format::private::container::ContainerInfo;
@@ -59,7 +59,7 @@ struct Rules {
 struct Kind {
     showing: Vec<Test>,
     hiding: Vec<Test>,
-    pid_fields: Vec<crate::format::event::Field>,
+    pid_fields: Vec<Field>,
     is_stack: bool,
 }
 
@@ -131,13 +131,13 @@ impl Selection {
             let mut named = kind.pid_fields.iter().filter_map(|f| f.integer(event.payload()));
             !pids.is_empty() && named.any(|pid| pids.contains(&Pid(pid as i32)))
         };
-        let shown = ((showing.is_empty() && pids.is_empty())
-            || (kind.is_stack && lane.shown)
+        let chosen = (showing.is_empty() && pids.is_empty())
             || kind.showing.iter().any(|test| test.holds(&subject))
-            || of_task())
+            || of_task();
+        let shown = (chosen || (kind.is_stack && lane.shown))
             && !kind.hiding.iter().any(|test| test.holds(&subject))
             && event.flags() & self.hidden_flags == 0;
-        lane.shown = shown && !kind.is_stack;
+        lane.shown = shown && chosen;
         shown
     }
 }
@@ -153,7 +153,7 @@ impl Kind {
             showing: tests(showing),
             hiding: tests(hiding),
             pid_fields: pid_fields.into_iter().flatten().collect(),
-            is_stack: (format.system.as_str(), format.name.as_str()) == ("ftrace", "kernel_stack"),
+            is_stack: matches!(format.name.as_str(), "kernel_stack" | "user_stack"),
         }
     }
 }

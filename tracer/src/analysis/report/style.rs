@@ -15,6 +15,8 @@ pub(crate) struct Style {
     /// Raw fields for the events and systems of these names.
     pub(crate) raw_events: Vec<NamePattern>,
     pub(crate) no_plugins: bool,
+    /// No plugin but for function graphs, which is built into trace-cmd.
+    pub(crate) only_graphs: bool,
     /// No plugin for the events and systems of these names.
     pub(crate) plain_events: Vec<NamePattern>,
     pub(crate) options: PluginOptions,

@@ -161,12 +161,14 @@ impl Dump<'_> {
         self.show(summary, format!("\t\t{}\t[Compression algorithm]\n", compression.name()));
         self.show(summary, format!("\t\t{}\t[Compression version]\n", contents.library_version));
         self.string_table();
+        self.section_list();
         let pointed_at = self.options();
         for (id, offset) in pointed_at.into_iter().rev() {
             self.section_header(self.wants(id), offset);
             self.block(id)?;
         }
-        self.section_list();
+        let count = format!("\t[{} sections]\n", self.sections.len());
+        self.show(summary || self.parts.sections, count);
         Ok(())
     }
 
@@ -182,10 +184,11 @@ impl Dump<'_> {
         };
         self.show(summary || flyrecord, "\t[Flyrecord tracing data]\n");
         for (cpu, extent) in cpus {
-            let (offset, size) = (extent.offset, extent.size);
+            let [offset, size] = [extent.offset, extent.size]
+                .map(|n| if n > 0 { n.to_string() } else { String::new() });
             self.show(
                 flyrecord,
-                format!("\t {offset:10} {size:10}\t[offset, size of cpu {cpu}]\n"),
+                format!("\t {offset:>10} {size:>10}\t[offset, size of cpu {cpu}]\n"),
             );
         }
         if let Some(text) = &self.machine.contents().clock_after_table {
@@ -297,7 +300,5 @@ impl Dump<'_> {
             );
             self.show(self.parts.sections, text);
         }
-        let count = format!("\t[{} sections]\n", self.sections.len());
-        self.show(self.parts.summary || self.parts.sections, count);
     }
 }

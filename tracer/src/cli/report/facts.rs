@@ -49,6 +49,10 @@ pub(super) fn print(
     } else if facts.cpus || facts.first_event || facts.last_event {
         let mut spans = vec![BTreeMap::new(); machines.len()];
         while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+            // As in trace-cmd, instances do not count, unless they are all there is.
+            if event.buffer() > 0 && event.machine().buffers()[0].cpus().next().is_some() {
+                continue;
+            }
             let span = spans[event.machine_index()].entry(event.cpu());
             span.or_insert([event.time(); 2])[1] = event.time();
         }

@@ -116,8 +116,11 @@ pub(super) struct Layout {
     #[arg(short, value_name = "REGEX", value_parser = NamePattern::new)]
     raw_events: Vec<NamePattern>,
     /// The kernel's own formats, in place of those of trace-cmd's plugins
-    #[arg(short = 'N', visible_short_alias = 'L')]
+    #[arg(short = 'N')]
     no_plugins: bool,
+    /// The same, but for function graphs
+    #[arg(short = 'L')]
+    only_graphs: bool,
     /// The same for these events or systems
     #[arg(short = 'n', value_name = "REGEX", value_parser = NamePattern::new)]
     plain_events: Vec<NamePattern>,
@@ -303,6 +306,7 @@ impl Args {
             raw: layout.raw,
             raw_events: layout.raw_events.clone(),
             no_plugins: layout.no_plugins,
+            only_graphs: layout.only_graphs,
             plain_events: layout.plain_events.clone(),
             options: Default::default(),
             differences: layout.ts_diff,

@@ -96,9 +96,8 @@ fn conversion(mut rest: &[u8], dialect: Dialect) -> (Spec, &[u8]) {
         match byte {
             b'-' => padding.left = true,
             b'#' => padding.alternate = true,
-            b'+' | b' ' if dialect == Dialect::Kernel => {
-                padding.sign = padding.sign.max(Some(*byte))
-            }
+            b'+' => padding.sign = Some(b'+'),
+            b' ' if dialect == Dialect::Kernel => padding.sign = padding.sign.or(Some(b' ')),
             b'.' => padding.precision = Some(0),
             b'*' => spec.stars[usize::from(padding.precision.is_some())] = true,
             b'0' if padding.width == 0 && padding.precision.is_none() => padding.zeros = true,

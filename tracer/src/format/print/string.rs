@@ -174,12 +174,16 @@ impl Text {
             }
             Self::Stack(bytes) => {
                 let size = scope.kernel.long_size();
-                for frame in bytes.whole(scope).chunks_exact(size) {
+                // The first word counts the others.
+                for frame in bytes.whole(scope).chunks_exact(size).skip(1) {
                     let address = bytes.field.endian.uint(frame, 0, size).unwrap_or(0);
-                    out.put("=> ");
-                    out.put_symbol(address, scope.kernel.symbol(address), true);
-                    out.push(b'\n');
+                    out.put("\n=> ");
+                    match scope.kernel.symbol(address) {
+                        None => out.put_hex(address, 1),
+                        symbol => out.put_symbol(address, symbol, true),
+                    }
                 }
+                out.push(b'\n');
             }
             Self::Device(number) => helpers::device(number.get(scope) as u32, out),
             Self::Decimal(number) => out.put_signed(number.get(scope) as i64),

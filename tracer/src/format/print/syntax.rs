@@ -253,13 +253,13 @@ impl<'a> Parser<'a> {
     /// - An operator that is no looser than the one before takes that one's right operand, and
     ///   everything after: `a - b - c` is `a - (b - c)`, and `a + b * c == d` is `a + (b * c == d)`.
     /// - Parentheses do not protect a right operand: `a & (b | c)` is `(a & b) | c`.
-    /// - The last part of `?:` is one operand: `a ? b : c + d` is `(a ? b : c) + d`.
     fn chain(&mut self, mut left: Expr) -> Result<Expr, Error> {
         loop {
             if self.tokens.accept("?") {
                 let then = self.nested(Self::expression)?;
                 self.tokens.expect(":")?;
-                left = Expr::Choice(left.into(), then.into(), self.operand()?.into());
+                left =
+                    Expr::Choice(left.into(), then.into(), self.nested(Self::expression)?.into());
             } else if self.tokens.accept("[") {
                 left = Expr::Index(left.into(), self.operand()?.into());
                 self.tokens.expect("]")?;
@@ -305,6 +305,12 @@ impl<'a> Parser<'a> {
             operand = bounded(Expr::Index(operand.into(), self.nested(Self::expression)?.into()))?;
             self.tokens.expect("]")?;
         }
+        let member = (self.tokens.peek(), self.tokens.ahead(1));
+        if self.dialect == Dialect::Kernel
+            && member == (Some(Token::Punct(".")), Some(Token::Word("tv64")))
+        {
+            self.skip(2)?;
+        }
         Ok(operand)
     }
 
@@ -323,6 +329,13 @@ impl<'a> Parser<'a> {
                 return Ok(Expr::String(text));
             }
             Token::Punct("(") => return self.parenthesis(),
+            // `(ktime_t) { .tv64 = x }.tv64`, as old kernels have it, is `x`.
+            Token::Punct("{") if kernel && self.tokens.accept(".") => {
+                self.tokens.take()?;
+                self.tokens.expect("=")?;
+                let value = self.expression()?;
+                return self.tokens.expect("}").map(|()| value);
+            }
             Token::Punct("{") => return self.list("}").map(Expr::Braces),
             Token::Punct("!") => Unary::Not,
             Token::Punct("~") => Unary::Invert,
@@ -423,7 +436,7 @@ impl<'a> Parser<'a> {
             Some(Token::Punct("-" | "+" | "&" | "*")) => {
                 kernel && crate::format::event::type_size(&c_type, 8).is_some()
             }
-            Some(Token::Punct("~" | "!")) => kernel,
+            Some(Token::Punct("~" | "!" | "{")) => kernel,
             Some(Token::Punct(punct)) => punct == "(",
             next => next.is_some(),
         };

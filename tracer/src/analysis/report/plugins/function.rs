@@ -1,6 +1,7 @@
 //! The function tracer, and stack traces.
 
 use super::Number;
+use super::arguments::{self, Arguments};
 use crate::analysis::report::body::{Body, Shared, body};
 use crate::analysis::report::names::Names;
 use crate::analysis::report::style::PluginOptions;
@@ -40,13 +41,14 @@ impl<'a> CallStack<'a> {
 struct Call {
     callee: Number,
     caller: Number,
+    arguments: Arguments,
     options: PluginOptions,
 }
 
 impl Call {
     fn of(format: &Format, options: PluginOptions) -> Option<Self> {
         let [callee, caller] = Number::all(format, ["ip", "parent_ip"])?;
-        Some(Self { callee, caller, options })
+        Some(Self { callee, caller, arguments: Arguments::of(format), options })
     }
 
     #[inline]
@@ -60,6 +62,11 @@ impl Call {
             out.put_repeated(b' ', 3 * stack.enter(caller.name, callee.1.map(|found| found.name)));
         }
         self.put_function(callee, out);
+        if let Some((registers, symbol)) = self.arguments.get(event).zip(callee.1) {
+            out.push(b'(');
+            arguments::write(registers, symbol.name, shared.of(event), out);
+            out.push(b')');
+        }
         if self.options.parent {
             out.put(" <-- ");
             self.put_function(caller, out);
@@ -111,7 +118,7 @@ pub(super) fn stack<'a>(
             let symbol = shared.of(event).find(address);
             if symbol.is_some() {
                 out.put_symbol(address, symbol, options.offset);
-                out.put(" (");
+                out.put(if options.offset { "  (" } else { " (" });
             }
             out.put_hex(address, 1);
             out.put_block(b")", symbol.is_some().into());

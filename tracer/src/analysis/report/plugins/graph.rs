@@ -1,6 +1,7 @@
 //! The function graph tracer.
 
 use super::Number;
+use super::arguments::{self, Arguments};
 use super::function::DEEPEST;
 use crate::analysis::report::body::{Body, body};
 use crate::analysis::report::names::Names;
@@ -85,6 +86,7 @@ pub(super) fn entry<'a>(
     options: PluginOptions,
 ) -> Option<Body<'a>> {
     let [function, depth] = Number::all(format, ["func", "depth"])?;
+    let (registers, caller) = (Arguments::of(format), Number::of(format, "retaddr"));
     let exit = Exit::of(names.machine.find_format("ftrace", "funcgraph_exit")?, options)?;
     Some(body(move |shared, event, out| {
         let address = function.get(event);
@@ -96,19 +98,31 @@ pub(super) fn entry<'a>(
             None => out.put("             |  "),
         }
         put_indent(depth.get(event), out);
-        match shared.of(event).find(address) {
+        let (names, symbol) = (shared.of(event), shared.of(event).find(address));
+        match symbol {
             Some(symbol) => out.put(symbol.name),
             None => out.put_hex(address, 1),
         }
-        match leaf {
-            Some(_) => out.put("();"),
-            None => out.put("() {"),
+        out.push(b'(');
+        if let Some((registers, symbol)) = registers.get(event).zip(symbol) {
+            arguments::write(registers, symbol.name, names, out);
         }
+        out.push(b')');
+        let put_caller = |out: &mut Vec<u8>| {
+            if let Some(caller) = caller.and_then(|caller| names.find(caller.get(event))) {
+                [b" /* <-", caller.name, b" */"].iter().for_each(|part| out.put(part));
+            }
+        };
+        let Some(end) = &leaf else {
+            put_caller(out);
+            out.put(" {");
+            return put_depth(depth.get(event), options, out);
+        };
+        out.push(b';');
         put_depth(depth.get(event), options, out);
-        if let Some(end) = &leaf {
-            exit.put_result(end, out);
-            shared.mark_leaf(end);
-        }
+        put_caller(out);
+        exit.put_result(end, out);
+        shared.mark_leaf(end);
     }))
 }
 

@@ -54,6 +54,7 @@ impl Reason {
         let (isa, code) = (self.isa.map_or(1, |isa| isa.get(event)), self.code.get(event));
         match self.names.get(&(isa << 32 | code & 0xffff_ffff)) {
             Some(name) => out.put_snippet(name),
+            None if !matches!(isa, 1 | 2) => out.put("reason UNKNOWN-ISA"),
             None => out.put(format!("reason UNKNOWN ({code})")),
         }
     }
@@ -86,7 +87,7 @@ fn lacking<'a>(field: &'static str, format: &'a Format, names: &Names<'a>) -> Bo
     })
 }
 
-pub(super) fn entry<'a>(format: &'a Format, _: &Names<'a>) -> Option<Body<'a>> {
+pub(super) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
     let (vcpu, rip) = (Number::of(format, "vcpu_id"), Number::of(format, "rip"));
     Some(body(move |shared, event, out| {
         match vcpu {

@@ -3,6 +3,7 @@
 //! Each function here prepares a [`Body`] for one format. It returns `None` if the format lacks a
 //! field that it needs, and the kernel's own format then serves.
 
+mod arguments;
 mod function;
 mod graph;
 mod kvm;
@@ -22,18 +23,20 @@ use crate::timeline::Event;
 pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> Option<Body<'a>> {
     let options = style.options;
     match (format.system.as_str(), format.name.as_str()) {
-        // These join two events in one line.
-        ("ftrace", "funcgraph_entry" | "funcgraph_exit") if style.json => None,
-        ("ftrace", "funcgraph_entry") => graph::entry(format, names, options),
-        ("ftrace", "funcgraph_exit") => graph::exit(format, options),
         _ if style.no_plugins => None,
+        // A graph joins two events in one line, which JSON does not.
+        ("ftrace", "funcgraph_entry" | "fgraph_retaddr_entry") if !style.json => {
+            graph::entry(format, names, options)
+        }
+        ("ftrace", "funcgraph_exit") if !style.json => graph::exit(format, options),
+        _ if style.only_graphs => None,
         ("ftrace", "function") => function::call(format, options),
         ("ftrace", "func_repeats") => function::repeats(format, style),
         ("ftrace", "kernel_stack") => function::stack(format, names, options),
         ("ftrace", "raw_data") => others::raw_data(format),
         ("sched", "sched_switch") => sched::switch(format),
         ("sched", "sched_wakeup" | "sched_wakeup_new") => sched::wakeup(format),
-        ("kvm", "kvm_entry") => kvm::entry(format, names),
+        ("kvm", "kvm_entry") => kvm::entry(format),
         ("kvm", "kvm_exit") => kvm::exit(format, names),
         ("kvm", "kvm_emulate_insn") => kvm::instruction(format),
         ("kvm", "kvm_nested_vmexit") => kvm::nested_exit(format, names, true),

@@ -29,7 +29,7 @@ impl<'a> Task<'a> {
         out.put_until_nul(self.name.bytes(event.payload()).unwrap_or_default());
         shared.names[event.machine_index()].suggest(pid, &out[start..]);
         out.push(b':');
-        out.put_signed(pid.0.into());
+        out.put_unsigned(self.pid.get(event));
         out.put(" [");
     }
 }

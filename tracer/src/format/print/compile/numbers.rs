@@ -78,7 +78,6 @@ impl Compiler<'_> {
                 };
                 Number::binary(op, false, Number::Constant(constant), self.number(operand)?)
             }
-            Expr::Binary(Binary::BitXor, ..) if !self.like_c() => Number::Constant(0),
             Expr::Binary(op, a, b) => {
                 let signed = self.like_c()
                     && self.fits_signed(a)

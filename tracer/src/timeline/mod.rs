@@ -63,3 +63,6 @@ fn later_faults(count: usize) -> String {
         _ => format!("; {count} more faults follow"),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -12,7 +12,7 @@ impl Dump<'_> {
         let (mut pointed_at, mut count) = (Vec::<(u16, u64)>::new(), 0);
         for list in &contents.option_lists {
             if let Some(offset) = list.section {
-                self.show(wanted && count > 0, "\n\n");
+                self.show(wanted, if count > 0 { "\n\n" } else { "" });
                 self.section_header(wanted, offset);
             }
             for (id, bytes) in &list.options {
@@ -64,7 +64,7 @@ impl Dump<'_> {
                 None => {
                     self.show(
                         wanted,
-                        format!("\t\t[Unknown option {id}, {} bytes]\n", bytes.len()),
+                        format!(" {id} {}\t[Unknown option, size - skipping]\n", bytes.len()),
                     );
                     return None;
                 }
@@ -120,8 +120,7 @@ fn pointer_name(id: u16) -> Option<&'static str> {
         id::KALLSYMS => "KALLSYMS",
         id::PRINTK => "PRINTK",
         id::CMDLINES => "CMDLINES",
-        id::BTF => "BTF",
-        id::MODULES => "MODULES",
+        id::MODULES => "MODULES_FILE",
         _ => return None,
     })
 }
@@ -150,18 +149,18 @@ fn time_shift(shift: &TimeShift) -> String {
     );
     for (cpu, samples) in shift.cpus.iter().enumerate() {
         text += &format!("{} [samples count for CPU {cpu}]\n", samples.len());
-        for Sample { time, offset, scaling, fraction } in samples {
-            text += &format!(
-                "\t{offset} {scaling} {fraction} {time}[offset * scaling >> fraction @ time]\n"
-            );
-        }
+    }
+    for Sample { time, offset, scaling, fraction } in shift.cpus.iter().flatten() {
+        text += &format!(
+            "\t{offset} {scaling} {fraction} {time}[offset * scaling >> fraction @ time]\n"
+        );
     }
     text
 }
 
 fn guest(Guest { name, trace_id, vcpus }: &Guest) -> String {
     let mut text = format!(
-        "{name} [Guest's name]\n0x{:X} [Guest's trace id]\n{} [Guest's CPU count]\n",
+        "{name} [Guest name]\n0x{:X} [trace id]\n{} [Guest CPUs]\n",
         trace_id.0,
         vcpus.len()
     );

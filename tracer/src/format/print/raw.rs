@@ -4,7 +4,6 @@ use super::number::{Bytes, Scope};
 use super::out::{Out, Snippet};
 use super::program::{Conversion, Program};
 use super::spec::Padding;
-use super::string::Text;
 use super::{Dialect, Kernel};
 use crate::format::bytes::{sign_extend, until_nul};
 use crate::format::event::{Field, Format, Shape};
@@ -22,8 +21,6 @@ enum Style {
         field: Field,
         with_offset: bool,
     },
-    /// The address of a constant string, or else what its type says.
-    Pointer(Field, Box<Style>),
     Signed(Field),
     Unsigned(Field),
     Hex(Field),
@@ -40,8 +37,11 @@ impl RawProgram {
         let steps = program
             .filter(|program| program.dialect == Dialect::TraceCmd && format.name != "bprint")
             .map_or(&[][..], |program| &program.steps);
-        // The search for each field goes on from the one before, and wraps around.
+        // The search for each field goes on from the one before, and wraps around. It ends for
+        // good at a conversion with which the format ends.
         let mut from = 0;
+        let end =
+            steps.last().filter(|last| last.text.to_vec().is_empty()).map(|_| steps.len() - 1);
         let styled = format.fields.iter().map(|field| {
             let mut label = format!(" {}=", field.name);
             let uses_field = |&index: &usize| steps[index].field.as_deref() == Some(&field.name);
@@ -49,16 +49,15 @@ impl RawProgram {
             let style = if field.shape != Shape::Scalar {
                 let text = ["char", "u8", "s8"].iter().any(|narrow| field.c_type.contains(narrow));
                 Style::Array { bytes: Bytes { field, skip: None }, text }
-            } else if let Some(index) = (from..steps.len()).chain(0..from).find(uses_field) {
+            } else if let Some(index) = (from..steps.len()).chain(0..from).find(uses_field)
+                && Some(from) != end
+            {
                 from = index + 1;
                 if steps[index].text.to_vec().ends_with(b"0x") {
                     label.push_str("0x");
                 }
                 match &steps[index].conversion {
                     &Conversion::Symbol { with_offset, .. } => Style::Symbol { field, with_offset },
-                    Conversion::Text(text) if matches!(**text, Text::Pointer(_)) => {
-                        Style::Pointer(field.clone(), Style::by_type(field).into())
-                    }
                     conversion => Style::Conversion(conversion.clone()),
                 }
             } else {
@@ -105,10 +104,6 @@ impl Style {
                 out.put_address(read(field));
                 out.push(b')');
             }
-            Self::Pointer(field, otherwise) => match scope.kernel.string(read(field)) {
-                Some(text) => out.put(text),
-                None => return otherwise.write(scope, out),
-            },
             Self::Signed(field) => {
                 let width = if field.size == 2 { 2 } else { 0 };
                 let padding = Padding { width, ..Padding::default() };

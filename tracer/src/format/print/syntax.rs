@@ -404,7 +404,8 @@ impl<'a> Parser<'a> {
             if self.dialect == Dialect::TraceCmd || !self.tokens.accept(".") {
                 return Ok(Expr::Field(name));
             }
-            name.push('.');
+            // `ent` is the kernel's name for the common fields.
+            name = if name == "ent" { "common_".into() } else { name + "." };
         }
     }
 

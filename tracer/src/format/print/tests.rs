@@ -1,1 +1,123 @@
 //! Formats with the text that trace-cmd 3.4, or else the kernel, gives for them.
+
+use super::*;
+use crate::format::bytes::Endian;
+
+const FIELDS: &str = "name: sample\nID: 1\nformat:\n\
+    field:int a; offset:0; size:4; signed:1;\n\
+    field:unsigned int b; offset:4; size:4; signed:0;\n\
+    field:unsigned long p; offset:8; size:8; signed:0;\n\
+    field:char s[8]; offset:16; size:8; signed:0;\n\
+    field:u16 v[2]; offset:24; size:4; signed:0;\n\
+    field:__data_loc char[] d; offset:28; size:4; signed:0;\n\nprint fmt: ";
+/// a = -5, b = 13, p = 0x1021, s = "hello", v = {1, 300}, d = "dyn"
+const PAYLOAD: &[u8] =
+    b"\xfb\xff\xff\xff\x0d\0\0\0\x21\x10\0\0\0\0\0\0hello\0\0\0\x01\0\x2c\x01\x20\0\x04\0dyn\0";
+
+struct Sample;
+
+impl Kernel for Sample {
+    fn long_size(&self) -> usize {
+        8
+    }
+
+    fn symbol(&self, address: u64) -> Option<Symbol<'_>> {
+        address.checked_sub(0x1000).map(|offset| Symbol { name: b"start", offset })
+    }
+
+    fn address_of(&self, name: &str) -> Option<u64> {
+        (name == "start").then_some(0x1000)
+    }
+
+    fn string(&self, address: u64) -> Option<&[u8]> {
+        (address == 0x1021).then_some(b"constant")
+    }
+}
+
+fn format(print_fmt: &str) -> Format {
+    Format::parse("test", [FIELDS, print_fmt].concat().as_bytes(), Endian::Little, 8).unwrap()
+}
+
+/// Each line is a format, ` => `, and its text.
+fn check(cases: &str, dialect: Dialect) {
+    for (print_fmt, expected) in cases.lines().map(|line| line.trim().split_once(" => ").unwrap()) {
+        let (program, mut text) = (Program::compile(&format(print_fmt), &Sample).unwrap(), vec![]);
+        program.run(PAYLOAD, &Sample, &mut text);
+        assert_eq!(
+            (str::from_utf8(&text), program.dialect),
+            (Ok(expected), dialect),
+            "{print_fmt}"
+        );
+    }
+}
+
+#[test]
+fn conversions_are_those_of_printf_and_the_kernel() {
+    let cases = r#""%d %u %hhx %lld", REC->a, REC->a, REC->a, REC->a => -5 4294967291 fb 4294967291
+        "[%4d|%-4d|%04d|%+d|%#o]", REC->a, REC->a, REC->a, REC->b, REC->b => [  -5|-5  |-005|+13|015]
+        "[%7s|%-5s|%.*s|%c]", REC->s, __get_str(d), 2, REC->s, REC->s[1] => [  hello|dyn  |he|e]
+        "%p %ps %pS %s %p", REC->p, REC->p, REC->p, REC->p, 0 => 0x1021 start start+0x21 constant (nil)
+        "%pI4 %x", REC->b, start => 13.0.0.0 1000
+        "%s", __print_flags(REC->b, "|", {1, "A"}, {1 << 2, "C"}) => A|C|0x8
+        "%s %s", __print_symbolic(REC->b, {13, "X"}), __print_symbolic(1, {2, "Y"}) => X 0x1
+        "%s %s", __print_array(REC->v, 2, 2), __print_hex(REC->v, 3) => {0x1,0x12c} 01 00 2c"#;
+    check(cases, Dialect::TraceCmd);
+}
+
+#[test]
+fn operators_are_grouped_as_trace_cmd_does() {
+    let cases = r#""%d", REC->b - 3 - 1 => 11
+        "%d", REC->b & (2 | 16) => 16
+        "%d", REC->b ^ 1 => 0
+        "%d", REC->a < 0 => 0
+        "%s", !REC->b ? "x" : REC->b == 13 ? "y" : "z" => y"#;
+    check(cases, Dialect::TraceCmd);
+}
+
+#[test]
+fn what_trace_cmd_rejects_is_read_as_c() {
+    let cases = r#""%s %d", __print_flags_u64(REC->b, "|", {1, "A"}), REC->b - 3 - 1 => A|0xc 9
+        "%d", ({ int x = REC->a; int y = 2; x < y ? x : y; }) => -5
+        "%llu", __print_ns_without_secs(REC->p) => 4129
+        "%llu", (((ktime_t) { .tv64 = REC->p }).tv64) => 4129
+        "%pI4", &REC->b => 13.0.0.0"#;
+    check(cases, Dialect::Kernel);
+}
+
+#[test]
+fn formats_beyond_the_limits_are_refused() {
+    let error = |text: String| Program::compile(&format(&text), &Sample).unwrap_err();
+    let deep =
+        |open: &str, close: &str| format!("\"%d\", {}1{}", open.repeat(999), close.repeat(999));
+    for text in [deep("(", ")"), deep("!", ""), deep("", "+REC->a"), deep("1?1:", "")] {
+        assert_eq!(error(text), Error::TooDeep);
+    }
+    assert_eq!(error(format!("\"{}\"", "x".repeat(MAX_LENGTH))), Error::TooLong);
+    assert_eq!(error("\"%s\", decode(1)".into()), Error::Unknown("decode".into()));
+}
+
+#[test]
+fn raw_fields_borrow_conversions_until_the_format_ends() {
+    let format = format(r#""%ps 0x%x", REC->p, REC->a"#);
+    let (program, mut text) = (Program::compile(&format, &Sample).unwrap(), Vec::new());
+    RawProgram::new(&format, Some(&program)).run(PAYLOAD, &Sample, &mut text);
+    assert_eq!(text, b" a=0xfffffffb b=13 p=0x1021 s=hello v=ARRAY[01, 00, 2c, 01] d=dyn");
+}
+
+#[test]
+fn packed_arguments_are_aligned_but_for_strings() {
+    let mut program = PackedProgram::compile(b"%s=%d %lx", Endian::Big, 4);
+    let mut text = Vec::new();
+    program.run(b"ab\0.\xff\xff\xff\xfe\0\0\x0a\xbc", 0, &Sample, &mut text);
+    assert_eq!(text, b"ab=-2 abc");
+}
+
+#[test]
+fn a_table_is_chosen_as_the_format_chooses_it() {
+    let format = format(
+        r#""%s", REC->a == 1 ? __print_symbolic(REC->b, {13, "one"})
+                             : __print_symbolic(REC->b, {13, "other"})"#,
+    );
+    assert_eq!(Symbolic::new(&format, "b").unwrap().name(PAYLOAD), Some("other"));
+    assert!(Symbolic::new(&format, "p").is_none());
+}

@@ -16,11 +16,11 @@ impl Arguments {
         Self(format.field("args").map(|field| field.offset))
     }
 
-    /// The registers, if this event has any.
+    /// The registers, unless this event has too few for trace-cmd.
     #[inline]
-    pub(super) fn get<'a>(self, event: &Event<'a>) -> Option<&'a [u8]> {
+    pub(super) fn get<'a>(self, event: &Event<'a>, fewest: usize) -> Option<&'a [u8]> {
         let long_size = event.machine().layout().long_size;
-        event.payload().get(self.0?..).filter(|registers| registers.len() >= long_size)
+        event.payload().get(self.0?..).filter(|registers| registers.len() >= fewest * long_size)
     }
 }
 

@@ -62,9 +62,11 @@ impl Call {
             out.put_repeated(b' ', 3 * stack.enter(caller.name, callee.1.map(|found| found.name)));
         }
         self.put_function(callee, out);
-        if let Some((registers, symbol)) = self.arguments.get(event).zip(callee.1) {
+        if let Some(registers) = self.arguments.get(event, 3) {
             out.push(b'(');
-            arguments::write(registers, symbol.name, shared.of(event), out);
+            if let Some(symbol) = callee.1 {
+                arguments::write(registers, symbol.name, shared.of(event), out);
+            }
             out.push(b')');
         }
         if self.options.parent {

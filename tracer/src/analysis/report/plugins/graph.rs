@@ -104,7 +104,7 @@ pub(super) fn entry<'a>(
             None => out.put_hex(address, 1),
         }
         out.push(b'(');
-        if let Some((registers, symbol)) = registers.get(event).zip(symbol) {
+        if let Some((registers, symbol)) = registers.get(event, 1).zip(symbol) {
             arguments::write(registers, symbol.name, names, out);
         }
         out.push(b')');

@@ -82,7 +82,13 @@ impl Compiler<'_> {
                 let signed = self.like_c()
                     && self.fits_signed(a)
                     && (*op == Binary::ShiftRight || self.fits_signed(b));
-                Number::binary(*op, signed, self.number(a)?, self.number(b)?)
+                match Number::binary(*op, signed, self.number(a)?, self.number(b)?) {
+                    // trace-cmd knows this operator only between constants.
+                    Number::Binary { op: Binary::BitXor, .. } if !self.like_c() => {
+                        Number::Constant(0)
+                    }
+                    number => number,
+                }
             }
             Expr::Choice(test, then, otherwise) => match self.number(test)? {
                 Number::Constant(0) => self.number(otherwise)?,

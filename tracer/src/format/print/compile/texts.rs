@@ -57,6 +57,7 @@ impl Compiler<'_> {
         Ok(match (name.replace("_rel_", "_").trim_end_matches("_u64"), arguments) {
             ("__get_str", _) => Text::Dynamic(self.dynamic(arguments)?),
             ("__get_dynamic_array", _) if self.like_c() => Text::Dynamic(self.dynamic(arguments)?),
+            ("__trace_print_untrusted_str", [_, text, _]) => self.text(text)?,
             ("__get_bitmask", _) => Text::Bitmask(self.dynamic(arguments)?),
             ("__get_cpumask", _) => Text::Cpumask(self.dynamic(arguments)?),
             ("__get_stacktrace", _) => Text::Stack(self.dynamic(arguments)?),

@@ -94,22 +94,23 @@ fn filters(native: &Native) -> Result<()> {
     copy_fixtures(native)?;
     let agreed = r#"-F sched_switch stacks.dat
         -F kmalloc -v -F kernel_stack stacks.dat
-        -F 'KMEM/kmall.*: bytes_req > 200 && CPU != 7' -F irq,timer mixed.dat
+        -F 'SCHED/sched_wak.*: pid > 100 && CPU != 7' -F irq,timer mixed.dat
         -F 'sched_switch: prev_comm =~ "^SWAP\|ping" || COMM == "ping"' mixed.dat
-        -v -F 'kmem: !(ptr == 0)' mixed.dat
+        -v -F 'sched_switch: !(prev_pid == 0)' mixed.dat
         --pid 0 mixed.dat
         --comm ping mixed.dat
         --cpu 1-2 graph.dat
         -F funcgraph_exit graph.dat
-        -F sched_switch -i stacks.dat -i mixed.dat -F kmalloc"#;
+        -F sched_switch -i stacks.dat -i mixed.dat -F kvm_exit"#;
     agreed.lines().try_for_each(|flags| as_stock(native, &format!("report {flags}")))?;
 
     // Stock reads neither of these as C does.
-    let all = events(native, "-F kmalloc mixed.dat")?;
+    let all = events(native, "-F kmalloc -v -F kernel_stack stacks.dat")?;
     let size = |event: &Value| event["fields"]["bytes_req"].as_u64().unwrap_or(0);
     let wanted: Vec<_> = all.iter().filter(|event| size(event) & 8 == 8).cloned().collect();
     assert!(!wanted.is_empty() && wanted.len() < all.len());
-    assert_eq!(events(native, "-F 'kmalloc: (bytes_req & 8) == 2 * 4' mixed.dat")?, wanted);
+    let filter = "-F 'kmalloc: (bytes_req & 8) == 2 * 4' -v -F kernel_stack stacks.dat";
+    assert_eq!(events(native, filter)?, wanted);
 
     // A time that is copied from a line takes that line in, though it was rounded.
     let stretch = "$(tracer report mixed.dat | awk 'NR == 100 { print \"--from\", $4 }
@@ -161,6 +162,7 @@ fn json(native: &Native) -> Result<()> {
         assert!(line.contains(&format!("{seconds}.{nanos:09}: {name}:")), "{event} {line}");
         assert!(line.ends_with(event["text"].as_str().unwrap_or("?")), "{event} {line}");
     }
+    let all = events(native, "stacks.dat")?;
     let fields = |name: &str| all.iter().find(|e| e["event"] == name).map(|e| &e["fields"]);
     assert_eq!(fields("kmalloc").map(|fields| &fields["node"]), Some(&json!(-1)));
     assert!(fields("sched_switch").is_some_and(|fields| fields["next_comm"].is_string()));

@@ -108,7 +108,7 @@ pub(super) fn other_machines(native: &Native) -> Result<()> {
 pub(super) fn terminals_and_pipes(native: &Native) -> Result<()> {
     fs::write(native.dir().join("trace.dat"), Machine::X86.sample())?;
     assert!(native.run("tracer report")?.contains("a\x1b[2Jb"));
-    for flags in ["", "-R", "--json"] {
+    for flags in ["", "-l", "--json"] {
         let shown = native.run(&format!("script -qec 'tracer report {flags}' /dev/null"))?;
         assert!(shown.contains("1b[2Jb") && !shown.contains('\x1b'), "{shown:?}");
     }

@@ -74,10 +74,10 @@ pub(super) fn split(native: &Native) -> Result<()> {
     let all = essence(events(native, "--guests pair.dat")?);
     let chosen = &all[all.len() / 4..all.len() / 2];
     let [from, to] = [&chosen[0], &chosen[chosen.len() - 1]].map(|event| &event["time_ticks"]);
-    native.run(&format!("for f in pair pair-vm1; do tracer split -i $f.dat {from} {to}; done"))?;
-    assert_eq!(essence(events(native, "pair.dat.1 pair-vm1.dat.1")?), chosen);
-    as_stock(native, "report -i pair.dat.1 -i pair-vm1.dat.1")?;
-    native.kshark_pair(&["pair.dat.1", "pair-vm1.dat.1"])?;
+    native.run(&format!("for f in pair pair-vm1; do tracer split -i $f.dat -o a-$f.dat {from} {to}; done"))?;
+    assert_eq!(essence(events(native, "a-pair.dat a-pair-vm1.dat")?), chosen);
+    as_stock(native, "report -i a-pair.dat -i a-pair-vm1.dat")?;
+    native.kshark_pair(&["a-pair.dat", "a-pair-vm1.dat"])?;
 
     refused(native, "split -i mixed.dat 1 2", "no event is chosen")?;
     assert!(!native.dir().join("mixed.dat.1").exists());

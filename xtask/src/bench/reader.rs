@@ -2,7 +2,6 @@
 
 mod recording;
 
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -14,7 +13,6 @@ use super::measure::{self, Usage};
 use super::table::{Table, Target};
 use crate::cargo::Programs;
 use crate::native::Native;
-use crate::process;
 use recording::Recording;
 
 const EVENTS: u64 = 10_000_000;
@@ -24,15 +22,10 @@ const REPEATS: u64 = 10;
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     let native = Native::new(programs)?;
     let recording = Recording::make(native.dir(), EVENTS)?;
-    let store = |name: &str, repeats: u64, mut converter: Command| -> Result<()> {
-        let plain = native.dir().join("plain.dat");
-        recording.write(&plain, repeats)?;
-        let arguments = ["convert", "-i", "plain.dat", "--compression", "zstd", "-o", name];
-        process::run(converter.args(arguments).stdout(Stdio::null()).stderr(Stdio::null()))?;
-        Ok(fs::remove_file(plain)?)
-    };
-    store("trace.dat", 1, native.trace_cmd())?;
-    store("longer.dat", REPEATS, native.tracer())?;
+    for (name, repeats) in [("trace.dat", 1), ("longer.dat", REPEATS)] {
+        recording.write(&native.dir().join("plain.dat"), repeats)?;
+        native.run(&format!("tracer convert -i plain.dat -o {name}; rm plain.dat"))?;
+    }
     native.run("tracer split -e 1000 -o small.dat")?;
 
     let cost = |mut program: Command, runs: usize, arguments: &[&str]| {

@@ -15,6 +15,8 @@ use crate::process;
 
 const TRACEFS: &str = "/sys/kernel/tracing";
 const PAGE: usize = 4096;
+/// With its length.
+const CLOCK: &[u8] = b"\x07\0\0\0\0\0\0\0[local]";
 const SYSTEMS: &str = "sched irq timer kmem syscalls exceptions filemap tlb signal task workqueue";
 /// Adds itself to the pids that are traced. Then it starts programs, pipes data and walks files.
 const WORKLOAD: &str = r#"echo $$ >>"$1/set_event_pid"; echo 1 >"$1/tracing_on"
@@ -78,13 +80,14 @@ impl Recording {
     /// Writes the events `repeats` times over, each time an hour later.
     pub(super) fn write(&self, path: &Path, repeats: u64) -> Result<()> {
         let mut start = self.head.clone();
-        let first = (start.len() + 16 * self.cpus.len()).next_multiple_of(PAGE);
+        let first = (start.len() + 16 * self.cpus.len() + CLOCK.len()).next_multiple_of(PAGE);
         let mut offset = first as u64;
         for spool in &self.cpus {
             let size = repeats * spool.metadata()?.len();
             start.extend([offset, size].map(u64::to_le_bytes).as_flattened());
             offset += size;
         }
+        start.extend(CLOCK);
         start.resize(first, 0);
         let (mut out, mut page) = (BufWriter::new(File::create(path)?), [0; PAGE]);
         out.write_all(&start)?;
@@ -158,6 +161,7 @@ fn head(cpus: usize) -> Result<(Vec<u8>, usize)> {
     head.extend(sized(&root.join("printk_formats"), 4)?);
     head.extend(sized(&root.join("saved_cmdlines"), 8)?);
     head.extend((cpus as u32).to_le_bytes());
-    head.extend(b"flyrecord\0");
+    // One option, which announces the clock after the table.
+    head.extend(b"options  \0\x04\0\0\0\0\0\0\0flyrecord\0");
     Ok((head, total))
 }

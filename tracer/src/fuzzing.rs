@@ -9,7 +9,7 @@ use crate::format::dat::{self, Head};
 use crate::format::event::Format;
 use crate::format::filter::{Filter, Subject};
 use crate::format::ids::{Cpu, Ticks};
-use crate::format::page::{Builder, Layout, Page};
+use crate::format::page::{Builder, Layout, Page, Walker};
 use crate::format::print::{NoKernel, PackedProgram, Program, RawProgram, Symbolic, flag_names};
 use crate::format::protocol::{HEADER_SIZE, Message};
 use crate::timeline::{Machine, Recording};
@@ -58,7 +58,7 @@ pub fn page(bytes: &[u8]) {
     let endian = if choice & 1 == 0 { Endian::Little } else { Endian::Big };
     let layout = Layout { endian, long_size: 4 << (choice >> 1 & 1), ancient: choice & 4 != 0 };
     let Ok(page) = Page::new(layout, bytes) else { return };
-    let mut lost = page.lost;
+    let mut lost = Walker::start(layout, bytes).ok().and_then(|(_, lost)| lost);
     let events: Vec<_> = page.flatten().collect();
     let (mut builder, mut packed) = (Builder::new(layout, bytes.len()), Vec::new());
     events.iter().for_each(|(time, data)| builder.push(&mut packed, *time, lost.take(), data));

@@ -74,7 +74,9 @@ pub(super) fn split(native: &Native) -> Result<()> {
     let all = essence(events(native, "--guests pair.dat")?);
     let chosen = &all[all.len() / 4..all.len() / 2];
     let [from, to] = [&chosen[0], &chosen[chosen.len() - 1]].map(|event| &event["time_ticks"]);
-    native.run(&format!("for f in pair pair-vm1; do tracer split -i $f.dat -o a-$f.dat {from} {to}; done"))?;
+    native.run(&format!(
+        "for f in pair pair-vm1; do tracer split -i $f.dat -o a-$f.dat {from} {to}; done"
+    ))?;
     assert_eq!(essence(events(native, "a-pair.dat a-pair-vm1.dat")?), chosen);
     as_stock(native, "report -i a-pair.dat -i a-pair-vm1.dat")?;
     native.kshark_pair(&["a-pair.dat", "a-pair-vm1.dat"])?;

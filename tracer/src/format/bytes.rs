@@ -37,9 +37,19 @@ impl Endian {
     /// Reads an unsigned number of 1, 2, 4 or 8 bytes.
     #[inline]
     pub(crate) fn uint(self, bytes: &[u8], at: usize, size: usize) -> Option<u64> {
+        // Reading eight bytes and cutting off the surplus saves a branch that is hard to predict.
+        if let Some(word) = self.u64(bytes, at)
+            && size.is_power_of_two()
+            && size <= 8
+        {
+            let surplus = 64 - 8 * size;
+            return Some(match self {
+                Self::Little => word & u64::MAX >> surplus,
+                Self::Big => word >> surplus,
+            });
+        }
         match size {
             4 => self.u32(bytes, at).map(u64::from),
-            8 => self.u64(bytes, at),
             2 => self.u16(bytes, at).map(u64::from),
             1 => bytes.get(at).copied().map(u64::from),
             _ => None,

@@ -203,13 +203,11 @@ impl Walker {
 pub(crate) struct Page<'a> {
     bytes: &'a [u8],
     walker: Walker,
-    /// Whether events were lost before this sub-buffer.
-    pub(crate) lost: Option<Lost>,
 }
 
 impl<'a> Page<'a> {
     pub(crate) fn new(layout: Layout, bytes: &'a [u8]) -> Result<Self, Error> {
-        Walker::start(layout, bytes).map(|(walker, lost)| Self { bytes, walker, lost })
+        Walker::start(layout, bytes).map(|(walker, _)| Self { bytes, walker })
     }
 }
 
@@ -221,11 +219,6 @@ impl<'a> Iterator for Page<'a> {
         let entry = self.walker.next(self.bytes).transpose()?;
         Some(entry.map(|entry| (entry.time, &self.bytes[entry.payload])))
     }
-}
-
-/// The number of whole events in one sub-buffer.
-pub(crate) fn count_events(layout: Layout, page: &[u8]) -> u64 {
-    Page::new(layout, page).map_or(0, |page| page.flatten().count() as u64)
 }
 
 /// Packs events into sub-buffers.
@@ -337,7 +330,7 @@ mod tests {
 
     #[test]
     fn lost_marks_come_with_or_without_a_count() {
-        let lost = |marks| Page::new(LAYOUT, &page(0, marks, &[1, 0])).unwrap().lost;
+        let lost = |marks| Walker::start(LAYOUT, &page(0, marks, &[1, 0])).unwrap().1;
         assert_eq!(lost(0), None);
         assert_eq!(lost(LOST), Some(Lost { count: None }));
         assert_eq!(lost(u64::MAX << 30), Some(Lost { count: Some(77) }));
@@ -347,6 +340,6 @@ mod tests {
     fn an_entry_may_not_outrun_the_commit() {
         let bytes = page(0, 0, &[1, 0, 3, 0]);
         assert_eq!(Page::new(LAYOUT, &bytes).unwrap().last(), Some(Err(Error::Entry(24))));
-        assert_eq!(count_events(LAYOUT, &bytes), 1);
+        assert_eq!(Page::new(LAYOUT, &bytes).unwrap().flatten().count(), 1);
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hasher, RandomState};
-use std::ops::Range;
 
+use super::bytes::Endian;
 use super::ids::Pid;
 
 /// A map for integer keys, which are looked up for every event.
@@ -67,8 +67,8 @@ pub struct Symbol<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct Symbols {
     text: Vec<u8>,
-    /// Each address with the place of its name in `text`, in rising order.
-    entries: Vec<(u64, Range<u32>)>,
+    /// Each address with the start of its name in `text`, in rising order.
+    entries: Vec<(u64, u32)>,
 }
 
 impl Symbols {
@@ -77,7 +77,7 @@ impl Symbols {
         let mut start = 0;
         for end in memchr::memchr_iter(b'\n', &text).chain([text.len()]) {
             if let Some((address, name)) = symbol_line(&text[start..end]) {
-                entries.push((address, (start + name.start) as u32..(start + name.end) as u32));
+                entries.push((address, (start + name) as u32));
             }
             start = end + 1;
         }
@@ -86,8 +86,9 @@ impl Symbols {
         Self { text, entries }
     }
 
-    fn name(&self, name: &Range<u32>) -> &[u8] {
-        &self.text[name.start as usize..name.end as usize]
+    fn name(&self, start: u32) -> &[u8] {
+        let rest = &self.text[start as usize..];
+        &rest[..rest.iter().position(u8::is_ascii_whitespace).unwrap_or(rest.len())]
     }
 
     /// The nearest symbol at or below `address`. Nothing lies above the last symbol.
@@ -102,7 +103,7 @@ impl Symbols {
             if address < *start {
                 high = middle;
             } else if address == *start || self.entries.get(middle + 1)?.0 > address {
-                return Some(Symbol { name: self.name(name), offset: address - start });
+                return Some(Symbol { name: self.name(*name), offset: address - start });
             } else {
                 low = middle + 1;
             }
@@ -112,21 +113,50 @@ impl Symbols {
 
     /// Every symbol, in order of address.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        self.entries.iter().map(|(address, name)| (*address, self.name(name)))
+        self.entries.iter().map(|(address, name)| (*address, self.name(*name)))
+    }
+
+    /// The address of the first symbol of this name.
+    pub(crate) fn address_of(&self, name: &[u8]) -> Option<u64> {
+        let mut found = memchr::memmem::find_iter(&self.text, name).filter_map(|at| {
+            let line = memchr::memrchr(b'\n', &self.text[at.saturating_sub(32)..at]);
+            let line = at.saturating_sub(32) + line.map_or(0, |end| end + 1);
+            let (address, start) = symbol_line(&self.text[line..(at + 1).min(self.text.len())])?;
+            (line + start == at && self.name(at as u32) == name).then_some(address)
+        });
+        found.next()
     }
 }
 
 /// Reads `address type name [module]`, but not absolute symbols or ARM's `$` markers.
-fn symbol_line(line: &[u8]) -> Option<(u64, Range<usize>)> {
+fn symbol_line(line: &[u8]) -> Option<(u64, usize)> {
     let (address, rest) = hex_prefix(line)?;
-    let [b' ', kind, b' ', name @ ..] = rest else { return None };
-    let start = line.len() - name.len();
-    let length = memchr::memchr3(b'\t', b' ', b'\r', name).unwrap_or(name.len());
-    let wanted = !kind.eq_ignore_ascii_case(&b'a') && length > 0 && name[0] != b'$';
-    wanted.then_some((address, start..start + length))
+    let [b' ', kind, b' ', first, ..] = rest else { return None };
+    let wanted =
+        !kind.eq_ignore_ascii_case(&b'a') && *first != b'$' && !first.is_ascii_whitespace();
+    wanted.then_some((address, line.len() - rest.len() + 3))
 }
 
+/// Reads lower-case digits. It checks them by turning the value back into text.
+#[inline]
+fn eight_hex_digits(text: &[u8]) -> Option<u64> {
+    const ONES: u64 = u64::MAX / 0xff;
+    let digits = Endian::Big.u64(text, 0)?;
+    let mut value = ((digits & (15 * ONES)) + 9 * (digits >> 6 & ONES)) & (15 * ONES);
+    let spelled = value + u64::from(b'0') * ONES + 39 * ((value + 6 * ONES) >> 4 & ONES);
+    value = (value | value >> 4) & 0x00ff_00ff_00ff_00ff;
+    value = (value | value >> 8) & 0x0000_ffff_0000_ffff;
+    (spelled == digits).then_some((value | value >> 16) & 0xffff_ffff)
+}
+
+#[inline]
 fn hex_prefix(text: &[u8]) -> Option<(u64, &[u8])> {
+    // The usual 16 digits, without a branch for each.
+    if let Some((digits, rest @ [b' ', ..])) = text.split_first_chunk::<16>()
+        && let Some((high, low)) = eight_hex_digits(digits).zip(eight_hex_digits(&digits[8..]))
+    {
+        return Some((high << 32 | low, rest));
+    }
     let (mut value, mut length) = (0u64, 0);
     while let Some(digit) = text.get(length).and_then(|&byte| char::from(byte).to_digit(16)) {
         value = value << 4 | u64::from(digit);

@@ -2,7 +2,7 @@
 
 use super::Machine;
 use super::stream::Stream;
-use crate::format::event::{Field, Format, Value};
+use crate::format::event::{Format, Value};
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::page::Lost;
 
@@ -15,6 +15,8 @@ pub struct Event<'a> {
     pub(super) raw_time: Ticks,
     pub(super) lost: Option<Lost>,
     pub(super) payload: &'a [u8],
+    /// The id, the flags, the preemption count and the pid, from the lowest bits up.
+    pub(super) common: u64,
 }
 
 /// What comes next in a lane.
@@ -65,7 +67,7 @@ impl<'a> Event<'a> {
     /// The task that was running, or -1 if the event is too short to say.
     #[inline]
     pub fn pid(&self) -> Pid {
-        Pid(self.common(&self.machine().common.pid).map_or(-1, |pid| pid as i32))
+        Pid((self.common >> 32) as i32)
     }
 
     /// The event's system, such as `sched`. Empty if the file lacks the event's format.
@@ -102,7 +104,7 @@ impl<'a> Event<'a> {
         self.raw_time
     }
 
-    /// The bytes that a [`Field`] reads from.
+    /// The bytes that a field reads from.
     #[inline]
     pub(crate) fn payload(&self) -> &'a [u8] {
         self.payload
@@ -111,7 +113,7 @@ impl<'a> Event<'a> {
     /// The id of its [`Format`] on its machine.
     #[inline]
     pub(crate) fn id(&self) -> u16 {
-        self.common(&self.machine().common.id).unwrap_or(0) as u16
+        self.common as u16
     }
 
     #[inline]
@@ -122,12 +124,12 @@ impl<'a> Event<'a> {
     /// `common_flags`: 0x01 with interrupts off, 0x08 in a hard and 0x10 in a soft interrupt.
     #[inline]
     pub(crate) fn flags(&self) -> u8 {
-        self.common(&self.machine().common.flags).unwrap_or(0) as u8
+        (self.common >> 16) as u8
     }
 
     #[inline]
-    fn common(&self, field: &Option<Field>) -> Option<u64> {
-        field.as_ref()?.unsigned(self.payload)
+    pub(crate) fn preempt_count(&self) -> u8 {
+        (self.common >> 24) as u8
     }
 
     /// A small number that is the same for all events of one CPU of one buffer, and for no other.

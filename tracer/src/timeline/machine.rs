@@ -9,11 +9,12 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::correction::{Adjustments, Correction};
+use super::correction::Adjustments;
 use super::{Error, Fault};
+use crate::format::bytes::Endian;
 use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
 use crate::format::event::{self, Field, Format};
-use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::ids::{Cpu, Pid};
 use crate::format::page::Layout;
 use crate::format::tables::{self, NumberMap, Symbol, Symbols};
 
@@ -50,6 +51,30 @@ pub(super) struct Common {
     pub(super) id: Option<Field>,
     pub(super) pid: Option<Field>,
     pub(super) flags: Option<Field>,
+    pub(super) preempt_count: Option<Field>,
+    /// Whether these fill the first eight bytes in the usual order, and are little-endian.
+    pub(super) usual: bool,
+}
+
+impl Common {
+    /// The fields of a payload, put in the usual order. A missing pid is -1.
+    #[inline]
+    pub(super) fn read(&self, payload: &[u8]) -> u64 {
+        match payload.first_chunk() {
+            Some(word) if self.usual => u64::from_le_bytes(*word),
+            _ => self.gather(payload),
+        }
+    }
+
+    fn gather(&self, payload: &[u8]) -> u64 {
+        let read = |field: &Option<Field>| field.as_ref()?.unsigned(payload);
+        let [id, flags, count] =
+            [&self.id, &self.flags, &self.preempt_count].map(|field| read(field).unwrap_or(0));
+        id & 0xffff
+            | (flags & 0xff) << 16
+            | (count & 0xff) << 24
+            | read(&self.pid).unwrap_or(u64::MAX) << 32
+    }
 }
 
 impl Machine {
@@ -104,11 +129,13 @@ impl Machine {
             vcpus: Vec::new(),
         };
         let field = |name| machine.common_field(name).cloned();
-        machine.common = Common {
-            id: field("common_type"),
-            pid: field("common_pid"),
-            flags: field("common_flags"),
-        };
+        let fields =
+            ["common_type", "common_flags", "common_preempt_count", "common_pid"].map(field);
+        let places = fields.each_ref().map(|field| field.as_ref().map(|f| (f.offset, f.size)));
+        let usual = places == [(0, 2), (2, 1), (3, 1), (4, 4)].map(Some)
+            && machine.layout.endian == Endian::Little;
+        let [id, flags, preempt_count, pid] = fields;
+        machine.common = Common { id, pid, flags, preempt_count, usual };
         machine
     }
 
@@ -258,12 +285,6 @@ impl Machine {
     pub(crate) fn find_format(&self, system: &str, name: &str) -> Option<&Format> {
         let (_, _, id) = self.event_names().find(|found| (found.0, found.1) == (system, name))?;
         self.format(id)
-    }
-
-    /// Corrects a reading of the top-level buffer's clock, as for an event. Not for every event:
-    /// it prepares the correction anew each time.
-    pub(crate) fn correct(&self, cpu: Cpu, raw: Ticks) -> Ticks {
-        Correction::new(self.head(), self.adjustments, true, cpu).apply(raw)
     }
 
     /// Names this file in an error about its contents.

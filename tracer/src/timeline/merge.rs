@@ -6,7 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
+use std::thread::Scope;
 
+use super::ahead::ReadAhead;
 use super::stream::{Feed, Place, Shared, Stream};
 use super::{Error, Event, Machine};
 use crate::format::dat::TimeShift;
@@ -18,7 +20,7 @@ pub struct Events<'a> {
     streams: Vec<Stream<'a>>,
     /// The key of each stream that has an event ahead. Its low half is the stream's position.
     queue: BinaryHeap<Reverse<u128>>,
-    shared: Shared,
+    shared: Shared<'a>,
     finished: bool,
 }
 
@@ -43,6 +45,14 @@ impl<'a> Events<'a> {
             events.wake(lane);
         }
         events
+    }
+
+    /// Leaves decompression to another thread, which lasts until this pass is dropped.
+    pub(crate) fn read_ahead<'scope>(&mut self, scope: &'scope Scope<'scope, '_>)
+    where
+        'a: 'scope,
+    {
+        self.shared.read_ahead = ReadAhead::start(scope);
     }
 
     fn add(&mut self, place: Place, feed: Feed<'a>) -> usize {

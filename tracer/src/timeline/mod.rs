@@ -3,6 +3,7 @@
 //! A [`Machine`] is one opened file. A [`Recording`] is any number of them, with hosts and guests
 //! paired. Its [`Events`] come in order of corrected time.
 
+mod ahead;
 mod correction;
 pub(crate) mod estimate;
 mod event;

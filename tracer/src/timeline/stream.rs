@@ -3,11 +3,15 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::ahead::ReadAhead;
 use super::correction::Correction;
 use super::{Error, Event, Machine};
 use crate::format::dat::{self, Chunks, Problem, Unpacker, limit};
 use crate::format::ids::{Cpu, Ticks};
 use crate::format::page::{self, Lost, Walker};
+
+/// Reading ahead doubles what is held, so it stops where that is this much already.
+const MOST_AHEAD: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) struct Place {
@@ -39,13 +43,16 @@ impl Found {
         piece: &'a [u8],
     ) -> Event<'a> {
         let Self { time, raw_time, lost, .. } = *self;
-        Event { streams, stream, time, raw_time, lost, payload: &piece[self.payload.clone()] }
+        let payload = &piece[self.payload.clone()];
+        let common = stream.machine.common.read(payload);
+        Event { streams, stream, time, raw_time, lost, payload, common }
     }
 }
 
 /// What all streams of a merge share.
 #[derive(Default)]
-pub(super) struct Shared {
+pub(super) struct Shared<'a> {
+    pub(super) read_ahead: Option<ReadAhead<'a>>,
     unpacker: Unpacker,
     /// The piece that a stream has just left, which still holds the event being looked at.
     pub(super) retired: Vec<u8>,
@@ -54,7 +61,7 @@ pub(super) struct Shared {
     pub(super) damage: Option<Error>,
 }
 
-impl Shared {
+impl Shared<'_> {
     pub(super) fn note(&mut self, error: Error) {
         match &mut self.damage {
             Some(first) => first.more += 1 + error.more,
@@ -109,7 +116,7 @@ impl<'a> Stream<'a> {
 
     /// Finds the next event. Returns whether the piece that held the last one has been retired.
     #[inline]
-    pub(super) fn advance(&mut self, shared: &mut Shared) -> bool {
+    pub(super) fn advance(&mut self, shared: &mut Shared<'a>) -> bool {
         let mut retired = false;
         loop {
             match self.walker.next(&self.piece[self.page.clone()]) {
@@ -134,7 +141,7 @@ impl<'a> Stream<'a> {
     }
 
     #[cold]
-    fn turn_page(&mut self, shared: &mut Shared, retired: &mut bool) -> bool {
+    fn turn_page(&mut self, shared: &mut Shared<'a>, retired: &mut bool) -> bool {
         while self.page.end >= self.piece.len() {
             shared.held -= self.piece.len() as u64;
             if !std::mem::replace(retired, true) {
@@ -163,7 +170,7 @@ impl<'a> Stream<'a> {
     }
 
     /// Reads the next piece that is whole.
-    fn load(&mut self, shared: &mut Shared) -> bool {
+    fn load(&mut self, shared: &mut Shared<'a>) -> bool {
         let chunks = match &mut self.feed {
             Feed::File(chunks) => chunks,
             Feed::Live(queue) => {
@@ -177,15 +184,28 @@ impl<'a> Stream<'a> {
             return false;
         }
         loop {
-            match chunks.next(&mut shared.unpacker, &mut self.piece) {
-                Ok(more) => return more,
-                Err(error) => shared.note(self.machine.error(error)),
+            let mut spare = Vec::new();
+            let outcome = match shared.read_ahead.as_mut().and_then(|a| a.collect(self.lane)) {
+                Some(piece) => {
+                    (*chunks, spare) =
+                        (piece.chunks, std::mem::replace(&mut self.piece, piece.bytes));
+                    piece.outcome
+                }
+                None => chunks.next(&mut shared.unpacker, &mut self.piece),
+            };
+            match (outcome, &mut shared.read_ahead) {
+                (Ok(true), Some(ahead)) if shared.held < MOST_AHEAD => {
+                    ahead.order(self.lane, chunks.clone(), spare);
+                    return true;
+                }
+                (Ok(more), _) => return more,
+                (Err(error), _) => shared.note(self.machine.error(error)),
             }
         }
     }
 
     #[cold]
-    fn bad_page(&self, shared: &mut Shared, error: page::Error) {
+    fn bad_page(&self, shared: &mut Shared<'a>, error: page::Error) {
         let offset = match &self.feed {
             Feed::File(chunks) => chunks.offset_of(self.page.start),
             Feed::Live(_) => 0,

@@ -90,11 +90,14 @@ fn machine(bytes: Vec<u8>) -> Result<Machine, Error> {
 }
 
 fn decode(recording: &Recording) -> (Vec<Record>, Result<(), Error>) {
-    let (mut events, mut records) = (recording.events(), Vec::new());
-    while let Some(e) = events.next_until(Ticks(u64::MAX)) {
-        records.push((e.buffer(), e.cpu(), e.raw_time(), e.lost(), e.payload().to_vec()));
-    }
-    (records, events.finish())
+    std::thread::scope(|scope| {
+        let (mut events, mut records) = (recording.events(), Vec::new());
+        events.read_ahead(scope);
+        while let Some(e) = events.next_until(Ticks(u64::MAX)) {
+            records.push((e.buffer(), e.cpu(), e.raw_time(), e.lost(), e.payload().to_vec()));
+        }
+        (records, events.finish())
+    })
 }
 
 fn fixture(name: &str) -> Vec<u8> {

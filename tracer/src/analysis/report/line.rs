@@ -11,6 +11,9 @@ use crate::format::print::out::{Out, Snippet, decimal_length};
 use crate::format::private::container::ContainerInfo;
 use crate::timeline::{Event, Machine};
 
+/// Room for the columns before the flags, with a prefix of any usual length.
+const START: usize = 64;
+
 /// The labels that tell files and instances apart.
 pub(super) struct Prefixes {
     /// For each machine, the label of each buffer.
@@ -53,8 +56,11 @@ fn aligned<'a>(label: &str, among: impl Iterator<Item = &'a String>) -> String {
 pub(super) struct Lane {
     prefix: Snippet,
     cpu: Snippet,
+    /// The task of the latest line and the state of the names then, if `start` holds for them.
+    latest: Option<(Pid, u64)>,
+    /// The text before the flags, and its length.
+    start: ([u8; START], usize),
     raw_flags: bool,
-    preempt_count: Option<Field>,
     /// The counts that real-time and very old kernels add to the flags.
     more_counts: Vec<Field>,
     pub(super) in_nanoseconds: bool,
@@ -75,8 +81,9 @@ impl Lane {
                 true => format!(" {cpu:3}"),
                 false => format!(" [{cpu:03}]{space}"),
             }),
+            latest: None,
+            start: ([0; START], 0),
             raw_flags: style.raw,
-            preempt_count: common("common_preempt_count"),
             more_counts: ["common_migrate_disable", "common_lock_depth"]
                 .into_iter()
                 .filter_map(common)
@@ -98,22 +105,36 @@ impl Lane {
         self.container.as_ref()?.pid_inside(event.pid(), |since| since <= event.raw_time())
     }
 
-    #[inline]
-    pub(super) fn write(&self, event: &Event<'_>, names: &Names<'_>, out: &mut Vec<u8>) {
+    #[inline(never)]
+    fn write_start(&mut self, event: &Event<'_>, names: &Names<'_>, out: &mut Vec<u8>) {
+        let (from, pid) = (out.len(), event.pid());
         out.put_snippet(&self.prefix);
         if let Some(lost) = event.lost() {
             put_lost(event, lost, out);
         }
-        let pid = event.pid();
         names.put_task(pid, self.pid_inside(event).unwrap_or(pid), out);
         out.put_snippet(&self.cpu);
+        let length = out.len() - from;
+        if length <= START && event.lost().is_none() && self.container.is_none() {
+            self.start.0[..length].copy_from_slice(&out[from..]);
+            (self.start.1, self.latest) = (length, Some((pid, names.changes)));
+        }
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, event: &Event<'_>, names: &Names<'_>, out: &mut Vec<u8>) {
+        if self.latest == Some((event.pid(), names.changes)) && event.lost().is_none() {
+            out.put_block(&self.start.0, self.start.1);
+        } else {
+            self.write_start(event, names, out);
+        }
         let flags = event.flags();
         if self.raw_flags {
             out.push(b'-');
             return out.put_address(flags.into());
         }
         let read = |field: &Field| field.unsigned(event.payload());
-        let count = self.preempt_count.as_ref().and_then(read).unwrap_or(0) as usize;
+        let count = usize::from(event.preempt_count());
         const COUNTS: &[u8; 16] = b".123456789abcdef";
         out.put([
             b".d"[usize::from(flags & 1)],
@@ -144,7 +165,7 @@ fn put_lost(event: &Event<'_>, lost: Lost, out: &mut Vec<u8>) {
 pub(super) struct Clock {
     nanoseconds: bool,
     /// The whole seconds of the latest time, and their text.
-    second: Option<(u64, Snippet)>,
+    second: (u64, Snippet),
     /// If differences are shown: the time of the line before, or 0.
     previous: Option<u64>,
 }
@@ -152,7 +173,7 @@ pub(super) struct Clock {
 impl Clock {
     pub(super) fn new(style: &Style) -> Self {
         let previous = style.differences.then_some(0);
-        Self { nanoseconds: style.nanoseconds, second: None, previous }
+        Self { nanoseconds: style.nanoseconds, second: Self::second(0), previous }
     }
 
     #[inline]
@@ -163,10 +184,10 @@ impl Clock {
             out.put_unsigned(time);
         } else if self.nanoseconds {
             self.put_second(time / 1_000_000_000, out);
-            out.put_digits::<9>(time % 1_000_000_000);
+            out.put_zero_padded(time % 1_000_000_000, 9);
         } else {
             self.put_second(micros / 1_000_000, out);
-            out.put_digits::<6>(micros % 1_000_000);
+            out.put_zero_padded(micros % 1_000_000, 6);
         }
         out.push(b':');
         if let Some(previous) = &mut self.previous {
@@ -184,8 +205,14 @@ impl Clock {
 
     #[inline]
     fn put_second(&mut self, second: u64, out: &mut Vec<u8>) {
-        self.second.take_if(|(known, _)| *known != second);
-        let text = || (second, Snippet::new(format!(" {second:5}.")));
-        out.put_snippet(&self.second.get_or_insert_with(text).1);
+        if self.second.0 != second {
+            self.second = Self::second(second);
+        }
+        out.put_snippet(&self.second.1);
+    }
+
+    #[cold]
+    fn second(second: u64) -> (u64, Snippet) {
+        (second, Snippet::new(format!(" {second:5}.")))
     }
 }

@@ -121,3 +121,6 @@ fn slot<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
     }
     &mut table[index]
 }
+
+#[cfg(test)]
+mod tests;

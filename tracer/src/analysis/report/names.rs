@@ -19,6 +19,8 @@ pub(super) struct Names<'a> {
     pub(super) machine: &'a Machine,
     /// The start of a line for each task that has a name.
     columns: NumberMap<Pid, Task>,
+    /// How often those have changed.
+    pub(super) changes: u64,
     narrow: bool,
     /// Addresses that were looked up, each at a place that its hash gives.
     recent: Vec<Cell<Option<Lookup<'a>>>>,
@@ -38,6 +40,7 @@ impl<'a> Names<'a> {
         let mut names = Self {
             machine,
             columns: NumberMap::default(),
+            changes: 0,
             narrow,
             recent,
             prototypes: OnceCell::new(),
@@ -54,6 +57,7 @@ impl<'a> Names<'a> {
     }
 
     fn insert(&mut self, pid: Pid, name: &[u8]) {
+        self.changes += 1;
         let mut column = Vec::new();
         self.put_column(name, pid, &mut column);
         self.columns.insert(pid, Task { name: name.into(), column: Snippet::new(column) });
@@ -124,8 +128,7 @@ impl Kernel for Names<'_> {
     }
 
     fn address_of(&self, name: &str) -> Option<u64> {
-        let mut symbols = self.machine.symbols()?.iter();
-        symbols.find(|(_, known)| *known == name.as_bytes()).map(|(address, _)| address)
+        self.machine.symbols()?.address_of(name.as_bytes())
     }
 
     fn string(&self, address: u64) -> Option<&[u8]> {

@@ -47,23 +47,26 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         latency_text(machine, json, &mut output)?;
     }
     let mut latest = args.times.ts_check.then(NumberMap::default);
-    let mut events = recording.events();
-    let limit = Ticks(range.end().0.saturating_add(LOOK_PAST));
-    while let Some(event) = events.next_until(limit) {
-        if range.contains(&event.time())
-            && selection.as_mut().is_none_or(|selection| selection.shows(&event, &printer))
-        {
-            if let Some(latest) = &mut latest {
-                check_order(&event, latest);
+    std::thread::scope(|scope| {
+        let mut events = recording.events();
+        events.read_ahead(scope);
+        let limit = Ticks(range.end().0.saturating_add(LOOK_PAST));
+        while let Some(event) = events.next_until(limit) {
+            if range.contains(&event.time())
+                && selection.as_mut().is_none_or(|selection| selection.shows(&event, &printer))
+            {
+                if let Some(latest) = &mut latest {
+                    check_order(&event, latest);
+                }
+                printer.print(&event, &mut output.text);
+                output.spill()?;
             }
-            printer.print(&event, &mut output.text);
-            output.spill()?;
         }
-    }
-    printer.footer(&mut output.text);
-    output.flush()?;
-    events.finish()?;
-    Ok(ExitCode::SUCCESS)
+        printer.footer(&mut output.text);
+        output.flush()?;
+        events.finish()?;
+        Ok(ExitCode::SUCCESS)
+    })
 }
 
 fn open(args: &Args) -> Result<Recording> {
@@ -107,6 +110,7 @@ fn latency_text(machine: &Machine, json: bool, output: &mut Output) -> Result<()
                 break;
             }
         }
+        output.text.push(b'\n');
     }
     Ok(())
 }

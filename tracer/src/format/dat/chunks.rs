@@ -11,6 +11,7 @@ const PLAIN_PIECE: u64 = 64 << 10;
 
 /// The pieces of an [`Extent`], decompressed. Reading can go on after an error, with whatever
 /// still can be found.
+#[derive(Clone)]
 pub(crate) struct Chunks<'a> {
     input: Input<'a>,
     start: u64,

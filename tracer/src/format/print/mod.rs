@@ -9,6 +9,7 @@
 
 mod address;
 mod compile;
+mod flags;
 mod helpers;
 mod number;
 pub(crate) mod out;

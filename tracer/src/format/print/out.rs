@@ -30,14 +30,19 @@ impl Snippet {
     }
 }
 
-const PAIRS: [[u8; 2]; 100] = {
-    let (mut pairs, mut n) = ([[0; 2]; 100], 0);
-    while n < 100 {
-        pairs[n] = [b'0' + n as u8 / 10, b'0' + n as u8 % 10];
-        n += 1;
-    }
-    pairs
-};
+const ZEROS: u64 = 0x3030_3030_3030_3030;
+const EIGHT_DIGITS: u64 = 100_000_000;
+
+/// Spreads a number of up to eight decimal digits over eight bytes, with the first digit in the
+/// lowest. Each step divides all lanes at once, so nothing here branches on the number's length.
+#[inline]
+fn decimal_digits(value: u64) -> u64 {
+    let halves = (value / 10_000) | (value % 10_000) << 32;
+    let hundreds = (halves * 10_486) >> 20 & 0x0000_007f_0000_007f;
+    let pairs = hundreds | (halves - 100 * hundreds) << 16;
+    let tens = (pairs * 103) >> 10 & 0x000f_000f_000f_000f;
+    tens | (pairs - 10 * tens) << 8
+}
 
 /// Spreads eight nibbles over eight bytes, as digits.
 #[inline]
@@ -47,7 +52,7 @@ fn hex_digits(value: u32) -> u64 {
     spread = (spread | spread << 8) & 0x00ff_00ff_00ff_00ff;
     spread = (spread | spread << 4) & 0x0f0f_0f0f_0f0f_0f0f;
     let letters = (spread + 0x0606_0606_0606_0606) >> 4 & 0x0101_0101_0101_0101;
-    spread + 0x3030_3030_3030_3030 + letters * u64::from(b'a' - b'9' - 1)
+    spread + ZEROS + letters * u64::from(b'a' - b'9' - 1)
 }
 
 #[inline]
@@ -60,8 +65,6 @@ pub(crate) trait Out {
     /// Appends the first `length` bytes of `block`.
     fn put_block<const N: usize>(&mut self, block: &[u8; N], length: usize);
     fn put_repeated(&mut self, byte: u8, count: usize);
-    /// `%0*llu`, for up to 24 `digits`.
-    fn put_zero_padded(&mut self, value: u64, digits: usize);
 
     #[inline]
     fn put_snippet(&mut self, snippet: &Snippet) {
@@ -89,16 +92,21 @@ pub(crate) trait Out {
         self.put_zero_padded(value, 1);
     }
 
-    /// The last `N` decimal digits.
+    /// `%0*llu`
     #[inline]
-    fn put_digits<const N: usize>(&mut self, value: u64) {
-        let (mut digits, mut value) = ([0; N], value as u32);
-        let (odd, pairs) = digits.as_rchunks_mut();
-        for pair in pairs.iter_mut().rev() {
-            (*pair, value) = (PAIRS[(value % 100) as usize], value / 100);
+    fn put_zero_padded(&mut self, value: u64, digits: usize) {
+        if value >= EIGHT_DIGITS || digits > 8 {
+            return self.put_long_decimal(value, digits);
         }
-        odd.fill(b'0' + (value % 10) as u8);
-        self.put(digits);
+        let spread = decimal_digits(value);
+        let unused = (spread.trailing_zeros() as usize / 8).min(8 - digits.max(1));
+        self.put_block(&((spread | ZEROS) >> (8 * unused)).to_le_bytes(), 8 - unused);
+    }
+
+    #[inline(never)]
+    fn put_long_decimal(&mut self, value: u64, digits: usize) {
+        self.put_zero_padded(value / EIGHT_DIGITS, digits.saturating_sub(8));
+        self.put((decimal_digits(value % EIGHT_DIGITS) | ZEROS).to_le_bytes());
     }
 
     #[inline]
@@ -112,6 +120,10 @@ pub(crate) trait Out {
     fn put_hex(&mut self, value: u64, digits: usize) {
         let length = (67 - (value | 1).leading_zeros() as usize) / 4;
         let length = length.max(digits).min(16);
+        if length <= 8 {
+            let text = hex_digits((value as u32) << (32 - 4 * length));
+            return self.put_block(&text.to_be_bytes(), length);
+        }
         let leading = value << (64 - 4 * length);
         let text = u128::from(hex_digits((leading >> 32) as u32)) << 64
             | u128::from(hex_digits(leading as u32));
@@ -125,13 +137,14 @@ pub(crate) trait Out {
         self.put_hex(value, 1);
     }
 
-    /// Each byte as two hex digits.
+    /// Each byte as two hex digits. The separator has at most two bytes.
     fn put_hex_bytes(&mut self, bytes: &[u8], separator: &str) {
+        const DIGITS: &[u8; 16] = b"0123456789abcdef";
+        let mut block = [0; 4];
+        block[2..][..separator.len()].copy_from_slice(separator.as_bytes());
         for (index, &byte) in bytes.iter().enumerate() {
-            if index > 0 {
-                self.put(separator);
-            }
-            self.put_hex(byte.into(), 2);
+            (block[0], block[1]) = (DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 15)]);
+            self.put_block(&block, if index + 1 < bytes.len() { 2 + separator.len() } else { 2 });
         }
     }
 
@@ -168,23 +181,23 @@ impl Out for Vec<u8> {
             self.resize(self.len() + count, byte);
         }
     }
+}
 
-    #[inline]
-    fn put_zero_padded(&mut self, mut value: u64, digits: usize) {
-        if value < 10 && digits <= 1 {
-            return self.push(b'0' + value as u8);
-        }
-        let start = self.len();
-        self.put_block(&[b'0'; 24], decimal_length(value).max(digits));
-        let mut rest = &mut self[start..];
-        while value >= 10
-            && let Some((before, pair)) = std::mem::take(&mut rest).split_last_chunk_mut()
-        {
-            *pair = PAIRS[(value % 100) as usize];
-            (rest, value) = (before, value / 100);
-        }
-        if let Some(digit) = rest.last_mut() {
-            *digit = b'0' + value as u8;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_of_every_length_come_out_as_in_printf() {
+        let edges = (0..20).map(|n| 10u64.pow(n)).chain((0..64).map(|n| 1 << n));
+        let edges = edges.flat_map(|edge| [edge - 1, edge, edge + 1, edge / 7 * 5]);
+        for value in edges.chain((0..10_000).map(|n| n * 10_001)).chain([u64::MAX]) {
+            for digits in [0, 3, 8, 9, 16] {
+                let mut text = Vec::new();
+                text.put_zero_padded(value, digits);
+                text.put_hex(value, digits);
+                assert_eq!(text, format!("{value:0digits$}{value:0digits$x}").as_bytes());
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Compiled expressions that give text: the arguments of `%s`.
 
+use super::flags::Flags;
 use super::helpers;
 use super::number::{Bytes, Number, Scope};
 use super::out::{Out, Snippet};
@@ -21,12 +22,7 @@ pub(super) enum Text {
     Choice(Number, Box<[Text; 2]>),
     /// The table is in order of value.
     Symbolic(Number, Vec<(u64, String)>),
-    Flags {
-        value: Number,
-        separator: Snippet,
-        table: Vec<(u64, Snippet)>,
-        if_none: Option<Snippet>,
-    },
+    Flags(Number, Box<Flags>),
     Hex {
         bytes: Bytes,
         length: Number,
@@ -94,33 +90,7 @@ impl Text {
                 }
                 None => out.put_address(value.get(scope)),
             },
-            Self::Flags { value, separator, table, if_none } => {
-                let (mut left, mut any) = (value.get(scope), false);
-                if let (0, Some(name)) = (left, if_none) {
-                    out.put_snippet(name);
-                    padding.fit(out, start);
-                }
-                for (mask, name) in table {
-                    if left == 0 {
-                        break;
-                    }
-                    if left & mask == *mask {
-                        if std::mem::replace(&mut any, true) {
-                            out.put_snippet(separator);
-                        }
-                        let start = out.len();
-                        out.put_snippet(name);
-                        padding.fit(out, start);
-                        left &= !mask;
-                    }
-                }
-                if left != 0 {
-                    if any {
-                        out.put_snippet(separator);
-                    }
-                    out.put_address(left);
-                }
-            }
+            Self::Flags(value, flags) => flags.write(value.get(scope), padding, out),
             Self::Hex { bytes, length, separator } => {
                 out.put_hex_bytes(bytes.first(scope, length.get(scope)), separator)
             }
@@ -208,12 +178,7 @@ impl Text {
     pub(super) fn into_flags(self) -> Option<Vec<(u64, String)>> {
         match self {
             Self::Choice(_, texts) => texts.into_iter().find_map(Self::into_flags),
-            Self::Flags { table, .. } => Some(
-                table
-                    .iter()
-                    .map(|(mask, name)| (*mask, String::from_utf8_lossy(&name.to_vec()).into()))
-                    .collect(),
-            ),
+            Self::Flags(_, flags) => Some(flags.table),
             _ => None,
         }
     }

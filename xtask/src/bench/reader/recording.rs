@@ -131,7 +131,11 @@ fn drain(cpu: &Path, spool: &Path) -> Result<u64> {
 fn head(cpus: usize) -> Result<(Vec<u8>, usize)> {
     let root = Path::new(TRACEFS);
     let sized = |path: &Path, width: usize| -> Result<Vec<u8>> {
-        let text = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        // Some of these files answer only the first read, so that must be a large one.
+        let mut text = Vec::new();
+        File::open(path)
+            .and_then(|file| BufReader::new(file).bytes().try_for_each(|b| b.map(|b| text.push(b))))
+            .with_context(|| format!("cannot read {}", path.display()))?;
         Ok([&(text.len() as u64).to_le_bytes()[..width], &text].concat())
     };
     let mut total = 0;

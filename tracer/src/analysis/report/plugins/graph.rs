@@ -47,7 +47,7 @@ impl Exit {
         out.put_unsigned(nanos / 1000);
         if out.len() - start < 7 {
             out.push(b'.');
-            out.put_digits::<3>(nanos % 1000);
+            out.put_zero_padded(nanos % 1000, 3);
         }
         let length = out.len() - start;
         out.put_block(b" us        ", 4 + 7usize.saturating_sub(length));

@@ -3,6 +3,7 @@
 use super::Compiler;
 use crate::format::event::Shape;
 use crate::format::print::Error;
+use crate::format::print::flags::Flags;
 use crate::format::print::number::{Bytes, Number};
 use crate::format::print::out::Snippet;
 use crate::format::print::spec::unescape;
@@ -68,20 +69,16 @@ impl Compiler<'_> {
                 Text::Symbolic(self.number(value)?, table)
             }
             ("__print_flags", [value, Expr::String(separator), entries @ ..]) => {
-                let entries = self.table(entries)?.into_iter();
-                let mut table: Vec<_> =
-                    entries.map(|(mask, name)| (mask, Snippet::new(name))).collect();
+                let mut table = self.table(entries)?;
                 // To trace-cmd, a mask with its top bit set is the name for "no flags".
                 let unusable = |mask: u64| !self.like_c() && (mask as i64) < 0;
                 let if_none =
                     table.iter().find(|entry| unusable(entry.0)).map(|entry| entry.1.clone());
                 table.retain(|(mask, _)| *mask != 0 && !unusable(*mask));
-                Text::Flags {
-                    value: self.number(value)?,
-                    separator: Snippet::new(self.literal(separator)),
-                    table,
-                    if_none,
-                }
+                Text::Flags(
+                    self.number(value)?,
+                    Flags::new(self.literal(separator), table, if_none).into(),
+                )
             }
             (style @ ("__print_hex" | "__print_hex_str"), [bytes, length]) => Text::Hex {
                 bytes: self.bytes(bytes)?,

@@ -99,7 +99,7 @@ fn filters(native: &Native) -> Result<()> {
         -v -F 'sched_switch: !(prev_pid == 0)' mixed.dat
         --pid 0 mixed.dat
         --comm ping mixed.dat
-        --cpu 1-2 graph.dat
+        --cpu 1-2 mixed.dat
         -F funcgraph_exit graph.dat
         -F sched_switch -i stacks.dat -i mixed.dat -F kvm_exit"#;
     agreed.lines().try_for_each(|flags| as_stock(native, &format!("report {flags}")))?;

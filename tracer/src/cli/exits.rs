@@ -91,13 +91,15 @@ fn sites(rows: &[ReasonReport], top: usize) -> String {
     for (reason, counted) in all.iter().take(top) {
         let site = &counted.what;
         table.row([
-            clipped(reason, 18),
+            clipped(reason, 16),
             counted.count.to_string(),
             counted.on_cpu_ns.to_string(),
             or_dash(site.comm.as_ref().zip(site.pid).map(|(comm, pid)| format!("{comm}-{pid}"))),
-            clipped(site.function.as_ref().unwrap_or(&site.address), 24),
+            clipped(site.function.as_ref().unwrap_or(&site.address), 22),
             site.subject.clone().unwrap_or_default(),
         ]);
     }
-    table.to_string() + &and_more(all.len(), top, "places")
+    // What is cut from a long line is the name of an MSR, after its number.
+    let lines: String = table.to_string().lines().map(|line| clipped(line, 98) + "\n").collect();
+    lines + &and_more(all.len(), top, "places")
 }

@@ -199,9 +199,6 @@ impl Work {
     /// Mends the lists. Returns whether one was wrong.
     fn check(&mut self) -> Result<bool> {
         let members = self.container.cgroup.threads()?;
-        if members.is_empty() && !std::mem::replace(&mut self.stopped, true) {
-            info!("the container {} has stopped", self.container);
-        }
         // `tracer set` can add a tracer to a recording.
         if self.functions.is_none() && self.instance.read("current_tracer")?.trim() != "nop" {
             self.functions = PidList::for_functions(&self.instance, &self.container.cgroup)?;
@@ -237,6 +234,9 @@ impl Work {
 
     /// Takes a new listing, and looks up the pids of those in it that are new.
     fn enrol(&mut self, members: BTreeSet<Pid>) {
+        if members.is_empty() && !std::mem::replace(&mut self.stopped, true) {
+            info!("the container {} has stopped", self.container);
+        }
         for &pid in members.difference(&self.members) {
             if let Some(&inside) = task::pids(pid).unwrap_or_default().get(self.pid_level) {
                 self.roster.lock().note(pid, inside, self.clock);

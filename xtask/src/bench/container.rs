@@ -64,7 +64,7 @@ fn time_to_start(lab: &Lab, instance: &str) -> Result<f64> {
 
 /// The CPU time of the thread that follows the container, once it has settled.
 fn idle_cost(lab: &Lab, container: &str) -> Result<f64> {
-    const SECONDS: u32 = 20;
+    const SECONDS: u32 = 10;
     let script = format!(
         "spawn record tracer record --container {container} -e {EVENT} marker touch on await off
          wait_for test -e on; sleep 3

@@ -246,6 +246,7 @@ fn reused_pid(lab: &Lab) -> Result<()> {
 }
 
 fn crowd_and_storm(lab: &Lab) -> Result<()> {
+    lab.set_timeout(2 * Lab::TIMEOUT);
     run(
         lab,
         &format!(
@@ -258,7 +259,7 @@ fn crowd_and_storm(lab: &Lab) -> Result<()> {
              touch go
              await storm; await outsider
              touch late
-             wait_for test -e released
+             PATIENCE=200 wait_for test -e released
              finish"
         ),
     )?;

@@ -44,10 +44,8 @@ fn main() -> Result<()> {
             "storm" => storm(word()?.parse()?, word()?.parse()?, start)?,
             "threads" => waiting = threads(word()?.parse()?, word()?.parse()?, start)?,
             "release" => {
-                for (gate, thread) in waiting.drain(..) {
-                    drop(gate);
-                    ensure!(thread.join().is_ok(), "a thread panicked");
-                }
+                let threads: Vec<_> = waiting.drain(..).map(|(_gate, thread)| thread).collect();
+                ensure!(threads.into_iter().all(|t| t.join().is_ok()), "a thread panicked");
             }
             "join" => fs::write(word()?, "0")?,
             "clone-into" => {

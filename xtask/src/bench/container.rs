@@ -10,7 +10,7 @@ use crate::lab::{Config, Lab};
 
 const CROWD: u32 = 10_000;
 const FORKS: u32 = 1000;
-const NEWCOMERS: u64 = 9;
+const NEWCOMERS: u64 = 5;
 /// Each newcomer leaves this many marks, which takes far longer than to notice it.
 const BURST: u64 = 8000;
 const ROUNDS: usize = 3;

@@ -143,7 +143,8 @@ impl Lab {
     /// Gives the host Debian's Docker, Podman, LXC and runc, which are too big for every lab.
     pub fn add_container_engines(&self) -> Result<()> {
         fs::write(self.control.path().join("engines"), image::container_engines()?.pack()?)?;
-        self.run("cd /usr; cpio -i </run/control/engines").map(drop)
+        // By itself, cpio would cross to this machine for every few kilobytes.
+        self.run("cd /usr; dd if=/run/control/engines bs=1M | cpio -i").map(drop)
     }
 
     /// The end of the host's console, where its kernel complains.

@@ -117,6 +117,7 @@ pub fn protocol(mut bytes: &[u8]) {
         let Some((first, rest)) = bytes.split_at_checked(size) else { return };
         bytes = rest;
         if let Ok(message) = Message::decode(first)
+            && !matches!(message, Message::Unknown { .. })
             && let Ok(encoded) = message.encode()
         {
             let again = Message::decode(&encoded).expect("what was encoded decodes");

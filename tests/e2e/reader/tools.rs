@@ -89,10 +89,10 @@ pub(super) fn split(native: &Native) -> Result<()> {
 pub(super) fn damage(native: &Native) -> Result<()> {
     copy_fixtures(native)?;
     let whole = essence(events(native, "mixed.dat")?);
-    for storage in STORAGES {
-        native.run(&format!(
-            "tracer convert -i mixed.dat {storage} cut.dat; truncate -s -3000 cut.dat"
-        ))?;
+    let ours = STORAGES.map(|storage| format!("tracer convert {storage}"));
+    let stock = ["none", "zstd"].map(|name| format!("trace-cmd convert --compression {name}"));
+    for (writer, cut) in ours.iter().chain(&stock).map(|w| (w, 3000)).chain([(&stock[1], 10)]) {
+        native.run(&format!("{writer} -i mixed.dat -o cut.dat; truncate -s -{cut} cut.dat"))?;
         let output = native.sh("tracer report --json cut.dat")?;
         let shown = output.stdout.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
         let shown = essence(shown);

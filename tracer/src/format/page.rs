@@ -254,7 +254,7 @@ impl Builder {
         if self.entries.is_empty() {
             (self.base, self.time, self.lost) = (time.0, time.0, lost);
         }
-        let mut delta = time.0 - self.time;
+        let mut delta = time.0.wrapping_sub(self.time);
         self.time = time.0;
         if delta > u64::from(DELTA_MASK) {
             self.put_word(TIME_EXTEND, delta as u32 & DELTA_MASK);

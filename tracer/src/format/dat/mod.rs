@@ -10,6 +10,7 @@ mod compress;
 mod input;
 mod options;
 mod read;
+mod salvage;
 mod sections;
 mod write;
 

@@ -105,6 +105,11 @@ impl Contents {
             Version::V6 => contents.version_6(input, with_buffers)?,
             Version::V7(_) => contents.version_7(input, with_buffers)?,
         }
+        if with_buffers && !contents.damage.is_empty() {
+            contents.salvage(source);
+        } else if with_buffers {
+            contents.check_end(source);
+        }
         contents.buffers.sort_by_key(|buffer| !buffer.name.is_empty());
         if contents.buffers.first().is_none_or(|first| !first.name.is_empty()) {
             let top = contents.buffer(String::new(), StoredData::Pages(Vec::new()));

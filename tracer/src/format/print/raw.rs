@@ -6,7 +6,7 @@ use super::program::{Conversion, Program};
 use super::spec::Padding;
 use super::{Dialect, Kernel};
 use crate::format::bytes::{sign_extend, until_nul};
-use crate::format::event::{Field, Format, Shape};
+use crate::format::event::{Field, Format};
 
 /// Prints the raw fields of one kind of event.
 #[derive(Debug)]
@@ -46,7 +46,7 @@ impl RawProgram {
             let mut label = format!(" {}=", field.name);
             let uses_field = |&index: &usize| steps[index].field.as_deref() == Some(&field.name);
             let field = field.clone();
-            let style = if field.shape != Shape::Scalar {
+            let style = if field.c_type.contains('[') {
                 let text = ["char", "u8", "s8"].iter().any(|narrow| field.c_type.contains(narrow));
                 Style::Array { bytes: Bytes { field, skip: None }, text }
             } else if let Some(index) = (from..steps.len()).chain(0..from).find(uses_field)

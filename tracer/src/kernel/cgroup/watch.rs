@@ -20,6 +20,7 @@ const RING_RECORDS: usize = 256;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// As a file descriptor, it polls as readable when a task may have crossed.
+#[expect(clippy::large_enum_variant, reason = "there is one for each container")]
 pub(crate) enum Watch {
     Ebpf {
         crossings: Rings<Crossing>,

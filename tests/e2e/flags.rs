@@ -1,7 +1,184 @@
-//! PLACEHOLDER
+//! The same command lines through trace-cmd and tracer, and the flags that only tracer has.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use xtask::lab::Lab;
 
 use crate::harness::Case;
+use crate::support::{MARK, STATE, expect, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
-    Vec::new()
+    vec![
+        Case::lab("settings", settings),
+        Case::lab("guests", guests),
+        Case::lab("listings", listings).full(),
+        Case::lab("recordings", recordings).full(),
+        Case::native("refusals", refusals),
+    ]
+}
+
+/// What each tool makes of a script in which `T` stands for it.
+fn compare(lab: &Lab, script: &str, outcome: impl Fn(String) -> Result<String>) -> Result<()> {
+    let with = |tool: &str| outcome(lab.run(&format!("T() {{ {tool} \"$@\"; }}; {script}"))?);
+    let (stock, ours) = (with("trace-cmd")?, with("tracer")?);
+    let differing = |one: &str, other: &str| {
+        let other: BTreeSet<_> = other.lines().collect();
+        one.lines().filter(|line| !other.contains(line)).take(20).collect::<Vec<_>>().join("\n")
+    };
+    ensure!(!ours.is_empty(), "{script} shows nothing");
+    ensure!(
+        stock == ours,
+        "{script}\n--- only trace-cmd\n{}\n--- only tracer\n{}",
+        differing(&stock, &ours),
+        differing(&ours, &stock)
+    );
+    Ok(())
+}
+
+fn settings(lab: &Lab) -> Result<()> {
+    lab.run(STATE)?;
+    // No reset puts these back.
+    let tidy = "cd /sys/kernel/tracing; for o in stacktrace event-fork function-fork sym-offset; do echo 0 >options/$o; done; echo 1408 >buffer_size_kb";
+    for lines in [
+        &[
+            "start -e sched -v -e 'sched_stat*' -B side -e irq:softirq_entry -b 300 -M 6",
+            "set -e timer:hrtimer_start -v -e sched_switch",
+            "stop -a",
+            "stop",
+            "restart -B side",
+            "reset -B side -d",
+            "reset",
+        ][..],
+        &[
+            "start -C mono -P 1 -c -T -O sym-offset -i -e nonesuch -e sched_switch -f 'prev_pid == 1' \
+             -f 'next_pid > 0' -e sched/sched_waking -R 'stacktrace if pid == 1'",
+            "reset -b 500",
+        ],
+    ] {
+        let steps: Vec<_> =
+            lines.iter().map(|line| format!("T {line} >/dev/null; {STATE}")).collect();
+        // trace-cmd puts a lone filter in brackets.
+        compare(lab, &format!("{}; {tidy}", steps.join("; ")), |state| {
+            Ok(state.replace(['(', ')'], ""))
+        })?;
+    }
+
+    lab.run(&format!("tracer start -e sched_process_exec -B side -e sched_process_fork; {MARK} cleared; tracer clear; {MARK} kept; tracer stop -a -t; {MARK} late"))?;
+    expect(
+        &lab.sh("tracer show | grep -c tracing_mark_write; tracer show -B side --tracing_on")?,
+        0,
+        &["1\n0\n"],
+    )?;
+    lab.run("tracer extract -a -t; test -z \"$(cat /sys/kernel/tracing/set_event)\"")?;
+    let report = stock_report(lab, &["trace.dat"])?;
+    assert!(report.contains(": kept") && report.contains("side:") && !report.contains(": late"));
+    Ok(())
+}
+
+fn listings(lab: &Lab) -> Result<()> {
+    lab.run(
+        "echo 'p:mine vfs_read' >/sys/kernel/tracing/kprobe_events
+         tracer start -C mono -e timer -e sched_switch -f '(prev_pid==1)' -e sched_waking \
+             -R 'stacktrace if pid==1' -P 1 -M 3 -b 2000 -B side -e irq; tracer stop",
+    )?;
+    let sorted = |text: String| {
+        Ok(text.lines().collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join("\n"))
+    };
+    for line in ["list -e", "list -e SCHED:wak", "list -s", "list -o over", "stat -B side -t"] {
+        compare(lab, &format!("T {line}"), sorted)?;
+    }
+    for line in [
+        "list -e sched_switch -F",
+        "list -e sched_switch -l",
+        "list -t",
+        "list -C",
+        "list -B",
+        "show --cpumask",
+        "show -f -c 1",
+        "show --trigger sched_waking",
+    ] {
+        compare(lab, &format!("T {line}"), Ok)?;
+    }
+    assert_eq!(
+        lab.run(
+            "tracer reset; tracer list -f '^vfs_read$'; cat /sys/kernel/tracing/kprobe_events"
+        )?,
+        "vfs_read\n"
+    );
+    Ok(())
+}
+
+/// Both tools record the same kinds of event from the same tasks.
+fn recordings(lab: &Lab) -> Result<()> {
+    lab.run("mkdir -p /etc; echo 'nobody:x:65534:65534::/:/bin/sh' >>/etc/passwd")?;
+    lab.put("work", "/bin/cat /proc/version >/dev/null; /bin/true; true")?;
+    let kinds = |_| {
+        let report = stock_report(lab, &["trace.dat"])?;
+        let kind = |line: &str| {
+            let task = line.split_once(" [")?.0.rsplit_once('-')?.0.trim();
+            let mut words = line.split_once("] ")?.1.split_whitespace().skip(2);
+            let event = words.next()?;
+            let function =
+                words.find(|word| word.starts_with("vfs_")).filter(|_| event.starts_with("func"));
+            Some(format!("{task} {event} {}", function.unwrap_or_default()))
+        };
+        Ok(report
+            .lines()
+            .filter_map(kind)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect::<Vec<_>>()
+            .join("\n"))
+    };
+    for flags in [
+        "-e sched_process_exec -e sched_process_fork -F --user nobody",
+        "-F -c -e sched_process_exec -B side -e sched_process_exit --file-version 6 --date",
+        "-p function -l 'vfs_*' -n 'vfs_s*' -n 'vfs_f*' -n 'vfs_g*' -F -c -m 1000 --compression zlib",
+        "-p function_graph -g vfs_open --max-graph-depth 1 -F -c -s 2000",
+    ] {
+        compare(lab, &format!("T record -q {flags} /bin/sh work >/dev/null"), kinds)?;
+    }
+    Ok(())
+}
+
+fn guests(lab: &Lab) -> Result<()> {
+    lab.run("start_agent 1")?;
+    assert_eq!(lab.run("tracer list -A vm1 -e '^sched_switch$'")?, "sched:sched_switch\n");
+
+    lab.put("work", format!("{MARK} first; . /opt/lab/helpers.sh; in_guest 1 '{MARK} second'; {MARK} third; sleep 1000"))?;
+    lab.run("spawn stream tracer stream -e kvm_hypercall -A vm1 -e sched_process_exec sh work; wait_for grep -q third stream.log")?;
+    let lines = lab.run(
+        "signal stream INT; await stream; awk '/tracing_mark_write/ { print $1, $NF }' stream.log",
+    )?;
+    assert_eq!(lines, "host: first\nvm1: second\nhost: third\n");
+
+    let busy = "taskset -c 1 dd if=/dev/zero of=/dev/null bs=1 count=3000";
+    let output = lab.sh(&format!(
+        "set -e; tracer record --daemonize -e kvm_hypercall -A vm1 -e raw_syscalls -m 64 --compression none | cat
+         {MARK} at once; in_guest 1 '{MARK} oldest; {busy}'
+         kill $(cat /var/run/trace-cmd-record.pid); wait_for test ! -e /var/run/trace-cmd-record.pid"
+    ))?;
+    expect(&output, 0, &[])?;
+    assert!(stock_report(lab, &["trace.dat"])?.contains("at once"));
+    let report = stock_report(lab, &["trace-vm1.dat"])?;
+    let kept = report.lines().filter(|line| line.contains("[001]")).count();
+    ensure!((400..3000).contains(&kept), "-m 64 has kept {kept} of 12000 events");
+    expect(&lab.sh("tracer record --daemonize -e nonesuch")?, 1, &["nonesuch"])
+}
+
+/// None of these gets as far as the kernel.
+fn refusals(native: &xtask::native::Native) -> Result<()> {
+    for (line, name) in [
+        ("profile", "profile"),
+        ("listen -p 1", "listen"),
+        ("record --poll -e sched", "--poll"),
+        ("start -o x -e sched", "-o"),
+        ("record -f 'pid == 1' -e sched", "-f"),
+        ("list -P", "-P"),
+        ("restore -c", "-c"),
+    ] {
+        expect(&native.sh(&format!("tracer {line}"))?, 1, &[name])?;
+    }
+    Ok(())
 }

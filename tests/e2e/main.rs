@@ -12,6 +12,8 @@ mod map;
 mod peers;
 mod reader;
 mod record;
+mod strangers;
+mod support;
 mod sync;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
@@ -20,6 +22,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("record", record::cases()),
         ("faults", faults::cases()),
         ("peers", peers::cases()),
+        ("strangers", strangers::cases()),
         ("flags", flags::cases()),
         ("doctor", doctor::cases()),
         ("reader", reader::cases()),

@@ -31,6 +31,8 @@ mod format;
 #[doc(hidden)]
 pub mod fuzzing;
 mod kernel;
+#[cfg(test)]
+mod layers;
 mod monitor;
 mod plan;
 mod record;

@@ -17,7 +17,7 @@ use crate::record::{self, Spool};
   tracer extract -o trace.dat")]
 pub(super) struct Args {
     #[command(flatten)]
-    flags: Flags<{ Mode::Extract as u8 }>,
+    pub(super) flags: Flags<{ Mode::Extract as u8 }>,
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {

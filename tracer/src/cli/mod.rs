@@ -35,6 +35,10 @@ use support::messages;
 /// Traces a Linux KVM host together with its guests, on one time line.
 #[derive(Parser)]
 #[command(name = "tracer", version, infer_long_args = true)]
+#[command(after_help = "Example:
+  guest$ tracer agent
+  host$  tracer record -A vm1 sleep 2
+  host$  tracer report --guests")]
 enum Command {
     Record(record::Args),
     Agent(agent::Args),
@@ -133,3 +137,6 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let io = error.downcast_ref::<std::io::Error>();
     error.chain().count() == 1 && io.is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe)
 }
+
+#[cfg(test)]
+mod tests;

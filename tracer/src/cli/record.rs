@@ -29,7 +29,7 @@ const PID_FILE: &str = "/var/run/trace-cmd-record.pid";
 Exit status: 0 done, 1 nothing recorded, 3 some machine's data ends early, 4 events lost (with --fail-on-loss)")]
 pub(super) struct Args {
     #[command(flatten)]
-    flags: Flags<{ Mode::Record as u8 }>,
+    pub(super) flags: Flags<{ Mode::Record as u8 }>,
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {

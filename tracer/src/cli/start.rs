@@ -15,7 +15,7 @@ use crate::record::{self, Recorder};
 #[command(after_help = "Example:\n  tracer start -e sched -B io -e block")]
 pub(super) struct Start {
     #[command(flatten)]
-    flags: Flags<{ Mode::Start as u8 }>,
+    pub(super) flags: Flags<{ Mode::Start as u8 }>,
 }
 
 /// Change the settings that are named, and no others
@@ -23,7 +23,7 @@ pub(super) struct Start {
 #[command(after_help = "Example:\n  tracer set -e irq -v -e sched_waking")]
 pub(super) struct Set {
     #[command(flatten)]
-    flags: Flags<{ Mode::Set as u8 }>,
+    pub(super) flags: Flags<{ Mode::Set as u8 }>,
 }
 
 pub(super) fn start(args: Start) -> Result<ExitCode> {

@@ -15,7 +15,7 @@ use crate::record::{self, Live, Recorder};
 #[command(after_help = "Example:\n  tracer stream -e kvm_exit -A vm1 -e sched_switch")]
 pub(super) struct Args {
     #[command(flatten)]
-    flags: Flags<{ Mode::Stream as u8 }>,
+    pub(super) flags: Flags<{ Mode::Stream as u8 }>,
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {

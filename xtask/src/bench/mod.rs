@@ -17,8 +17,9 @@ use table::Table;
 
 type Benchmark = fn(&Programs, &mut Table) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 6] = [
-    ("record", record::run),
+const BENCHMARKS: [(&str, Benchmark); 7] = [
+    ("record", record::run_natively),
+    ("guests", record::run_in_lab),
     ("reader", reader::run),
     ("container", container::run),
     ("map", map::run),

@@ -86,6 +86,8 @@ pub(crate) struct Contents {
     blocks: BTreeMap<u16, Extent>,
     option_count: u64,
     option_bytes: u64,
+    /// In an agent's stream, how many more bytes may be decompressed, of all sections together.
+    allowance: Option<AtomicU64>,
 }
 
 impl Contents {
@@ -101,6 +103,7 @@ impl Contents {
     fn read_file(source: &dyn Source, with_buffers: bool) -> Result<Self, Error> {
         let mut input = Input::new(source, Endian::Little, "the file header");
         let mut contents = Self::header(&mut input)?;
+        contents.allowance = (!with_buffers).then(|| limit::STREAM.into());
         match contents.version {
             Version::V6 => contents.version_6(input, with_buffers)?,
             Version::V7(_) => contents.version_7(input, with_buffers)?,
@@ -402,12 +405,11 @@ impl Contents {
             return input.bytes(extent.size);
         }
         let mut body = Vec::new();
-        Unpacker::default().unpack(
-            self.version.compression(),
-            &mut input,
-            limit::BLOCK,
-            &mut body,
-        )?;
+        let most = self.allowance.as_ref().map_or(limit::BLOCK, |left| left.load(Relaxed));
+        Unpacker::default().unpack(self.version.compression(), &mut input, most, &mut body)?;
+        if let Some(left) = &self.allowance {
+            left.fetch_sub(body.len() as u64, Relaxed);
+        }
         Ok(body)
     }
 

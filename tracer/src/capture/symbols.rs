@@ -4,10 +4,11 @@
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use crate::format::dat::limit;
 use crate::kernel::system;
 
-/// Five times what a distribution's kernel has with every module loaded.
-const LARGEST: u64 = 256 << 20;
+/// A file holds no more, and a distribution's kernel has a tenth of this.
+const LARGEST: u64 = limit::BLOCK - 4;
 
 /// `/proc/kallsyms` as one zstd frame.
 pub(crate) fn packed_symbols() -> io::Result<Arc<[u8]>> {
@@ -31,7 +32,7 @@ pub(crate) fn unpack_symbols(packed: &[u8]) -> io::Result<Vec<u8>> {
     let mut symbols = Vec::new();
     zstd::Decoder::with_buffer(packed)?.take(LARGEST + 1).read_to_end(&mut symbols)?;
     if symbols.len() as u64 > LARGEST {
-        return Err(io::Error::other(format!("they are larger than {} MiB", LARGEST >> 20)));
+        return Err(io::Error::other(format!("they are larger than {} MiB", limit::BLOCK >> 20)));
     }
     Ok(symbols)
 }

@@ -81,17 +81,14 @@ impl StatusLine {
         drop(self);
         let summaries = summaries?;
         if !plan.quiet {
-            summaries.iter().for_each(|summary| messages::say_plainly(&describe(summary)));
+            summaries.iter().for_each(|summary| messages::say_plainly(&describe(summary, plan.flight)));
             let trigger = summaries.iter().find_map(|summary| summary.recording.trigger.as_ref());
             trigger
                 .into_iter()
                 .for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
         }
-        let lost = summaries
-            .iter()
-            .filter(|summary| !summary.recording.newest_only || plan.cap.is_some() && !plan.flight);
         let lost: u64 =
-            lost.flat_map(|summary| summary.lost.values()).fold(0, |sum, &n| sum.saturating_add(n));
+            summaries.iter().flat_map(|summary| summary.lost.values()).fold(0, |sum, &n| sum.saturating_add(n));
         let is_partial = summaries.iter().any(|summary| summary.recording.failure.is_some());
         if plan.fail_on_loss && lost > 0 {
             log::error!("{lost} events were lost: give a larger -b, or trace less");
@@ -110,10 +107,11 @@ impl Drop for StatusLine {
     }
 }
 
-fn describe(summary: &Summary) -> Vec<String> {
+/// The rings of a flight recording are meant to overrun.
+fn describe(summary: &Summary, is_flight: bool) -> Vec<String> {
     let Summary { guest, path, size, events, lost, recording, .. } = summary;
     let total = lost.values().fold(0, |sum: u64, &count| sum.saturating_add(count));
-    let fate = if recording.newest_only { "overwritten" } else { "lost" };
+    let fate = if is_flight { "overwritten" } else { "lost" };
     let content = match summary.has_report {
         true if *events == 0 => "a latency report".into(),
         _ => format!("{events} events, {total} {fate}"),
@@ -121,7 +119,7 @@ fn describe(summary: &Summary) -> Vec<String> {
     let machine = guest.as_deref().unwrap_or("host");
     let mut lines =
         vec![format!("{machine}: {} ({}), {content}", path.display(), HumanBytes(*size))];
-    for ((buffer, cpu), count) in lost.iter().filter(|_| !recording.newest_only) {
+    for ((buffer, cpu), count) in lost.iter().filter(|_| !is_flight) {
         let within = if buffer.is_empty() { String::new() } else { format!(" of {buffer}") };
         lines.push(format!("  CPU {cpu}{within} lost {count}"));
     }

@@ -11,6 +11,8 @@ use crate::format::page;
 pub(crate) mod limit {
     /// Bytes in one block of metadata, or in all the options, once decompressed.
     pub(crate) const BLOCK: u64 = 128 << 20;
+    /// Bytes in all the metadata that an agent sends, once decompressed.
+    pub(crate) const STREAM: u64 = 96 << 20;
     /// Bytes in one chunk of a CPU's data, once decompressed.
     pub(crate) const CHUNK: u64 = 80 << 20;
     /// Bytes in the chunks that a merge holds at once: one for each CPU of each buffer.

@@ -1,6 +1,8 @@
 //! Reads a file's head, and finds its buffers.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::compress::{Compression, Unpacker};
 use super::input::{Error, Input, Problem, Source, limit};

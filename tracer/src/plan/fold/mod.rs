@@ -175,6 +175,10 @@ impl Fold {
         );
         ensure!(!plan.command_only || !plan.command.is_empty(), "-F needs a command to trace");
         ensure!(plan.user.is_none() || !plan.command.is_empty(), "--user needs a command to run");
+        ensure!(
+            !plan.flight || !plan.fail_on_loss,
+            "--flight overwrites old events by design: leave out --fail-on-loss"
+        );
         ensure!(!plan.date || plan.ts_offset.is_none(), "give --date or --ts-offset, not both");
         let latency = plan.host.buffers.iter().any(BufferPlan::is_latency);
         ensure!(

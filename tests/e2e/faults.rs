@@ -98,7 +98,7 @@ fn recorder_killed(lab: &Lab) -> Result<()> {
          wait_for test ! -e /proc/$(cat command.pid)/exe; test -z \"$(pidof tracer)\"",
         last_words(1)
     ))?;
-    assert_ne!(lab.run(STATE)?, before[..before.len() / 2]);
+    assert!(!before.starts_with(&lab.run(STATE)?), "there is nothing to undo");
     // The next run finds the spool and the journal, and the agent is ready for it.
     expect(&lab.sh("tracer record -A vm1 true")?, 0, &["tracer restore trace.dat.spool"])?;
     assert_eq!(states(lab, &[1])?, before);

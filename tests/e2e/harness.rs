@@ -133,7 +133,11 @@ pub(crate) fn run(topics: impl IntoIterator<Item = (&'static str, Vec<Case>)>) -
     let programs = Programs::build(Profile { dev: is_set(DEV) })?;
     let trials = runs.into_iter().map(|(name, config, case)| {
         let programs = programs.clone();
-        Trial::test(name, move || Ok(case.run(config, &programs).map_err(|e| format!("{e:#}"))?))
+        Trial::test(name, move || {
+            // At once, as a panic would: the list of failures may be a long way off.
+            let failure = case.run(config, &programs).err().map(|error| format!("{error:#}"));
+            failure.inspect(|text| eprintln!("\n{text}")).map_or(Ok(()), |text| Err(text.into()))
+        })
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
     SPARE.take();

@@ -31,7 +31,7 @@ fn pair(lab: &Lab) -> Result<()> {
     refused("tracer record -A vm1 -e sched_wakng", &["vm1: there is no event", "sched_waking"])?;
     refused("tracer record -o /proc/x.dat -A vm1", &["/proc/x.dat", "-o"])?;
     refused("tracer record -e sched_switch -f 'nonesuch == 1' -A vm1", &["nonesuch"])?;
-    assert_eq!(lab.run("ls -d trace* ran* 2>/dev/null; cat trace.dat")?, "trace.dat\nolder\n");
+    assert_eq!(lab.run("ls | grep -e ^trace -e ^ran; cat trace.dat")?, "trace.dat\nolder\n");
 
     let script =
         format!("{MARK} first; . /opt/lab/helpers.sh; in_guest 1 '{MARK} second'; {MARK} third");

@@ -12,10 +12,19 @@ fn commands(text: &str) -> Vec<Vec<String>> {
     let text = text.replace("\\\n", " ");
     let command = |line: &str| {
         let line = line.trim_start();
-        let line = line.split_once("$ ").filter(|(prompt, _)| !prompt.contains(' ')).map_or(line, |(_, rest)| rest);
+        let line = line
+            .split_once("$ ")
+            .filter(|(prompt, _)| !prompt.contains(' '))
+            .map_or(line, |(_, rest)| rest);
         let line = line.trim_start().trim_start_matches("sudo ");
-        let words = shlex::split(line.starts_with("tracer ").then_some(line)?).unwrap_or_else(|| panic!("{line}"));
-        Some(words.into_iter().take_while(|word| !word.starts_with(['|', '>', '&']) && !word.starts_with("2>")).collect())
+        let words = shlex::split(line.starts_with("tracer ").then_some(line)?)
+            .unwrap_or_else(|| panic!("{line}"));
+        Some(
+            words
+                .into_iter()
+                .take_while(|word| !word.starts_with(['|', '>', '&']) && !word.starts_with("2>"))
+                .collect(),
+        )
     };
     text.lines().filter_map(command).collect()
 }
@@ -39,10 +48,14 @@ fn every_help_has_an_example_that_parses() {
     Command::command().debug_assert();
     let mut top = Command::command();
     let mut helps = vec![("tracer".to_owned(), top.render_long_help())];
-    let subcommands = top.get_subcommands_mut().filter(|subcommand| subcommand.get_name() != "help");
-    helps.extend(subcommands.map(|subcommand| (subcommand.get_name().into(), subcommand.render_long_help())));
+    let subcommands =
+        top.get_subcommands_mut().filter(|subcommand| subcommand.get_name() != "help");
+    helps.extend(
+        subcommands.map(|subcommand| (subcommand.get_name().into(), subcommand.render_long_help())),
+    );
     for (name, help) in helps {
-        let examples = commands(help.to_string().split_once("Example").map_or("", |(_, rest)| rest));
+        let examples =
+            commands(help.to_string().split_once("Example").map_or("", |(_, rest)| rest));
         assert!(!examples.is_empty(), "{name} --help has no example");
         examples.iter().for_each(|words| assert_parses(words, &name));
     }
@@ -53,7 +66,10 @@ fn the_manuals_examples_parse_and_its_links_lead_somewhere() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let mut count = 0;
-    for page in pages.filter(|page| page.extension().is_some_and(|e| e == "md")).chain([root.join("README.md")]) {
+    for page in pages
+        .filter(|page| page.extension().is_some_and(|e| e == "md"))
+        .chain([root.join("README.md")])
+    {
         let text = fs::read_to_string(&page).unwrap();
         for words in text.split("```").skip(1).step_by(2).flat_map(commands) {
             assert_parses(&words, &page.display().to_string());
@@ -61,7 +77,8 @@ fn the_manuals_examples_parse_and_its_links_lead_somewhere() {
         }
         let prose: String = text.split("```").step_by(2).collect();
         for link in prose.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
-            let is_there = link.is_empty() || link.contains("://") || page.with_file_name(link).exists();
+            let is_there =
+                link.is_empty() || link.contains("://") || page.with_file_name(link).exists();
             assert!(is_there, "{}: {link}", page.display());
         }
     }

@@ -81,14 +81,18 @@ impl StatusLine {
         drop(self);
         let summaries = summaries?;
         if !plan.quiet {
-            summaries.iter().for_each(|summary| messages::say_plainly(&describe(summary, plan.flight)));
+            summaries
+                .iter()
+                .for_each(|summary| messages::say_plainly(&describe(summary, plan.flight)));
             let trigger = summaries.iter().find_map(|summary| summary.recording.trigger.as_ref());
             trigger
                 .into_iter()
                 .for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
         }
-        let lost: u64 =
-            summaries.iter().flat_map(|summary| summary.lost.values()).fold(0, |sum, &n| sum.saturating_add(n));
+        let lost: u64 = summaries
+            .iter()
+            .flat_map(|summary| summary.lost.values())
+            .fold(0, |sum, &n| sum.saturating_add(n));
         let is_partial = summaries.iter().any(|summary| summary.recording.failure.is_some());
         if plan.fail_on_loss && lost > 0 {
             log::error!("{lost} events were lost: give a larger -b, or trace less");

@@ -44,15 +44,22 @@ fn times(lab: &Lab, tool: &str, guests: u8) -> Result<(f64, f64)> {
 /// Thousands of events a second. One recording holds the whole ladder, since stock's take long to
 /// start: a step has lost events if a gap lies between its two markers.
 fn lossless_rate(lab: &Lab, tool: &str) -> Result<f64> {
-    let rates: Vec<f64> = std::iter::successors(Some(8.0), |rate| Some(rate * 1.5)).take(11).collect();
-    let calls: Vec<_> = rates.iter().flat_map(|rate| std::iter::repeat_n(format!("{:.0}", rate * 500.0), 3)).collect();
-    lab.put("ladder", format!(
-        ". /opt/lab/helpers.sh; in_guest 1 'for calls in {}; do
+    let rates: Vec<f64> =
+        std::iter::successors(Some(8.0), |rate| Some(rate * 1.5)).take(11).collect();
+    let calls: Vec<_> = rates
+        .iter()
+        .flat_map(|rate| std::iter::repeat_n(format!("{:.0}", rate * 500.0), 3))
+        .collect();
+    lab.put(
+        "ladder",
+        format!(
+            ". /opt/lab/helpers.sh; in_guest 1 'for calls in {}; do
              took=$(echo $((calls / 2)) $calls | taskset -c 1 event-storm); sleep 0.6
              taskset -c 1 sh -c \"echo took $took >/sys/kernel/tracing/trace_marker\"; sleep 0.6
          done'",
-        calls.join(" ")
-    ))?;
+            calls.join(" ")
+        ),
+    )?;
     lab.run(&format!(
         "{tool} record -q --notimeout -C x86-tsc -e kvm_hypercall -A vm1@3 -b {RING_KB} -M 2 \
              -e raw_syscalls sh ladder; cp trace-vm1.dat /out/"
@@ -61,11 +68,16 @@ fn lossless_rate(lab: &Lab, tool: &str) -> Result<f64> {
     let (mut steps, mut is_whole) = (Vec::new(), true);
     for line in marks.lines() {
         match line.split_once(": took ") {
-            Some((_, took)) => steps.push(Some(took.parse::<f64>()?).filter(|_| std::mem::replace(&mut is_whole, true))),
+            Some((_, took)) => steps.push(
+                Some(took.parse::<f64>()?).filter(|_| std::mem::replace(&mut is_whole, true)),
+            ),
             None => is_whole = false,
         }
     }
-    let mut tries = steps.chunks(3).zip(&rates).flat_map(|(tries, rate)| tries.iter().map(move |took| (*rate, *took)));
+    let mut tries = steps
+        .chunks(3)
+        .zip(&rates)
+        .flat_map(|(tries, rate)| tries.iter().map(move |took| (*rate, *took)));
     highest_rate(rates[0], |asked| {
         Ok(tries.find(|&(rate, _)| rate == asked).and_then(|(rate, took)| Some(rate / 2.0 / took?)))
     })
@@ -78,14 +90,30 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     };
     let lab = Lab::start(Config { guests: 4, ..Config::default() }, programs)?;
     lab.set_timeout(Duration::from_secs(900));
-    let ((stock, stock_rate), (ours, rate)) = (measure(&lab, "trace-cmd")?, measure(&lab, "tracer")?);
-    table.row("Time to reach the command, one guest", ours.0, "s").peer(stock.0).target(Target::RatioAtMost(0.25));
-    table.row("Time to finish after it", ours.1, "s").peer(stock.1).target(Target::RatioAtMost(0.25));
-    table.row(format!("Highest rate from a guest with no loss, -b {RING_KB}"), rate, "k/s").peer(stock_rate).target(Target::RatioAtLeast(1.0));
+    let ((stock, stock_rate), (ours, rate)) =
+        (measure(&lab, "trace-cmd")?, measure(&lab, "tracer")?);
+    table
+        .row("Time to reach the command, one guest", ours.0, "s")
+        .peer(stock.0)
+        .target(Target::RatioAtMost(0.25));
+    table
+        .row("Time to finish after it", ours.1, "s")
+        .peer(stock.1)
+        .target(Target::RatioAtMost(0.25));
+    table
+        .row(format!("Highest rate from a guest with no loss, -b {RING_KB}"), rate, "k/s")
+        .peer(stock_rate)
+        .target(Target::RatioAtLeast(1.0));
     use_agents(&lab, "tracer", 4)?;
     let four = times(&lab, "tracer", 4)?;
-    table.row("Time to reach the command, four guests beside one", four.0, "s").peer(ours.0).target(Target::RatioAtMost(2.0));
-    table.row("Time to finish, four guests beside one", four.1, "s").peer(ours.1).target(Target::RatioAtMost(2.0));
+    table
+        .row("Time to reach the command, four guests beside one", four.0, "s")
+        .peer(ours.0)
+        .target(Target::RatioAtMost(2.0));
+    table
+        .row("Time to finish, four guests beside one", four.1, "s")
+        .peer(ours.1)
+        .target(Target::RatioAtMost(2.0));
     table.note("In the emulated lab, whose guests share two CPUs. The peer is trace-cmd 3.4 on both sides, or tracer with one guest.");
     Ok(())
 }

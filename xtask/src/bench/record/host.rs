@@ -47,19 +47,29 @@ impl Bench {
         let names = native.run("cat /sys/kernel/tracing/saved_cmdlines_size; mkfifo go done");
         let names = names.context("this needs root, and tracefs at /sys/kernel/tracing")?;
         let open = |name| OpenOptions::new().read(true).write(true).open(native.dir().join(name));
-        let storm = native.helper("event-storm").stdin(open("go")?).stdout(open("done")?).spawn()?;
+        let storm =
+            native.helper("event-storm").stdin(open("go")?).stdout(open("done")?).spawn()?;
         Ok(Self { native, storm, names: names.trim().into() })
     }
 
     fn command(&self, tool: Tool, ring_kb: u32, calls: f64, rate: f64, beside: &str) -> Command {
-        let mut command = if tool == Tool::Ours { self.native.tracer() } else { self.native.trace_cmd() };
+        let mut command =
+            if tool == Tool::Ours { self.native.tracer() } else { self.native.trace_cmd() };
         // With the size that the cache of names has already, nothing outside the instance changes.
         command.args(["record", "-q", "-B", &format!("tracer-bench-{}", std::process::id())]);
         if tool == Tool::Ours {
             command.args(["--cmdlines-size", &self.names]);
         }
-        command.args(["-P", &self.storm.id().to_string(), "-b", &ring_kb.to_string(), "-e", "raw_syscalls"]);
-        let script = format!("{beside} echo {calls:.0} {rate} >go; read took <done; echo $took >took; wait");
+        command.args([
+            "-P",
+            &self.storm.id().to_string(),
+            "-b",
+            &ring_kb.to_string(),
+            "-e",
+            "raw_syscalls",
+        ]);
+        let script =
+            format!("{beside} echo {calls:.0} {rate} >go; read took <done; echo $took >took; wait");
         command.args(["sh", "-c", &script]);
         command
     }
@@ -113,7 +123,10 @@ impl Bench {
             measure::once(&mut self.command(Tool::Ours, LARGE_RING_KB, CALLS, FLAT_OUT, &pinned))?;
             self.took()
         };
-        Ok((took("")?, took(&format!("taskset -c 0 {tracer} convert -i plain.dat -o packed.dat &"))?))
+        Ok((
+            took("")?,
+            took(&format!("taskset -c 0 {tracer} convert -i plain.dat -o packed.dat &"))?,
+        ))
     }
 }
 
@@ -121,11 +134,20 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     let bench = Bench::new(programs)?;
     let costs = (0..3).map(|_| Ok((bench.cost(Tool::Ours)?, bench.cost(Tool::Stock)?)));
     let (ours, stock): (Vec<_>, Vec<_>) = costs.collect::<Result<_>>()?;
-    table.row("CPU time for a million events", median(ours), "ms").peer(median(stock)).target(Target::RatioAtMost(0.5));
+    table
+        .row("CPU time for a million events", median(ours), "ms")
+        .peer(median(stock))
+        .target(Target::RatioAtMost(0.5));
     let (ours, stock) = (bench.lossless_rate(Tool::Ours)?, bench.lossless_rate(Tool::Stock)?);
-    table.row(format!("Highest rate with no loss, -b {SMALL_RING_KB}"), ours, "M/s").peer(stock).target(Target::RatioAtLeast(1.0));
+    table
+        .row(format!("Highest rate with no loss, -b {SMALL_RING_KB}"), ours, "M/s")
+        .peer(stock)
+        .target(Target::RatioAtLeast(1.0));
     let small = bench.peak_mib(1.0)?;
-    table.row("Peak memory with 10 GB, beside our own with 1 GB", bench.peak_mib(10.0)?, "MiB").peer(small).target(Target::RatioAtMost(1.1));
+    table
+        .row("Peak memory with 10 GB, beside our own with 1 GB", bench.peak_mib(10.0)?, "MiB")
+        .peer(small)
+        .target(Target::RatioAtMost(1.1));
     let (after, during) = bench.disturbance()?;
     table.row("A workload with compression beside it, and without", during, "s").peer(after);
     table.note("Natively, on raw_syscalls of one task. The peer is trace-cmd 3.4 unless the row says otherwise.");

@@ -94,7 +94,7 @@ fn recorder_killed(lab: &Lab) -> Result<()> {
     lab.run(&format!(
         "start_agent 1
          spawn recorder tracer record -A vm1 sh -c 'echo $$ >command.pid; exec sleep 1000'
-         wait_for test -s command.pid; {}; signal recorder KILL
+         wait_for test -s command.pid; {}; signal recorder KILL; await recorder || true
          wait_for test ! -e /proc/$(cat command.pid)/exe; test -z \"$(pidof tracer)\"",
         last_words(1)
     ))?;

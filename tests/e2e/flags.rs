@@ -24,7 +24,7 @@ fn compare(lab: &Lab, script: &str, outcome: impl Fn(String) -> Result<String>) 
     let (stock, ours) = (with("trace-cmd")?, with("tracer")?);
     let differing = |one: &str, other: &str| {
         let other: BTreeSet<_> = other.lines().collect();
-        one.lines().filter(|line| !other.contains(line)).take(20).collect::<Vec<_>>().join("\n")
+        one.lines().filter(|line| !other.contains(line)).take(40).collect::<Vec<_>>().join("\n")
     };
     ensure!(!ours.is_empty(), "{script} shows nothing");
     ensure!(
@@ -40,29 +40,23 @@ fn settings(lab: &Lab) -> Result<()> {
     lab.run(STATE)?;
     // No reset puts these back.
     let tidy = "cd /sys/kernel/tracing; for o in stacktrace event-fork function-fork sym-offset; do echo 0 >options/$o; done; echo 1408 >buffer_size_kb";
-    for lines in [
-        &[
-            "start -e sched -v -e 'sched_stat*' -B side -e irq:softirq_entry -b 300 -M 6",
-            "set -e timer:hrtimer_start -v -e sched_switch",
-            "stop -a",
-            "stop",
-            "restart -B side",
-            "reset -B side -d",
-            "reset",
-        ][..],
-        &[
-            "start -C mono -P 1 -c -T -O sym-offset -i -e nonesuch -e sched_switch -f 'prev_pid == 1' \
-             -f 'next_pid > 0' -e sched/sched_waking -R 'stacktrace if pid == 1'",
-            "reset -b 500",
-        ],
-    ] {
-        let steps: Vec<_> =
-            lines.iter().map(|line| format!("T {line} >/dev/null; {STATE}")).collect();
-        // trace-cmd puts a lone filter in brackets.
-        compare(lab, &format!("{}; {tidy}", steps.join("; ")), |state| {
-            Ok(state.replace(['(', ')'], ""))
-        })?;
-    }
+    let lines = [
+        "start -e sched -v -e 'sched_stat*' -B side -e irq:softirq_entry -b 300 -M 6",
+        "set -e timer:hrtimer_start -v -e sched_switch",
+        "stop -a",
+        "stop",
+        "restart -B side",
+        "reset -B side -d",
+        "reset",
+        "start -C mono -P 1 -c -T -O sym-offset -i -e nonesuch -e sched_switch -f 'prev_pid == 1' \
+         -f 'next_pid > 0' -e sched/sched_waking -R 'stacktrace if pid == 1'",
+        "reset -b 500",
+    ];
+    let label = r#"awk -v step=$1 '/^==/ { buffer = $2 } { print "step", step, buffer, $0 }'"#;
+    lab.put("state", format!("{STATE} | {label}"))?;
+    let steps = lines.iter().enumerate().map(|(n, line)| format!("T {line} >/dev/null; sh state {n}\n"));
+    // trace-cmd puts a lone filter in brackets.
+    compare(lab, &(steps.collect::<String>() + tidy), |state| Ok(state.replace(['(', ')'], "")))?;
 
     lab.run(&format!("tracer start -e sched_process_exec -B side -e sched_process_fork; {MARK} cleared; tracer clear; {MARK} kept; tracer stop -a -t; {MARK} late"))?;
     expect(

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use log::LevelFilter::{Error, Info, Warn};
 use log::{debug, info, warn};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -119,7 +120,11 @@ pub(super) async fn run(
             Ok(conductor.stop(host, trigger).await)
         }
         Err(error) => {
+            // Cutting the guests off makes their syncs complain, which would bury the cause.
+            let level = log::max_level();
+            log::set_max_level(if level == Warn || level == Info { Error } else { level });
             conductor.call(Phase::Abandon).await;
+            log::set_max_level(level);
             Err(error)
         }
     }

@@ -127,6 +127,8 @@ pub(super) async fn run(common: Arc<Common>, index: usize, contact: Contact, she
             .map_or_else(Instant::now, |guest: &Guest| guest.conversation.last_heard());
         stand(&|standing| standing.failure = Some((heard, format!("{error:#}"))));
     }
+    // A failure in the set-up ends the run, and the conductor has the first word on that.
+    let _ = phase.wait_for(|&phase| phase >= Phase::Start).await;
     if let Some(guest) = guest {
         guest.wind_up().await;
     }

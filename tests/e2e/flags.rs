@@ -54,7 +54,8 @@ fn settings(lab: &Lab) -> Result<()> {
     ];
     let label = r#"awk -v step=$1 '/^==/ { buffer = $2 } { print "step", step, buffer, $0 }'"#;
     lab.put("state", format!("{STATE} | {label}"))?;
-    let steps = lines.iter().enumerate().map(|(n, line)| format!("T {line} >/dev/null; sh state {n}\n"));
+    let steps =
+        lines.iter().enumerate().map(|(n, line)| format!("T {line} >/dev/null; sh state {n}\n"));
     // trace-cmd puts a lone filter in brackets.
     compare(lab, &(steps.collect::<String>() + tidy), |state| Ok(state.replace(['(', ')'], "")))?;
 

@@ -46,10 +46,15 @@ impl Native {
     /// Runs a bash script that has `tracer`, `trace-cmd` (3.4), `trace-cmd-3.1`, `kshark-pair`
     /// and the other helpers on its `PATH`.
     pub fn sh(&self, script: &str) -> Result<Output> {
-        let path = format!("{}:{}", self.bin().display(), env::var("PATH")?);
-        Output::of(
-            Command::new("bash").args(["-c", script]).env("PATH", path).current_dir(&self.dir),
-        )
+        Output::of(&mut self.bash(script))
+    }
+
+    /// The command behind [`sh`](Self::sh).
+    pub(crate) fn bash(&self, script: &str) -> Command {
+        let path = format!("{}:{}", self.bin().display(), env::var("PATH").unwrap_or_default());
+        let mut bash = Command::new("bash");
+        bash.args(["-c", script]).env("PATH", path).current_dir(&self.dir);
+        bash
     }
 
     /// As [`sh`](Self::sh), but every command must succeed. Returns standard output.

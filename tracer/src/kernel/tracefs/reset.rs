@@ -43,8 +43,8 @@ impl Instance {
             ("max_graph_depth", "0"),
             ("error_log", ""),
         ];
-        for (file, value) in lists.chain(values).filter(|(file, _)| self.has(file)) {
-            if self.setting(file)? != value {
+        for (file, value) in lists.chain(values) {
+            if self.setting(file).is_ok_and(|old| old != value) {
                 self.write(file, value)?;
             }
         }

@@ -13,17 +13,21 @@ pub(crate) struct Settings<'a> {
 impl Settings<'_> {
     /// Gives a file this value or these lines. A file that has them already is left alone.
     pub(crate) fn set(&mut self, file: &str, value: &str) -> Result<()> {
-        let old = self.instance.setting(file)?;
+        self.change(file, &self.instance.setting(file)?, value)
+    }
+
+    fn change(&mut self, file: &str, old: &str, value: &str) -> Result<()> {
         if old == value {
             return Ok(());
         }
-        self.remember_as(file, &old)?;
+        self.remember_as(file, old)?;
         self.instance.write(file, value)
     }
 
-    /// As [`Self::set`], for a file that not every kernel has.
+    /// As [`Self::set`], for a file that not every kernel has. One that forbids function
+    /// tracing has its files, but does not let them be opened.
     pub(crate) fn set_if_present(&mut self, file: &str, value: &str) -> Result<()> {
-        if self.instance.has(file) { self.set(file, value) } else { Ok(()) }
+        self.instance.setting(file).map_or(Ok(()), |old| self.change(file, &old, value))
     }
 
     /// Has a file put back at the end, whoever changes it until then.

@@ -44,8 +44,10 @@ fn settings(lab: &Lab) -> Result<()> {
         "start -e sched -v -e 'sched_stat*' -B side -e irq:softirq_entry -b 300 -M 6",
         "set -e timer:hrtimer_start -v -e sched_switch",
         "stop -a",
-        "stop",
         "restart -B side",
+        "restart",
+        "stop -B side -t",
+        "reset -a",
         "reset -B side -d",
         "reset",
         "start -C mono -P 1 -c -T -O sym-offset -i -e nonesuch -e sched_switch -f 'prev_pid == 1' \

@@ -102,12 +102,13 @@ fn admission(lab: &Lab) -> Result<()> {
     request("file", &["-e", "sched", "-o", "/tmp/ran"])?;
     in_log("an agent does not take -o")?;
     request("waiting", &["-e", "sched_process_exec"])?;
-    let others = "netstat -ltn | awk -F '[ :]+' '/^tcp/ && $5 > 1000 { print $5 }' | grep .";
-    let port = lab.guest_run(1, &format!("ports() {{ {others}; }}; wait_for ports"))?;
-    lab.guest(1, &format!("nc 127.0.0.2 {} </dev/null", port.lines().next().unwrap_or_default()))?;
+    // Its data ports are open now, and the first of them is being served.
     lab.guest_run(
         1,
-        "twice() { [ $(grep -c 'refused 127' agent.log) = 2 ]; }; wait_for twice; test ! -e ran",
+        "ports() { netstat -ltn | awk -F '[ :]+' '/^tcp/ && $5 > 1000 { print $5 }'; }
+         both() { [ $(ports | wc -l) = 2 ]; }; wait_for both
+         for port in $(ports); do spawn stranger$port nc 127.0.0.1 $port; done
+         twice() { [ $(grep -c 'refused 127' agent.log) = 2 ]; }; wait_for twice; test ! -e ran",
     )?;
     lab.run("signal waiting TERM; spawn idle socat -u TCP:10.0.1.2:823 -")?;
     expect(&lab.sh("tracer list -A 10.0.1.2 -e sched_switch")?, 0, &["sched:sched_switch"])?;

@@ -9,7 +9,7 @@ use crate::kernel::tracefs::{Instance, Tracefs};
 
 /// Stop writing to the buffers, and keep what is in them
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  tracer stop -a -t")]
+#[command(after_help = "Example:\n  tracer stop -a")]
 pub(super) struct Stop {
     #[command(flatten)]
     buffers: Buffers,

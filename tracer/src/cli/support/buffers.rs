@@ -9,10 +9,10 @@ pub(in crate::cli) struct Buffers {
     /// This instance in place of the top level; it repeats
     #[arg(short = 'B', value_name = "NAME")]
     names: Vec<String>,
-    /// All instances, in place of the top level
+    /// All instances too
     #[arg(short)]
     all: bool,
-    /// With -B or -a, the top level too
+    /// With -B, the top level too
     #[arg(short)]
     top: bool,
 }
@@ -20,7 +20,7 @@ pub(in crate::cli) struct Buffers {
 impl Buffers {
     /// The top level first, if it is among them.
     pub(in crate::cli) fn find(&self, tracefs: &Tracefs) -> Result<Vec<Instance>> {
-        let with_top = self.top || (self.names.is_empty() && !self.all);
+        let with_top = self.top || self.names.is_empty();
         let mut found = Vec::from_iter(with_top.then(|| tracefs.top()));
         let named = self.names.iter().map(|name| existing(tracefs, name)).collect::<Result<_>>()?;
         found.extend(if self.all { tracefs.instances()? } else { named });

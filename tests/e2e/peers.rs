@@ -43,7 +43,7 @@ fn record(lab: &Lab, recorder: &str, agent: &str, (_, clock, tcp, version): Row)
     ensure!(report.contains("from the guest") && report.contains("kvm_exit"), "{output}");
     let dump = lab.native.run(&format!("trace-cmd dump --summary --options -i {file}"))?;
     ensure!(
-        dump.contains(&format!("{}\t[Version]", &version[15..])) && dump.contains("TIME_SHIFT"),
+        dump.contains(&format!("{}\t[Version]", &version[15..])) && dump.contains("TimeShift"),
         "{dump}"
     );
     let ours = lab.native.sh(&format!("tracer report trace.dat {file} >/dev/null"))?;

@@ -69,7 +69,7 @@ fn two_guests(lab: &Lab) -> Result<()> {
     begin(
         lab,
         "-e kvm_entry -e kvm_exit -A 3 --name web -e sched_switch -f 'next_pid == 0' -b 2000 \
-         -A db@4:900 -e irq -o both.dat -B side -e sched_waking",
+         -A db@4:900 -e 'softirq*' -o both.dat -B side -e sched_waking",
     )?;
     expect(
         &end(lab, &format!("in_guest 1 true; in_guest 2 true; {CTRL_C}"))?,
@@ -80,7 +80,7 @@ fn two_guests(lab: &Lab) -> Result<()> {
     let files = ["both.dat", "both-web.dat", "both-db.dat"];
     let report = stock_report(lab, &files)?;
     for (label, text) in
-        [("both-web.dat:", "==> swapper/"), ("both-db.dat:", "irq"), ("side:", "sched_waking")]
+        [("both-web.dat:", "==> swapper/"), ("both-db.dat:", "softirq_"), ("side:", "sched_waking")]
     {
         let events = report
             .lines()

@@ -143,7 +143,12 @@ fn interrupts(lab: &Lab) -> Result<()> {
             other => panic!("after {delay} s there is {other}: {output}"),
         }
     }
-    lab.run("tracer record -A vm1 true")?;
+    let on_terminal = lab.sh("socat -u EXEC:'tracer record -A vm1 sleep 2',pty,stderr -")?;
+    expect(
+        &on_terminal,
+        0,
+        &["setting up\r", "recording: ", "iB, 0 events lost\r", "\x1b[Khost: "],
+    )?;
     assert_eq!(states(lab, &[1])?, before);
     Ok(())
 }

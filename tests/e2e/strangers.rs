@@ -7,7 +7,7 @@ use xtask::lab::Lab;
 use xtask::process::Output;
 
 use crate::harness::Case;
-use crate::support::{STATE, expect, stock_report};
+use crate::support::{CTRL_C, MARK, STATE, begin, end, expect, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -69,6 +69,14 @@ fn handshake_stages(lab: &Lab) -> Result<()> {
             assert!(stock_report(lab, &["trace.dat", "trace-peer.dat"])?.contains("sched_switch"));
         }
     }
+    lab.run("spawn peer scripted-peer 900 823 never cut; wait_for grep -q listening peer.log")?;
+    begin(lab, "-C mono -B host -e sched_switch -A peer@127.0.0.1:900 -e sched_switch")?;
+    let cut = format!(
+        "{MARK} last words; sleep 2; signal peer KILL; wait_for grep -q failed recorder.log; {CTRL_C}"
+    );
+    expect(&end(lab, &cut)?, 3, &["peer failed", "the connection was closed"])?;
+    assert!(stock_report(lab, &["trace.dat", "trace-peer.dat"])?.contains("last words"));
+
     expect(&record_through(lab, "accepted", "chatter")?, 1, &["no progress for 24 s"])?;
     assert_unharmed(lab, &before)
 }

@@ -19,7 +19,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("stock_agents", stock_agents).full().clean(),
         Case::lab("stock_hosts", stock_hosts).full(),
         Case::lab("hybrid_tcp_and_sparse_ids", hybrid_tcp_and_sparse_ids).full(),
-        Case::lab("tsc_jumps", tsc_jumps).full(),
+        Case::lab("clock_jumps", clock_jumps).full(),
     ]
 }
 
@@ -314,36 +314,30 @@ fn hybrid_tcp_and_sparse_ids(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Records while guest CPU 1 sets its TSC to each of `values` in turn.
-fn record_tsc_writes(lab: &Lab, method: &str, values: &[u64]) -> Result<String> {
-    let write = |value: &u64| {
-        let bytes: String = value.to_le_bytes().map(|byte| format!("\\{byte:03o}")).concat();
-        format!("printf \"{bytes}\" >value; dd if=value of=/dev/cpu/1/msr bs=8 seek=2; ")
-    };
-    let busy = "taskset -c 1 cyclictest -q -i 5000 -l 100; ";
-    let steps: String = values.iter().map(|value| write(value) + busy).collect();
+/// Records with the clock `tai` while the guest moves its date by `seconds`.
+fn record_date_change(lab: &Lab, seconds: i32) -> Result<String> {
     record(
         lab,
         &format!(
             "rm -f begun enough
-             spawn record tracer record --tsync {method} --tsync-interval 200 -o t.dat -A vm1 \
+             spawn record tracer record -C tai --tsync-interval 200 -o t.dat -A vm1 \
                sh -c 'touch begun; until [ -e enough ]; do sleep 0.1; done'
-             wait_for test -e begun; in_guest 1 '{busy}{steps}'
+             wait_for test -e begun
+             in_guest 1 'sleep 0.5; date -s @$(($(date +%s) + {seconds})); sleep 0.5'
              touch enough; await record; cat record.log"
         ),
     )
 }
 
-fn tsc_jumps(lab: &Lab) -> Result<()> {
+fn clock_jumps(lab: &Lab) -> Result<()> {
     lab.run("start_agent 1")?;
     let truth = pair::truth(lab, 1)?;
-    for (method, far) in [("kvm", 1 << 42), ("cpuid", 1 << 43)] {
-        let said = record_tsc_writes(lab, method, &[far])?;
-        assert!(said.contains("1 clock jump") && !said.contains("unsynced"), "{said}");
-        assert_good(lab, 1, &truth, method)?;
-    }
-    let said = record_tsc_writes(lab, "kvm", &[1 << 44, 1 << 44])?;
-    assert!(said.contains("2 clock jumps, 1 unsynced span"), "{said}");
+    let said = record_date_change(lab, 1000)?;
+    assert!(said.contains("1 clock jump") && !said.contains("unsynced"), "{said}");
+    assert_good(lab, 1, &truth, "cpuid")?;
+
+    let said = record_date_change(lab, -2)?;
+    assert!(said.contains("1 clock jump, 2 unsynced spans"), "{said}");
     let verdict = lab.native.sh("tracer check t.dat")?;
     ensure!(verdict.status == 1 && verdict.stdout.contains("backward"), "{verdict:?}");
     Ok(())

@@ -290,7 +290,7 @@ fn hybrid_tcp_and_sparse_ids(lab: &Lab) -> Result<()> {
     lab.run("start_agent 2")?;
     lab.run("test -d /sys/kernel/debug/kvm/$(cat /run/vm2.pid)-*/vcpu4")?;
     let truth = pair::truth(lab, 2)?;
-    let recorder = format!("{EBPF_ALONE} tracer record -C mono -o t.dat");
+    let recorder = format!("{EBPF_ALONE} tracer record --verbose --timeout 60 -C mono -o t.dat");
     let said = record(lab, &format!("{recorder} -A vm2@unix:/run/vm2.vsock sleep 0.5"))?;
     assert!(said.contains("4 of 4 vCPUs mapped"), "{said}");
     assert_good(lab, 2, &truth, "cpuid")?;
@@ -303,7 +303,9 @@ fn hybrid_tcp_and_sparse_ids(lab: &Lab) -> Result<()> {
     assert_shift_shows(lab, 2, &truth)?;
     // Without marks, the APIC ids lead to the threads.
     for (source, others) in [("ftrace", "debugfs,names"), ("names", "ftrace,debugfs")] {
-        let tracer = format!("TRACER_DISABLE=ebpf,{others} tracer record --tsync none -o t.dat");
+        let tracer = format!(
+            "TRACER_DISABLE=ebpf,{others} tracer record --timeout 60 --tsync none -o t.dat"
+        );
         let said = record(lab, &format!("{tracer} -A 10.0.2.2 --name vm2 true"))?;
         assert!(
             said.contains(&format!("4 of 4 vCPUs mapped by {source}, no clock sync")),

@@ -47,9 +47,8 @@ fn settings(lab: &Lab) -> Result<()> {
         "restart -B side",
         "restart",
         "stop -B side -t",
-        "reset -a",
         "reset -B side -d",
-        "reset",
+        "reset -a",
         "start -C mono -P 1 -c -T -O sym-offset -i -e nonesuch -e sched_switch -f 'prev_pid == 1' \
          -f 'next_pid > 0' -e sched/sched_waking -R 'stacktrace if pid == 1'",
         "reset -b 500",

@@ -27,6 +27,11 @@ const MORE: [Row; 4] = [
     ("trace-cmd-3.1", "x86-tsc", true, 7),
 ];
 
+/// A stock host finds the VM, which its `kvm` sync needs, by seeing a sleeping vCPU woken. So our
+/// agent must be done with the symbols that it reads ahead.
+const AGENT_IDLE: &str =
+    "idle() { ! grep -q symbols /proc/$(cat /run/agent.pid)/task/*/comm; }; wait_for idle";
+
 /// Records with a marker in the guest, and checks the files. Returns the recorder's messages.
 fn record(lab: &Lab, recorder: &str, agent: &str, (_, clock, tcp, version): Row) -> Result<String> {
     let (client, guest) = if tcp { ("-N 10.0.1.1", "10.0.1.2") } else { ("", "vm1@3") };
@@ -34,7 +39,7 @@ fn record(lab: &Lab, recorder: &str, agent: &str, (_, clock, tcp, version): Row)
     let version = format!("--file-version {version}");
     lab.put("work", format!(". /opt/lab/helpers.sh; in_guest 1 '{MARK} from the guest'"))?;
     let output = lab.sh(&format!(
-        "set -e; rm -f trace*; start_agent 1 {agent} {client}
+        "set -e; rm -f trace*; start_agent 1 {agent} {client}; in_guest 1 '{AGENT_IDLE}'
          {recorder} record -C {clock} {version} -e kvm_entry -e kvm_exit -A {guest} {version} -e sched sh work
          in_guest 1 'signal agent TERM; await agent || true'"
     ))?;
@@ -90,9 +95,9 @@ fn stock_host(lab: &Lab) -> Result<()> {
          mkfifo trace-pipe-cpu0.out trace-pipe-cpu1.out
          spawn fifos sh -c 'exec sleep 1000 3<>trace-pipe-cpu0.out 4<>trace-pipe-cpu1.out'",
     )?;
-    with_stock_host(lab, QUICK)
+    with_stock_host(lab, ("trace-cmd", "mono", false, 7))
 }
 
 fn stock_hosts(lab: &Lab) -> Result<()> {
-    MORE.into_iter().try_for_each(|row| with_stock_host(lab, row))
+    [QUICK].into_iter().chain(MORE).try_for_each(|row| with_stock_host(lab, row))
 }

@@ -14,7 +14,7 @@ use crate::kernel::tracefs::{Instance, Journal, Tracefs};
 ///
 /// Order matters: -d and -b are about the latest -B, -a or -t.
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  tracer reset\n  tracer reset -a -d -t")]
+#[command(after_help = "Examples:\n  tracer reset\n  tracer reset -a -d")]
 pub(super) struct Args {
     #[command(flatten)]
     flags: Ordered<Flags>,
@@ -31,8 +31,8 @@ impl Spec for Flags {
         command.args([
             flag("-B", "Reset this instance in place of the top level; it repeats")
                 .value_name("NAME"),
-            switch("-a", "Reset all instances in place of the top level"),
-            switch("-t", "Reset the top level too"),
+            switch("-a", "Reset all instances too"),
+            switch("-t", "With -B, reset the top level too"),
             switch("-d", "Remove the instance"),
             flag("-b", "Set the buffer's size for each CPU").value_name("KB"),
             flag("-k", "").hide(true),
@@ -111,11 +111,9 @@ fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, T
             }
         }
     }
-    if targets.is_empty() && !matches.contains_id("-a") {
-        targets.insert(
-            String::new(),
-            Target { instance: tracefs.top(), remove: false, size_kb: None },
-        );
+    if !matches.contains_id("-B") {
+        let top = Target { instance: tracefs.top(), remove: false, size_kb: None };
+        targets.entry(String::new()).or_insert(top);
     }
     Ok(targets)
 }

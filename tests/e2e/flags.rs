@@ -60,7 +60,7 @@ fn settings(lab: &Lab) -> Result<()> {
     // trace-cmd puts a lone filter in brackets.
     compare(lab, &(steps.collect::<String>() + tidy), |state| Ok(state.replace(['(', ')'], "")))?;
 
-    lab.run(&format!("tracer start -e sched_process_exec -B side -e sched_process_fork; {MARK} cleared; tracer clear; {MARK} kept; tracer stop -a -t; {MARK} late"))?;
+    lab.run(&format!("tracer start -e sched_process_exec -B side -e sched_process_fork; {MARK} cleared; tracer clear; {MARK} kept; tracer stop -a -t; ! {MARK} late"))?;
     expect(
         &lab.sh("tracer show | grep -c tracing_mark_write; tracer show -B side --tracing_on")?,
         0,

@@ -23,8 +23,9 @@ pub(super) struct Clerk {
 impl Clerk {
     fn file_map(&self, outcome: &Outcome) {
         // trace-cmd cannot take a CPU without an entry, so only those at the end can be left out.
-        let known = outcome.threads.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        let threads = outcome.threads[..known].iter().map(|thread| thread.unwrap_or(Pid(-1)));
+        // Nor can it take guests without any entry.
+        let last = outcome.threads.iter().rposition(Option::is_some).unwrap_or(0);
+        let threads = outcome.threads.iter().take(last + 1).map(|thread| thread.unwrap_or(Pid(-1)));
         let vcpus = (0..).map(Cpu).zip(threads).collect();
         let guest = dat::Guest { name: self.name.clone(), trace_id: self.trace_id, vcpus };
         let slot = Slot::Guest(self.shelf.machine);

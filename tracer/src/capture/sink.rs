@@ -19,11 +19,15 @@ pub(crate) trait Sink: Send {
     }
 }
 
-/// Empties a batch into `out`, by copying if `out` cannot be spliced to.
-pub(crate) fn splice_all(batch: &mut Batch<'_>, out: &mut (impl AsFd + Write)) -> io::Result<()> {
+/// Empties a batch into `out`, `most` bytes at a time, by copying if `out` cannot be spliced to.
+pub(crate) fn splice_all(
+    batch: &mut Batch<'_>,
+    out: &mut (impl AsFd + Write),
+    most: usize,
+) -> io::Result<()> {
     let mut left = batch.length;
     while left > 0 {
-        match splice(batch.pipe, None, &*out, None, left, SpliceFlags::MOVE) {
+        match splice(batch.pipe, None, &*out, None, left.min(most), SpliceFlags::MOVE) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
             Ok(moved) => left -= moved,
             Err(Errno::INTR) => {}
@@ -40,6 +44,7 @@ impl Sink for Link {
     }
 
     fn put_batch(&mut self, batch: &mut Batch<'_>) -> io::Result<()> {
-        splice_all(batch, self)
+        let most = self.largest_write();
+        splice_all(batch, self, most)
     }
 }

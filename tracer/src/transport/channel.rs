@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
-use super::Socket;
+use super::{LARGEST_WRITE, Socket};
 use crate::format::protocol::private::BulkKind;
 use crate::format::protocol::{HEADER_SIZE, MAX_PIECE, Message};
 
@@ -91,7 +91,8 @@ impl Outbox {
 
     /// Writes some of what is waiting.
     pub(super) async fn advance(&mut self) -> io::Result<()> {
-        match self.writer.write(&self.buffer[self.sent..]).await? {
+        let end = self.buffer.len().min(self.sent + LARGEST_WRITE);
+        match self.writer.write(&self.buffer[self.sent..end]).await? {
             0 => return Err(ErrorKind::WriteZero.into()),
             written => self.sent += written,
         }

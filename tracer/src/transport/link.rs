@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
 
-use super::Route;
+use super::{LARGEST_WRITE, Route};
 use crate::format::protocol::{HEADER_SIZE, MAX_SIZE, Message};
 
 pub(crate) struct Link {
@@ -47,6 +47,11 @@ impl Link {
 
     pub(crate) fn route(&self) -> Route {
         self.route
+    }
+
+    /// The most to write, or to splice, at once.
+    pub(crate) fn largest_write(&self) -> usize {
+        if matches!(self.route, Route::Vsock { .. }) { LARGEST_WRITE } else { usize::MAX }
     }
 
     pub(crate) fn closer(&self) -> Closer {
@@ -118,6 +123,7 @@ impl Read for Link {
 
 impl Write for Link {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let bytes = &bytes[..bytes.len().min(self.largest_write())];
         match rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {
             Err(Errno::AGAIN) => Err(ErrorKind::TimedOut.into()),
             sent => Ok(sent?),

@@ -47,6 +47,10 @@ pub(crate) enum Route {
     },
 }
 
+/// The most to hand to vsock at once. Newer kernels spread a packet of 32 KiB or more over several
+/// descriptors, which some devices in user space cannot take: the connection then stalls for good.
+const LARGEST_WRITE: usize = 28 << 10;
+
 trait Socket: AsyncRead + AsyncWrite + AsFd + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + AsFd + Send + Unpin> Socket for T {}

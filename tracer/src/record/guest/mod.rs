@@ -427,7 +427,8 @@ impl Guest {
             () = tokio::time::sleep(TICK) => {}
         }
         let bytes = self.pumps.bytes();
-        if bytes > self.progress.0 {
+        // Data is no substitute for the word that tracing has started.
+        if bytes > self.progress.0 && self.inbox.started {
             self.progress = (bytes, Instant::now());
             self.conversation.heard();
         }

@@ -128,6 +128,6 @@ impl Sink for Growing {
             return self.put(&batch.copy()?);
         }
         self.length += batch.length;
-        splice_all(batch, &mut self.file)
+        splice_all(batch, &mut self.file, usize::MAX)
     }
 }

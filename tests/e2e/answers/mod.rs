@@ -8,7 +8,7 @@ mod stock;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use xtask::lab::{Kernel, Lab};
+use xtask::lab::Lab;
 use xtask::native::Native;
 
 use crate::harness::Case;
@@ -18,7 +18,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("planted_causes", planted_causes).guests(2),
         Case::lab("throttling", throttling).full(),
         Case::lab("stock_pairs", stock_pairs).full(),
-        Case::lab("late_wakeup", late_wakeup).kernels(&[Kernel::V6_1, Kernel::Latest]),
+        Case::lab("late_wakeup", late_wakeup).all_kernels().full(),
     ]
 }
 
@@ -37,8 +37,6 @@ fn read_planted(native: &Native) -> Result<()> {
     causes::host_task(native)?;
     causes::second_vm(native)?;
     causes::cpuid_loop(native, "neighbour.dat")?;
-    causes::blocked_by_the_host(native)?;
-    causes::outranked_in_the_guest(native)?;
     stock::spoiled_pairs(native)?;
     export::perfetto(native)?;
     export::picture(native)?;
@@ -56,10 +54,12 @@ fn stock_pairs(lab: &Lab) -> Result<()> {
     stock::pairs(&lab.native)
 }
 
+/// With no second guest, whose own load would compete with a cause of 50 ms.
 fn late_wakeup(lab: &Lab) -> Result<()> {
-    plant(lab, "start_agent 1; blocked")?;
+    plant(lab, "start_agent 1; blocked; outranked")?;
     assert_eq!(ask(&lab.native, "check blocked.dat")?["good"], true);
-    causes::blocked_by_the_host(&lab.native)
+    causes::blocked_by_the_host(&lab.native)?;
+    causes::outranked_in_the_guest(&lab.native)
 }
 
 /// Each gets a message with the cause, and no file is harmed.

@@ -204,10 +204,8 @@ fn soak(lab: &Lab) -> Result<()> {
     // Symbols are most of a short recording's work, and the same each time.
     let few_symbols = "head -100 /proc/kallsyms >symbols; mount --bind symbols /proc/kallsyms";
     lab.run(&format!("{few_symbols}; in_guest 1 '{few_symbols}'; start_agent 1"))?;
-    // The agent is what is soaked. The host leaves KVM's hot tracepoints alone, since switching
-    // those hundreds of times meets a race in the emulator.
     let record = |times: u32| {
-        lab.run(&format!("for _ in $(seq {times}); do TRACER_DISABLE=ebpf,ftrace tracer record -q -e kvm_hypercall -A vm1@3 -e sched_process_exec true; done"))
+        lab.run(&format!("for _ in $(seq {times}); do tracer record -q -e kvm_hypercall -A vm1@3 -e sched_process_exec true; done"))
     };
     let usage = || -> Result<Vec<u64>> {
         let script = "cd /proc/$(cat /run/agent.pid); sleep 2

@@ -1,5 +1,9 @@
 //! The lab itself: what the other tests take for granted.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use xtask::lab::Lab;
 
@@ -9,6 +13,7 @@ pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("scripts_and_tools", scripts_and_tools).all_kernels().clean(),
         Case::lab("stock_pair", stock_pair).full(),
+        Case::lab("patching", patching).full(),
     ]
 }
 
@@ -42,5 +47,32 @@ fn stock_pair(lab: &Lab) -> Result<()> {
     // Stock finds the vCPUs' threads only now and then, but always names the guest.
     assert!(lab.native.sh("kshark-pair trace.dat trace-vm1.dat")?.stdout.contains("guest \"vm1\""));
     assert!(lab.native.kshark_pair(&["other.dat", "trace-vm1.dat"]).is_err());
+    Ok(())
+}
+
+/// The host survives the switching of code that another CPU runs through, while this machine
+/// preempts the emulator all the time. Without `xtask/plugin`, it soon panics.
+fn patching(lab: &Lab) -> Result<()> {
+    let done = AtomicBool::new(false);
+    let preempt = || {
+        while !done.load(Ordering::Relaxed) {
+            thread::sleep(Duration::from_micros(200));
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_micros(100) {}
+        }
+    };
+    let switched = thread::scope(|scope| {
+        scope.spawn(preempt);
+        scope.spawn(preempt);
+        let outcome = lab.run(
+            "spawn load taskset -c 1 sh -c 'dd if=/dev/zero bs=1 | cat >/dev/null'
+             taskset -p 4 $$ >/dev/null
+             for n in $(seq 1000); do echo $((n % 2)) >/proc/sys/kernel/sched_schedstats; done
+             echo $n",
+        );
+        done.store(true, Ordering::Relaxed);
+        outcome
+    })?;
+    assert_eq!(switched, "1000\n");
     Ok(())
 }

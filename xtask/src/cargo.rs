@@ -3,6 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
@@ -33,19 +34,34 @@ pub fn command() -> Command {
     cargo
 }
 
+/// What cargo says that it has built.
+#[derive(serde::Deserialize)]
+struct Artifact {
+    executable: Option<PathBuf>,
+    filenames: Vec<PathBuf>,
+}
+
+fn artifacts(cargo: &mut Command, rustc_flags: &[&str]) -> Result<Vec<Artifact>> {
+    cargo.args(["--quiet", "--message-format=json-render-diagnostics"]).stderr(Stdio::inherit());
+    let messages = capture(cargo.arg("--").args(rustc_flags)).ok().context("the build failed")?;
+    Ok(messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
+}
+
 /// Runs `cargo`, a build command, and returns the programs that it made. Only `cargo rustc` takes
 /// `rustc_flags`.
 pub(crate) fn executables(cargo: &mut Command, rustc_flags: &[&str]) -> Result<Vec<PathBuf>> {
-    #[derive(serde::Deserialize)]
-    struct Message {
-        executable: Option<PathBuf>,
+    Ok(artifacts(cargo, rustc_flags)?.into_iter().filter_map(|built| built.executable).collect())
+}
+
+/// Builds the plugin that the lab's emulator needs, once for each run, and returns its path.
+pub(crate) fn emulator_plugin() -> Result<&'static Path> {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    if let Some(path) = BUILT.get() {
+        return Ok(path);
     }
-    cargo.args(["--quiet", "--message-format=json-render-diagnostics"]).stderr(Stdio::inherit());
-    let messages = capture(cargo.arg("--").args(rustc_flags)).ok().context("the build failed")?;
-    Ok(messages
-        .lines()
-        .filter_map(|l| serde_json::from_str::<Message>(l).ok()?.executable)
-        .collect())
+    let last = artifacts(command().args(["build", "-p", "lab-plugin"]), &[])?.pop();
+    let path = last.and_then(|mut built| built.filenames.pop()).context("cargo built no plugin")?;
+    Ok(BUILT.get_or_init(|| path))
 }
 
 /// Which build of `tracer` a task uses.

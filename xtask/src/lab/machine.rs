@@ -18,6 +18,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::Config;
 use super::image::Image;
+use crate::cargo::emulator_plugin;
 use crate::debian::{cache, digest, lock};
 use crate::process::tail;
 
@@ -89,6 +90,9 @@ impl Machine {
             command.arg("-L").arg(image.qemu.join(firmware));
         }
         command.args(hardware(config)).args(more);
+        if !config.kvm {
+            command.arg("-plugin").arg(format!("file={}", escape(emulator_plugin()?)));
+        }
         command.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(initramfs);
         for (tag, dir) in [("control", shares.control), ("out", shares.out)] {
             let share = format!("local,path={},mount_tag={tag},security_model=none", escape(dir));

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use xtask::lab::Lab;
 
 use crate::harness::Case;
-use crate::support::{MARK, expect, states, stock_report};
+use crate::support::{AGENT_IDLE, MARK, expect, states, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -26,11 +26,6 @@ const MORE: [Row; 4] = [
     ("trace-cmd-3.1", "mono", false, 7),
     ("trace-cmd-3.1", "x86-tsc", true, 7),
 ];
-
-/// A stock host finds the VM, which its `kvm` sync needs, by seeing a sleeping vCPU woken. So our
-/// agent must be done with the symbols that it reads ahead.
-const AGENT_IDLE: &str =
-    "idle() { ! grep -q symbols /proc/$(cat /run/agent.pid)/task/*/comm; }; wait_for idle";
 
 /// Records with a marker in the guest, and checks the files. Returns the recorder's messages.
 fn record(lab: &Lab, recorder: &str, agent: &str, (_, clock, tcp, version): Row) -> Result<String> {

@@ -8,6 +8,7 @@ use xtask::lab::Lab;
 use xtask::pair::{self, Truth};
 
 use crate::harness::Case;
+use crate::support::AGENT_IDLE;
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -266,6 +267,7 @@ fn stock_agents(lab: &Lab) -> Result<()> {
 
 fn stock_hosts(lab: &Lab) -> Result<()> {
     lab.run("start_agent 1; mkdir empty")?;
+    lab.guest_run(1, AGENT_IDLE)?;
     let truth = pair::truth(lab, 1)?;
     let flags = "record -C x86-tsc -o t.dat -e kvm:kvm_entry -e kvm:kvm_exit \
                  -A vm1@3 -e sched:sched_switch -e irq sleep 0.5";

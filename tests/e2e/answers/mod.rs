@@ -18,7 +18,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("planted_causes", planted_causes).guests(2),
         Case::lab("throttling", throttling).full(),
         Case::lab("stock_pairs", stock_pairs).full(),
-        Case::lab("late_wakeup", late_wakeup).all_kernels().full(),
+        Case::lab("late_wakeup", late_wakeup).all_kernels(),
     ]
 }
 

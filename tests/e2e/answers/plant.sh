@@ -90,14 +90,18 @@ neighbour_work() {
 }
 
 # while_due NAME COMMAND...: runs it while cyclictest is due every 4 ms on CPU 1 of guest 1.
+# An emulated cycle takes much of that time, and a cause that begins within one delays no wake-up.
+# So it is planted many times.
 while_due() {
   local name="$1"
   shift
   in_guest 1 "spawn due cyclictest -q -p 50 -a 1 --mainaffinity=0 -i 4000 --default-system
     has_thread() { [ \$(ls /proc/\$(cat /run/due.pid)/task | wc -l) -gt 1 ]; }
     wait_for has_thread"
-  sleep 0.3
-  "$@"
+  for _ in $(seq 12); do
+    sleep 0.1
+    "$@"
+  done
   sleep 0.1
   in_guest 1 "signal due INT; await due; cat due.log" >"/out/$name.truth"
 }

@@ -14,9 +14,8 @@ use crate::format::ids::Cid;
 use crate::format::protocol::DEFAULT_PORT;
 use crate::kernel::daemon::{self, Fork};
 use crate::kernel::signals::StopSignals;
-use crate::kernel::system;
 use crate::kernel::tracefs::{Journal, Tracefs};
-use crate::record;
+use crate::kernel::{self, system};
 use crate::transport::{self, Admission, Key, Listener};
 
 /// Let the host record this machine, one recording after another
@@ -77,7 +76,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         Some(Fork::Child(daemon)) => Some(daemon),
         None => None,
     };
-    record::runtime()?.block_on(async {
+    kernel::runtime()?.block_on(async {
         let mut signals = StopSignals::new()?;
         let listener =
             Listener::bind(&admission, Some(args.port)).map_err(|error| refusal(&args, &error))?;

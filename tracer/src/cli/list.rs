@@ -12,10 +12,10 @@ use crate::container;
 use crate::format::dat::Compression;
 use crate::format::protocol::private::Description;
 use crate::format::text::printable;
-use crate::kernel::clock;
 use crate::kernel::tracefs::{Instance, Tracefs};
+use crate::kernel::{self, clock};
 use crate::plan::{DEFAULT_TIMEOUT, EventName, Target};
-use crate::record::{self, Contact};
+use crate::record::Contact;
 
 /// Show what can be traced, here or in a guest
 ///
@@ -147,7 +147,7 @@ impl<W: Write> Lines<W> {
 
 fn ask(target: &Target, args: &Args) -> Result<Description> {
     let contact = Contact::find(target, args.key_file.as_deref(), DEFAULT_TIMEOUT)?;
-    let described = record::runtime()?
+    let described = kernel::runtime()?
         .block_on(async { contact.call().await?.describe(DEFAULT_TIMEOUT).await });
     described?.context("trace-cmd's agent cannot list anything: run `tracer agent` in the guest")
 }

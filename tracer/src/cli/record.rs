@@ -8,9 +8,10 @@ use anyhow::Result;
 use log::info;
 
 use super::support::recording::{Flags, PARTIAL, StatusLine};
+use crate::kernel;
 use crate::kernel::daemon::{self, Daemon, Fork, PidFile};
 use crate::plan::{Mode, Plan};
-use crate::record::{self, Audience, Recorder, Spool, Status};
+use crate::record::{Audience, Recorder, Spool, Status};
 
 /// Where trace-cmd keeps it, and so where scripts look.
 const PID_FILE: &str = "/var/run/trace-cmd-record.pid";
@@ -40,7 +41,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         None => None,
     };
     let command = Recorder::hold_command(&plan)?;
-    let runtime = record::runtime()?;
+    let runtime = kernel::runtime()?;
     let recorder = Recorder::new(&plan, command, &runtime)?;
     let _pid_file = plan.daemonize.then(|| PidFile::create(Path::new(PID_FILE))).transpose()?;
     let spool = Arc::new(Spool::create(&plan)?);

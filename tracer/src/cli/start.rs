@@ -6,9 +6,10 @@ use anyhow::Result;
 
 use super::support::recording::Flags;
 use crate::capture::{Checked, Purpose};
+use crate::kernel;
 use crate::kernel::command::HeldCommand;
 use crate::plan::{Mode, Plan};
-use crate::record::{self, Recorder};
+use crate::record::Recorder;
 
 /// Set tracing up afresh, turn it on, and leave it running
 #[derive(clap::Args)]
@@ -45,7 +46,7 @@ fn run(plan: &Plan, purpose: Purpose) -> Result<ExitCode> {
     capture.keep();
     drop(capture);
     if let Some(command) = command {
-        record::runtime()?.block_on(command.release())?;
+        kernel::runtime()?.block_on(command.release())?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -7,8 +7,9 @@ use anyhow::Result;
 
 use super::support::recording::{Flags, PARTIAL};
 use crate::analysis::report::Style;
+use crate::kernel;
 use crate::plan::Mode;
-use crate::record::{self, Live, Recorder};
+use crate::record::{Live, Recorder};
 
 /// Print the events of this machine and its guests as they happen, merged by time
 #[derive(clap::Args)]
@@ -21,7 +22,7 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let plan = args.flags.plan()?;
     let command = Recorder::hold_command(&plan)?;
-    let runtime = record::runtime()?;
+    let runtime = kernel::runtime()?;
     let recorder = Recorder::new(&plan, command, &runtime)?;
     let style = Style { terminal: std::io::stdout().is_terminal(), ..Style::default() };
     let mut live = Live::start(&plan, style, std::io::stdout())?;

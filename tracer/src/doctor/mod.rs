@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::kernel;
 use crate::plan::Target;
 
 /// The recording that is planned.
@@ -69,7 +70,7 @@ pub(crate) fn examine(
 ) -> Result<()> {
     let (findings, clock) = host::examine(intent);
     show(Chart { guest: None, findings })?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = kernel::runtime()?;
     for target in intent.guests {
         let findings = runtime.block_on(guest::examine(target, intent, clock.as_deref()));
         show(Chart { guest: Some(guest::name(target)), findings })?;

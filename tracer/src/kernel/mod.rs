@@ -10,6 +10,9 @@ pub(crate) mod daemon;
 pub(crate) mod features;
 pub(crate) mod kvm;
 pub(crate) mod probes;
+mod runtime;
 pub(crate) mod signals;
 pub(crate) mod system;
 pub(crate) mod tracefs;
+
+pub(crate) use runtime::runtime;

@@ -8,7 +8,6 @@ use anyhow::Result;
 use log::{info, warn};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
@@ -18,7 +17,9 @@ use super::source::Source;
 use super::state::{Map, SETTLING};
 use super::view::View;
 use crate::format::ids::Pid;
+use crate::kernel;
 use crate::kernel::kvm::{Change, Moment, Notice};
+use crate::kernel::signals::StopSignals;
 
 /// How often drops are looked for and, without notices, the host is polled.
 const TICK: Duration = Duration::from_millis(400);
@@ -34,10 +35,8 @@ pub(crate) fn follow(
     listener: Option<std::net::TcpListener>,
     mut tell: impl FnMut(&[Event]) -> Result<()>,
 ) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
+    kernel::runtime()?.block_on(async {
+        let mut signals = StopSignals::new()?;
         let mut follower = Follower::start()?;
         tell(&follower.map.take_events())?;
 
@@ -61,8 +60,7 @@ pub(crate) fn follow(
                     // The scraper may have hung up.
                     let _ = reply.send(follower.metrics()?);
                 }
-                _ = interrupt.recv() => break,
-                _ = terminate.recv() => break,
+                () = signals.next() => break,
             }
             tell(&follower.map.take_events())?;
         }

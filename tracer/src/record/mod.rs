@@ -41,12 +41,6 @@ pub(crate) struct Recorder {
     signals: StopSignals,
 }
 
-/// The one thread on which a recording's sockets, signals and timers run.
-pub(crate) fn runtime() -> Result<Runtime> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    Ok(builder.enable_all().thread_name("tracer-work").build()?)
-}
-
 impl Recorder {
     /// The command must be held before anything else is opened, the `runtime` included.
     pub(crate) fn hold_command(plan: &Plan) -> Result<Option<HeldCommand>> {

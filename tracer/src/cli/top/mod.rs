@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::support::messages::Verbosity;
+use crate::kernel;
+use crate::kernel::signals::StopSignals;
 use crate::monitor::{self, SortKey, Surveyor};
 use screen::{Flow, Screen};
 
@@ -59,7 +60,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if args.batch {
         print_updates(&mut meter)?;
     } else {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = kernel::runtime()?;
         let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
         let outcome = runtime.block_on(draw_updates(&mut meter, &mut terminal));
         drop(terminal);
@@ -111,15 +112,11 @@ fn print_updates(meter: &mut Meter) -> Result<()> {
 }
 
 async fn draw_updates(meter: &mut Meter, terminal: &mut DefaultTerminal) -> Result<()> {
-    let ends = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-    let mut watchers = Vec::new();
-    for kind in ends {
-        let mut signal = signal(kind)?;
-        watchers.push(tokio::spawn(async move { signal.recv().await }));
-    }
+    let mut signals = StopSignals::new()?;
+    let stopped = tokio::spawn(async move { signals.next().await });
     let mut due = Instant::now() + GLANCE.min(meter.delay);
     let mut changed = true;
-    while !watchers.iter().any(|watcher| watcher.is_finished()) {
+    while !stopped.is_finished() {
         if std::mem::take(&mut changed) {
             terminal.draw(|frame| meter.screen.draw(frame))?;
         }

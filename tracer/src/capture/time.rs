@@ -5,11 +5,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 
 use crate::format::dat::{FileOption, Tsc2Nsec};
-use crate::kernel::clock;
+use crate::kernel::clock::{self, TSC};
 use crate::kernel::tracefs::Instance;
 use crate::plan::{Plan, SyncChoice};
-
-const TSC: &str = "x86-tsc";
 
 /// The clock of a recording.
 #[derive(Clone)]
@@ -56,10 +54,7 @@ impl Timing {
 
 /// The microseconds from a trace clock to the wall clock, from the quickest of a few tries.
 fn date_offset(name: &str, tsc: Option<Tsc2Nsec>) -> Result<i64> {
-    ensure!(
-        !["counter", "uptime"].contains(&name),
-        "--date needs a clock that tells time, not {name}"
-    );
+    ensure!(clock::tells_time(name), "--date needs a clock that tells time, not {name}");
     let mut reader = clock::Reader::open(name)?;
     let mut tries = Vec::new();
     for _ in 0..8 {

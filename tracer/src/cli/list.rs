@@ -101,7 +101,7 @@ pub(super) fn run(mut args: Args) -> Result<ExitCode> {
         let tracefs = Tracefs::find()?;
         let mut description = tracefs.describe()?;
         if args.clocks
-            && tracefs.top().clocks()?.iter().any(|name| name == "x86-tsc")
+            && tracefs.top().clocks()?.iter().any(|name| name == clock::TSC)
             && clock::tsc_to_ns().is_ok()
         {
             description.clocks.push("tsc2nsec".into());

@@ -25,7 +25,7 @@ pub(crate) use session::{Session, Setup};
 
 use crate::format::ids::Ticks;
 use crate::format::private::sync::Method;
-use crate::kernel::clock::{self, Reader, TSC};
+use crate::kernel::clock::{self, Reader, TSC, tells_time};
 use crate::kernel::{bpf, kvm, probes};
 use crate::plan::SyncChoice;
 use crate::timeline::estimate::Bracket;
@@ -55,11 +55,6 @@ pub(crate) fn offer(choice: SyncChoice, clock: &str) -> Vec<String> {
         SyncChoice::Cpuid | SyncChoice::Vsock | SyncChoice::None => &[],
     };
     [OWN].iter().chain(stock).map(|&name| name.to_owned()).collect()
-}
-
-/// Whether a clock of this name has anything to do with its namesake on another machine.
-fn tells_time(clock: &str) -> bool {
-    !matches!(clock, "counter" | "uptime")
 }
 
 /// The best of the `offered` protocols for an agent that traces with `clock`.

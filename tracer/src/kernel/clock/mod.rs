@@ -16,6 +16,11 @@ use crate::timeline::estimate::{Anchor, Bracket};
 /// The name of the trace clock that counts the TSC.
 pub(crate) const TSC: &str = "x86-tsc";
 
+/// Whether a trace clock follows real time closely enough to be held against another.
+pub(crate) fn tells_time(clock: &str) -> bool {
+    !matches!(clock, "counter" | "uptime")
+}
+
 /// Reads one trace clock.
 pub(crate) struct Reader(Source);
 

@@ -17,6 +17,7 @@ use crate::capture::{merge_names, unpack_symbols};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
 use crate::format::ids::Cpu;
 use crate::format::private::recording::Recording;
+use crate::kernel::clock::{TSC, tells_time};
 use crate::kernel::tracefs::Stats;
 use crate::record::store::{BufferInfo, MachineNumber};
 
@@ -214,7 +215,7 @@ fn reach<'a>(head: &Head, tallies: impl Iterator<Item = &'a Tally>) -> Option<Du
     let ticks = end.0.saturating_sub(start.0);
     match (head.tsc2nsec(), head.clock()?) {
         (Some(tsc), _) => Some(Duration::from_nanos(tsc.nanoseconds(ticks))),
-        (None, "x86-tsc" | "counter" | "uptime" | "ppc-tb") => None,
-        (None, _) => Some(Duration::from_nanos(ticks)),
+        (None, TSC | "ppc-tb") => None,
+        (None, clock) => tells_time(clock).then(|| Duration::from_nanos(ticks)),
     }
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::support::messages::Verbosity;
 use crate::doctor::{self, Chart, Intent, Status};
 use crate::format::text::printable;
-use crate::plan::{DEFAULT_TIMEOUT, Target};
+use crate::plan::{DEFAULT_TIMEOUT, Target, kernel_clock};
 
 /// Check all that a recording needs, and say how to cure what is missing
 ///
@@ -43,9 +43,10 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     args.verbosity.apply();
+    let clock = args.clock.as_deref().map(kernel_clock);
     let intent = Intent {
         guests: &args.guests,
-        clock: args.clock.as_deref().map(str::trim),
+        clock: clock.as_deref(),
         key_file: args.key_file.as_deref(),
         timeout: Duration::from_secs(args.timeout.into()),
     };

@@ -5,6 +5,7 @@ use super::{Finding, Intent};
 use crate::format::ids::Cid;
 use crate::format::private::sync::Method;
 use crate::format::protocol::private::Description;
+use crate::kernel::clock::tells_time;
 use crate::plan::{Address, Target};
 use crate::record::Contact;
 use crate::transport::Peer;
@@ -142,6 +143,10 @@ pub(super) fn sync(clock: Option<&str>, agent: Option<Agent>) -> Finding {
     let Some(clock) = clock else {
         return Finding::new(CHECK, Skipped, "the host's clock is not known");
     };
+    if !tells_time(clock) {
+        return Finding::new(CHECK, Warning, format!("none: the clock {clock} does not tell time"))
+            .cure("Choose another with -C.");
+    }
     let (method, why) = crate::sync::expected(clock, agent != Some(Agent::Stock));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
     match method {
@@ -153,4 +158,16 @@ pub(super) fn sync(clock: Option<&str>, agent: Option<Agent>) -> Finding {
 
 fn short(text: &str) -> String {
     text.chars().take(LONGEST_TEXT).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_that_only_counts_has_no_sync() {
+        let finding = sync(Some("counter"), Some(Agent::Ours));
+        assert_eq!(finding.status, Warning);
+        assert!(finding.detail.starts_with("none"), "{}", finding.detail);
+    }
 }

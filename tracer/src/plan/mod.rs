@@ -23,6 +23,12 @@ use crate::format::ids::Pid;
 /// How long a silent peer is waited for, unless `--timeout` says otherwise.
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The kernel's name for the clock of a `-C`. `tsc2nsec` is `x86-tsc` with a stored factor.
+pub(crate) fn kernel_clock(name: &str) -> String {
+    let name = name.trim().to_ascii_lowercase();
+    if name == "tsc2nsec" { "x86-tsc".into() } else { name }
+}
+
 /// One run of `record` or one of its relatives.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Plan {

@@ -8,7 +8,7 @@ use super::{number, positive};
 use crate::format::dat::{Compression, Version};
 use crate::format::ids::Pid;
 use crate::plan::flags::{Given, Mode};
-use crate::plan::{BufferPlan, EventChoice, MachinePlan};
+use crate::plan::{BufferPlan, EventChoice, MachinePlan, kernel_clock};
 
 pub(super) struct Machine {
     /// Its first buffer is the top-level one, in use or not.
@@ -18,12 +18,6 @@ pub(super) struct Machine {
     excluding: bool,
     file_version: Option<u8>,
     compression: Option<Compression>,
-}
-
-/// `tsc2nsec` is `x86-tsc` with a stored factor.
-pub(super) fn kernel_clock(name: &str) -> String {
-    let name = name.to_ascii_lowercase();
-    if name == "tsc2nsec" { "x86-tsc".into() } else { name }
 }
 
 impl Machine {

@@ -12,7 +12,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgMatches, ValueEnum};
 
 use super::flags::{self, Given, Mode, Scope};
-use super::{Address, BufferPlan, DEFAULT_TIMEOUT, GuestPlan, Plan, SyncChoice, Target, preset};
+use super::{
+    Address, BufferPlan, DEFAULT_TIMEOUT, GuestPlan, Plan, SyncChoice, Target, kernel_clock, preset,
+};
 use crate::format::text::path_component;
 use machine::Machine;
 
@@ -78,7 +80,7 @@ impl Fold {
 
     fn take_clock(&mut self, given: &Given) -> Result<()> {
         self.plan.tsc_to_ns |= given.text()?.eq_ignore_ascii_case("tsc2nsec");
-        let clock = machine::kernel_clock(given.text()?);
+        let clock = kernel_clock(given.text()?);
         let first = self.plan.clock.get_or_insert_with(|| clock.clone());
         ensure!(
             !self.in_guest || *first == clock,

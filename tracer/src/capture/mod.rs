@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub(crate) use check::{Checked, Purpose};
-pub(crate) use names::{Names, merge_names};
+pub(crate) use names::{Names, merge_names, parse_names};
 pub(crate) use reader::{Pace, Pumps};
 pub(crate) use sink::{Sink, splice_all};
 pub(crate) use symbols::{pack_symbols, packed_symbols, unpack_symbols};

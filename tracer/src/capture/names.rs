@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use crate::format::ids::Pid;
 use crate::kernel::tracefs::Instance;
 
 /// Follows the kernel's `saved_cmdlines`.
@@ -26,21 +27,23 @@ impl Names {
     }
 }
 
-/// One line for each pid, with the last name that `lines` gives it.
+/// The pid and the name of each whole line of `saved_cmdlines` that has both.
+pub(crate) fn parse_names(lines: &[u8]) -> impl Iterator<Item = (Pid, &[u8])> {
+    lines.split_inclusive(|&byte| byte == b'\n').filter_map(|line| {
+        let mut parts = line.strip_suffix(b"\n")?.splitn(2, |&byte| byte == b' ');
+        let pid = str::from_utf8(parts.next()?).ok()?.parse().ok().filter(|&pid| pid >= 0)?;
+        let name = parts.next().filter(|name| !name.trim_ascii().is_empty() && name != b"<...>")?;
+        Some((Pid(pid), name))
+    })
+}
+
+/// One line for each pid, with the last name that `lines` gives it. None is without a name, at
+/// which trace-cmd would stop reading.
 pub(crate) fn merge_names(lines: &[u8]) -> Vec<u8> {
     let mut names = BTreeMap::new();
-    for line in lines.split_inclusive(|&byte| byte == b'\n') {
-        let mut parts = line.splitn(2, |&byte| byte == b' ');
-        let pid = parts.next().and_then(|pid| str::from_utf8(pid).ok()?.parse::<u32>().ok());
-        // trace-cmd stops reading at a line without a name.
-        let is_name = |name: &[u8]| {
-            name.ends_with(b"\n") && !name.trim_ascii().is_empty() && name != b"<...>\n"
-        };
-        if let Some(pid) = pid.filter(|_| parts.next().is_some_and(is_name)) {
-            names.insert(pid, line);
-        }
-    }
-    names.into_values().flatten().copied().collect()
+    names.extend(parse_names(lines));
+    let line = |(pid, name): (Pid, &[u8])| [format!("{pid} ").as_bytes(), name, b"\n"].concat();
+    names.into_iter().flat_map(line).collect()
 }
 
 #[cfg(test)]

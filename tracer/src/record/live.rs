@@ -16,9 +16,9 @@ use anyhow::{Result, anyhow};
 use super::store::{BufferInfo, MachineNumber, Part, Slot, Store};
 use super::{Audience, Status};
 use crate::analysis::report::{Printer, Style};
-use crate::capture::{Sink, unpack_symbols};
+use crate::capture::{Sink, parse_names, unpack_symbols};
 use crate::format::dat::{FileOption, Head};
-use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::ids::{Cpu, Ticks};
 use crate::plan::Plan;
 use crate::timeline::{Events, Machine, Recording};
 
@@ -227,12 +227,8 @@ impl<W: Write> Merge<'_, W> {
     fn learn(&mut self, machine: MachineNumber, part: Part) {
         match part {
             Part::Names(lines) => {
-                for line in lines.split(|&byte| byte == b'\n') {
-                    let mut words = line.splitn(2, |&byte| byte == b' ');
-                    let pid = words.next().and_then(|pid| str::from_utf8(pid).ok()?.parse().ok());
-                    if let Some((pid, name)) = pid.zip(words.next()) {
-                        self.printer.learn(machine.0, Pid(pid), name);
-                    }
+                for (pid, name) in parse_names(&lines) {
+                    self.printer.learn(machine.0, pid, name);
                 }
             }
             Part::Options(Slot::Sync, options) => {

@@ -8,7 +8,8 @@ use super::runtimes::Runtimes;
 use super::{Container, Runtime, layout};
 use crate::format::private::container::{is_named, starts_id};
 use crate::format::text::printable;
-use crate::kernel::cgroup::{Cgroup, Hierarchies, task};
+use crate::kernel::cgroup::{Cgroup, Hierarchies};
+use crate::kernel::system;
 
 /// How many containers an error lists.
 const MOST_LISTED: usize = 30;
@@ -25,7 +26,7 @@ pub(crate) fn find(query: &str) -> Result<Container> {
     let hierarchies = hierarchies()?;
     let known = survey(&hierarchies, Path::new("/"))?;
     choose(query.trim(), &hierarchies, &known).map_err(|error| {
-        if task::in_first_cgroup_namespace() {
+        if system::has_global_cgroups() {
             return error;
         }
         anyhow!(
@@ -37,7 +38,7 @@ pub(crate) fn find(query: &str) -> Result<Container> {
 
 fn hierarchies() -> Result<Hierarchies> {
     ensure!(
-        task::in_first_pid_namespace(),
+        system::has_global_pids(),
         "tracer is in a pid namespace, and ftrace knows tasks by the host's pids: run it on the \
          host, or in a container with --pid=host --cgroupns=host (hostPID: true in Kubernetes)"
     );

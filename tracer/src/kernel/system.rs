@@ -1,7 +1,7 @@
 //! Plain facts about the running kernel and its tasks.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 
@@ -73,10 +73,19 @@ pub(crate) fn task_names() -> Vec<u8> {
     tasks.filter_map(line).flatten().collect()
 }
 
-/// Whether our pids are the ones that ftrace uses, which are those of the first pid namespace.
+/// Whether our pids are the ones that ftrace, eBPF and debugfs use.
 pub(crate) fn has_global_pids() -> bool {
-    const FIRST: &str = "pid:[4026531836]";
-    fs::read_link("/proc/self/ns/pid").ok().is_none_or(|own| own == Path::new(FIRST))
+    in_first_namespace("pid", 0xefff_fffc)
+}
+
+/// Whether we see cgroups by their whole paths.
+pub(crate) fn has_global_cgroups() -> bool {
+    in_first_namespace("cgroup", 0xefff_fffb)
+}
+
+/// The machine's own namespaces have fixed inode numbers. A kernel may lack a kind altogether.
+fn in_first_namespace(kind: &str, inode: u64) -> bool {
+    fs::metadata(format!("/proc/self/ns/{kind}")).ok().is_none_or(|own| own.ino() == inode)
 }
 
 /// The kernel's lockdown mode, unless that is `none`.

@@ -1,9 +1,7 @@
-//! What procfs says of tasks and of their namespaces.
+//! What procfs says of tasks.
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use procfs::FromRead;
@@ -58,22 +56,6 @@ pub(crate) fn all() -> Result<BTreeSet<Pid>> {
         }
     }
     Ok(threads)
-}
-
-/// Whether the pids that this process sees are those that ftrace uses.
-pub(crate) fn in_first_pid_namespace() -> bool {
-    in_first_namespace("pid", 0xEFFF_FFFC)
-}
-
-/// Whether this process sees cgroups by their whole paths.
-pub(crate) fn in_first_cgroup_namespace() -> bool {
-    in_first_namespace("cgroup", 0xEFFF_FFFB)
-}
-
-/// The machine's own namespaces have fixed inode numbers. A kernel may lack a kind altogether.
-fn in_first_namespace(kind: &str, inode: u64) -> bool {
-    let namespaces = Path::new("/proc/self/ns");
-    fs::metadata(namespaces.join(kind)).map_or(namespaces.exists(), |found| found.ino() == inode)
 }
 
 #[cfg(test)]

@@ -7,10 +7,11 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 
-use super::process::{in_first_pid_namespace, process_of};
+use super::process::process_of;
 use super::{EXIT_COUNTERS, Exits, Tsc, Vcpu, total_exits};
 use crate::format::ids::{Pid, VcpuId};
 use crate::kernel::bpf::Source;
+use crate::kernel::system;
 
 /// The directories of the VMs, by their VMM.
 pub(super) struct Directories(BTreeMap<Pid, Vec<PathBuf>>);
@@ -18,7 +19,7 @@ pub(super) struct Directories(BTreeMap<Pid, Vec<PathBuf>>);
 impl Directories {
     pub(super) fn list() -> Result<Self> {
         Source::Debugfs.require()?;
-        ensure!(in_first_pid_namespace(), "debugfs gives the pids of another pid namespace");
+        ensure!(system::has_global_pids(), "debugfs gives the pids of another pid namespace");
         let root = mount_point().context("debugfs is not mounted")?.join("kvm");
         let mut directories = BTreeMap::<_, Vec<_>>::new();
         for entry in

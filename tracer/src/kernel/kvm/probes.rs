@@ -9,10 +9,11 @@ use anyhow::{Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
 
-use super::process::{Process, in_first_pid_namespace};
+use super::process::Process;
 use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout, total_exits};
 use crate::format::ids::{Cid, Pid, VcpuId};
 use crate::kernel::bpf::{self, FileIterator, Hook, Link, Loader, Object, Rings, embedded};
+use crate::kernel::system;
 
 /// The records that the rings of all CPUs hold together. Their memory counts as ours.
 const ROOM: usize = 16_000;
@@ -70,7 +71,7 @@ pub(crate) struct Probes {
 impl Probes {
     pub(crate) fn load() -> Result<Self> {
         bpf::usable()?;
-        ensure!(in_first_pid_namespace(), "eBPF gives the pids of another pid namespace");
+        ensure!(system::has_global_pids(), "eBPF gives the pids of another pid namespace");
         let kernel = bpf::kernel_types()?;
         let (layout, target) = (layout::look_up(&kernel)?, FileIterator::target(&kernel)?);
         drop(kernel);

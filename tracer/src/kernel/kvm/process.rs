@@ -109,12 +109,6 @@ pub(super) fn numbered(directory: impl AsRef<Path>) -> Vec<Pid> {
     tasks
 }
 
-/// Whether our pids are the ones that eBPF and debugfs give.
-pub(super) fn in_first_pid_namespace() -> bool {
-    const FIRST: u64 = 0xefff_fffc;
-    rustix::fs::stat("/proc/self/ns/pid").map_or(true, |namespace| namespace.st_ino == FIRST)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

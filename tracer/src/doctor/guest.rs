@@ -64,7 +64,7 @@ fn not_found(error: &anyhow::Error) -> Finding {
     let Some(NoVsock(vm)) = error.downcast_ref() else {
         return Finding::new("address", Failed, format!("{error:#}"));
     };
-    let vms = vm::survey().map(|all| all.vms).unwrap_or_default();
+    let vms = vm::survey().vms;
     let free = (3..).find(|&cid| vms.iter().all(|vm| vm.cid != Some(Cid(cid)))).unwrap_or(3);
     Finding::new("address", Failed, format!("{vm} has no vsock device that can be seen"))
         .cure(format!("QEMU: add -device vhost-vsock-pci,guest-cid={free}"))
@@ -80,7 +80,7 @@ fn address(contact: &Contact) -> Finding {
         Peer::Vsock(cid) => Some(cid),
         _ => None,
     });
-    let vms = vm::survey().map(|all| all.vms).unwrap_or_default();
+    let vms = vm::survey().vms;
     let vm = vms.iter().find(|vm| match contact.vmm {
         Some(pid) => vm.pid == pid,
         None => cid.is_some() && vm.cid == cid,

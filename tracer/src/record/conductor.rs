@@ -186,8 +186,8 @@ impl Conductor<'_> {
             options.push(FileOption::TraceId(common.host_id));
             let pace = if common.live { Pace::LIVE } else { Pace::STEADY };
             let vms = match (common.plan.kvm, common.plan.guests.is_empty()) {
-                (true, _) => Some(vm::survey()?),
-                (false, false) => Some(vm::survey_without_ebpf()?),
+                (true, _) => Some(vm::survey()),
+                (false, false) => Some(vm::survey_without_ebpf()),
                 (false, true) => None,
             };
             let host = Host::new(
@@ -306,7 +306,7 @@ impl Conductor<'_> {
             }
         };
         if let Some(survey) = survey
-            && let Ok(Ok(vms)) = survey.await
+            && let Ok(vms) = survey.await
         {
             self.put_vms(vms);
         }

@@ -122,7 +122,7 @@ impl Search {
             _ => None,
         };
         let listed = || {
-            let vms = vm::running().unwrap_or_default();
+            let vms = vm::running();
             let mut fitting = vms.iter().filter(|vm| match (self.route, vm.cid) {
                 (Some(Route::Vsock { peer_cid, .. }), Some(cid)) => cid == peer_cid,
                 _ => vm.name == name,

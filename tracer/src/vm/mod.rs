@@ -78,13 +78,13 @@ fn identify_all(vmms: &[Vmm]) -> Vec<Vm> {
 }
 
 /// The VMs that procfs shows, in the order of their pids. This is cheap and uses no eBPF.
-pub(crate) fn running() -> Result<Vec<Vm>> {
-    Ok(identify_all(&kvm::vmms()))
+pub(crate) fn running() -> Vec<Vm> {
+    identify_all(&kvm::vmms())
 }
 
 /// The one VM called `name`. It has a CID or a vsock socket.
 pub(crate) fn find(name: &str) -> Result<Vm> {
-    let mut vms = running()?;
+    let mut vms = running();
     if !vms.iter().any(|vm| vm.name == name) {
         let mut emulated = kvm::emulators();
         emulated.retain(|vmm| vms.iter().all(|vm| vm.pid != vmm.pid()));
@@ -137,9 +137,9 @@ impl fmt::Display for Vm {
 }
 
 /// Every VM with every thread, idle vCPUs included: through eBPF if that works.
-pub(crate) fn survey() -> Result<HostVms> {
+pub(crate) fn survey() -> HostVms {
     match Probes::load().and_then(|probes| probes.survey(None)) {
-        Ok(vmms) => Ok(host_vms(&vmms)),
+        Ok(vmms) => host_vms(&vmms),
         Err(error) => {
             log::debug!("listing the VMs without eBPF: {error:#}");
             survey_without_ebpf()
@@ -148,8 +148,8 @@ pub(crate) fn survey() -> Result<HostVms> {
 }
 
 /// As [`survey`], from debugfs and procfs alone. A vCPU's thread may stay unknown.
-pub(crate) fn survey_without_ebpf() -> Result<HostVms> {
-    Ok(host_vms(&kvm::survey_without_ebpf()))
+pub(crate) fn survey_without_ebpf() -> HostVms {
+    host_vms(&kvm::survey_without_ebpf())
 }
 
 fn host_vms(vmms: &[Vmm]) -> HostVms {

@@ -25,9 +25,9 @@ use crate::format::ids::Pid;
 use crate::format::private::recording::Recording;
 use crate::format::private::vms::HostVms;
 use crate::kernel::command::HeldCommand;
+use crate::kernel::probes::Probes;
 use crate::kernel::signals::StopSignals;
 use crate::kernel::system;
-use crate::sync::Probes;
 use crate::vm;
 
 const TICK: Duration = Duration::from_millis(200);

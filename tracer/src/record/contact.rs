@@ -17,6 +17,8 @@ use crate::plan::{Address, Target};
 use crate::transport::{Broken, Conversation, Endpoint, Key, Peer, Stream};
 use crate::vm;
 
+/// An agent that shows signs of life gets this many times `--timeout` to make progress.
+pub(super) const SLOW: u32 = 6;
 /// How long the resolver gets for a name without a dot, which is more likely a mistyped VM.
 const SHORT_LOOKUP: Duration = Duration::from_secs(1);
 
@@ -139,9 +141,7 @@ impl Call {
                 }
             }
         };
-        tokio::time::timeout(timeout * super::guest::SLOW, receive)
-            .await
-            .context("the agent takes too long")?
+        tokio::time::timeout(timeout * SLOW, receive).await.context("the agent takes too long")?
     }
 }
 

@@ -19,7 +19,6 @@ mod wire;
 
 use anyhow::Result;
 
-pub(crate) use crate::kernel::probes::Probes;
 pub(crate) use outcome::Outcome;
 pub(crate) use session::{Session, Setup};
 

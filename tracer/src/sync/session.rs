@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use log::debug;
 
+use super::Outcome;
 use super::rounds::Rounds;
 use super::wire::{Phase, Schedule, Wire};
-use super::{Outcome, Probes};
 use crate::format::dat::Tsc2Nsec;
 use crate::format::ids::{Pid, TraceId};
 use crate::kernel::clock;
+use crate::kernel::probes::Probes;
 use crate::plan::SyncChoice;
 use crate::transport::{Closer, Link};
 

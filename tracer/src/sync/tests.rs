@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::*;
 use crate::format::ids::TraceId;
 use crate::format::protocol::Message;
+use crate::kernel::probes::Probes;
 
 const BRIEF: Duration = Duration::from_millis(1);
 

@@ -12,22 +12,22 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::{debug, info, warn};
 use tokio::sync::watch;
 
-use super::contact::{Call, Contact, dial};
+use super::contact::{Call, Contact, SLOW, dial};
 use super::store::Shelf;
 use crate::capture::{Pumps, Timing};
 use crate::format::ids::{Cpu, Pid, TraceId};
 use crate::format::protocol::private::{Note, Wishes};
 use crate::format::protocol::{Message, Request, Response};
+use crate::kernel::probes::Probes;
 use crate::kernel::system;
 use crate::plan::{GuestPlan, Plan};
-use crate::sync::{self, Probes, Session};
+use crate::sync::{self, Session};
 use crate::transport::{Broken, Closer, Conversation, Endpoint, Link};
 use clock::{Clerk, ClockSync, Terms};
 use inbox::Inbox;
 
-/// An agent that shows signs of life gets this many times `--timeout` to make progress.
-pub(super) const SLOW: u32 = 6;
-/// A stock agent shows none while it builds its metadata, so it gets this many.
+/// A stock agent shows no sign of life while it builds its metadata. It gets this many times
+/// `--timeout` for that.
 const STOCK_SETUP: u32 = 3;
 /// However much progress an agent makes, a step of it ends after this many.
 const LONGEST: u32 = 60;

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 
 use super::support::recording::{Flags, StatusLine};
 use crate::capture::{Checked, Purpose};
-use crate::kernel::tracefs::Tracefs;
+use crate::kernel::tracefs::{Journal, Tracefs};
 use crate::plan::{BufferPlan, Mode};
 use crate::record::{self, Spool};
 
@@ -41,8 +41,13 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if let Some(failure) = ending.failures.first() {
         bail!("{failure}");
     }
+    // This empties a killed tracer's rings and removes its instances, so the file comes first.
+    Journal::recover()?;
     for buffer in plan.host.buffers.iter().filter(|_| !plan.host.keep) {
-        tracefs.instance(&buffer.name)?.quieten()?;
+        let instance = tracefs.instance(&buffer.name)?;
+        if instance.exists() {
+            instance.quieten()?;
+        }
     }
     Ok(status)
 }

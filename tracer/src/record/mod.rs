@@ -22,7 +22,6 @@ use crate::format::dat::FileOption;
 use crate::kernel::command::HeldCommand;
 use crate::kernel::signals::StopSignals;
 use crate::kernel::system;
-use crate::kernel::tracefs::Journal;
 use crate::plan::Plan;
 pub(crate) use conductor::{Audience, Ending, Status};
 pub(crate) use contact::Contact;
@@ -85,6 +84,5 @@ pub(crate) fn extract(plan: &Plan, checked: Checked, store: Arc<dyn Store>) -> R
     options.push(FileOption::TraceId(system::new_trace_id()));
     shelf.put(Part::Symbols(packed_symbols()?));
     Host::new(checked.stop_for_reading()?, options, shelf.clone(), None)?.finish()?;
-    Journal::recover()?;
     Ok(Ending { failures: Vec::from_iter(shelf.trouble().map(String::from)), trigger: None })
 }

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_vsock::{VsockAddr, VsockStream};
@@ -58,7 +60,7 @@ impl Endpoint {
 /// connection if nothing listens.
 async fn dial_hybrid(path: &Path, port: u32) -> io::Result<Stream> {
     const LONGEST_ANSWER: usize = 32;
-    let mut socket = UnixStream::connect(path).await?;
+    let mut socket = connect_unix(path).await?;
     socket.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
     let mut answer = Vec::new();
     // Byte by byte, since the guest's own bytes may follow at once.
@@ -71,6 +73,16 @@ async fn dial_hybrid(path: &Path, port: u32) -> io::Result<Stream> {
     }
     let peer_pid = socket.peer_cred()?.pid().filter(|&pid| pid > 0).map(Pid);
     Ok(Stream { socket: Box::new(socket), route: Route::Unix { peer_pid } })
+}
+
+/// A socket's address holds 107 bytes. A path that its VMM could bind may be longer for us, who
+/// reach it through that process's root or working directory.
+async fn connect_unix(path: &Path) -> io::Result<UnixStream> {
+    if std::os::unix::net::SocketAddr::from_pathname(path).is_ok() {
+        return UnixStream::connect(path).await;
+    }
+    let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd())).await
 }
 
 impl fmt::Display for Peer {

@@ -81,6 +81,21 @@ async fn hybrid_vsock_keeps_the_bytes_after_its_answer() {
     assert_eq!(&vmm.await.unwrap(), b"CONNECT 823\n");
 }
 
+#[tokio::test]
+async fn hybrid_vsock_is_reached_by_a_path_too_long_for_an_address() {
+    let directory = tempfile::tempdir().unwrap();
+    let short = directory.path().join("v.sock");
+    let listener = tokio::net::UnixListener::bind(&short).unwrap();
+    let long = directory.path().join("v".repeat(120));
+    std::fs::rename(short, &long).unwrap();
+    tokio::spawn(async move {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        socket.read_exact(&mut [0; 12]).await.unwrap();
+        socket.write_all(b"OK 1073741824\n").await.unwrap();
+    });
+    Endpoint { peer: Peer::Hybrid(long), key: None }.dial(823).await.unwrap();
+}
+
 #[test]
 fn a_timeout_in_mid_message_loses_nothing() {
     let (mut one, mut other) = Link::pair().unwrap();

@@ -13,7 +13,7 @@ use crate::kernel::bpf::Source;
 use crate::kernel::kvm;
 use crate::kernel::probes::{Attached, EntryWatch, Hooks, Probes, Subscription};
 use crate::transport::Route;
-use crate::vm;
+use crate::vm::{self, Vm};
 
 /// How many of the connection's packets are traced to the thread that delivered them.
 const PACKETS: usize = 32;
@@ -123,10 +123,7 @@ impl Search {
         };
         let listed = || {
             let vms = vm::running();
-            let mut fitting = vms.iter().filter(|vm| match (self.route, vm.cid) {
-                (Some(Route::Vsock { peer_cid, .. }), Some(cid)) => cid == peer_cid,
-                _ => vm.name == name,
-            });
+            let mut fitting = vms.iter().filter(|vm| could_be_peer(vm, self.route, name));
             fitting.next().filter(|_| fitting.next().is_none()).map(|vm| vm.pid)
         };
         let peer = || peer.filter(|&peer| !kvm::vcpu_ids(peer).is_empty());
@@ -158,6 +155,15 @@ impl Search {
             vcpus.filter_map(|vcpu| Some((vcpu.id, vcpu.thread?))).collect()
         });
         Some(ids.len())
+    }
+}
+
+/// Whether what a VMM says of itself fits the guest `name` at the end of `route`.
+fn could_be_peer(vm: &Vm, route: Option<Route>, name: &str) -> bool {
+    // A CID behind a Unix socket is unknown to this kernel, and any number of VMs may share it.
+    match (route, vm.cid.filter(|_| vm.vsock_socket.is_none())) {
+        (Some(Route::Vsock { peer_cid, .. }), Some(cid)) => cid == peer_cid,
+        _ => vm.name == name,
     }
 }
 
@@ -225,12 +231,24 @@ impl Delivery {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::format::ids::Cid;
 
     fn assigned(told: &[Option<u32>], ids: impl IntoIterator<Item = u32>) -> Vec<Option<u32>> {
         let place = |id: &Option<u32>| Place { id: id.map(VcpuId), thread: None };
         let mut places: Vec<Place> = told.iter().map(place).collect();
         assign_ids(&mut places, &ids.into_iter().map(VcpuId).collect());
         places.iter().map(|place| place.id.map(|id| id.0)).collect()
+    }
+
+    #[test]
+    fn a_cid_behind_a_unix_socket_is_not_that_of_a_vsock_peer() {
+        let route =
+            Route::Vsock { local_cid: Cid(2), local_port: 1024, peer_cid: Cid(3), peer_port: 823 };
+        let mut vm = Vm::default();
+        vm.cid = Some(Cid(3));
+        assert!(could_be_peer(&vm, Some(route), "web"));
+        vm.vsock_socket = Some("/run/v.sock".into());
+        assert!(!could_be_peer(&vm, Some(route), "web"));
     }
 
     #[test]

@@ -64,6 +64,7 @@ fn mistakes_are_named() {
         (Mode::Record, "-b 10", "nothing to trace"),
         (Mode::Record, "-e a -b lots", "-b takes a whole number"),
         (Mode::Record, "-A 3 -F ls", "-F belongs before"),
+        (Mode::Record, "-F --container web -e a ls", "give -F a buffer"),
         (Mode::Record, "-A 3 -A 3:824", "two guests are called 3"),
         (Mode::Record, "-C mono -A 3 -C boot", "share one clock"),
         (Mode::Record, "-A 3 --key-file k", "is for TCP"),

@@ -174,6 +174,10 @@ impl Machine {
         if plan.buffers.len() > 1 && plan.buffers[0] == unused && !wanted {
             plan.buffers.remove(0);
         }
+        ensure!(
+            !command_only || plan.buffers.iter().any(|buffer| buffer.container.is_none()),
+            "--container chooses its own tasks: give -F a buffer of its own, with an -e or -p"
+        );
         for buffer in &mut plan.buffers {
             buffer.clock = buffer.clock.take().or(clock.map(String::from));
         }

@@ -17,6 +17,7 @@ const TRICKLE_PERIOD: Duration = Duration::from_secs(3);
 /// How long our last words get to arrive.
 const FAREWELL: Duration = Duration::from_secs(2);
 const GONE: &str = "the host has gone";
+const STOPPED: &str = "the agent was stopped";
 
 pub(super) struct Host {
     pub(super) conversation: Conversation,
@@ -61,7 +62,7 @@ impl Host {
     pub(super) async fn receive(&mut self) -> Result<Message> {
         tokio::select! {
             message = self.conversation.receive() => message.context(GONE),
-            _ = self.stopping.wait_for(|&stopping| stopping) => bail!("the agent was stopped"),
+            _ = self.stopping.wait_for(|&stopping| stopping) => bail!(STOPPED),
         }
     }
 
@@ -80,7 +81,7 @@ impl Host {
     pub(super) async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             done = self.conversation.during(work) => done.context(GONE),
-            _ = self.stopping.wait_for(|&stopping| stopping) => bail!("the agent was stopped"),
+            _ = self.stopping.wait_for(|&stopping| stopping) => bail!(STOPPED),
         }
     }
 
@@ -118,7 +119,10 @@ impl Host {
             self.conversation.send(Message::Metadata(piece.to_vec()))?;
         }
         self.conversation.send(Message::MetadataEnd)?;
-        self.conversation.flush().await.context(GONE)
+        tokio::select! {
+            flushed = self.conversation.flush() => flushed.context(GONE),
+            _ = self.stopping.wait_for(|&stopping| stopping) => bail!(STOPPED),
+        }
     }
 
     /// Tells a tracer why there will be no more, and lets that arrive.

@@ -41,9 +41,12 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if let Some(failure) = ending.failures.first() {
         bail!("{failure}");
     }
+    if plan.host.keep {
+        return Ok(status);
+    }
     // This empties a killed tracer's rings and removes its instances, so the file comes first.
     Journal::recover()?;
-    for buffer in plan.host.buffers.iter().filter(|_| !plan.host.keep) {
+    for buffer in &plan.host.buffers {
         let instance = tracefs.instance(&buffer.name)?;
         if instance.exists() {
             instance.quieten()?;

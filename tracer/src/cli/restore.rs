@@ -35,7 +35,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     }
     let path = match args.spool {
         Some(path) if path.is_dir() => path,
-        Some(file) => only_spool(file.parent().filter(|parent| parent.is_dir()), Some(&file))?,
+        Some(file) => only_spool(file.parent().filter(|&dir| dir != Path::new("")), Some(&file))?,
         None => only_spool(None, None)?,
     };
     let spool = Spool::open(&path)?;

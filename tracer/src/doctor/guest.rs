@@ -83,7 +83,7 @@ fn address(contact: &Contact) -> Finding {
     let vms = vm::survey().vms;
     let vm = vms.iter().find(|vm| match contact.vmm {
         Some(pid) => vm.pid == pid,
-        None => cid.is_some() && vm.cid == cid,
+        None => cid.is_some() && vm.cid == cid && vm.vsock_socket.is_none(),
     });
     let is_plain_tcp =
         contact.endpoints.iter().any(|end| matches!(end.peer, Peer::Tcp(_)) && end.key.is_none());

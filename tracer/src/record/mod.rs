@@ -77,12 +77,14 @@ impl Recorder {
     }
 }
 
-/// Stores what is in this machine's buffers now.
+/// Stores what is in this machine's buffers now. An error means that they are as they were.
 pub(crate) fn extract(plan: &Plan, checked: Checked, store: Arc<dyn Store>) -> Result<Ending> {
     let shelf = Shelf::of_host(store);
     let mut options = Timing::choose(plan, &checked.leading())?.options;
     options.push(FileOption::TraceId(system::new_trace_id()));
     shelf.put(Part::Symbols(packed_symbols()?));
-    Host::new(checked.stop_for_reading()?, options, shelf.clone(), None)?.finish()?;
-    Ok(Ending { failures: Vec::from_iter(shelf.trouble().map(String::from)), trigger: None })
+    let drained = Host::new(checked.stop_for_reading()?, options, shelf.clone(), None)?.finish();
+    let failure = drained.err().map(|error| format!("{error:#}"));
+    let failures = failure.into_iter().chain(shelf.trouble().map(String::from)).collect();
+    Ok(Ending { failures, trigger: None })
 }

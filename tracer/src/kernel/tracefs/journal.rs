@@ -4,7 +4,7 @@
 //! out. One that is found unlocked has lost its owner, and whoever finds it undoes it instead.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -111,7 +111,12 @@ impl Journal {
 
     /// Takes back the latest entry, whose change was refused.
     pub(super) fn forget_last(&mut self) {
-        self.steps.pop();
+        // Left in the file, it would have a recovery undo what somebody else has done.
+        if let Some(Ok(line)) = self.steps.pop().as_ref().map(line_of)
+            && let Ok(start) = self.file.seek(SeekFrom::End(-(line.len() as i64)))
+        {
+            let _ = self.file.set_len(start);
+        }
     }
 
     /// Lets the changes stand.
@@ -120,9 +125,8 @@ impl Journal {
     }
 
     fn note(&mut self, step: Undo) -> Result<()> {
-        let line = serde_json::to_string(&step)? + "\n";
         self.file
-            .write_all(line.as_bytes())
+            .write_all(line_of(&step)?.as_bytes())
             .with_context(|| format!("cannot write the journal {}", self.path.display()))?;
         self.steps.push(step);
         Ok(())
@@ -146,6 +150,10 @@ impl Drop for Journal {
     }
 }
 
+fn line_of(step: &Undo) -> serde_json::Result<String> {
+    Ok(serde_json::to_string(step)? + "\n")
+}
+
 fn remove_instance(path: &Path) {
     // A thread or a killed process may be just about to close the instance's last file.
     let mut outcome = fs::remove_dir(path);
@@ -158,5 +166,25 @@ fn remove_instance(path: &Path) {
     }
     if let Err(error) = outcome {
         warn!("cannot remove {}: {error}", path.display());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_change_is_not_undone_after_a_kill() {
+        let directory = tempfile::tempdir().unwrap();
+        let [path, kept, refused] =
+            ["journal", "kept", "refused"].map(|n| directory.path().join(n));
+        let file = File::create(&path).unwrap();
+        let mut journal = Journal { path: path.clone(), file, steps: Vec::new() };
+        journal.note(Undo::RemoveInstance { path: refused }).unwrap();
+        journal.forget_last();
+        journal.note(Undo::RemoveInstance { path: kept.clone() }).unwrap();
+
+        let found = Journal::adopt(path).unwrap();
+        assert!(matches!(&found.steps[..], [Undo::RemoveInstance { path }] if *path == kept));
     }
 }

@@ -9,3 +9,12 @@ mod kvm_tests;
 pub(crate) mod latency;
 pub(crate) mod report;
 pub(crate) mod steal;
+
+/// An entry of a table that grows as it is used.
+#[inline]
+fn slot<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= table.len() {
+        table.resize_with(index + 1, T::default);
+    }
+    &mut table[index]
+}

@@ -8,7 +8,8 @@ use super::kvm::roles::{GuestTask, HostTask, Roles};
 use super::kvm::roster::VcpuIndex;
 use super::kvm::state::{Holder, Observer, Slice, State};
 use super::kvm::stats::Tally;
-use super::kvm::{Model, Nanos, entry};
+use super::kvm::{Model, Nanos};
+use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
 
 /// The answer. `docs/latency.md` describes the fields.
@@ -117,7 +118,7 @@ pub(crate) struct Steal {
 impl Observer for Steal {
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
-        let account = entry(&mut self.accounts, vcpu.get());
+        let account = slot(&mut self.accounts, vcpu.get());
         match slice.state {
             State::Unknown => {}
             State::Guest => {
@@ -139,7 +140,7 @@ impl Observer for Steal {
     }
 
     fn wait(&mut self, vcpu: VcpuIndex, from: Ticks, to: Ticks) {
-        let account = entry(&mut self.accounts, vcpu.get());
+        let account = slot(&mut self.accounts, vcpu.get());
         account.waits += 1;
         account.worst = account.worst.max(Some((Nanos::between(from, to), from)));
     }
@@ -164,7 +165,7 @@ impl Steal {
         let roles = Roles::new(model);
         let total = Nanos::between(model.start, model.now);
         let describe = |vcpu: VcpuIndex| {
-            let account = entry(&mut self.accounts, vcpu.get());
+            let account = slot(&mut self.accounts, vcpu.get());
             account.claim(Pid(0));
             let by = takers(account, vcpu, &roles);
             let sufferers = account.sufferers.largest_first().into_iter();

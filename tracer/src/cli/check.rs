@@ -69,7 +69,7 @@ fn examine(args: &Args) -> Result<Report> {
     let paths = [std::slice::from_ref(&args.host), &args.guests].concat();
     let (recording, host, report) = check_files(&paths, args.ts2secs)?;
     let Some(output) = &args.output else { return Ok(report) };
-    repair(&recording, (host, patient(&report)?), output)?;
+    repair(&recording, (host, guest_to_repair(&report)?), output)?;
     let paths = [recording.machines()[host].path().into(), output.clone()];
     Ok(check_files(&paths, args.ts2secs)?.2)
 }
@@ -96,7 +96,7 @@ fn check_files(paths: &[PathBuf], hertz: Option<u64>) -> Result<(Recording, usiz
 }
 
 /// The guest that `--repair` is meant for: the only one, or the only one with events outside.
-fn patient(report: &Report) -> Result<usize> {
+fn guest_to_repair(report: &Report) -> Result<usize> {
     let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
     let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
         ([], _) => bail!("there is no guest to repair: give its file after the host's"),

@@ -2,6 +2,10 @@
 
 use super::bytes::{Endian, c_integer, sign_extend, until_nul};
 
+/// Bits of `common_flags`.
+pub(crate) const IN_HARD_IRQ: u8 = 0x08;
+pub(crate) const IN_SOFT_IRQ: u8 = 0x10;
+
 /// Why a `format` text is unusable.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use crate::format::dat::{FileOption, Head, Sample, TimeShift, Tsc2Nsec};
 use crate::format::ids::{Cpu, Ticks};
 
-const NANOS_PER_SECOND: u64 = 1_000_000_000;
+pub(crate) const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// What the user wants done with one file's times.
 #[derive(Clone, Copy, Debug, Default)]

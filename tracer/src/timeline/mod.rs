@@ -13,7 +13,7 @@ mod merge;
 mod recording;
 mod stream;
 
-pub(crate) use correction::{Adjustments, Seconds};
+pub(crate) use correction::{Adjustments, NANOS_PER_SECOND, Seconds};
 pub use event::Event;
 pub(crate) use event::Outlook;
 pub(crate) use extract::Extract;

@@ -17,7 +17,8 @@ use crate::analysis::kvm::facts::Fact;
 use crate::analysis::kvm::names::Reason;
 use crate::analysis::kvm::roster::VcpuIndex;
 use crate::analysis::kvm::state::{Holder, Observer, Slice, State};
-use crate::analysis::kvm::{Model, Scope, entry};
+use crate::analysis::kvm::{Model, Scope};
+use crate::analysis::slot;
 use crate::format::dat::FileOption;
 use crate::format::event::{Field, Format, Shape, Value};
 use crate::format::ids::{Cpu, Pid, Ticks};
@@ -285,7 +286,7 @@ impl<W: Write> Perfetto<W> {
             self.packets.bundle(cpu, events, false);
             self.packets.bundle(cpu, events, true);
         }
-        entry(&mut part.templates, format.id.into())
+        slot(&mut part.templates, format.id.into())
             .get_or_insert_with(|| self.packets.template(format));
 
         if matches!(fact, Fact::Switch { .. } | Fact::Wake { queued: false, .. }) {
@@ -297,7 +298,7 @@ impl<W: Write> Perfetto<W> {
             part.bundles[event.cpu().index()] = events;
             return;
         }
-        let lane = entry(&mut self.lanes, event.lane());
+        let lane = slot(&mut self.lanes, event.lane());
         if *lane == 0 {
             let instance = event.instance().map(|name| format!(" in {name}")).unwrap_or_default();
             let name = format!("events of {} CPU {}{instance}", part.placement.name, event.cpu());
@@ -326,7 +327,7 @@ impl<W: Write> Perfetto<W> {
                 }
                 State::Waiting { behind, .. } => Some(Label::Steal(behind)),
             };
-            let track = entry(&mut self.vcpus, vcpu.get());
+            let track = slot(&mut self.vcpus, vcpu.get());
             track.until = slice.to;
             if track.open == label {
                 continue;

@@ -8,8 +8,9 @@ use crate::analysis::kvm::facts::Fact;
 use crate::analysis::kvm::roles::Roles;
 use crate::analysis::kvm::roster::VcpuIndex;
 use crate::analysis::kvm::state::{Holder, Observer, Slice, State};
-use crate::analysis::kvm::{Model, Nanos, Scope, entry};
+use crate::analysis::kvm::{Model, Nanos, Scope};
 use crate::analysis::latency::Wakeup;
+use crate::analysis::slot;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::timeline::{Event, Outlook, Seconds};
 
@@ -118,7 +119,7 @@ impl Observer for Picture<'_> {
         if task.is_none() && event.outlook() != Outlook::Loss {
             return;
         }
-        let cpu = entry(&mut self.cpus, event.cpu().index());
+        let cpu = slot(&mut self.cpus, event.cpu().index());
         if !std::mem::replace(&mut cpu.has_events, true) && event.lost().is_none() {
             cpu.running = Some((event.pid(), model.start));
         }

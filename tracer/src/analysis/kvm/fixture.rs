@@ -12,6 +12,7 @@ use super::{Model, Scope, Timebase};
 use crate::format::bytes::c_integer;
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Guest, Head, Metadata, System};
 use crate::format::dat::{Sample, TimeShift, Version};
+use crate::format::event::IN_HARD_IRQ;
 use crate::format::ids::{Cpu, Pid, Ticks, TraceId};
 use crate::format::page::{Builder, Lost};
 use crate::timeline::{Machine, Recording};
@@ -75,7 +76,7 @@ fn metadata() -> Metadata {
 fn payload(pid: i32, event: &str, values: &[&str]) -> Vec<u8> {
     let name = event.trim_start_matches(['!', '^']);
     let id = EVENTS.iter().position(|known| known.1 == name).expect(name);
-    let flags = if event.contains('^') { super::IN_HARD_IRQ } else { 0 };
+    let flags = if event.contains('^') { IN_HARD_IRQ } else { 0 };
     let mut bytes = [&(id as u16 + 1).to_ne_bytes()[..], &[flags, 0], &pid.to_ne_bytes()].concat();
     let (mut values, mut last) = (values.iter(), 0);
     for field in EVENTS[id].2.split_whitespace() {

@@ -19,7 +19,7 @@ pub(crate) mod subject;
 mod throttle;
 mod timebase;
 
-pub(crate) use model::{IN_HARD_IRQ, IN_SOFT_IRQ, Model};
+pub(crate) use model::Model;
 pub(crate) use nanos::{Nanos, percent};
 pub(crate) use timebase::Timebase;
 
@@ -70,13 +70,4 @@ impl<'a> Scope<'a> {
         let vm = self.roster.vms.iter().position(|vm| vm.machine == Some(machine));
         machine == self.host || vm.is_some() && self.includes(vm)
     }
-}
-
-/// The entry of a table that has one for each vCPU or machine, made if need be.
-#[inline]
-pub(crate) fn entry<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
-    if index >= table.len() {
-        table.resize_with(index + 1, T::default);
-    }
-    &mut table[index]
 }

@@ -6,9 +6,7 @@
 use super::facts::{Decoder, Fact};
 use crate::format::ids::{Pid, Ticks};
 use crate::format::tables::NumberMap;
-use crate::timeline::Recording;
-
-const NANOS_PER_SECOND: u64 = 1_000_000_000;
+use crate::timeline::{NANOS_PER_SECOND, Recording};
 
 /// How many events are read in search of the rate.
 const MOST_EVENTS: usize = 500_000;

@@ -15,7 +15,8 @@ use super::kvm::facts::{Fact, Kind};
 use super::kvm::roster::VcpuIndex;
 use super::kvm::state::{Observer, Slice};
 use super::kvm::stats::Histogram;
-use super::kvm::{Model, Nanos, entry};
+use super::kvm::{Model, Nanos};
+use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::tables::NumberMap;
 use crate::timeline::{Event, Outlook};
@@ -135,7 +136,7 @@ pub(crate) struct Latency {
 impl Observer for Latency {
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
-        let history = entry(&mut self.histories, vcpu.get());
+        let history = slot(&mut self.histories, vcpu.get());
         history.0.push_back(*slice);
         if history.0.len() >= 2 * KEPT_SLICES {
             self.forget_old_slices(vcpu);
@@ -148,7 +149,7 @@ impl Observer for Latency {
         if machine == model.scope.host || !model.machines[machine].decoder.accepts(event) {
             return;
         }
-        let guest = entry(&mut self.guests, machine);
+        let guest = slot(&mut self.guests, machine);
         if !*guest.chosen.get_or_insert_with(|| model.scope.includes_machine(machine)) {
             return;
         }

@@ -1,7 +1,8 @@
 //! When the timer that a guest CPU is running was due, on the common time line.
 
 use crate::analysis::kvm::facts::{Fact, Irq};
-use crate::analysis::kvm::{IN_HARD_IRQ, IN_SOFT_IRQ, entry};
+use crate::analysis::slot;
+use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::ids::Ticks;
 use crate::format::tables::NumberMap;
 use crate::timeline::Event;
@@ -29,7 +30,7 @@ pub(super) struct Timers {
 impl Timers {
     #[inline]
     pub(super) fn take(&mut self, event: &Event<'_>, fact: &Fact<'_>) {
-        let cpu = entry(&mut self.cpus, event.cpu().index());
+        let cpu = slot(&mut self.cpus, event.cpu().index());
         match *fact {
             Fact::TimerStart { timer, expires } => {
                 if self.started.len() >= MOST_TIMERS {

@@ -1,8 +1,9 @@
 //! Chooses how each kind of event is printed.
 
+use super::Style;
 use super::names::Names;
 use super::plugins::{self, CallStack};
-use super::{Style, slot};
+use crate::analysis::slot;
 use crate::format::event::Format;
 use crate::format::filter::NamePattern;
 use crate::format::ids::Ticks;

@@ -20,6 +20,7 @@ use line::{Clock, Lane, Prefixes};
 use names::Names;
 use wakeups::Wakeups;
 
+use super::slot;
 use crate::format::ids::Pid;
 use crate::format::print::out::Out;
 use crate::timeline::{Event, Recording};
@@ -111,15 +112,6 @@ impl<'a> Printer<'a> {
             escape_for_terminal(out, start);
         }
     }
-}
-
-/// An entry of a table that grows as it is used.
-#[inline]
-fn slot<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
-    if index >= table.len() {
-        table.resize_with(index + 1, T::default);
-    }
-    &mut table[index]
 }
 
 #[cfg(test)]

@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::Printer;
 use super::names::Names;
-use super::{Printer, slot};
+use crate::analysis::slot;
 use crate::format::event::{Field, Format};
 use crate::format::filter::{Filter, Subject, Test};
 use crate::format::ids::{Cpu, Pid};

@@ -10,6 +10,7 @@ use log::LevelFilter;
 
 use crate::analysis::report::{Rule, Style, Wishes};
 use crate::cli::support::messages::{Verbosity, parse_level};
+use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::filter::NamePattern;
 use crate::format::ids::Pid;
 use crate::timeline::Seconds;
@@ -322,8 +323,6 @@ impl Args {
     }
 
     pub(super) fn wishes(&self) -> Wishes {
-        const IN_HARD_INTERRUPT: u8 = 0x08;
-        const IN_SOFT_INTERRUPT: u8 = 0x10;
         let choice = &self.choice;
         let inverted = self.order.positions("invert").next().filter(|_| choice.invert > 0);
         let places = self.order.positions("filters").zip(self.order.files("filters"));
@@ -338,8 +337,8 @@ impl Args {
             tasks: choice.comm.clone(),
             cpus: choice.cpu.concat(),
             containers: choice.container.clone(),
-            hidden_flags: (u8::from(choice.no_hard) * IN_HARD_INTERRUPT)
-                | (u8::from(choice.no_soft) * IN_SOFT_INTERRUPT),
+            hidden_flags: (u8::from(choice.no_hard) * IN_HARD_IRQ)
+                | (u8::from(choice.no_soft) * IN_SOFT_IRQ),
         }
     }
 

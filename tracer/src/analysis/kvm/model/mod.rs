@@ -17,16 +17,14 @@ use super::names::{Names, Reasons};
 use super::roster::{Roster, VcpuIndex};
 use super::state::{Activity, Observer, Slice};
 use super::{PROGRESS_STEP, Progress, Scope};
+use crate::analysis::slot;
 use crate::format::dat::limit;
+use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::tables::NumberMap;
 use crate::timeline::{self, Event};
 pub(crate) use guest::Signs;
 use track::Track;
-
-/// Bits of an event's flags.
-pub(crate) const IN_HARD_IRQ: u8 = 0x08;
-pub(crate) const IN_SOFT_IRQ: u8 = 0x10;
 
 /// One CPU of any machine.
 #[derive(Clone, Debug, Default)]
@@ -72,10 +70,7 @@ pub(crate) struct MachineState<'a> {
 impl MachineState<'_> {
     #[inline]
     fn processor(&mut self, cpu: Cpu) -> &mut Processor {
-        if cpu.index() >= self.processors.len() {
-            self.processors.resize_with(cpu.index() + 1, Processor::default);
-        }
-        &mut self.processors[cpu.index()]
+        slot(&mut self.processors, cpu.index())
     }
 
     /// What a CPU is running, as far as that is known.

@@ -2,10 +2,11 @@
 
 use super::Number;
 use super::arguments::{self, Arguments};
+use crate::analysis::report::Style;
 use crate::analysis::report::body::{Body, Shared, body};
 use crate::analysis::report::names::Names;
 use crate::analysis::report::style::PluginOptions;
-use crate::analysis::report::{Style, slot};
+use crate::analysis::slot;
 use crate::format::event::Format;
 use crate::format::print::Kernel;
 use crate::format::print::out::Out;

@@ -12,9 +12,7 @@ use super::support::input::DEFAULT_FILE;
 use super::support::messages::Verbosity;
 use super::support::output::write_file;
 use super::support::progress::Progress;
-use crate::format::dat::{
-    self, Buffer, BufferData, ChunksReader, Compression, StoredData, Version,
-};
+use crate::format::dat::{self, ChunksReader, Compression, Version};
 use crate::timeline::Machine;
 
 const EXAMPLE: &str = "\
@@ -77,25 +75,11 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let (progress, done) = (Progress::new("converting"), Cell::new(0));
     let total = machine.source().size();
     let advance = |bytes: u64| progress.update((done.replace(done.get() + bytes), total));
-    let buffers = machine.buffers().iter().map(|buffer| {
-        let read = |extent, unit| -> Box<dyn Read + '_> {
-            let chunks = ChunksReader::new(machine.chunks(extent, unit));
-            Box::new(Watched { chunks, advance: &advance })
-        };
-        let pages = buffer.cpus().map(|(cpu, extent)| (cpu, read(extent, buffer.page_size)));
-        let data = match buffer.data {
-            StoredData::Pages(_) => BufferData::Pages(pages.collect()),
-            StoredData::Latency(extent) => BufferData::Latency(read(extent, 1)),
-        };
-        let (name, clock) = (buffer.name.clone(), buffer.clock.clone());
-        Buffer { name, clock, page_size: buffer.page_size, data }
-    });
+    let buffers = machine.buffers_to_copy(|chunks| Watched { chunks, advance: &advance });
     write_file(&output, &args.input, |file| {
-        dat::write(file, &head, version, buffers.collect()).map_err(|error| {
-            match error.downcast() {
-                Ok(damage) => anyhow::Error::from(machine.error(damage)).context(SALVAGE),
-                Err(other) => other.into(),
-            }
+        dat::write(file, &head, version, buffers).map_err(|error| match error.downcast() {
+            Ok(damage) => anyhow::Error::from(machine.error(damage)).context(SALVAGE),
+            Err(other) => other.into(),
         })
     })?;
     Ok(ExitCode::SUCCESS)

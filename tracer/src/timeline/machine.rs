@@ -13,6 +13,7 @@ use super::correction::Adjustments;
 use super::{Error, Fault};
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
+use crate::format::dat::{Buffer, BufferData, ChunksReader, StoredData};
 use crate::format::event::{self, Field, Format};
 use crate::format::ids::{Cpu, Pid};
 use crate::format::page::Layout;
@@ -242,6 +243,27 @@ impl Machine {
 
     pub(crate) fn chunks(&self, extent: Extent, unit: u32) -> Chunks<'_> {
         Chunks::new(&*self.source, &self.contents, extent, unit)
+    }
+
+    /// The buffers as they are stored, for a file that is to be written. All their bytes come
+    /// through what `wrap` makes of each reader.
+    pub(crate) fn buffers_to_copy<'a, R: io::Read + 'a>(
+        &'a self,
+        wrap: impl Fn(ChunksReader<'a>) -> R,
+    ) -> Vec<Buffer<'a>> {
+        let read = |extent, unit| -> Box<dyn io::Read + 'a> {
+            Box::new(wrap(ChunksReader::new(self.chunks(extent, unit))))
+        };
+        let copy = |stored: &StoredBuffer| {
+            let pages = stored.cpus().map(|(cpu, extent)| (cpu, read(extent, stored.page_size)));
+            let data = match stored.data {
+                StoredData::Pages(_) => BufferData::Pages(pages.collect()),
+                StoredData::Latency(extent) => BufferData::Latency(read(extent, 1)),
+            };
+            let (name, clock) = (stored.name.clone(), stored.clock.clone());
+            Buffer { name, clock, page_size: stored.page_size, data }
+        };
+        self.buffers().iter().map(copy).collect()
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Derives a guest's clock offsets from its vCPUs' windows, and writes a copy of its file with them.
 
-use std::io::{Read, Seek, Write};
+use std::convert::identity;
+use std::io::{Seek, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -9,7 +10,7 @@ use crate::analysis::kvm::coverage::Coverage;
 use crate::analysis::kvm::facts::{Decoder, Fact};
 use crate::analysis::kvm::roster::Roster;
 use crate::analysis::kvm::{Nanos, Progress};
-use crate::format::dat::{self, Buffer, BufferData, ChunksReader, FileOption, Sample, StoredData};
+use crate::format::dat::{self, FileOption, Sample};
 use crate::format::ids::{Cpu, Ticks};
 use crate::format::private::id;
 use crate::format::private::sync::{Method, SyncReport};
@@ -121,7 +122,7 @@ impl<'a> Repair<'a> {
     /// Writes the guest's file with the new offsets and the very same events.
     pub(crate) fn write(&self, out: &mut (impl Write + Seek)) -> Result<()> {
         let guest = self.guest;
-        let mut head = guest.contents().whole_head(guest.source())?;
+        let mut head = guest.whole_head()?;
         let mut shift = head.time_shift().context("it has no TIME_SHIFT")?.clone();
         shift.interpolate = true;
         shift.cpus.resize_with(shift.cpus.len().max(self.cpus.len()), Vec::new);
@@ -150,21 +151,7 @@ impl<'a> Repair<'a> {
         head.options.push(FileOption::TimeShift(shift));
         head.add_private(&self.report());
 
-        let reader = |extent, unit| -> Box<dyn Read> {
-            Box::new(ChunksReader::new(guest.chunks(extent, unit)))
-        };
-        let buffers = guest.buffers().iter().map(|stored| Buffer {
-            name: stored.name.clone(),
-            clock: stored.clock.clone(),
-            page_size: stored.page_size,
-            data: match stored.data {
-                StoredData::Latency(extent) => BufferData::Latency(reader(extent, 1)),
-                StoredData::Pages(_) => BufferData::Pages(
-                    stored.cpus().map(|(cpu, at)| (cpu, reader(at, stored.page_size))).collect(),
-                ),
-            },
-        });
-        Ok(dat::write(out, &head, guest.contents().version, buffers.collect())?)
+        Ok(dat::write(out, &head, guest.contents().version, guest.buffers_to_copy(identity))?)
     }
 }
 

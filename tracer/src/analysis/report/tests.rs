@@ -1,9 +1,10 @@
 //! What no recording by trace-cmd can show.
 
-use std::io::{Cursor, Read};
+use std::convert::identity;
+use std::io::Cursor;
 
 use super::*;
-use crate::format::dat::{self, Buffer, BufferData, ChunksReader, Version};
+use crate::format::dat::{self, Version};
 use crate::format::private::container::{ContainerInfo, Task};
 use crate::timeline::Machine;
 
@@ -21,16 +22,8 @@ fn with_container() -> Recording {
         tasks: vec![Task { pid: SHELL, inside: Pid(1), since: None }],
         ..ContainerInfo::default()
     });
-    let read =
-        |extent| -> Box<dyn Read> { Box::new(ChunksReader::new(source.chunks(extent, 4096))) };
-    let buffers = source.buffers().iter().map(|buffer| Buffer {
-        name: buffer.name.clone(),
-        clock: buffer.clock.clone(),
-        page_size: 4096,
-        data: BufferData::Pages(buffer.cpus().map(|(cpu, extent)| (cpu, read(extent))).collect()),
-    });
     let mut file = Cursor::new(Vec::new());
-    dat::write(&mut file, &head, Version::V6, buffers.collect()).unwrap();
+    dat::write(&mut file, &head, Version::V6, source.buffers_to_copy(identity)).unwrap();
     Recording::new(vec![Machine::read(path.as_ref(), Box::new(file.into_inner())).unwrap()])
 }
 

@@ -47,7 +47,7 @@ id! {
 
 impl Cpu {
     /// The position of this CPU in a table that has an entry for each.
-    pub fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         self.0 as usize
     }
 }

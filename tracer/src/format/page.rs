@@ -40,6 +40,7 @@ pub(crate) enum Error {
 
 /// A mark that the kernel dropped events.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub struct Lost {
     /// How many, if the kernel had room to say.
     pub count: Option<u64>,

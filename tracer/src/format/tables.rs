@@ -56,6 +56,7 @@ impl Hasher for NumberHash {
 
 /// A symbol, and how far into it an address lies.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub struct Symbol<'a> {
     /// The name, without a module.
     pub name: &'a [u8],

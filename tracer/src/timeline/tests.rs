@@ -220,3 +220,14 @@ fn a_pair_needs_both_ids_to_agree() {
         assert!(bad.warnings()[0].contains(complaint), "{:?}", bad.warnings());
     }
 }
+
+#[test]
+fn a_cpu_that_is_listed_twice_is_damage() {
+    let page = || (Cpu(0), Box::new(Cursor::new([0u8; 4096])) as Box<dyn Read>);
+    let data = BufferData::Pages(vec![page(), page()]);
+    let top = Buffer { name: String::new(), clock: "mono".into(), page_size: 4096, data };
+    let mut file = Cursor::new(Vec::new());
+    dat::write(&mut file, &Head::default(), Version::default(), vec![top]).unwrap();
+    let machine = Machine::read("twice.dat".as_ref(), Box::new(file.into_inner())).unwrap();
+    assert!(machine.damage().is_err());
+}

@@ -370,6 +370,10 @@ impl Contents {
                 table.push((cpu, Extent { offset: payload.u64()?, size: payload.u64()?, ..body }));
             }
             table.sort_by_key(|(cpu, _)| *cpu);
+            let with_data = table.iter().filter(|(_, extent)| extent.size > 0);
+            if !with_data.is_sorted_by(|a, b| a.0 < b.0) {
+                return Err(payload.damaged("a CPU is listed twice"));
+            }
             buffer.data = StoredData::Pages(table);
         }
         self.buffers.retain(|earlier| !(earlier.name.is_empty() && buffer.name.is_empty()));

@@ -3,6 +3,7 @@
 use super::line::Lane;
 use super::names::Names;
 use crate::format::event::Value;
+use crate::format::json::VERSION;
 use crate::format::print::out::Out;
 use crate::format::text::steers_terminal;
 use crate::timeline::Event;
@@ -15,7 +16,9 @@ pub(super) fn write(
     text: &[u8],
     out: &mut Vec<u8>,
 ) {
-    out.put("{\"machine\":");
+    out.put("{\"version\":");
+    out.put_unsigned(VERSION.into());
+    out.put(",\"machine\":");
     put_string(event.machine().name().as_bytes(), out);
     out.put(",\"instance\":");
     put_optional(event.instance().map(str::as_bytes), out);

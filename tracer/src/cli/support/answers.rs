@@ -15,6 +15,7 @@ use crate::analysis::kvm::basis::Basis;
 use crate::analysis::kvm::state::Observer;
 use crate::analysis::kvm::{Model, Nanos, Scope, Timebase};
 use crate::format::ids::Ticks;
+use crate::format::json;
 use crate::format::text::printable;
 use crate::timeline::{Machine, Recording, Seconds};
 
@@ -218,7 +219,7 @@ pub(in crate::cli) fn parse_hertz(text: &str) -> Result<u64, String> {
 }
 
 pub(in crate::cli) fn print_json(value: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value)?;
+    let text = json::document(value)?;
     Ok(writeln!(io::stdout().lock(), "{text}")?)
 }
 

@@ -6,7 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 
-use super::support::answers::{host_of, paragraph, parse_hertz, print_json, write_file};
+use super::support::answers::{host_of, paragraph, parse_hertz, print_json};
+use super::support::output::write_result;
 use super::support::progress::Progress;
 use super::support::table::{Column, Table, or_dash};
 use super::support::{input, messages};
@@ -110,7 +111,7 @@ fn guest_to_repair(report: &Report) -> Result<usize> {
 
 fn repair(recording: &Recording, pair: (usize, usize), output: &Path) -> Result<()> {
     let guest = &recording.machines()[pair.1];
-    let repair = write_file(output, recording, |file| {
+    let repair = write_result(output, recording, |file| {
         let progress = Progress::new("repairing");
         let repair = Repair::find(recording, pair, &|done| progress.update(done))
             .with_context(|| format!("cannot repair {}", guest.path().display()))?;

@@ -76,7 +76,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let total = machine.source().size();
     let advance = |bytes: u64| progress.update((done.replace(done.get() + bytes), total));
     let buffers = machine.buffers_to_copy(|chunks| Watched { chunks, advance: &advance });
-    write_file(&output, &args.input, |file| {
+    write_file(&output, &[&args.input], |file| {
         dat::write(file, &head, version, buffers).map_err(|error| match error.downcast() {
             Ok(damage) => anyhow::Error::from(machine.error(damage)).context(SALVAGE),
             Err(other) => other.into(),

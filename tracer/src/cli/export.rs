@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::support::answers::{Question, clipped, observe, paragraph, write_file};
+use super::support::answers::{Question, clipped, observe, paragraph};
+use super::support::output::write_result;
 use super::support::table::Column::{Left, Right};
 use super::support::table::Table;
 use crate::analysis::export::perfetto::{Perfetto, Placement};
@@ -70,7 +71,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn convert<'a>(scope: &'a Scope<'a>, output: &Path) -> Result<(Model<'a>, Report)> {
-    write_file(output, scope.recording, |file| {
+    write_result(output, scope.recording, |file| {
         let mut perfetto = Perfetto::new(scope, file)?;
         let model = observe(scope, &mut perfetto);
         let basis = basis_of(&model)?;
@@ -110,7 +111,7 @@ fn draw<'a>(
     let model = observe(scope, &mut picture);
     let basis = basis_of(&model)?;
     let svg = picture.draw(&model, wakeup.as_ref());
-    write_file(output, scope.recording, |file| Ok(file.write_all(svg.as_bytes())?))?;
+    write_result(output, scope.recording, |file| Ok(file.write_all(svg.as_bytes())?))?;
     Ok((model, Report { file: output.display().to_string(), machines: Vec::new(), wakeup, basis }))
 }
 

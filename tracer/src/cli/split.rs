@@ -192,7 +192,7 @@ fn write_part(
         if written.contains(&path) {
             path = guest_path(&path, &index.to_string());
         }
-        write_file(&path, machine.path(), |file| {
+        write_file(&path, &[machine.path()], |file| {
             Ok(extract.write(index, machine, &heads[index], file)?)
         })?;
         written.push(path);

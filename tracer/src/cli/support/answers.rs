@@ -1,9 +1,7 @@
 //! What `check`, `steal`, `exits`, `latency` and `export` share.
 
-use std::fs::{File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -173,36 +171,6 @@ pub(in crate::cli) fn and_more(all: usize, shown: usize, what: &str) -> String {
         0 => String::new(),
         more => format!("({what} not shown: {more}; see --top)\n"),
     }
-}
-
-/// Writes a file that appears whole or not at all, and never in place of one that is being read.
-pub(in crate::cli) fn write_file<T>(
-    path: &Path,
-    inputs: &Recording,
-    write: impl FnOnce(&mut File) -> Result<T>,
-) -> Result<T> {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    ensure!(
-        !path.exists() || inputs.machines().iter().all(|m| identity(m.path()) != identity(path)),
-        "{} is one of the files to read: give -o a new name",
-        path.display()
-    );
-    let failed = || format!("cannot write {}", path.display());
-    if path.exists() && !path.is_file() {
-        return write(&mut File::options().write(true).open(path).with_context(failed)?);
-    }
-    let target = path.canonicalize().unwrap_or_else(|_| path.into());
-    let directory = target.parent().filter(|parent| parent != &"").unwrap_or(".".as_ref());
-    // A trace holds kernel addresses, so what is made of it is no more public than it is.
-    let modes = inputs.machines().iter().filter_map(|machine| machine.path().metadata().ok());
-    let mode = modes.fold(0o066, |mode, file| mode & file.mode()) | 0o600;
-    let mut builder = tempfile::Builder::new();
-    builder.permissions(Permissions::from_mode(mode));
-    let mut file = builder.tempfile_in(directory).with_context(failed)?;
-    let outcome = write(file.as_file_mut())
-        .map_err(|error| if error.is::<io::Error>() { error.context(failed()) } else { error })?;
-    file.persist(target).map_err(|failure| failure.error).with_context(failed)?;
-    Ok(outcome)
 }
 
 /// The machine that the others are guests of, or else the first that was given.

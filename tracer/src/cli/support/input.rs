@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use log::warn;
 
+use super::output::directory_of;
 use crate::format::dat::Guest;
 use crate::format::text::path_component;
 use crate::timeline::{Machine, Recording};
@@ -60,8 +61,7 @@ fn find_guest(host: &Path, guest: &Guest) -> Result<Machine, String> {
         Some(Err(error)) => error.to_string(),
         None => format!("there is no {}", usual.display()),
     };
-    let directory = host.parent().filter(|parent| parent != &"").unwrap_or(".".as_ref());
-    let entries = directory.read_dir().into_iter().flatten().flatten();
+    let entries = directory_of(host).read_dir().into_iter().flatten().flatten();
     let mut siblings: Vec<_> =
         entries.map(|entry| host.with_file_name(entry.file_name())).collect();
     siblings.retain(|path| path.is_file() && path != host);

@@ -68,7 +68,18 @@ impl Endian {
 /// The bytes before the first NUL, or all of them.
 #[inline]
 pub(crate) fn until_nul(bytes: &[u8]) -> &[u8] {
-    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+    &bytes[..match bytes.try_into() {
+        Ok(name) => name_length(name),
+        Err(_) => memchr::memchr(0, bytes).unwrap_or(bytes.len()),
+    }]
+}
+
+/// How many bytes come before the first NUL, in a field of the size of a task's name.
+#[inline]
+pub(crate) fn name_length(name: &[u8; 16]) -> usize {
+    const ONES: u128 = u128::MAX / 0xff;
+    let word = u128::from_le_bytes(*name);
+    (word.wrapping_sub(ONES) & !word & ONES << 7).trailing_zeros() as usize / 8
 }
 
 /// Reads the low `size` bytes of `value` as a two's complement number.

@@ -164,6 +164,41 @@ impl Field {
     }
 }
 
+/// Reads one integer field of many events, with no branch on its size or its sign.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Integer {
+    /// Of eight bytes that hold the field, and if they can, end with it.
+    start: u32,
+    endian: Endian,
+    /// How many bits of those lie above the field.
+    above: u8,
+    /// How many are not the field's.
+    surplus: u8,
+    mask: u64,
+}
+
+impl Integer {
+    /// Returns `None` if no integer has the field's size.
+    pub(crate) fn new(field: &Field) -> Option<Self> {
+        let Field { offset, size: size @ (1 | 2 | 4 | 8), endian, signed, .. } = *field else {
+            return None;
+        };
+        let start = offset.saturating_sub(8 - size);
+        let (before, surplus) = (8 * (offset - start) as u8, 64 - 8 * size as u8);
+        let above = if endian == Endian::Big { before } else { surplus - before };
+        let mask = if signed { u64::MAX } else { u64::MAX >> surplus };
+        Some(Self { start: start.try_into().ok()?, endian, above, surplus, mask })
+    }
+
+    /// As [`Field::integer`], for a payload of at least the eight bytes that every event has.
+    #[inline]
+    pub(crate) fn read(&self, payload: &[u8]) -> Option<i64> {
+        let start = self.start as usize;
+        let word = self.endian.u64(payload.get(start..start.checked_add(8)?)?, 0)?;
+        Some((word << self.above) as i64 >> self.surplus & self.mask as i64)
+    }
+}
+
 /// The size of a C integer or pointer type, or of one element of an array of them.
 pub(crate) fn type_size(c_type: &str, long_size: usize) -> Option<usize> {
     let c_type = c_type.split('[').next()?;
@@ -244,6 +279,23 @@ pub(crate) fn name_and_id(text: &[u8]) -> Result<(&str, u16), Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_integer_reads_as_its_field_does() {
+        let payload: Vec<u8> = (0..20u8).map(|at| at.wrapping_mul(77)).collect();
+        for endian in [Endian::Little, Endian::Big] {
+            for (size, signed) in
+                [1, 2, 3, 4, 8].into_iter().flat_map(|size| [(size, 0), (size, 1)])
+            {
+                for offset in 0..24 {
+                    let line = format!("field:T x; offset:{offset}; size:{size}; signed:{signed};");
+                    let field = Field::parse(&line, endian, 8).unwrap();
+                    let read = Integer::new(&field).and_then(|integer| integer.read(&payload));
+                    assert_eq!(read, field.integer(&payload), "{line}");
+                }
+            }
+        }
+    }
 
     #[test]
     fn fields_of_every_shape_are_read() {

@@ -3,7 +3,7 @@
 //! Fields are found by name in each file's own formats, so nothing here is fixed to one kernel.
 
 use super::subject::Subject;
-use crate::format::event::{Field, Format};
+use crate::format::event::{Field, Format, Integer};
 use crate::format::ids::{Cpu, Pid, VcpuId};
 use crate::format::private::container::ContainerInfo;
 use crate::timeline::{Event, Machine};
@@ -143,6 +143,8 @@ const MOST_FIELDS: usize = 6;
 struct Recipe {
     kind: Kind,
     fields: [Option<Field>; MOST_FIELDS],
+    /// The same fields, where they are numbers.
+    numbers: [Option<Integer>; MOST_FIELDS],
     /// The buffer that had such an event first. Copies in other buffers are passed over.
     buffer: usize,
 }
@@ -211,7 +213,9 @@ impl Recipe {
         let (kind, names) = Kind::of(&format.system, &format.name)?;
         let mut names = names.split(' ');
         let find = |_| names.next()?.split('|').find_map(|name| format.field(name)).cloned();
-        Some(Self { kind, fields: std::array::from_fn(find), buffer })
+        let fields: [_; MOST_FIELDS] = std::array::from_fn(find);
+        let numbers = fields.each_ref().map(|field| Integer::new(field.as_ref()?));
+        Some(Self { kind, fields, numbers, buffer })
     }
 
     #[inline]
@@ -222,7 +226,7 @@ impl Recipe {
         const LAST_REALTIME: i32 = 99;
         const MMIO_WRITE: u64 = 2;
 
-        let number = |at: usize| self.fields[at].as_ref()?.unsigned(payload);
+        let number = |at: usize| Some(self.numbers[at].as_ref()?.read(payload)? as u64);
         let text = |at: usize| self.fields[at].as_ref()?.text(payload);
         let pid = |at| number(at).map(|pid| Pid(pid as i32));
         let cpu = |at| number(at).map(|cpu| Cpu(cpu as u32));

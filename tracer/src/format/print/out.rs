@@ -3,6 +3,7 @@
 //! A line is a dozen short pieces, and a call to `memcpy` costs more than copying one. So these
 //! append a block of a fixed size, which compiles to a few moves, and then cut off the surplus.
 
+use crate::format::bytes::{name_length, until_nul};
 use crate::format::tables::Symbol;
 
 const BLOCK: usize = 32;
@@ -77,14 +78,10 @@ pub(crate) trait Out {
     /// Appends the text before the first NUL.
     #[inline]
     fn put_until_nul(&mut self, text: &[u8]) {
-        // The size of a task's name.
-        if let Ok(block) = <&[u8; 16]>::try_from(text) {
-            const ONES: u128 = u128::MAX / 0xff;
-            let word = u128::from_le_bytes(*block);
-            let zeros = word.wrapping_sub(ONES) & !word & ONES << 7;
-            return self.put_block(block, zeros.trailing_zeros() as usize / 8);
+        match text.try_into() {
+            Ok(name) => self.put_block(name, name_length(name)),
+            Err(_) => self.put(until_nul(text)),
         }
-        self.put(crate::format::bytes::until_nul(text));
     }
 
     #[inline]

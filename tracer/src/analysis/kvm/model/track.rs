@@ -95,7 +95,7 @@ impl Model<'_> {
     }
 
     /// From the last cut until now, as far as that lies in the range.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open_slice(&self, vcpu: VcpuIndex) -> Option<Slice> {
         let track = &self.tracks[vcpu.get()];
         let exit = track.exit.as_ref().map(|exit| exit.so_far.reason);

@@ -99,7 +99,7 @@ impl Correction {
 }
 
 /// A time as `report` prints it: decimal seconds, or a plain count for a clock without a unit.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Seconds {
     whole: u64,
     nanos: u32,
@@ -127,6 +127,10 @@ impl Seconds {
             from.map_or(0, |end| end.ticks(in_nanoseconds).0.saturating_sub(slack(end, 500)));
         let to = to.map(|end| end.ticks(in_nanoseconds).0.saturating_add(slack(end, 499)));
         Ticks(from)..=Ticks(to.unwrap_or(u64::MAX))
+    }
+
+    pub(crate) fn is_after(self, other: Self) -> bool {
+        (self.whole, self.nanos) > (other.whole, other.nanos)
     }
 
     /// With six decimals, rounded down.
@@ -196,6 +200,13 @@ mod tests {
         assert_eq!(corrected(&head, 300), 200 + 1000 - 7);
         let instance = Correction::new(&head, Adjustments::default(), false, Cpu(0));
         assert_eq!(instance.apply(Ticks(300)).0, 150 + 1000 - 7);
+    }
+
+    #[test]
+    fn zeros_at_the_end_do_not_make_a_time_later() {
+        let [long, short, later] =
+            ["1.500000", "1.5", "1.51"].map(|t| t.parse::<Seconds>().unwrap());
+        assert!(!long.is_after(short) && later.is_after(long));
     }
 
     #[test]

@@ -290,7 +290,7 @@ impl Args {
         }
         ensure!(self.choice.invert <= 1, "-v can be given once: it covers all -F flags after it");
         if let (Some(from), Some(to)) = (self.choice.from, self.choice.to) {
-            ensure!(from <= to, "--from {from} is later than --to {to}");
+            ensure!(!from.is_after(to), "--from {from} is later than --to {to}");
         }
         self.refused.check()
     }

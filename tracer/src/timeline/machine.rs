@@ -237,6 +237,10 @@ impl Machine {
         &self.contents.buffers
     }
 
+    pub(crate) fn has_events_in_instances(&self) -> bool {
+        self.buffers().iter().skip(1).any(|buffer| buffer.cpus().next().is_some())
+    }
+
     pub(crate) fn layout(&self) -> Layout {
         self.layout
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::kvm::coverage::{Coverage, circumstances};
+use super::kvm::coverage::{Coverage, circumstances, unreadable_options};
 use super::kvm::facts::{Decoder, Fact, Kind};
 use super::kvm::roster::Roster;
 use super::kvm::{Nanos, Progress, percent};
@@ -192,6 +192,7 @@ fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
     if let Some(failure) = circumstances(machine).failure {
         remarks.problems.push(format!("its recording ended early: {failure}"));
     }
+    remarks.notes.extend(unreadable_options(machine).map(|error| error.to_string()));
     if tallies.events == 0 {
         remarks.notes.push("it holds no events".into());
     }
@@ -281,7 +282,7 @@ fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
     const MOST_SPANS: usize = 8;
 
     let Remarks { problems, notes } = &mut report.remarks;
-    if machine.buffers().iter().skip(1).any(|buffer| buffer.cpus().next().is_some()) {
+    if machine.has_events_in_instances() {
         notes.push("its instances are not judged: no reader moves them to the host's clock".into());
     }
     let Some(sync) = &own.sync else {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
-use super::coverage::circumstances;
+use super::coverage::{circumstances, unreadable_options};
 use super::facts::Kind;
 use super::model::{MachineState, Signs};
 use super::roster::Vm;
@@ -95,6 +95,9 @@ impl Basis {
             guests: Vec::new(),
             notes: Vec::new(),
         };
+        for error in unreadable_options(file) {
+            basis.note(format!("In {path}, {error}."));
+        }
         if let Timebase::Estimated(hertz) = scope.timebase {
             basis.note(format!(
                 "The files hold cycles without their rate. The events suggest {hertz} Hz; if you \

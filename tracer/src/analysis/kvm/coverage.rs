@@ -6,7 +6,9 @@
 use super::facts::Decoder;
 use crate::format::dat::FileOption;
 use crate::format::ids::{Cpu, Ticks};
+use crate::format::private;
 use crate::format::private::recording::Recording as Circumstances;
+use crate::format::private::vms::HostVms;
 use crate::timeline::{Event, Events, Machine, Outlook};
 
 /// Follows one machine through a pass.
@@ -91,6 +93,12 @@ fn lost_before(event: &Event<'_>) -> u64 {
 /// What the recorder noted about how it went. A stock file says nothing.
 pub(crate) fn circumstances(machine: &Machine) -> Circumstances {
     machine.head().private().flatten().next().unwrap_or_default()
+}
+
+/// Why the VMs or the circumstances that a file stores cannot be read, as when it is too new.
+pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = private::Error> {
+    let vms = machine.head().private::<HostVms>().find_map(Result::err);
+    vms.into_iter().chain(machine.head().private::<Circumstances>().find_map(Result::err))
 }
 
 /// The losses in the top-level buffer's statistics. Events that a full buffer refused leave no mark.

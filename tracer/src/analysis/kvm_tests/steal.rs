@@ -3,6 +3,7 @@ use crate::analysis::kvm::fixture::{self, PERIOD_TIMER, pair, scope};
 use crate::format::dat::FileOption;
 use crate::format::ids::{Pid, Ticks, VcpuId};
 use crate::format::private::container::{ContainerInfo, Task};
+use crate::format::private::id;
 use crate::format::private::recording::Recording;
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 
@@ -148,4 +149,13 @@ fn hidden_exits_are_pointed_out() {
     assert!(!has_note(&report, "idle=poll"), "nothing is known after the guest's last event");
     let report = steal(&scope(&pair(HOST, GUEST))).unwrap();
     assert!(!has_note(&report, "posted interrupts") && !has_note(&report, "idle=poll"));
+}
+
+#[test]
+fn a_list_of_vms_from_a_later_release_is_not_passed_over_in_silence() {
+    let mut options = fixture::host_options();
+    options.push(FileOption::Other { id: id::VMS, bytes: b"tracer\0\x02{}".into() });
+    let host = "1 0 100 sched_switch 100 0 7\n9 0 7 sched_switch 7 0 100";
+    let recording = fixture::open([fixture::file(host, options)]);
+    assert!(has_note(&steal(&fixture::scope(&recording)).unwrap(), "upgrade tracer"));
 }

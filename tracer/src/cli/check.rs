@@ -6,7 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 
-use super::support::answers::{host_of, paragraph, parse_hertz, print_json, write_file};
+use super::support::answers::{host_of, paragraph, parse_hertz, print_json};
+use super::support::output::write_result;
 use super::support::progress::Progress;
 use super::support::table::{Column, Table, or_dash};
 use super::support::{input, messages};
@@ -69,7 +70,7 @@ fn examine(args: &Args) -> Result<Report> {
     let paths = [std::slice::from_ref(&args.host), &args.guests].concat();
     let (recording, host, report) = check_files(&paths, args.ts2secs)?;
     let Some(output) = &args.output else { return Ok(report) };
-    repair(&recording, (host, patient(&report)?), output)?;
+    repair(&recording, (host, guest_to_repair(&report)?), output)?;
     let paths = [recording.machines()[host].path().into(), output.clone()];
     Ok(check_files(&paths, args.ts2secs)?.2)
 }
@@ -96,7 +97,7 @@ fn check_files(paths: &[PathBuf], hertz: Option<u64>) -> Result<(Recording, usiz
 }
 
 /// The guest that `--repair` is meant for: the only one, or the only one with events outside.
-fn patient(report: &Report) -> Result<usize> {
+fn guest_to_repair(report: &Report) -> Result<usize> {
     let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
     let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
         ([], _) => bail!("there is no guest to repair: give its file after the host's"),
@@ -110,7 +111,7 @@ fn patient(report: &Report) -> Result<usize> {
 
 fn repair(recording: &Recording, pair: (usize, usize), output: &Path) -> Result<()> {
     let guest = &recording.machines()[pair.1];
-    let repair = write_file(output, recording, |file| {
+    let repair = write_result(output, recording, |file| {
         let progress = Progress::new("repairing");
         let repair = Repair::find(recording, pair, &|done| progress.update(done))
             .with_context(|| format!("cannot repair {}", guest.path().display()))?;

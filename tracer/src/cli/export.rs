@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::support::answers::{Question, clipped, observe, paragraph, write_file};
+use super::support::answers::{Question, clipped, observe, paragraph};
+use super::support::output::write_result;
 use super::support::table::Column::{Left, Right};
 use super::support::table::Table;
 use crate::analysis::export::perfetto::{Perfetto, Placement};
@@ -70,13 +71,26 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn convert<'a>(scope: &'a Scope<'a>, output: &Path) -> Result<(Model<'a>, Report)> {
-    write_file(output, scope.recording, |file| {
+    write_result(output, scope.recording, |file| {
         let mut perfetto = Perfetto::new(scope, file)?;
         let model = observe(scope, &mut perfetto);
-        let basis = basis_of(&model)?;
+        let mut basis = basis_of(&model)?;
+        note_unshifted_instances(scope, &mut basis);
         let machines = perfetto.finish(&model)?;
         Ok((model, Report { file: output.display().to_string(), machines, wakeup: None, basis }))
     })
+}
+
+fn note_unshifted_instances(scope: &Scope<'_>, basis: &mut Basis) {
+    for (index, guest) in scope.recording.guests_of(scope.host) {
+        if scope.includes_machine(index) && guest.has_events_in_instances() {
+            basis.note(format!(
+                "The events in the instances of {} keep that guest's own clock, so they do not \
+                 line up with the others.",
+                guest.name()
+            ));
+        }
+    }
 }
 
 /// Narrows `scope` to what is to be drawn, and returns the wake-up if it is one.
@@ -110,7 +124,7 @@ fn draw<'a>(
     let model = observe(scope, &mut picture);
     let basis = basis_of(&model)?;
     let svg = picture.draw(&model, wakeup.as_ref());
-    write_file(output, scope.recording, |file| Ok(file.write_all(svg.as_bytes())?))?;
+    write_result(output, scope.recording, |file| Ok(file.write_all(svg.as_bytes())?))?;
     Ok((model, Report { file: output.display().to_string(), machines: Vec::new(), wakeup, basis }))
 }
 

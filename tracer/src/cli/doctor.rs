@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::support::messages::Verbosity;
 use crate::doctor::{self, Chart, Intent, Status};
+use crate::format::json;
 use crate::format::text::printable;
 use crate::plan::{DEFAULT_TIMEOUT, Target, kernel_clock};
 
@@ -63,8 +64,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     let (failed, warnings) = (count(Status::Failed), count(Status::Warning));
     if args.json {
-        let document = serde_json::json!({ "ready": failed == 0, "machines": charts });
-        writeln!(out, "{document:#}")?;
+        let verdict = serde_json::json!({ "ready": failed == 0, "machines": charts });
+        writeln!(out, "{}", json::document(&verdict)?)?;
     } else {
         let verdict = if failed == 0 { "Ready to record" } else { "Not ready to record" };
         writeln!(out, "{verdict}. Failed: {failed}, warnings: {warnings}.")?;

@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::support::messages::Verbosity;
 use super::support::table::{Column, Table, or_dash};
+use crate::format::json;
 use crate::format::text::printable;
 use crate::monitor::{self, Event, EventKind, Surveyor, TscView, View};
 
@@ -44,7 +45,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         let listener = args.metrics.map(monitor::listen).transpose()?;
         monitor::follow(listener, |events| {
             for event in events.iter().filter(|_| args.follow) {
-                let line = if args.json { serde_json::to_string(event)? } else { describe(event) };
+                let line = if args.json { json::line(event)? } else { describe(event) };
                 writeln!(out, "{line}")?;
             }
             Ok(out.flush()?)
@@ -52,7 +53,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     } else {
         let view = Surveyor::new().view()?;
         if args.json {
-            writeln!(out, "{}", serde_json::to_string_pretty(&view)?)?;
+            writeln!(out, "{}", json::document(&view)?)?;
         } else if view.vms.is_empty() {
             log::info!("found no KVM VM on this host");
         } else {

@@ -54,7 +54,7 @@ pub(super) struct Args {
     /// Keep only the events of this CPU
     #[arg(short = 'C', value_name = "CPU", conflicts_with = "guests")]
     cpu: Option<u32>,
-    /// Keep only the events of this instance. It can be repeated
+    /// Keep only the events of this instance, and all those of any guests. It can be repeated
     #[arg(short = 'B', value_name = "NAME")]
     instances: Vec<String>,
     /// Keep only the events of the top-level buffer, and of any -B
@@ -86,6 +86,7 @@ impl Args {
     fn keeps(&self, event: &Event<'_>) -> bool {
         let buffer = match event.instance() {
             _ if self.instances.is_empty() && !self.top => true,
+            _ if event.machine().host().is_some() => true,
             Some(name) => self.instances.iter().any(|wanted| wanted == name),
             None => self.top,
         };

@@ -81,9 +81,11 @@ fn address(contact: &Contact) -> Finding {
         _ => None,
     });
     let vms = vm::survey().vms;
+    // A CID behind a Unix socket is unknown to this kernel, so another VM may have the same.
+    let is_hybrid = |pid| vm::running().iter().any(|vm| vm.pid == pid && vm.vsock_socket.is_some());
     let vm = vms.iter().find(|vm| match contact.vmm {
         Some(pid) => vm.pid == pid,
-        None => cid.is_some() && vm.cid == cid && vm.vsock_socket.is_none(),
+        None => cid.is_some() && vm.cid == cid && !is_hybrid(vm.pid),
     });
     let is_plain_tcp =
         contact.endpoints.iter().any(|end| matches!(end.peer, Peer::Tcp(_)) && end.key.is_none());

@@ -19,6 +19,11 @@ pub(crate) fn document(object: &impl Serialize) -> serde_json::Result<String> {
     serde_json::to_string_pretty(&Versioned { version: VERSION, object }).map(|text| tame(&text))
 }
 
+/// An object with its version, on one line.
+pub(crate) fn line(object: &impl Serialize) -> serde_json::Result<String> {
+    serde_json::to_string(&Versioned { version: VERSION, object }).map(|text| tame(&text))
+}
+
 /// Escapes what JSON allows in a string and a terminal would obey. The only newlines that are left
 /// in `json` are those between its values.
 fn tame(json: &str) -> String {

@@ -51,7 +51,7 @@ fn stock_pair(lab: &Lab) -> Result<()> {
 }
 
 /// The host survives the switching of code that another CPU runs through, while this machine
-/// preempts the emulator all the time. Without `xtask/plugin`, it soon panics.
+/// preempts the emulator all the time. This is what `xtask/plugin` is for.
 fn patching(lab: &Lab) -> Result<()> {
     let done = AtomicBool::new(false);
     let preempt = || {

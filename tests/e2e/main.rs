@@ -12,6 +12,7 @@ mod map;
 mod peers;
 mod reader;
 mod record;
+mod releases;
 mod strangers;
 mod support;
 mod sync;
@@ -30,6 +31,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("map", map::cases()),
         ("sync", sync::cases()),
         ("answers", answers::cases()),
+        ("releases", releases::cases()),
         ("install", install::cases()),
     ])
 }

@@ -111,13 +111,21 @@ fn recordings(lab: &Lab) -> Result<()> {
     lab.put("work", "/bin/cat /proc/version >/dev/null; /bin/true; true")?;
     let kinds = |_| {
         let report = stock_report(lab, &["trace.dat"])?;
+        let mut pids = Vec::new();
         let kind = |line: &str| {
-            let task = line.split_once(" [")?.0.rsplit_once('-')?.0.trim();
+            let (task, pid) = line.split_once(" [")?.0.trim().rsplit_once('-')?;
             let mut words = line.split_once("] ")?.1.split_whitespace().skip(2);
             let event = words.next()?;
-            let function =
-                words.find(|word| word.starts_with("vfs_")).filter(|_| event.starts_with("func"));
-            Some(format!("{task} {event} {}", function.unwrap_or_default()))
+            if !event.starts_with("func") {
+                return Some(format!("{task} {event}"));
+            }
+            // trace-cmd's own unlocking of tracefs slips into its graph.
+            let function = words.find(|word| word.starts_with("vfs_"))?;
+            // Function tracing alone may leave a task with the name that it had before its exec.
+            if !pids.iter().any(|known| known == pid) {
+                pids.push(pid.to_owned());
+            }
+            Some(format!("task {} {event} {function}", pids.iter().position(|one| one == pid)?))
         };
         Ok(report
             .lines()

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use xtask::lab::Lab;
 
 use crate::harness::Case;
-use crate::support::{AGENT_IDLE, MARK, expect, states, stock_report};
+use crate::support::{MARK, expect, states, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -29,12 +29,13 @@ const MORE: [Row; 4] = [
 
 /// Records with a marker in the guest, and checks the files. Returns the recorder's messages.
 fn record(lab: &Lab, recorder: &str, agent: &str, (_, clock, tcp, version): Row) -> Result<String> {
-    let (client, guest) = if tcp { ("-N 10.0.1.1", "10.0.1.2") } else { ("", "vm1@3") };
+    // trace-cmd takes an address for a name unless it has a port.
+    let (client, guest) = if tcp { ("-N 10.0.1.1", "10.0.1.2:823") } else { ("", "vm1@3") };
     let file = if tcp { "trace-10.0.1.2.dat" } else { "trace-vm1.dat" };
     let version = format!("--file-version {version}");
     lab.put("work", format!(". /opt/lab/helpers.sh; in_guest 1 '{MARK} from the guest'"))?;
     let output = lab.sh(&format!(
-        "set -e; rm -f trace*; start_agent 1 {agent} {client}; in_guest 1 '{AGENT_IDLE}'
+        "set -e; rm -f trace*; start_agent 1 {agent} {client}
          {recorder} record -C {clock} {version} -e kvm_entry -e kvm_exit -A {guest} {version} -e sched sh work
          in_guest 1 'signal agent TERM; await agent || true'"
     ))?;
@@ -63,7 +64,7 @@ fn with_stock_agent(lab: &Lab, row: Row) -> Result<()> {
 
 fn with_stock_host(lab: &Lab, row: Row) -> Result<()> {
     let before = states(lab, &[1])?;
-    let messages = record(lab, row.0, "tracer agent", row)?;
+    let messages = record(lab, &format!("knowing_vm1 {}", row.0), "tracer agent", row)?;
     let method = if row.1 == "x86-tsc" && !row.2 { "kvm" } else { "ptp" };
     ensure!(
         messages.contains(&format!("Negotiated {method}")) && !messages.contains("unexpected"),

@@ -57,8 +57,3 @@ pub(crate) fn end(lab: &Lab, script: &str) -> Result<Output> {
 }
 
 pub(crate) const CTRL_C: &str = "signal recorder INT";
-
-/// A stock host finds the VM, which its `kvm` sync needs, by seeing a sleeping vCPU woken. So our
-/// agent must be done with the symbols that it reads ahead.
-pub(crate) const AGENT_IDLE: &str =
-    "idle() { ! grep -q symbols /proc/$(cat /run/agent.pid)/task/*/comm; }; wait_for idle";

@@ -8,7 +8,6 @@ use xtask::lab::Lab;
 use xtask::pair::{self, Truth};
 
 use crate::harness::Case;
-use crate::support::AGENT_IDLE;
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -266,13 +265,12 @@ fn stock_agents(lab: &Lab) -> Result<()> {
 }
 
 fn stock_hosts(lab: &Lab) -> Result<()> {
-    lab.run("start_agent 1; mkdir empty")?;
-    lab.guest_run(1, AGENT_IDLE)?;
+    lab.run("start_agent 1")?;
     let truth = pair::truth(lab, 1)?;
     let flags = "record -C x86-tsc -o t.dat -e kvm:kvm_entry -e kvm:kvm_exit \
                  -A vm1@3 -e sched:sched_switch -e irq sleep 0.5";
     for host in ["trace-cmd", "trace-cmd-3.1"] {
-        record(lab, &format!("{host} {flags}"))?;
+        record(lab, &format!("knowing_vm1 {host} {flags}"))?;
         assert_exact(lab, 1, &truth)?;
         let windows = pair::windows(&lab.native, "t.dat", "t-vm1.dat", &threads(&truth))?;
         assert!(windows.judged > 0 && windows.outside == 0, "{windows:?}");

@@ -102,9 +102,6 @@ fn planted_wakeup(native: &Native, name: &str) -> Result<(Value, Value)> {
     assert_eq!(parts().find(|part| part["comm"].is_string()), Some(blame), "{wakeup}");
     // The timer may have been set just before, for 4 ms.
     assert!(number(&wakeup["latency_ns"]) >= 46 * MILLISECOND, "{wakeup}");
-    for worse in wakeups().take_while(|other| *other != wakeup) {
-        eprintln!("the lab stalled for longer than the planted cause: {worse}");
-    }
 
     let stretch = native.run(wakeup["command"].as_str().context("no command")?)?;
     let switch = format!("==> cyclictest:{}", wakeup["pid"]);

@@ -126,8 +126,8 @@ outranked_work() {
 
 # stock NAME CLOCK: trace-cmd on both sides. With x86-tsc it syncs by kvm, and otherwise by ptp.
 stock() {
-  timeout 200 trace-cmd record --notimeout -o "$1.dat" -b 8000 -C "$2" -e kvm -e sched \
-    -A vm1@3 -e sched sh -ec ". /tmp/plant.sh; stock_work" >&2
+  knowing_vm1 timeout 200 trace-cmd record --notimeout -o "$1.dat" -b 8000 -C "$2" \
+    -e kvm -e sched -A vm1@3 -e sched sh -ec ". /tmp/plant.sh; stock_work" >&2
   cp "$1"*.dat /out/
 }
 

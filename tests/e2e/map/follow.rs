@@ -210,6 +210,7 @@ pub(super) fn late_modules(lab: &Lab) -> Result<()> {
     let has_cid = "wait_for sh -c 'tracer map | grep -q \" 77 \"'";
     lab.run(has_cid)?;
     follower.expect(1, "vcpu_mapped.*tiny-vm")?;
+    follower.expect(1, "CIDs are seen now")?;
     lab.run("signal tiny KILL")?;
     follower.expect(1, "vm_stopped.*\"cid\":77")
 }

@@ -155,7 +155,8 @@ fn ask(target: &Target, args: &Args) -> Result<Description> {
 fn systems(description: &Description) -> Vec<&str> {
     let mut seen = std::collections::HashSet::new();
     let names = description.events.iter().filter_map(|event| Some(event.split_once(':')?.0));
-    names.filter(|&name| seen.insert(name)).collect()
+    // The kernel's own events cannot be switched, and so are not among the available ones.
+    names.chain(["ftrace"]).filter(|&name| seen.insert(name)).collect()
 }
 
 fn regex(pattern: &str) -> Result<Regex> {

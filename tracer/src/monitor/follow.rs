@@ -161,8 +161,13 @@ impl Follower {
             // While both were attached, both got the same notices.
             better.notices();
             self.take_notices()?;
+            let has_polled = self.source.watch().is_none();
             (self.ready, self.source, self.dropped_here) = (readiness(&better)?, better, 0);
             self.survey(None)?;
+            match has_polled {
+                true => info!("eBPF works now, so the polling stops"),
+                false => info!("vhost_vsock has been loaded, so CIDs are seen now"),
+            }
         }
         let now = Moment::now();
         if self.source.watch().is_none() {

@@ -1,7 +1,7 @@
 //! Where the map's facts come from: eBPF as far as it works, and polling for the rest.
 
 use anyhow::Result;
-use log::{debug, info, warn};
+use log::{debug, warn};
 
 use crate::format::ids::Pid;
 use crate::kernel::kvm::{self, Notice, Probes, Vmm, Watch};
@@ -58,9 +58,6 @@ impl Source {
         }
         let (source, outcome) = Self::open(self.wants_notices);
         outcome.inspect_err(|reason| debug!("still no new eBPF: {reason:#}")).ok()?;
-        if self.wants_notices && self.watch.is_none() {
-            info!("eBPF works now, so the polling stops");
-        }
         Some(source)
     }
 

@@ -134,3 +134,16 @@ END
   cat "/tmp/$id.log" >&2
   return 1
 }
+
+# knowing_vm1 PROGRAM ARG...: runs a stock host so that its kvm sync works every time. It finds a VM
+# only if it happens to see a sleeping vCPU woken, and otherwise looks for the pid -1 in debugfs.
+knowing_vm1() {
+  # shellcheck disable=SC2016 # The inner shell expands these.
+  unshare -m sh -ec 'vm=$(echo /sys/kernel/debug/kvm/"$(cat /run/vm1.pid)"-*)
+    for name in "${vm##*/}" -1-0; do
+      mkdir -p "/run/kvm/$name"
+      mount --bind "$vm" "/run/kvm/$name"
+    done
+    mount --rbind /run/kvm /sys/kernel/debug/kvm
+    exec "$@"' sh "$@"
+}

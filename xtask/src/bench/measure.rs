@@ -19,6 +19,8 @@ pub struct Usage {
 
 /// Runs `command`, which must succeed. Its output goes wherever the caller has sent it.
 pub fn once(command: &mut Command) -> Result<Usage> {
+    // A child's peak starts at ours, so ours is first brought down to what is resident now.
+    std::fs::write("/proc/self/clear_refs", "5").context("cannot reset the peak of memory")?;
     let start = Instant::now();
     let pid =
         command.spawn().with_context(|| format!("cannot run {command:?}"))?.id().try_into()?;

@@ -21,8 +21,8 @@ use crate::timeline::estimate::{Fact, GuestTsc, Model, Observation, observe, tig
 /// Probes in an exchange. Only the quickest count, and more seldom bring a quicker one.
 const PROBES: usize = 32;
 /// Round trips vary more than exits do, so `ptp` takes up to this many, while it has time.
-const PTP_PROBES: usize = 4 * PROBES;
-const PTP_TIME: Duration = Duration::from_millis(150);
+const PTP_PROBES: usize = 12 * PROBES;
+const PTP_TIME: Duration = Duration::from_millis(750);
 /// Round trips of stock `kvm` when they have to stand in for `ptp`.
 const KVM_TRIPS: usize = 16;
 /// An exchange comes to nothing if the clock jumps in the middle of it, or a ring was full.

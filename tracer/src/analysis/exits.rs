@@ -14,7 +14,7 @@ use super::kvm::stats::{Amount, Histogram, Tally};
 use super::kvm::subject::Subject;
 use super::kvm::{Model, Nanos, Scope};
 use crate::format::ids::Pid;
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 
 /// The answer. `docs/latency.md` describes the fields.
 #[derive(Debug, Serialize)]

@@ -7,6 +7,7 @@ pub(crate) mod event;
 pub(crate) mod filter;
 pub(crate) mod ids;
 pub(crate) mod json;
+pub(crate) mod number_map;
 pub(crate) mod page;
 pub(crate) mod print;
 pub(crate) mod private;

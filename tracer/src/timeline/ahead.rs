@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::{Builder, Scope};
 
 use crate::format::dat::{self, Chunks, Unpacker};
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 
 /// A piece that has been read, and the position after it.
 pub(super) struct Piece<'a> {

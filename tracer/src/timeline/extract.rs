@@ -11,8 +11,8 @@ use std::os::unix::fs::FileExt;
 use super::stream::Place;
 use super::{Event, Machine};
 use crate::format::dat::{self, Buffer, BufferData, Head};
+use crate::format::number_map::NumberMap;
 use crate::format::page::Builder;
-use crate::format::tables::NumberMap;
 
 /// How much of one CPU's data is held before it goes to the spool.
 const BATCH: usize = 64 << 10;

@@ -16,8 +16,9 @@ use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, St
 use crate::format::dat::{Buffer, BufferData, ChunksReader, StoredData};
 use crate::format::event::{self, Field, Format};
 use crate::format::ids::{Cpu, Pid};
+use crate::format::number_map::NumberMap;
 use crate::format::page::Layout;
-use crate::format::tables::{self, NumberMap, Symbol, Symbols};
+use crate::format::tables::{self, Symbol, Symbols};
 
 /// One traced machine: the contents of one file.
 pub struct Machine {

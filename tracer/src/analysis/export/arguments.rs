@@ -3,8 +3,8 @@
 use super::protobuf::{Message, Pair, Short};
 use super::schema::{annotation, track_event};
 use crate::format::event::{Field, Integer, Shape, Value};
+use crate::format::number_map::NumberMap;
 use crate::format::print::out::{Out, Snippet};
-use crate::format::tables::NumberMap;
 use crate::timeline::{Event, Machine};
 
 /// A table of [`Functions`] that has grown to this size starts afresh.

@@ -23,8 +23,8 @@ use crate::analysis::slot;
 use crate::format::dat::FileOption;
 use crate::format::event::{Field, Format, Integer};
 use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::number_map::NumberMap;
 use crate::format::print::out::Out;
-use crate::format::tables::NumberMap;
 use crate::timeline::{Event, Machine};
 
 /// Perfetto refuses a trace with more.

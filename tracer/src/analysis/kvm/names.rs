@@ -3,8 +3,8 @@
 use super::facts::{Irq, Side};
 use crate::format::bytes::until_nul;
 use crate::format::ids::Pid;
+use crate::format::number_map::NumberMap;
 use crate::format::print::Symbolic;
-use crate::format::tables::NumberMap;
 use crate::timeline::{Event, Machine};
 
 /// The kernel's own limit, with the NUL.

@@ -8,8 +8,8 @@ use super::Model;
 use super::coverage::circumstances;
 use super::roster::VcpuIndex;
 use crate::format::ids::Pid;
+use crate::format::number_map::NumberMap;
 use crate::format::private::container::ContainerInfo;
-use crate::format::tables::NumberMap;
 
 /// A trace does not say which tasks are the kernel's, so they are known by how their names begin.
 const KERNEL_THREADS: &[&str] = &[

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::facts::{Decoder, Fact};
 use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
+use crate::format::number_map::NumberMap;
 use crate::format::private::sync::SyncReport;
 use crate::format::private::vms::HostVms;
-use crate::format::tables::NumberMap;
 use crate::timeline::Recording;
 
 /// More vCPUs than any host runs. Threads beyond these are taken for ordinary tasks.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::hash::Hash;
 
 use super::Nanos;
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 
 /// Each doubling has 2^6 buckets, so a percentile is within 1% of the truth.
 const PRECISION: u32 = 6;

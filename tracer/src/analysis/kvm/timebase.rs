@@ -5,7 +5,7 @@
 
 use super::facts::{Decoder, Fact};
 use crate::format::ids::{Pid, Ticks};
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 use crate::timeline::{NANOS_PER_SECOND, Recording};
 
 /// How many events are read in search of the rate.

@@ -8,7 +8,7 @@ use crate::analysis::kvm::names::Reason;
 use crate::analysis::kvm::roster::VcpuIndex;
 use crate::analysis::kvm::state::{Holder, Slice, State};
 use crate::format::ids::{Pid, Ticks};
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 
 /// Why a task was not running at some moment.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]

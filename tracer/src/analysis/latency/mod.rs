@@ -18,7 +18,7 @@ use super::kvm::stats::Histogram;
 use super::kvm::{Model, Nanos};
 use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks};
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 use crate::timeline::{Event, Outlook};
 use causes::{History, Leg, Parts};
 pub(crate) use report::{Report, Wakeup};

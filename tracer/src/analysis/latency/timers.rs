@@ -4,7 +4,7 @@ use crate::analysis::kvm::facts::{Fact, Irq};
 use crate::analysis::slot;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::ids::Ticks;
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 use crate::timeline::Event;
 
 /// Cancelled timers stay in the table, so one that has grown to this size starts afresh.

@@ -5,9 +5,10 @@ use std::cell::{Cell, OnceCell};
 use crate::format::btf::{Btf, Prototypes};
 use crate::format::dat::Block;
 use crate::format::ids::Pid;
+use crate::format::number_map::NumberMap;
 use crate::format::print::Kernel;
 use crate::format::print::out::{Out, Snippet};
-use crate::format::tables::{NumberMap, Symbol};
+use crate::format::tables::Symbol;
 use crate::timeline::Machine;
 
 /// Enough for the functions that a busy kernel runs, and small enough for a CPU's cache.

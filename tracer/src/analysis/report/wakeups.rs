@@ -2,8 +2,8 @@
 
 use crate::format::event::Format;
 use crate::format::ids::{Pid, Ticks};
+use crate::format::number_map::NumberMap;
 use crate::format::print::out::Out;
-use crate::format::tables::NumberMap;
 use crate::timeline::{Event, Machine};
 
 /// Priorities from here on are not real-time.

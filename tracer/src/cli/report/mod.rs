@@ -15,8 +15,8 @@ use super::support::output::Output;
 use crate::analysis::report::{Printer, Selection};
 use crate::format::dat::{StoredData, Unpacker};
 use crate::format::ids::Ticks;
+use crate::format::number_map::NumberMap;
 use crate::format::private::container::ContainerInfo;
-use crate::format::tables::NumberMap;
 use crate::timeline::{Adjustments, Event, Machine, Recording, Seconds};
 
 /// How far past `--to` the files are read, in case a CPU's time steps back.

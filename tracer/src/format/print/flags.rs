@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::out::{Out, Snippet};
 use super::spec::Padding;
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 
 /// A table has dozens of names, but a kernel uses few combinations of them.
 const MOST_REMEMBERED: usize = 256;

@@ -21,7 +21,7 @@ use crate::analysis::slot;
 use crate::format::dat::limit;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::ids::{Cpu, Pid, Ticks};
-use crate::format::tables::NumberMap;
+use crate::format::number_map::NumberMap;
 use crate::timeline::{self, Event};
 pub(crate) use guest::Signs;
 use track::Track;

@@ -5,8 +5,8 @@ use crate::analysis::report::body::{Body, Shared, body, plain};
 use crate::analysis::report::names::Names;
 use crate::format::bytes::Endian;
 use crate::format::event::Format;
+use crate::format::number_map::NumberMap;
 use crate::format::print::out::{Out, Snippet};
-use crate::format::tables::NumberMap;
 use crate::timeline::Event;
 
 /// trace-cmd's names, which are not all the kernel's. A number restarts the count.

@@ -4,9 +4,9 @@ use super::Number;
 use crate::analysis::report::body::{Body, body, plain};
 use crate::analysis::report::names::Names;
 use crate::format::event::Format;
+use crate::format::number_map::NumberMap;
 use crate::format::print::out::Out;
 use crate::format::print::{Kernel, PackedProgram};
-use crate::format::tables::NumberMap;
 
 /// The body of `bprint`, whose own format says nothing of the message's arguments.
 pub(in crate::analysis::report) fn trace_printk(format: &Format) -> Option<Body<'_>> {

@@ -9,10 +9,10 @@ use super::kvm::basis::{self, Basis};
 use super::kvm::names::Reason;
 use super::kvm::roles::GuestTask;
 use super::kvm::roster::VcpuIndex;
-use super::kvm::state::{Exit, Observer};
+use super::kvm::state::Exit;
 use super::kvm::stats::{Amount, Histogram, Tally};
 use super::kvm::subject::Subject;
-use super::kvm::{Model, Nanos, Scope};
+use super::kvm::{Model, Nanos, Observer, Scope};
 use crate::format::ids::Pid;
 use crate::format::number_map::NumberMap;
 

@@ -6,9 +6,9 @@ use serde::Serialize;
 use super::kvm::basis::{self, Basis};
 use super::kvm::roles::{GuestTask, HostTask, Roles};
 use super::kvm::roster::VcpuIndex;
-use super::kvm::state::{Holder, Observer, Slice, State};
+use super::kvm::state::{Holder, Slice, State};
 use super::kvm::stats::Tally;
-use super::kvm::{Model, Nanos};
+use super::kvm::{Model, Nanos, Observer};
 use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
 

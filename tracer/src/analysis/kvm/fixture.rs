@@ -7,8 +7,7 @@
 use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
 
-use super::state::Observer;
-use super::{Model, Scope, Timebase};
+use super::{Model, Observer, Scope, Timebase};
 use crate::format::bytes::c_integer;
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Guest, Head, Metadata, System};
 use crate::format::dat::{Sample, TimeShift, Version};

@@ -19,7 +19,7 @@ pub(crate) mod subject;
 mod throttle;
 mod timebase;
 
-pub(crate) use model::Model;
+pub(crate) use model::{Model, Observer};
 pub(crate) use nanos::{Nanos, percent};
 pub(crate) use timebase::Timebase;
 

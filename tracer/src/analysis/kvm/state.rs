@@ -1,12 +1,10 @@
 //! What the model tells an analysis: each vCPU's time as slices, waits and exits.
 
-use super::facts::{Fact, Irq};
+use super::Nanos;
+use super::facts::Irq;
 use super::names::Reason;
-use super::roster::VcpuIndex;
 use super::subject::Subject;
-use super::{Model, Nanos};
 use crate::format::ids::{Pid, Ticks};
-use crate::timeline::Event;
 
 /// What a vCPU's thread is doing.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -94,23 +92,3 @@ pub(crate) struct Exit {
     /// False if the end of the recording or a loss cut it short.
     pub(crate) complete: bool,
 }
-
-/// An analysis. All that it is told lies within the chosen time range.
-pub(crate) trait Observer {
-    /// Whether it wants the guests' events from after the host's last.
-    const OUTLASTS_HOST: bool = false;
-
-    /// Each vCPU's slices come in order, but those of a wait only when that is over.
-    fn slice(&mut self, _vcpu: VcpuIndex, _slice: &Slice) {}
-
-    /// One whole wait, after its slices.
-    fn wait(&mut self, _vcpu: VcpuIndex, _from: Ticks, _to: Ticks) {}
-
-    fn exit(&mut self, _vcpu: VcpuIndex, _exit: &Exit) {}
-
-    /// Each event, once the model has taken it in. This includes those before the range.
-    fn event(&mut self, _model: &Model<'_>, _event: &Event<'_>, _fact: &Fact<'_>) {}
-}
-
-/// Wants nothing but the model at the end.
-impl Observer for () {}

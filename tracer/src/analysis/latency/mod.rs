@@ -13,9 +13,9 @@ use std::str::FromStr;
 
 use super::kvm::facts::{Fact, Kind};
 use super::kvm::roster::VcpuIndex;
-use super::kvm::state::{Observer, Slice};
+use super::kvm::state::Slice;
 use super::kvm::stats::Histogram;
-use super::kvm::{Model, Nanos};
+use super::kvm::{Model, Nanos, Observer};
 use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::number_map::NumberMap;

@@ -1,10 +1,10 @@
 //! What a guest's events change.
 
-use super::Model;
 use super::track::Phase;
+use super::{Model, Observer};
 use crate::analysis::kvm::Nanos;
 use crate::analysis::kvm::facts::{Fact, Irq};
-use crate::analysis::kvm::state::{Activity, Observer, Slice, State};
+use crate::analysis::kvm::state::{Activity, Slice, State};
 use crate::format::ids::Pid;
 use crate::timeline::Event;
 

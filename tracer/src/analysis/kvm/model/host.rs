@@ -1,11 +1,11 @@
 //! What the host's events change.
 
 use super::track::{OpenExit, Phase, Track};
-use super::{Model, is_plausible};
+use super::{Model, Observer, is_plausible};
 use crate::analysis::kvm::Nanos;
 use crate::analysis::kvm::facts::{Fact, Kind};
 use crate::analysis::kvm::roster::VcpuIndex;
-use crate::analysis::kvm::state::{Exit, Observer};
+use crate::analysis::kvm::state::Exit;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::timeline::Event;
 

@@ -15,7 +15,7 @@ use super::coverage::Coverage;
 use super::facts::{Decoder, Fact, Irq};
 use super::names::{Names, Reasons};
 use super::roster::{Roster, VcpuIndex};
-use super::state::{Activity, Observer, Slice};
+use super::state::{Activity, Exit, Slice};
 use super::{PROGRESS_STEP, Progress, Scope};
 use crate::analysis::slot;
 use crate::format::dat::limit;
@@ -25,6 +25,26 @@ use crate::format::number_map::NumberMap;
 use crate::timeline::{self, Event};
 pub(crate) use guest::Signs;
 use track::Track;
+
+/// An analysis. All that it is told lies within the chosen time range.
+pub(crate) trait Observer {
+    /// Whether it wants the guests' events from after the host's last.
+    const OUTLASTS_HOST: bool = false;
+
+    /// Each vCPU's slices come in order, but those of a wait only when that is over.
+    fn slice(&mut self, _vcpu: VcpuIndex, _slice: &Slice) {}
+
+    /// One whole wait, after its slices.
+    fn wait(&mut self, _vcpu: VcpuIndex, _from: Ticks, _to: Ticks) {}
+
+    fn exit(&mut self, _vcpu: VcpuIndex, _exit: &Exit) {}
+
+    /// Each event, once the model has taken it in. This includes those before the range.
+    fn event(&mut self, _model: &Model<'_>, _event: &Event<'_>, _fact: &Fact<'_>) {}
+}
+
+/// Wants nothing but the model at the end.
+impl Observer for () {}
 
 /// One CPU of any machine.
 #[derive(Clone, Debug, Default)]

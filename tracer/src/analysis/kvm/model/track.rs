@@ -1,10 +1,10 @@
 //! One vCPU's course: its changes of phase, and the cuts between its slices.
 
-use super::{Model, Signs};
+use super::{Model, Observer, Signs};
 use crate::analysis::kvm::Nanos;
 use crate::analysis::kvm::facts::Kind;
 use crate::analysis::kvm::roster::VcpuIndex;
-use crate::analysis::kvm::state::{Activity, Exit, Holder, Observer, Slice, State};
+use crate::analysis::kvm::state::{Activity, Exit, Holder, Slice, State};
 use crate::analysis::kvm::throttle::{self, Clues, Refill, Throttle};
 use crate::format::ids::{Cpu, Pid, Ticks};
 

@@ -204,5 +204,6 @@ impl Head {
 
 /// The bracketed name in the text of a `trace_clock` file.
 fn active_clock(text: &str) -> Option<&str> {
-    Some(text.split_once('[')?.1.split_once(']')?.0)
+    let name = text.split_once('[')?.1.split_once(']')?.0;
+    (name.len() as u64 <= limit::NAME).then_some(name)
 }

@@ -86,6 +86,10 @@ pub(crate) struct Contents {
     pub(super) header_size: u64,
     /// The metadata sections, by id.
     blocks: BTreeMap<u16, Extent>,
+    /// The head's clock, kept so that each buffer need not search all the options for it.
+    clock: Option<String>,
+    /// The position of the last `TraceClock` among the head's options.
+    clock_option: Option<usize>,
     option_count: u64,
     option_bytes: u64,
     /// In an agent's stream, how many more bytes may be decompressed, of all sections together.
@@ -157,7 +161,7 @@ impl Contents {
     /// Stands for a recording in progress. `instances` has names and sub-buffer sizes.
     pub(crate) fn without_data(head: Head, instances: &[(String, u32)]) -> Self {
         let top = (String::new(), head.metadata.page_size);
-        let mut contents = Self { head, ..Self::default() };
+        let mut contents = Self { clock: head.clock().map(Into::into), head, ..Self::default() };
         for (name, page_size) in std::iter::once(top).chain(instances.iter().cloned()) {
             let buffer = contents.buffer(name, StoredData::Pages(Vec::new()));
             contents.buffers.push(StoredBuffer { page_size, ..buffer });
@@ -167,7 +171,7 @@ impl Contents {
 
     /// A buffer with the file's own clock and sub-buffer size.
     pub(super) fn buffer(&self, name: String, data: StoredData) -> StoredBuffer {
-        let clock = self.head.clock().unwrap_or("local").into();
+        let clock = self.clock.as_deref().unwrap_or("local").into();
         StoredBuffer { name, clock, page_size: self.head.metadata.page_size, data }
     }
 
@@ -243,18 +247,17 @@ impl Contents {
         }
         table.retain(|(_, extent)| name.is_empty() || extent.size > 0);
         let mut buffer = self.buffer(name, StoredData::Pages(table));
-        let named = self.head.clock().map(str::to_owned);
-        let option = self.head.options.iter_mut().rfind(|o| matches!(o, FileOption::TraceClock(_)));
         // The clock follows only where an option announces it, and then overrides that option.
-        if let Some(option) = option
+        if let Some(option) = self.clock_option
             && let Ok(length @ ..=limit::NAME) = input.u64()
             && let Ok(text) = String::from_utf8(input.bytes(length).unwrap_or_default())
             && let Some(clock) = active_clock(&text)
         {
             buffer.clock = clock.into();
             self.clock_after_table.get_or_insert_with(|| text.clone());
-            if buffer.name.is_empty() && named.as_deref() != Some(clock) {
-                *option = FileOption::TraceClock(text);
+            if buffer.name.is_empty() && self.clock.as_deref() != Some(clock) {
+                self.clock = Some(clock.into());
+                self.head.options[option] = FileOption::TraceClock(text);
             }
         }
         self.buffers.push(buffer);
@@ -382,10 +385,14 @@ impl Contents {
     }
 
     fn plain_option(&mut self, id: u16, bytes: &[u8], at: u64) {
-        match FileOption::decode(id, bytes, self.head.metadata.endian) {
-            Some(option) => self.head.options.push(option),
-            None => self.damage.push(bad_option(id, at)),
+        let Some(option) = FileOption::decode(id, bytes, self.head.metadata.endian) else {
+            return self.damage.push(bad_option(id, at));
+        };
+        if let FileOption::TraceClock(text) = &option {
+            self.clock_option = Some(self.head.options.len());
+            self.clock = active_clock(text).map(Into::into).or(self.clock.take());
         }
+        self.head.options.push(option);
     }
 
     fn keep_option(&mut self, at: Input<'_>, id: u16, bytes: Vec<u8>) -> Result<(), Error> {
@@ -510,4 +517,22 @@ fn read_block(metadata: &mut Metadata, id: u16, input: &mut Input<'_>) -> Result
         _ => metadata.cmdlines = input.sized(8)?,
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_gets_the_last_clock_whose_name_is_within_the_limit() {
+        let mut contents = Contents::default();
+        let mut clock_after = |text: &str| {
+            contents.plain_option(id::TRACECLOCK, format!("{text}\0").as_bytes(), 0);
+            contents.buffer(String::new(), StoredData::Pages(Vec::new())).clock
+        };
+        assert_eq!(clock_after("none is active"), "local");
+        assert_eq!(clock_after("local [mono] boot"), "mono");
+        assert_eq!(clock_after(&format!("[{}]", "x".repeat(limit::NAME as usize + 1))), "mono");
+        assert_eq!(clock_after("local mono [boot]"), "boot");
+    }
 }

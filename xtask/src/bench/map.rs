@@ -56,12 +56,12 @@ const CHURN: &str = r#"
 memory() { awk "/^$1:/ { print \"$1\", \$2 }" "/proc/$(cat /run/follow.pid)/status"; }
 follow --metrics 9823
 stopped=0
-for vms in 50 1000; do
+for vms in 50 1000 1000; do
   tiny churn=$vms exit
   stopped=$((stopped + vms))
   wait_for has $stopped vm_stopped
   wget -qO /dev/null http://127.0.0.1:9823/metrics
-  memory VmRSS
+  memory VmRSS; memory RssAnon
 done
 memory VmHWM
 echo "mapped $(count 'vcpu_mapped.*tiny-vm')"
@@ -189,13 +189,17 @@ fn churn(lab: &Lab, table: &mut Table) -> Result<()> {
     let resident = figures.all("VmRSS")?;
     let peak = figures.least("VmHWM")? / 1024.0;
     table.row("Peak resident memory", peak, "MiB").target(Target::AtMost(20.0));
-    table
-        .row("Resident after 1,000 more VMs have come and gone", resident[1] / 1024.0, "MiB")
-        .peer(resident[0] / 1024.0)
-        .target(Target::RatioAtMost(1.02));
+    for (pair, which) in resident.windows(2).zip(["first", "second"]) {
+        table
+            .row(format!("Resident after the {which} 1,000 VMs"), pair[1] / 1024.0, "MiB")
+            .peer(pair[0] / 1024.0)
+            .target(Target::RatioAtMost(1.02));
+    }
+    let private = figures.all("RssAnon")?;
+    table.row("The private part, after both", private[2] / 1024.0, "MiB").peer(private[0] / 1024.0);
     table
         .row("Short-lived VMs whose vCPU was reported", figures.least("mapped")?, "")
-        .target(Target::AtLeast(1050.0));
+        .target(Target::AtLeast(2050.0));
     Ok(())
 }
 

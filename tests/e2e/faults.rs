@@ -113,6 +113,13 @@ fn recorder_killed(lab: &Lab) -> Result<()> {
     end(lab, "signal recorder KILL")?;
     lab.run("tracer reset")?;
     assert_eq!(states(lab, &[1])?, before);
+
+    // A flight recording is in its rings alone. Saving one of them must not cost the other.
+    begin(lab, "--flight -e sched_process_exec -B side -e sched_process_exit")?;
+    end(lab, "echo aside >/sys/kernel/tracing/instances/side/trace_marker; signal recorder KILL")?;
+    expect(&lab.sh("tracer extract -o top.dat")?, 0, &["instance side still holds events"])?;
+    lab.run("tracer extract -a -t -o rest.dat; tracer report rest.dat | grep -q aside")?;
+    assert_eq!(states(lab, &[1])?, before);
     Ok(())
 }
 

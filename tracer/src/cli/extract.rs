@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use log::warn;
 
 use super::support::recording::{Flags, StatusLine};
 use crate::capture::{Checked, Purpose};
@@ -44,8 +45,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if plan.host.keep {
         return Ok(status);
     }
-    // This empties a killed tracer's rings and removes its instances, so the file comes first.
-    Journal::recover()?;
+    recover_if_all_is_saved(&tracefs, &plan.host.buffers)?;
     for buffer in &plan.host.buffers {
         let instance = tracefs.instance(&buffer.name)?;
         if instance.exists() {
@@ -53,4 +53,21 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         }
     }
     Ok(status)
+}
+
+/// A recovery empties a killed tracer's rings and removes its instances.
+fn recover_if_all_is_saved(tracefs: &Tracefs, saved: &[BufferPlan]) -> Result<()> {
+    if !Journal::any_abandoned() {
+        return Ok(());
+    }
+    for instance in [tracefs.top()].into_iter().chain(tracefs.instances()?) {
+        if saved.iter().all(|buffer| buffer.name != instance.name()) && instance.has_events()? {
+            warn!(
+                "a killed tracer's settings stay, since {instance} still holds events: save all \
+                 buffers with `tracer extract -a -t -o FILE`, or drop them with `tracer reset`"
+            );
+            return Ok(());
+        }
+    }
+    Journal::recover()
 }

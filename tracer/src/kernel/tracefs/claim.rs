@@ -68,7 +68,7 @@ impl Instance {
             (Some(first), more) => format!("{first} and {more} more"),
             (None, _) => return Ok(()),
         };
-        if self.is_on()? || self.cpus()?.into_iter().any(|cpu| self.stats(cpu).entries() > 0) {
+        if self.is_on()? || self.has_events()? {
             let which = if self.is_top() { String::new() } else { format!(" -B {}", self.name()) };
             bail!(
                 "{self} is in use: somebody has enabled {what}. Save that with `tracer \

@@ -42,6 +42,10 @@ impl Instance {
         Stats(self.read(&format!("per_cpu/cpu{cpu}/stats")).unwrap_or_default())
     }
 
+    pub(crate) fn has_events(&self) -> anyhow::Result<bool> {
+        Ok(self.cpus()?.into_iter().any(|cpu| self.stats(cpu).entries() > 0))
+    }
+
     pub(crate) fn ring(&self, cpu: Cpu) -> io::Result<Ring> {
         let (reader, writer) = io::pipe()?;
         let room = fcntl_setpipe_size(&writer, BATCH).or_else(|_| fcntl_getpipe_size(&writer))?;

@@ -153,7 +153,7 @@ fn guests(lab: &Lab) -> Result<()> {
     lab.put("work", format!("{MARK} first; . /opt/lab/helpers.sh; in_guest 1 '{MARK} second'; {MARK} third; sleep 1000"))?;
     lab.run("spawn stream tracer stream -e kvm_hypercall -A vm1 -e sched_process_exec sh work; wait_for grep -q third stream.log")?;
     let lines = lab.run(
-        "signal stream INT; await stream; awk '/tracing_mark_write/ { print $1, $NF }' stream.log",
+        "signal stream INT; await stream; awk '/tracing_mark_write:/ { print $1, $NF }' stream.log",
     )?;
     assert_eq!(lines, "host: first\nvm1: second\nhost: third\n");
 

@@ -44,7 +44,8 @@ fn pair(lab: &Lab) -> Result<()> {
     assert_eq!(files, "older\n600 1000\n600 1000\ntrace-vm1.dat\ntrace.dat\ntrace.dat.old\n");
 
     let report = stock_report(lab, &["trace.dat", "trace-vm1.dat"])?;
-    let marks = report.lines().filter(|line| line.contains("tracing_mark_write"));
+    // Without the colon, it could be the symbol at which the guest exited.
+    let marks = report.lines().filter(|line| line.contains("tracing_mark_write: "));
     let marks: Vec<_> = marks.filter_map(|line| line.rsplit(' ').next()).collect();
     assert_eq!(marks, ["first", "second", "third"]);
     for (file, event) in [("trace.dat:", " kvm_exit:"), ("trace-vm1.dat:", " hrtimer_start:")] {

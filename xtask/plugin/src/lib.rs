@@ -17,8 +17,8 @@ pub static VERSION: c_int = 4;
 /// What QEMU calls on loading the plugin, before any CPU runs.
 // SAFETY: nothing else in QEMU has this name.
 #[unsafe(export_name = "qemu_plugin_install")]
-pub extern "C" fn install(id: u64, _: *const c_void, _: c_int, _: *const *const c_char) -> c_int {
-    patching::install(id);
+pub extern "C" fn install(_: u64, _: *const c_void, _: c_int, _: *const *const c_char) -> c_int {
+    patching::install();
     injection::install();
     0
 }

@@ -4,52 +4,50 @@
 //! then replacing the `int3`. For a store to code, QEMU first drops its translations, and then
 //! stores. Another CPU can translate the old byte in between. That `int3` then stays for good, and
 //! the kernel panics when it next comes by. So each `int3` first checks that it is still in memory.
+//!
+//! The check is in the helper that raises the trap. A translation callback could not tell which
+//! instructions need one: QEMU shows it the bytes that are in memory now, not those it translated.
 
-use std::arch::naked_asm;
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use crate::qemu::{self, WITH_REGISTERS};
+use crate::qemu;
 
 const INT3: u8 = 0xcc;
+const BREAKPOINT: c_int = 3;
 
-pub(crate) fn install(id: u64) {
-    qemu::qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
+pub(crate) fn install() {
+    qemu::helper_info_raise_interrupt.store(raise_interrupt as *mut (), Ordering::SeqCst);
 }
 
-extern "C" fn translated(_: u64, block: *mut c_void) {
-    let mut opcode = 0;
-    // SAFETY: the block and its instructions live during this call, a block is never empty, and
-    // there is room for the one byte.
+extern "C" fn raise_interrupt(state: *mut c_void, vector: c_int, length: c_int) -> ! {
+    // SAFETY: the arguments are those that translated code has for this helper, which it calls with
+    // all state in memory and `rip` at the instruction. This frame has nothing to drop.
     unsafe {
-        // An `int3` always ends its block.
-        let last = qemu::qemu_plugin_tb_get_insn(block, qemu::qemu_plugin_tb_n_insns(block) - 1);
-        qemu::qemu_plugin_insn_data(last, &raw mut opcode, 1);
-        let address = qemu::qemu_plugin_insn_haddr(last);
-        if opcode == INT3 && !address.is_null() {
-            qemu::qemu_plugin_register_vcpu_insn_exec_cb(last, executing, WITH_REGISTERS, address);
+        if (vector, length) == (BREAKPOINT, 1)
+            && let Some(place) = place_if_stale(state)
+        {
+            qemu::tb_invalidate_phys_range(place, place);
+            qemu::cpu_loop_exit_noexc(qemu::current_cpu())
         }
+        qemu::helper_raise_interrupt(state, vector, length)
     }
 }
 
-/// Passes its return address on, which tells QEMU the instruction that the CPU is at.
-// SAFETY: it only adds a third argument, and jumps to a function of the same convention.
-#[unsafe(naked)]
-extern "C" fn executing(_: c_uint, _: *mut u8) {
-    naked_asm!("mov rdx, [rsp]", "jmp {}", sym restart_if_stale)
-}
-
-extern "C" fn restart_if_stale(_: c_uint, address: *mut u8, return_address: usize) {
-    // SAFETY: the address is in the emulated machine's memory, which stays mapped.
-    if unsafe { AtomicU8::from_ptr(address) }.load(Ordering::SeqCst) == INT3 {
-        return;
-    }
-    let cpu = qemu::current_cpu();
-    // SAFETY: translated code on this CPU has called, and this frame has nothing to drop.
+/// Where in RAM the kernel's current instruction is, unless it is an `int3`.
+///
+/// # Safety
+///
+/// `state` must be that of the calling thread's CPU, and up to date.
+unsafe fn place_if_stale(state: *mut c_void) -> Option<u64> {
+    // SAFETY: the caller vouches for the state, and the emulated machine's memory stays mapped.
     unsafe {
-        let place = qemu::qemu_ram_addr_from_host(address);
-        qemu::cpu_restore_state(cpu, return_address);
-        qemu::tb_invalidate_phys_range(place, place);
-        qemu::cpu_loop_exit_noexc(cpu)
+        // Outside a 64-bit kernel, the code segment may have a base.
+        let rip = Some(qemu::rip(state)).filter(|rip| rip.cast_signed() < 0)?;
+        let mut byte = ptr::null_mut();
+        let place = qemu::get_page_addr_code_hostp(state, rip, &raw mut byte);
+        let stale = !byte.is_null() && AtomicU8::from_ptr(byte).load(Ordering::SeqCst) != INT3;
+        stale.then_some(place)
     }
 }

@@ -81,7 +81,7 @@ fn listings(lab: &Lab) -> Result<()> {
     let sorted = |text: String| {
         Ok(text.lines().collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join("\n"))
     };
-    for line in ["list -e", "list -e SCHED:wak", "list -s", "list -o over", "stat -B side -t"] {
+    for line in ["list -e", "list -e SCHED:wak", "list -s", "list -o over"] {
         compare(lab, &format!("T {line}"), sorted)?;
     }
     for line in [
@@ -93,6 +93,7 @@ fn listings(lab: &Lab) -> Result<()> {
         "show --cpumask",
         "show -f -c 1",
         "show --trigger sched_waking",
+        "stat -B side -t",
     ] {
         compare(lab, &format!("T {line}"), Ok)?;
     }

@@ -192,7 +192,7 @@ fn list_described(
         out.put([description.clocks.join(" ")])?;
     }
     if args.systems {
-        out.put(systems(description))?;
+        out.put(systems(description).into_iter().chain([""]))?;
     }
     Ok(())
 }
@@ -214,7 +214,9 @@ fn list_details(out: &mut impl Write, args: &Args, name: &EventName, top: &Insta
 fn list_local(out: &mut Lines<impl Write>, args: &Args, tracefs: &Tracefs) -> Result<()> {
     let top = tracefs.top();
     if let Some(pattern) = args.options.as_deref().map(regex).transpose()? {
-        out.put(top.options().into_iter().filter(|option| pattern.is_match(option)))?;
+        // The "no" of an option that is off is no part of its name.
+        let wanted = |shown: &String| pattern.is_match(shown.strip_prefix("no").unwrap_or(shown));
+        out.put(top.options().into_iter().filter(wanted))?;
     }
     if let Some(pattern) = args.functions.as_deref().map(regex).transpose()? {
         let functions =

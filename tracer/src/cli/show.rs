@@ -76,10 +76,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tracefs = Tracefs::find()?;
     let instance = existing(&tracefs, args.instance.as_deref().unwrap_or_default())?;
     let setting = SETTINGS.iter().find(|(flag, _)| args.settings.matches.get_flag(flag));
-    let of_event = args.hist.as_ref().map(|event| (event, "hist"));
+    let hist = args.hist.as_ref().map(|event| (event, "hist"));
+    let of_event = hist.or(args.trigger.as_ref().map(|event| (event, "trigger")));
     let directory = args.cpu.map(|cpu| format!("per_cpu/cpu{cpu}/")).unwrap_or_default();
-    let files = match (of_event.or(args.trigger.as_ref().map(|event| (event, "trigger"))), setting)
-    {
+    let files = match (of_event, setting) {
         (Some((pattern, file)), _) => {
             let known = tracefs.events()?;
             plan::select_some(pattern, &known)?.iter().map(|event| event.file(file)).collect()
@@ -109,6 +109,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             out.write_all(piece)?;
             out.flush()?;
             text.consume(length);
+        }
+        if of_event.is_some() {
+            writeln!(out)?;
         }
     }
     Ok(ExitCode::SUCCESS)

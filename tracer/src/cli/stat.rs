@@ -25,9 +25,10 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tracefs = Tracefs::find()?;
     let known = tracefs.events()?;
-    for instance in args.buffers.find(&tracefs)? {
-        let mut page = Page(Vec::new());
+    for (index, instance) in args.buffers.find(&tracefs)?.into_iter().enumerate() {
+        let mut page = Page(Vec::from_iter((index > 0).then(|| "-".repeat(15))));
         page.describe(&instance, &known, args.options)?;
+        page.0.push(String::new());
         if instance.is_top() {
             page.section("Instances", " ", tracefs.instances()?.iter().map(Instance::name));
         }
@@ -72,7 +73,7 @@ impl Page {
         let unless =
             |file, default: &str| instance.setting(file).ok().filter(|value| value != default);
         if !instance.is_top() {
-            self.line(format!("Instance: {}", instance.name()));
+            self.0.push(format!("Instance: {}", instance.name()));
         }
         if let Some(tracer) = unless("current_tracer", "nop") {
             self.line(format!("Tracer: {tracer}"));

@@ -122,6 +122,8 @@ fn recordings(lab: &Lab) -> Result<()> {
             }
             // trace-cmd's own unlocking of tracefs slips into its graph.
             let function = words.find(|word| word.starts_with("vfs_"))?;
+            // A call is shown as `f();`, or as `f() {` if anything comes before its return.
+            let function = function.trim_end_matches(';');
             // Function tracing alone may leave a task with the name that it had before its exec.
             if !pids.iter().any(|known| known == pid) {
                 pids.push(pid.to_owned());

@@ -30,6 +30,8 @@ finish() {
 list=/sys/kernel/tracing/instances/container-web/set_event_pid
 listed() { grep -qx "$(cat "$1")" $list; }
 unlisted() { [ -n "$(head -1 $list)" ] && ! listed "$1" && ! grep -q '^[0-9]' "${list%pid}notrace_pid"; }
+# settled FILE...: the list is exactly the threads in these files, so tracer will not write to it.
+settled() { [ "$(sort $list)" = "$(sort "$@")" ] && ! grep -q '^[0-9]' "${list%pid}notrace_pid"; }
 "#;
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -43,6 +45,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("errors", errors).clean(),
         Case::lab("reused_pid", reused_pid).full(),
         Case::lab("crowd_and_storm", crowd_and_storm).full(),
+        Case::lab("births_during_writes", births_during_writes).full(),
         Case::lab("with_a_guest", with_a_guest).full(),
         Case::lab("engines", engines).full(),
     ]
@@ -84,16 +87,20 @@ fn hybrid_with_runc(lab: &Lab) -> Result<()> {
 }
 
 /// Tasks get into one container in every way and leave it again, while the other stops.
+///
+/// The storm waits until the list has settled: a child born during a write is like a newcomer, and
+/// these are gone before they can be found.
 fn two_containers(lab: &Lab, setup: &str, hierarchy: &str) -> Result<()> {
     let can_clone = hierarchy.is_empty();
     let clone = if can_clone { "clone-into" } else { "join" };
     let place = if can_clone { "$top/web" } else { "$top/web/cgroup.procs" };
+    let threads = if can_clone { "cgroup.threads" } else { "tasks" };
     run(
         lab,
         &format!(
             "{setup}
              top=/sys/fs/cgroup{hierarchy}
-             start_container web /web marker tick 1 threads 2 3 touch ready await go \
+             start_container web /web marker tick 1 threads 2 3 touch ready await calm \
                storm 3 20 release touch forked await never
              start_container {HASH} /system.slice/docker-{HASH}.scope marker tick 11 await go \
                storm 12 5 touch stopping
@@ -111,8 +118,10 @@ fn two_containers(lab: &Lab, setup: &str, hierarchy: &str) -> Result<()> {
              wait_for test -s moved -a -s cloned
              for task in exec moved cloned; do wait_for listed $task; done
              touch go
-             wait_for test -e forked -a -e left -a -e stopping
-             wait_for unlisted leaver
+             wait_for test -e left -a -e stopping
+             wait_for settled $top/web/{threads} $top/web/nested/{threads}
+             touch calm
+             wait_for test -e forked
              ${{RUNTIME:-crun}} delete --force {HASH}
              touch late
              for task in leaver moved cloned; do await $task; done
@@ -155,9 +164,11 @@ fn functions(lab: &Lab) -> Result<()> {
     run(
         lab,
         &format!(
-            "start_container web /web marker tick 1 await go storm 2 5 touch forked await never
+            "start_container web /web marker tick 1 await calm storm 2 5 touch forked await never
              spawn outsider marker burst {OUTSIDE} 100000000
              record --container web -e {EVENT} -p function -l ksys_fadvise64_64 -l __x64_sys_fadvise64
+             touch calm
+             wait_for test -e forked
              spawn visitor marker join /sys/fs/cgroup/web/cgroup.procs touch visitor await go \
                mark 3 join /sys/fs/cgroup/cgroup.procs touch left await late mark 91
              wait_for test -s visitor
@@ -165,7 +176,7 @@ fn functions(lab: &Lab) -> Result<()> {
              list=${{list%event_pid}}ftrace_pid
              wait_for listed visitor
              touch go
-             wait_for test -e forked -a -e left
+             wait_for test -e left
              wait_for unlisted visitor
              list=${{list%ftrace_pid}}event_pid
              wait_for unlisted visitor
@@ -265,6 +276,33 @@ fn crowd_and_storm(lab: &Lab) -> Result<()> {
     )?;
     assert_eq!(tally(&marks::parse(&stock_report(lab)?)?, WEB), [(1, 10_000), (2, 2000)].into());
     check_pids_inside(lab, "web", &[1])
+}
+
+/// Visitors make tracer write the list over and over, and each write can drop a newborn.
+fn births_during_writes(lab: &Lab) -> Result<()> {
+    run(
+        lab,
+        &format!(
+            "top=/sys/fs/cgroup
+             start_container web /web marker await go threads 1 3000 touch born await late release \
+               touch released await never
+             record --container web -e {EVENT}
+             touch go
+             until [ -e born ]; do
+               marker join $top/web/cgroup.procs touch in await leave join $top/cgroup.procs \
+                 touch out await late mark {OUTSIDE} &
+               wait_for test -s in; wait_for listed in
+               touch leave; wait_for test -s out
+               rm in out leave
+             done
+             wait_for settled $top/web/cgroup.threads
+             touch late
+             wait_for test -e released
+             finish"
+        ),
+    )?;
+    assert_eq!(tally(&marks::parse(&stock_report(lab)?)?, WEB), [(1, 3000)].into());
+    Ok(())
 }
 
 /// After `-A`, `--container` leads back to the host, as `-B` does.

@@ -4,7 +4,8 @@
 //! The rest is awkward.
 //!
 //! - A write builds a copy of the list and swaps it in, so a fork or an exit during the write is
-//!   lost. The list is therefore read back and compared, never remembered.
+//!   lost. The list is therefore read back and compared, never remembered. Such a child goes
+//!   untraced until then, and ftrace has no way to change a list in place.
 //! - A pid can be taken off only by emptying the list, and an empty list traces everyone. So all
 //!   the outsiders first go on the opposite list, of tasks not to trace, which follows forks too.
 //!   That keeps them out while the list is empty, and the members are traced all along.

@@ -10,7 +10,7 @@ use crate::lab::{Config, Lab};
 
 const CROWD: u32 = 10_000;
 const FORKS: u32 = 1000;
-const NEWCOMERS: u64 = 5;
+const NEWCOMERS: u64 = 15;
 /// Each newcomer leaves this many marks, which takes far longer than to notice it.
 const BURST: u64 = 8000;
 const ROUNDS: usize = 3;
@@ -21,6 +21,7 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     newcomers(&lab, table, "small", "", "")?;
     newcomers(&lab, table, "small", "TRACER_DISABLE=ebpf", ", no eBPF")?;
     storm(&lab, table)?;
+    storm_with_visitors(&lab, table)?;
 
     lab.run(&format!(
         "start_container crowd /crowd marker threads 1 {CROWD} touch ready await never
@@ -94,6 +95,28 @@ fn storm(lab: &Lab, table: &mut Table) -> Result<()> {
     table.row("A fork in a storm", ours, "µs").peer(peer);
     let measure = format!("Missed of {ROUNDS} storms of {FORKS} forks, started by exec");
     table.row(measure, missed, "").target(Target::AtMost(0.0));
+    Ok(())
+}
+
+/// A task that enters or leaves makes tracer write the list, and a write can drop a newborn.
+fn storm_with_visitors(lab: &Lab, table: &mut Table) -> Result<()> {
+    const LONG_STORM: u32 = 20 * FORKS;
+    lab.run(&format!(
+        "cat >visits.sh <<'END'
+top=/sys/fs/cgroup
+(crun exec small marker storm 1 {LONG_STORM}; touch over) &
+until [ -e over ]; do
+  (echo 0 >$top/small/cgroup.procs; sleep 0.2; echo 0 >$top/cgroup.procs; exec marker await over) &
+  echo >>visits; sleep 1
+done
+wait
+END"
+    ))?;
+    let marks = record(lab, "", &format!("--container small -e {EVENT} sh visits.sh"))?;
+    let visits = numbers(lab, "wc -l <visits")?[0];
+    let missed = f64::from(LONG_STORM) - marks.len() as f64;
+    table.row(format!("Missed of a storm of {LONG_STORM} forks, with visitors"), missed, "");
+    table.row("Visitors that entered and left meanwhile", visits, "");
     Ok(())
 }
 

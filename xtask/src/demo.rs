@@ -98,12 +98,33 @@ impl Stage<'_> {
     }
 }
 
-/// The lines of a merged report around the guest's first switch to its workload.
+/// The lines of a merged report around a switch of the guest to its workload: the first that has
+/// both an entry and an exit near it.
 fn around_a_guest_event(report: &str) -> Result<String> {
     let lines: Vec<_> = report.lines().collect();
-    let is_wanted = |line: &&str| line.contains("sched_switch") && line.contains("> cyclictest");
-    let middle = lines.iter().position(is_wanted).context("the guest's events are missing")?;
-    let shown = lines.iter().skip(middle.saturating_sub(EXCERPT / 2)).take(EXCERPT);
-    let excerpt: String = shown.map(|line| format!("{line}\n")).collect();
+    let is_switch = |line: &str| line.contains("sched_switch") && line.contains("> cyclictest");
+    let has = |part: &[&str], event: &str| part.iter().any(|line| line.contains(event));
+    let shown = lines
+        .windows(EXCERPT)
+        .filter(|part| is_switch(part[EXCERPT / 2]))
+        .min_by_key(|part| !(has(part, "kvm_entry:") && has(part, "kvm_exit:")))
+        .context("the guest's events are missing")?;
+    let excerpt: String = shown.iter().map(|line| format!("{line}\n")).collect();
     Ok(format!("...\n{excerpt}... ({} lines in all)\n", lines.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_excerpt_passes_over_a_switch_with_no_entry_near_it() {
+        let filler = "other\n".repeat(EXCERPT);
+        let switch = |from| format!("sched_switch: {from} ==> cyclictest\n");
+        let (first, second) = (switch("first"), switch("second"));
+        let report =
+            format!("{filler}{first}kvm_exit:\n{filler}kvm_entry:\n{second}kvm_exit:\n{filler}");
+        let excerpt = around_a_guest_event(&report).unwrap();
+        assert!(excerpt.contains(&second) && !excerpt.contains(&first), "{excerpt}");
+    }
 }

@@ -29,9 +29,10 @@ finish() {
 }
 list=/sys/kernel/tracing/instances/container-web/set_event_pid
 listed() { grep -qx "$(cat "$1")" $list; }
-unlisted() { [ -n "$(head -1 $list)" ] && ! listed "$1" && ! grep -q '^[0-9]' "${list%pid}notrace_pid"; }
+unfenced() { ! grep -q '^[0-9]' "${list%pid}notrace_pid"; }
+unlisted() { [ -n "$(head -1 $list)" ] && ! listed "$1" && unfenced; }
 # settled FILE...: the list is exactly the threads in these files, so tracer will not write to it.
-settled() { [ "$(sort $list)" = "$(sort "$@")" ] && ! grep -q '^[0-9]' "${list%pid}notrace_pid"; }
+settled() { [ "$(sort $list)" = "$(sort "$@")" ] && unfenced; }
 "#;
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -91,10 +92,9 @@ fn hybrid_with_runc(lab: &Lab) -> Result<()> {
 /// The storm waits until the list has settled: a child born during a write is like a newcomer, and
 /// these are gone before they can be found.
 fn two_containers(lab: &Lab, setup: &str, hierarchy: &str) -> Result<()> {
-    let can_clone = hierarchy.is_empty();
-    let clone = if can_clone { "clone-into" } else { "join" };
-    let place = if can_clone { "$top/web" } else { "$top/web/cgroup.procs" };
-    let threads = if can_clone { "cgroup.threads" } else { "tasks" };
+    let is_v2 = hierarchy.is_empty();
+    let enter = if is_v2 { "clone-into $top/web" } else { "join $top/web/cgroup.procs" };
+    let threads = if is_v2 { "cgroup.threads" } else { "tasks" };
     run(
         lab,
         &format!(
@@ -114,7 +114,7 @@ fn two_containers(lab: &Lab, setup: &str, hierarchy: &str) -> Result<()> {
              ${{RUNTIME:-crun}} exec --detach --cwd /tmp --pid-file /tmp/exec web \
                marker await late mark 5 touch executed >exec.log 2>&1
              spawn moved marker join $top/web/nested/cgroup.procs touch moved await late mark 6
-             spawn cloned marker {clone} {place} touch cloned await late mark 7
+             spawn cloned marker {enter} touch cloned await late mark 7
              wait_for test -s moved -a -s cloned
              for task in exec moved cloned; do wait_for listed $task; done
              touch go

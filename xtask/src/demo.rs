@@ -99,7 +99,7 @@ impl Stage<'_> {
 }
 
 /// The lines of a merged report around a switch of the guest to its workload: the first that has
-/// both an entry and an exit near it.
+/// both an entry and an exit near it, or else the first of all.
 fn around_a_guest_event(report: &str) -> Result<String> {
     let lines: Vec<_> = report.lines().collect();
     let is_switch = |line: &str| line.contains("sched_switch") && line.contains("> cyclictest");

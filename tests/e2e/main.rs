@@ -1,5 +1,6 @@
 //! End-to-end tests. `cargo xtask test` runs them.
 
+mod access;
 mod answers;
 mod container;
 mod doctor;
@@ -24,6 +25,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("faults", faults::cases()),
         ("peers", peers::cases()),
         ("strangers", strangers::cases()),
+        ("access", access::cases()),
         ("flags", flags::cases()),
         ("doctor", doctor::cases()),
         ("reader", reader::cases()),

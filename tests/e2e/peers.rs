@@ -64,7 +64,7 @@ fn with_stock_agent(lab: &Lab, row: Row) -> Result<()> {
 
 fn with_stock_host(lab: &Lab, row: Row) -> Result<()> {
     let before = states(lab, &[1])?;
-    let messages = record(lab, &format!("knowing_vm1 {}", row.0), "tracer agent", row)?;
+    let messages = record(lab, &format!("knowing_vm1 {}", row.0), "tracer agent --no-auth", row)?;
     let method = if row.1 == "x86-tsc" && !row.2 { "kvm" } else { "ptp" };
     ensure!(
         messages.contains(&format!("Negotiated {method}")) && !messages.contains("unexpected"),

@@ -19,7 +19,7 @@ pub(crate) fn cases() -> Vec<Case> {
 
 /// Without the symbols, which take most of the time.
 const LOCAL_AGENT: &str = "head -100 /proc/kallsyms >symbols; mount --bind symbols /proc/kallsyms
-    spawn agent tracer agent -N 127.0.0.1; wait-listening 823";
+    spawn agent tracer agent -N 127.0.0.1 --no-auth; wait-listening 823";
 
 /// Records through a peer that commits `fault` at `stage`, with 400 MiB of memory for data.
 fn record_through(lab: &Lab, stage: &str, fault: &str) -> Result<Output> {
@@ -92,7 +92,7 @@ fn admission(lab: &Lab) -> Result<()> {
     expect(&lab.sh("tracer list -A vm1")?, 1, &[])?;
     in_log("refused vsock CID 2")?;
 
-    restart("-N 10.0.1.1")?;
+    restart("-N 10.0.1.1 --no-auth")?;
     lab.guest(1, "nc 127.0.0.1 823 </dev/null")?;
     in_log("refused 127.0.0.1")?;
     // A request with these arguments, on a connection that then stays open.

@@ -265,7 +265,7 @@ fn stock_agents(lab: &Lab) -> Result<()> {
 }
 
 fn stock_hosts(lab: &Lab) -> Result<()> {
-    lab.run("start_agent 1")?;
+    lab.run("start_agent 1 tracer agent --no-auth")?;
     let truth = pair::truth(lab, 1)?;
     let flags = "record -C x86-tsc -o t.dat -e kvm:kvm_entry -e kvm:kvm_exit \
                  -A vm1@3 -e sched:sched_switch -e irq sleep 0.5";
@@ -297,7 +297,7 @@ fn hybrid_tcp_and_sparse_ids(lab: &Lab) -> Result<()> {
     assert_shift_shows(lab, 2, &truth)?;
     stop_agent(lab, 2)?;
 
-    lab.run("start_agent 2 tracer agent -N 10.0.2.1")?;
+    lab.run("start_agent 2 tracer agent -N 10.0.2.1 --no-auth")?;
     record(lab, &format!("{recorder} -A 10.0.2.2 --name vm2 sleep 0.5"))?;
     assert_good(lab, 2, &truth, "cpuid")?;
     assert_shift_shows(lab, 2, &truth)?;

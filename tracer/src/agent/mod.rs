@@ -1,5 +1,6 @@
 //! Lets a host record this machine, one recording after another.
 
+mod admission;
 mod host;
 mod session;
 
@@ -12,13 +13,15 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
 use crate::capture::packed_symbols;
-use crate::transport::{Admission, Listener};
+use crate::transport::{Admission, Handshakes, Listener};
+pub(crate) use admission::Authentication;
 
-/// How many connections may be open at once. One records; the others are about to be turned away.
+/// How many admitted hosts may be connected at once. One records; the others are about to be turned away.
 const MOST_CONNECTIONS: usize = 256;
 
 pub(crate) struct Config {
     pub(crate) admission: Admission,
+    pub(crate) authentication: Authentication,
     /// How long the host may be silent when it should not be. `None` is without limit.
     pub(crate) patience: Option<Duration>,
 }
@@ -36,22 +39,23 @@ pub(crate) async fn serve(mut listener: Listener, config: Config, stop: impl Fut
     std::thread::Builder::new().name("tracer-symbols".into()).spawn(packed_symbols)?;
     let (stopper, stopping) = watch::channel(false);
     let agent = Arc::new(Agent { config, turn: Mutex::new(()), stopping });
-    let mut connections = JoinSet::new();
+    let (mut unproven, mut connections) = (Handshakes::new(), JoinSet::new());
     let mut stop = std::pin::pin!(stop);
     loop {
         tokio::select! {
             stream = listener.accept(), if connections.len() < MOST_CONNECTIONS => match stream {
-                Ok(stream) => drop(connections.spawn(session::serve(agent.clone(), stream))),
+                Ok(stream) => unproven.begin(admission::admit(agent.clone(), stream)),
                 Err(error) => {
                     warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
                 }
             },
+            host = unproven.next() => drop(connections.spawn(session::serve(agent.clone(), host))),
             Some(_) = connections.join_next() => {}
             _ = &mut stop => break,
         }
     }
-    drop(listener);
+    drop((listener, unproven));
     stopper.send_replace(true);
     while connections.join_next().await.is_some() {}
     Ok(())

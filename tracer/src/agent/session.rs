@@ -1,5 +1,6 @@
 //! Serves one control connection.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::Agent;
+use super::admission::Admitted;
 use super::host::{Host, shortened};
 use crate::capture::{
     Capture, Checked, Names, Pace, Pumps, Purpose, Timing, WATCH_PERIOD, merge_names,
@@ -22,7 +24,7 @@ use crate::kernel::system;
 use crate::kernel::tracefs::Tracefs;
 use crate::plan::{Mode, Plan};
 use crate::sync;
-use crate::transport::{Closer, Link, Listener, Stream};
+use crate::transport::{Closer, Link, Listener, Proof};
 
 /// How long to wait for the recording before this one to clear up.
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,20 +33,20 @@ const REPORT_PERIOD: Duration = Duration::from_secs(1);
 /// A stock host is silent while it syncs with each of its guests, and can be slow at it.
 const STOCK_FACTOR: u32 = 4;
 
-pub(super) async fn serve(agent: Arc<Agent>, stream: Stream) {
-    let mut host = Host::new(stream, agent.stopping.clone());
-    let request = match host.receive().await {
-        Ok(Message::Request(request)) => request,
-        Ok(other) => return warn!("a peer sent {} in place of a request", other.name()),
-        Err(error) => return debug!("no request came: {error:#}"),
-    };
+pub(super) async fn serve(agent: Arc<Agent>, Admitted { mut host, request, proof }: Admitted) {
     debug!("the host asks for: {}", request.arguments.join(" "));
-    host.greet(request.tracer);
     let factor = if host.is_ours() { 1 } else { STOCK_FACTOR };
     let patience = agent.config.patience.map(|patience| patience * factor);
     host.conversation.set_patience(patience);
-    let mut session =
-        Session { host, patience, capture: None, pumps: None, closers: Vec::new(), sync: None };
+    let mut session = Session {
+        host,
+        proof,
+        patience,
+        capture: None,
+        pumps: None,
+        closers: Vec::new(),
+        sync: None,
+    };
 
     let turn = tokio::time::timeout(TURN_TIMEOUT, agent.turn.lock()).await;
     let outcome = match &turn {
@@ -68,6 +70,8 @@ pub(super) async fn serve(agent: Arc<Agent>, stream: Stream) {
 
 struct Session {
     host: Host,
+    /// What the data and sync connections have to show.
+    proof: Option<Proof>,
     patience: Option<Duration>,
     capture: Option<Capture>,
     pumps: Option<Pumps>,
@@ -81,9 +85,31 @@ struct Session {
 struct Ports {
     trace_id: TraceId,
     cpus: usize,
-    sync: Option<(String, Listener)>,
-    /// Gives the data connections, once the host has made them all.
-    data: JoinSet<std::io::Result<Vec<Link>>>,
+    /// With the protocol.
+    sync: Option<(String, Connections)>,
+    data: Connections,
+}
+
+/// The host's connection to each of some ports. All of them accept from the start, since a
+/// stranger could fill the backlog of one that waits its turn.
+struct Connections(JoinSet<std::io::Result<(usize, Link)>>);
+
+impl Connections {
+    fn accept(listeners: Vec<Listener>) -> Self {
+        let accept = |(index, mut listener): (usize, Listener)| async move {
+            Ok((index, listener.accept().await?.into_link()?))
+        };
+        Self(listeners.into_iter().enumerate().map(accept).collect())
+    }
+
+    /// In the order of the ports, once the host has made them all.
+    async fn all(&mut self) -> Result<Vec<Link>> {
+        let mut links = BTreeMap::new();
+        while let Some(accepted) = self.0.join_next().await {
+            links.extend([accepted??]);
+        }
+        Ok(links.into_values().collect())
+    }
 }
 
 impl Session {
@@ -109,15 +135,13 @@ impl Session {
         let machine = plan.host.clone();
         let checked = self.host.work(move || Checked::new(&machine, Purpose::Record)).await??;
         self.host.tell(Note::Accepted)?;
-        if let Some((protocol, listener)) = ports.sync.take() {
-            self.serve_sync(listener, protocol, clock).await?;
+        if let Some((protocol, connection)) = ports.sync.take() {
+            self.serve_sync(connection, protocol, clock).await?;
         }
 
         self.host.expect(Note::Prepare).await?;
         self.prepare(checked, plan, &ports).await?;
-        let links =
-            self.host.during(ports.data.join_next()).await?.context("no data ports")???;
-        let mut links = Some(links);
+        let mut links = Some(self.host.during(ports.data.all()).await??);
         let pace = if wishes.live { Pace::LIVE } else { Pace::STEADY };
         if let Some(links) = links.take_if(|_| !wishes.flight) {
             self.read(links, pace).await?;
@@ -162,7 +186,10 @@ impl Session {
     }
 
     fn open_ports(&mut self, agent: &Agent, protocol: Option<String>) -> Result<Ports> {
-        let listen = || Listener::bind(&agent.config.admission, None).context("cannot open a port");
+        let listen = || {
+            Listener::bind(&agent.config.admission, self.proof.clone(), None)
+                .context("cannot open a port")
+        };
         let sync = protocol.map(|protocol| anyhow::Ok((protocol, listen()?))).transpose()?;
         let listeners =
             (0..system::present_cpus()?).map(|_| listen()).collect::<Result<Vec<_>>>()?;
@@ -176,23 +203,19 @@ impl Session {
                 .transpose()?,
             data_ports: listeners.iter().map(Listener::port).collect::<Result<_, _>>()?,
             tracer: None,
+            wants_token: matches!(self.proof, Some(Proof::Token(_))),
         })?;
-        let mut data = JoinSet::new();
-        data.spawn(async move {
-            let mut links = Vec::new();
-            for mut listener in listeners {
-                links.push(listener.accept().await?.into_link()?);
-            }
-            Ok(links)
-        });
-        Ok(Ports { trace_id, cpus, sync, data })
+        let sync = sync.map(|(protocol, listener)| (protocol, Connections::accept(vec![listener])));
+        Ok(Ports { trace_id, cpus, sync, data: Connections::accept(listeners) })
     }
 
     async fn describe(&mut self) -> Result<()> {
-        let describe = || {
+        let authenticates = self.proof.is_some();
+        let describe = move || {
             let tracefs = Tracefs::find()?;
             let (top, mut description) = (tracefs.top(), tracefs.describe()?);
             description.obstacle = top.obstacle();
+            description.authenticates = authenticates;
             anyhow::Ok(serde_json::to_vec(&description)?)
         };
         let description = self.host.work(describe).await??;
@@ -201,11 +224,11 @@ impl Session {
 
     async fn serve_sync(
         &mut self,
-        mut listener: Listener,
+        mut connection: Connections,
         protocol: String,
         clock: String,
     ) -> Result<()> {
-        let link = self.host.during(listener.accept()).await??.into_link()?;
+        let link = self.host.during(connection.all()).await??.pop().context("no sync port")?;
         self.closers.push(link.closer());
         let (done, ended) = oneshot::channel();
         // A thread of its own, since it pins itself to one CPU after another.

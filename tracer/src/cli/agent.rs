@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use super::support::messages::Verbosity;
-use crate::agent::{self, Config};
+use crate::agent::{self, Authentication, Config};
 use crate::format::ids::Cid;
 use crate::format::protocol::DEFAULT_PORT;
 use crate::kernel::daemon::{self, Fork};
@@ -19,9 +19,13 @@ use crate::kernel::{self, system};
 use crate::transport::{self, Admission, Key, Listener};
 
 /// Let the host record this machine, one recording after another
+///
+/// It serves only a host that proves to be root there, or to control the VMM's socket. With
+/// --key-file, it serves only one that holds the key.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tracer agent
+  tracer agent --no-auth    # for a host that runs trace-cmd
   tracer agent -N 192.168.122.1 --key-file /etc/tracer.key")]
 pub(super) struct Args {
     /// Listen on this port
@@ -30,15 +34,18 @@ pub(super) struct Args {
     /// Go to the background once listening
     #[arg(short = 'D')]
     daemon: bool,
-    /// Use TCP in place of vsock, and accept only this client
+    /// Use TCP in place of vsock, and accept only this client. It needs --key-file
     #[arg(short = 'N', value_name = "CLIENT")]
     client: Option<String>,
     /// Accept only this vsock CID
     #[arg(long, value_name = "CID", default_value_t = 2, conflicts_with = "client")]
     host_cid: u32,
     /// Accept only a client that has this key, and encrypt the recording
-    #[arg(long, value_name = "FILE", requires = "client")]
+    #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
+    /// Serve every user of the host, without proof. A host that runs trace-cmd needs this
+    #[arg(long, conflicts_with = "key_file")]
+    no_auth: bool,
     /// End a recording whose host has been silent for this long
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
@@ -61,14 +68,12 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if args.debug {
         bail!("tracer does not implement trace-cmd's --debug: use --verbose");
     }
+    let authentication = authentication(&args)?;
     Tracefs::find()?;
     Journal::recover()?;
     system::raise_file_limit();
     let admission = match &args.client {
-        Some(client) => Admission::Tcp {
-            clients: addresses(client)?,
-            key: args.key_file.as_deref().map(Key::read).transpose()?,
-        },
+        Some(client) => Admission::Tcp(addresses(client)?),
         None => Admission::Vsock(Cid(args.host_cid)),
     };
     let daemon = match args.daemon.then(daemon::fork).transpose()? {
@@ -78,8 +83,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     kernel::runtime()?.block_on(async {
         let mut signals = StopSignals::new()?;
-        let listener =
-            Listener::bind(&admission, Some(args.port)).map_err(|error| refusal(&args, &error))?;
+        let listener = Listener::bind(&admission, None, Some(args.port))
+            .map_err(|error| refusal(&args, &error))?;
         let place = match &args.client {
             Some(client) => format!("TCP port {}, for {}", args.port, client.trim()),
             None => format!(
@@ -92,9 +97,21 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         let _ = writeln!(std::io::stdout(), "listening on {place}");
         daemon.map(daemon::Daemon::ready).transpose()?;
         let patience = (!args.notimeout).then(|| Duration::from_secs(args.timeout.into()));
-        agent::serve(listener, Config { admission, patience }, signals.next()).await
+        agent::serve(listener, Config { admission, authentication, patience }, signals.next()).await
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn authentication(args: &Args) -> Result<Authentication> {
+    match (&args.key_file, &args.client) {
+        (Some(path), _) => Ok(Authentication::Key(Key::read(path)?)),
+        (None, _) if args.no_auth => Ok(Authentication::None),
+        (None, None) => Ok(Authentication::Callback),
+        (None, Some(_)) => bail!(
+            "TCP needs a key: make one with `head -c 32 /dev/urandom | base64`, and give both sides \
+             --key-file. A host that runs trace-cmd needs --no-auth, which serves every user there"
+        ),
+    }
 }
 
 fn addresses(client: &str) -> Result<Vec<IpAddr>> {
@@ -111,7 +128,9 @@ fn refusal(args: &Args, error: &std::io::Error) -> anyhow::Error {
             "another agent is running: end that, or choose a port with -p"
         }
         _ if args.client.is_some() => "choose another with -p",
-        _ => "give the VM a vsock device and load vmw_vsock_virtio_transport, or use TCP with -N",
+        _ => {
+            "give the VM a vsock device and load vmw_vsock_virtio_transport, or use TCP with -N and --key-file"
+        }
     };
     anyhow::anyhow!("cannot listen on port {} ({error}): {cure}", args.port)
 }

@@ -11,7 +11,7 @@ use super::support::messages::Verbosity;
 use crate::doctor::{self, Chart, Intent, Status};
 use crate::format::json;
 use crate::format::text::printable;
-use crate::plan::{DEFAULT_TIMEOUT, Target, kernel_clock};
+use crate::plan::{DEFAULT_TIMEOUT, KeyFile, Target, kernel_clock};
 
 /// Check all that a recording needs, and say how to cure what is missing
 ///
@@ -28,7 +28,7 @@ pub(super) struct Args {
     /// The clock that the recording will use
     #[arg(short = 'C', value_name = "CLOCK")]
     clock: Option<String>,
-    /// The key of the guests that are reached over TCP
+    /// The key of the guests' agents
     #[arg(long, value_name = "FILE", requires = "guests")]
     key_file: Option<PathBuf>,
     /// Wait this long for a guest that does not answer
@@ -48,7 +48,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let intent = Intent {
         guests: &args.guests,
         clock: clock.as_deref(),
-        key_file: args.key_file.as_deref(),
+        key_file: args
+            .key_file
+            .clone()
+            .map(|path| KeyFile { path, is_shared: args.guests.len() > 1 }),
         timeout: Duration::from_secs(args.timeout.into()),
     };
     let (mut out, mut charts) = (io::stdout().lock(), Vec::new());

@@ -14,7 +14,7 @@ use crate::format::protocol::private::Description;
 use crate::format::text::printable;
 use crate::kernel::tracefs::{Instance, Tracefs};
 use crate::kernel::{self, clock};
-use crate::plan::{DEFAULT_TIMEOUT, EventName, Target};
+use crate::plan::{DEFAULT_TIMEOUT, EventName, KeyFile, Target};
 use crate::record::Contact;
 
 /// Show what can be traced, here or in a guest
@@ -146,7 +146,8 @@ impl<W: Write> Lines<W> {
 }
 
 fn ask(target: &Target, args: &Args) -> Result<Description> {
-    let contact = Contact::find(target, args.key_file.as_deref(), DEFAULT_TIMEOUT)?;
+    let key_file = args.key_file.clone().map(|path| KeyFile { path, is_shared: false });
+    let contact = Contact::find(target, key_file.as_ref(), DEFAULT_TIMEOUT)?;
     let described = kernel::runtime()?
         .block_on(async { contact.call().await?.describe(DEFAULT_TIMEOUT).await });
     described?.context("trace-cmd's agent cannot list anything: run `tracer agent` in the guest")

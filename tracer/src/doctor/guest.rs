@@ -34,12 +34,17 @@ pub(super) async fn examine(
     intent: &Intent<'_>,
     clock: Option<&str>,
 ) -> Vec<Finding> {
-    let contact = match Contact::find(target, intent.key_file, intent.timeout) {
+    let contact = match Contact::find(target, intent.key_file.as_ref(), intent.timeout) {
         Ok(contact) => contact,
         Err(error) => return vec![not_found(&error), Finding::new("agent", Skipped, "no address")],
     };
     let mut findings = vec![address(&contact)];
-    let answer = async { contact.call().await?.describe(intent.timeout).await };
+    let mut has_key = false;
+    let answer = async {
+        let call = contact.call().await?;
+        has_key = call.endpoint.key.is_some();
+        call.describe(intent.timeout).await
+    };
     let agent = match answer.await {
         Err(error) => {
             findings.push(Finding::new("agent", Failed, short(&format!("{error:#}"))));
@@ -49,10 +54,16 @@ pub(super) async fn examine(
             let detail =
                 "trace-cmd's, which cannot be checked, and loses its data if the guest dies";
             findings.push(Finding::new("agent", Warning, detail).cure("Run `tracer agent` there."));
+            findings.push(access(false, false));
             Agent::Stock
         }
         Ok(Some(guest)) => {
-            findings.extend([version(&guest), buffer(&guest), guest_clock(&guest, clock)]);
+            findings.extend([
+                version(&guest),
+                access(has_key, guest.authenticates),
+                buffer(&guest),
+                guest_clock(&guest, clock),
+            ]);
             Agent::Ours
         }
     };
@@ -113,6 +124,18 @@ fn version(guest: &Description) -> Finding {
     }
     Finding::new("agent", Warning, detail)
         .cure(format!("This is tracer {ours}. What only one of the two knows is not used."))
+}
+
+fn access(has_key: bool, authenticates: bool) -> Finding {
+    const CHECK: &str = "access";
+    if has_key {
+        Finding::new(CHECK, Fine, "only with the key")
+    } else if authenticates {
+        Finding::new(CHECK, Fine, "only for root, or whoever controls the VMM's socket")
+    } else {
+        Finding::new(CHECK, Warning, "every user of this host can trace the guest's kernel")
+            .cure("Run an up-to-date `tracer agent` there, without --no-auth.")
+    }
 }
 
 fn buffer(guest: &Description) -> Finding {

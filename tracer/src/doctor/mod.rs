@@ -5,20 +5,19 @@
 mod guest;
 mod host;
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use crate::kernel;
-use crate::plan::Target;
+use crate::plan::{KeyFile, Target};
 
 /// The recording that is planned.
 pub(crate) struct Intent<'a> {
     pub(crate) guests: &'a [Target],
     pub(crate) clock: Option<&'a str>,
-    pub(crate) key_file: Option<&'a Path>,
+    pub(crate) key_file: Option<KeyFile>,
     pub(crate) timeout: Duration,
 }
 

@@ -115,7 +115,7 @@ const FLAGS: &[Flag] = &[
     flag(("--timeout", "SECONDS"), Run, GUESTS, "Wait this long for a guest that makes no progress [default: 10]"),
     flag(("--notimeout", ""), Run, READERS, "Wait for a guest's metadata without limit"),
     flag(("--nofifos", ""), Run, READERS, "Use sockets for guests' data, as tracer always does"),
-    flag(("--key-file", "FILE"), Run, GUESTS, "Encrypt TCP guests with this key; after -A, that guest only"),
+    flag(("--key-file", "FILE"), Run, GUESTS, "The agents' key, which also encrypts; after -A, for that guest only"),
     flag(("--user", "NAME"), Run, COMMAND, "Run the command as this user"),
     flag(("--daemonize", ""), Run, &[Record], "Go to the background once every machine is recording"),
     flag(("-q", ""), Run, ANY, "Print no summary"),

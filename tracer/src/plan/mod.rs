@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub(crate) use flags::{Mode, add_flags};
 pub(crate) use select::{EventName, select_some};
-pub(crate) use target::{Address, Target};
+pub(crate) use target::{Address, KeyFile, Target};
 
 use crate::format::dat::Version;
 use crate::format::ids::Pid;
@@ -196,7 +196,7 @@ pub(crate) struct GuestPlan {
     /// The flags for its agent, all of which trace-cmd knows. The clock is not among them.
     pub(crate) arguments: Vec<String>,
     pub(crate) version: Version,
-    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) key_file: Option<KeyFile>,
 }
 
 /// `--tsync`.

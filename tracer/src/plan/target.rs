@@ -29,6 +29,14 @@ pub(crate) enum Address {
     Name(String),
 }
 
+/// The `--key-file` that applies to a guest.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(crate) struct KeyFile {
+    pub(crate) path: PathBuf,
+    /// It was given for several guests at once, of which those on vsock need not have it.
+    pub(crate) is_shared: bool,
+}
+
 impl FromStr for Target {
     type Err = anyhow::Error;
 

@@ -67,7 +67,7 @@ fn mistakes_are_named() {
         (Mode::Record, "-F --container web -e a ls", "give -F a buffer"),
         (Mode::Record, "-A 3 -A 3:824", "two guests are called 3"),
         (Mode::Record, "-C mono -A 3 -C boot", "share one clock"),
-        (Mode::Record, "-A 3 --key-file k", "is for TCP"),
+        (Mode::Record, "-e sched --key-file k", "is for guests"),
         (Mode::Record, "-e a --stop-on 'b when c'", "EVENT if FILTER"),
         (Mode::Start, "-e a -o x", "belongs to `tracer record`"),
         (Mode::Agent, "-e a -o /etc/passwd", "an agent does not take -o"),

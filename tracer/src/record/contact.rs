@@ -2,25 +2,26 @@
 
 use std::io::{self, ErrorKind};
 use std::net::ToSocketAddrs;
-use std::path::Path;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use log::info;
+use log::warn;
 
 use crate::format::ids::Pid;
 use crate::format::protocol::private::{BulkKind, Description, Note};
-use crate::format::protocol::{Message, Request, Response, VERSION};
+use crate::format::protocol::{Message, Request, Response, Token, VERSION};
 use crate::kernel::system;
-use crate::plan::{Address, Target};
-use crate::transport::{Broken, Conversation, Endpoint, Key, Peer, Stream};
+use crate::plan::{Address, KeyFile, Target};
+use crate::transport::{self, Broken, Callback, Conversation, Endpoint, Key, Peer, Stream};
 use crate::vm;
 
 /// An agent that shows signs of life gets this many times `--timeout` to make progress.
 pub(super) const SLOW: u32 = 6;
 /// How long the resolver gets for a name without a dot, which is more likely a mistyped VM.
 const SHORT_LOOKUP: Duration = Duration::from_secs(1);
+/// trace-cmd's agent is busy for a moment after it has hung up.
+const REDIAL_PAUSE: Duration = Duration::from_millis(500);
 
 /// Where an agent should be.
 pub(crate) struct Contact {
@@ -29,6 +30,8 @@ pub(crate) struct Contact {
     pub(crate) port: u32,
     /// If the guest was found by its name.
     pub(crate) vmm: Option<Pid>,
+    /// An agent on vsock need not have the key.
+    key_is_shared: bool,
     timeout: Duration,
 }
 
@@ -36,16 +39,19 @@ pub(crate) struct Contact {
 pub(crate) struct Call {
     pub(crate) endpoint: Endpoint,
     pub(crate) conversation: Conversation,
+    /// What the agent wants to hear first on its other ports, once it has responded.
+    pub(super) token: Option<Token>,
+    port: u32,
 }
 
 impl Contact {
     /// Looks names up. It connects to nothing.
     pub(crate) fn find(
         target: &Target,
-        key_file: Option<&Path>,
+        key_file: Option<&KeyFile>,
         timeout: Duration,
     ) -> Result<Self> {
-        let key = key_file.map(Key::read).transpose()?;
+        let key = key_file.map(|file| Key::read(&file.path)).transpose()?;
         let (peers, vmm) = match &target.address {
             Address::Cid(cid) => (vec![Peer::Vsock(*cid)], None),
             Address::Unix(path) => (vec![Peer::Hybrid(path.clone())], None),
@@ -63,17 +69,11 @@ impl Contact {
                 }
             },
         };
-        let endpoint = |peer: Peer| {
-            let is_tcp = matches!(peer, Peer::Tcp(_));
-            if key.is_some() && !is_tcp {
-                info!("{peer} is reached without the key, which is for TCP");
-            }
-            Endpoint { peer, key: key.clone().filter(|_| is_tcp) }
-        };
         Ok(Self {
-            endpoints: peers.into_iter().map(endpoint).collect(),
+            endpoints: peers.into_iter().map(|peer| Endpoint { peer, key: key.clone() }).collect(),
             port: target.port,
             vmm,
+            key_is_shared: key_file.is_some_and(|file| file.is_shared),
             timeout,
         })
     }
@@ -81,10 +81,21 @@ impl Contact {
     pub(crate) async fn call(&self) -> Result<Call> {
         let mut refusal = anyhow!("it has no address");
         for endpoint in &self.endpoints {
-            match dial(endpoint, self.port, self.timeout).await {
+            let mut endpoint = endpoint.clone();
+            let mut dialled = dial(&endpoint, self.port, self.timeout).await;
+            if self.key_is_shared
+                && !matches!(endpoint.peer, Peer::Tcp(_))
+                && dialled.as_ref().is_err_and(transport::is_key_refused)
+            {
+                warn!("the agent at {} does not have the key, so trying without", endpoint.peer);
+                endpoint.key = None;
+                tokio::time::sleep(REDIAL_PAUSE).await;
+                dialled = dial(&endpoint, self.port, self.timeout).await;
+            }
+            match dialled {
                 Ok(stream) => {
                     let conversation = Conversation::new(stream, self.timeout);
-                    return Ok(Call { endpoint: endpoint.clone(), conversation });
+                    return Ok(Call { endpoint, conversation, token: None, port: self.port });
                 }
                 Err(error) => refusal = explain(&endpoint.peer, self.port, &error),
             }
@@ -94,13 +105,39 @@ impl Contact {
 }
 
 impl Call {
+    /// Listens for the agent's call back, if there may be one.
+    fn listen(&self) -> io::Result<Option<Callback>> {
+        let Endpoint { peer: peer @ (Peer::Vsock(_) | Peer::Hybrid(_)), key: None } =
+            &self.endpoint
+        else {
+            return Ok(None);
+        };
+        Callback::listen(peer, self.port).map(Some)
+    }
+
     /// Sends the request, and waits for the response.
     pub(super) async fn open(&mut self, request: Request) -> Result<Response> {
-        let request = Message::Request(Request { tracer: Some(VERSION), ..request });
+        // Whether it will do without is for the agent to say.
+        let listening = self.listen();
+        let callback = listening.as_ref().ok().and_then(Option::as_ref);
+        let credentials = callback.map(|callback| callback.credentials);
+        let request = Message::Request(Request { tracer: Some(VERSION), credentials, ..request });
         self.conversation.send(request).context("its flags are too long for the protocol")?;
-        match self.conversation.receive().await {
+        let answer = match callback {
+            None => self.conversation.receive().await,
+            Some(callback) => tokio::select! {
+                answer = self.conversation.receive() => answer,
+                error = callback.serve() => bail!("cannot take the agent's call back: {error}"),
+            },
+        };
+        match answer {
             Ok(Message::Response(response)) => {
                 self.conversation.is_private = response.tracer.is_some();
+                // A response without ports comes before a refusal.
+                if let (Err(error), []) = (&listening, &response.data_ports[..]) {
+                    warn!("cannot listen for a call back from {}: {error}", self.endpoint.peer);
+                }
+                self.token = credentials.filter(|_| response.wants_token).map(|it| it.token);
                 Ok(response)
             }
             Ok(other) => bail!("the agent answers with {}", other.name()),
@@ -146,14 +183,7 @@ impl Call {
 }
 
 pub(super) async fn dial(endpoint: &Endpoint, port: u32, timeout: Duration) -> io::Result<Stream> {
-    let deadline = Instant::now() + timeout;
-    loop {
-        match tokio::time::timeout_at(deadline.into(), endpoint.dial(port)).await? {
-            // vsock gives up by itself after 2 s, which a busy guest can miss.
-            Err(error) if error.kind() == ErrorKind::TimedOut && Instant::now() < deadline => {}
-            outcome => return outcome,
-        }
-    }
+    tokio::time::timeout(timeout, endpoint.dial_patiently(port)).await?
 }
 
 fn resolve(host: &str, limit: Duration) -> Option<Vec<Peer>> {
@@ -164,8 +194,11 @@ fn resolve(host: &str, limit: Duration) -> Option<Vec<Peer>> {
 }
 
 fn explain(peer: &Peer, port: u32, error: &io::Error) -> anyhow::Error {
-    let agent =
-        if matches!(peer, Peer::Tcp(_)) { "tracer agent -N THIS_HOST" } else { "tracer agent" };
+    let agent = if matches!(peer, Peer::Tcp(_)) {
+        "tracer agent -N THIS_HOST --key-file FILE"
+    } else {
+        "tracer agent"
+    };
     match (error.kind(), error.raw_os_error(), peer) {
         (ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, ..) => {
             anyhow!("no agent listens at {peer}, port {port}: start `{agent}` in the guest")

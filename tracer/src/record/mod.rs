@@ -60,7 +60,7 @@ impl Recorder {
         }
         let mut contacts = Vec::new();
         for guest in &plan.guests {
-            contacts.push(Contact::find(&guest.target, guest.key_file.as_deref(), plan.timeout)?);
+            contacts.push(Contact::find(&guest.target, guest.key_file.as_ref(), plan.timeout)?);
         }
         let _context = runtime.enter();
         let signals = StopSignals::new().context("cannot catch signals")?;

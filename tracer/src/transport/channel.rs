@@ -18,10 +18,10 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(socket: Box<dyn Socket>) -> Self {
+    pub(super) fn new(socket: Box<dyn Socket>, read_ahead: Vec<u8>) -> Self {
         let (reader, writer) = tokio::io::split(socket);
         Self {
-            inbox: Inbox { reader, buffer: Vec::new(), taken: 0 },
+            inbox: Inbox { reader, buffer: read_ahead, taken: 0 },
             outbox: Outbox { writer, buffer: Vec::new(), sent: 0 },
         }
     }

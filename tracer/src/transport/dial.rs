@@ -33,7 +33,18 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(crate) async fn dial(&self, port: u32) -> io::Result<Stream> {
+    /// Dials for as long as the caller waits. vsock by itself gives up after 2 s, which a busy
+    /// machine can miss.
+    pub(crate) async fn dial_patiently(&self, port: u32) -> io::Result<Stream> {
+        loop {
+            match self.dial(port).await {
+                Err(error) if error.kind() == ErrorKind::TimedOut => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(super) async fn dial(&self, port: u32) -> io::Result<Stream> {
         let bad_port = || io::Error::new(ErrorKind::InvalidInput, format!("{port} is not a port"));
         if port == 0 || port == u32::MAX {
             return Err(bad_port());
@@ -72,7 +83,7 @@ async fn dial_hybrid(path: &Path, port: u32) -> io::Result<Stream> {
         return Err(io::Error::new(ErrorKind::InvalidData, text));
     }
     let peer_pid = socket.peer_cred()?.pid().filter(|&pid| pid > 0).map(Pid);
-    Ok(Stream { socket: Box::new(socket), route: Route::Unix { peer_pid } })
+    Ok(Stream::new(socket, Route::Unix { peer_pid }))
 }
 
 /// A socket's address holds 107 bytes. A path that its VMM could bind may be longer for us, who

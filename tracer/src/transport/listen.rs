@@ -6,22 +6,27 @@ use std::time::Duration;
 
 use log::warn;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::task::JoinSet;
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 
-use super::{Key, Stream, tunnel};
+use super::{Handshakes, Key, Stream};
 use crate::format::ids::Cid;
+use crate::format::protocol::Token;
 
-/// How long a peer has to show that it holds the key.
-const KEY_TIMEOUT: Duration = Duration::from_secs(10);
-/// How many peers may be doing so at once. Beyond that they all make way for the newest.
-const MOST_UNPROVEN: usize = 64;
+/// How long a peer has to show its key or token.
+pub(crate) const PROOF_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Who may connect.
+/// The addresses that may connect.
 #[derive(Clone)]
 pub(crate) enum Admission {
     Vsock(Cid),
-    Tcp { clients: Vec<IpAddr>, key: Option<Key> },
+    Tcp(Vec<IpAddr>),
+}
+
+/// What a connection has to begin with.
+#[derive(Clone)]
+pub(crate) enum Proof {
+    Key(Key),
+    Token(Token),
 }
 
 enum Port {
@@ -32,23 +37,28 @@ enum Port {
 pub(crate) struct Listener {
     port: Port,
     admission: Admission,
-    unproven: JoinSet<Option<Stream>>,
+    proof: Option<Proof>,
+    unproven: Handshakes<Stream>,
 }
 
 impl Listener {
-    /// Listens on `port`, or on any free one.
-    pub(crate) fn bind(admission: &Admission, port: Option<u32>) -> io::Result<Self> {
+    /// Listens on `port`, or on any free one, for peers that give the `proof`.
+    pub(crate) fn bind(
+        admission: &Admission,
+        proof: Option<Proof>,
+        port: Option<u32>,
+    ) -> io::Result<Self> {
         let port = match admission {
             Admission::Vsock(_) => {
                 let address = VsockAddr::new(VMADDR_CID_ANY, port.unwrap_or(u32::MAX));
                 Port::Vsock(VsockListener::bind(address)?)
             }
-            Admission::Tcp { clients, .. } => {
+            Admission::Tcp(clients) => {
                 let port = port.unwrap_or(0).try_into().or(Err(io::ErrorKind::InvalidInput))?;
                 Port::Tcp(bind_tcp(clients, port)?)
             }
         };
-        Ok(Self { port, admission: admission.clone(), unproven: JoinSet::new() })
+        Ok(Self { port, admission: admission.clone(), proof, unproven: Handshakes::new() })
     }
 
     pub(crate) fn port(&self) -> io::Result<u32> {
@@ -61,22 +71,16 @@ impl Listener {
     /// The next connection from the admitted peer. Dropping this future loses none.
     pub(crate) async fn accept(&mut self) -> io::Result<Stream> {
         loop {
+            // Peers that never pause must not keep the handshakes from their turn.
+            tokio::task::consume_budget().await;
             let stream = tokio::select! {
                 stream = self.port.accept(&self.admission) => stream?,
-                Some(proven) = self.unproven.join_next() => match proven {
-                    Ok(Some(stream)) => return Ok(stream),
-                    _ => continue,
-                },
+                proven = self.unproven.next() => return Ok(proven),
             };
-            match (stream, &self.admission) {
+            match (stream, &self.proof) {
                 (None, _) => {}
-                (Some(stream), Admission::Tcp { key: Some(key), .. }) => {
-                    if self.unproven.len() >= MOST_UNPROVEN {
-                        self.unproven = JoinSet::new();
-                    }
-                    self.unproven.spawn(prove(stream, key.clone()));
-                }
-                (Some(stream), _) => return Ok(stream),
+                (Some(stream), Some(proof)) => self.unproven.begin(prove(stream, proof.clone())),
+                (Some(stream), None) => return Ok(stream),
             }
         }
     }
@@ -96,7 +100,7 @@ impl Port {
             Self::Tcp(listener) => {
                 let (socket, peer) = listener.accept().await?;
                 let peer = peer.ip().to_canonical();
-                if matches!(admission, Admission::Tcp { clients, .. } if clients.contains(&peer)) {
+                if matches!(admission, Admission::Tcp(clients) if clients.contains(&peer)) {
                     return Ok(Stream::tcp(socket).ok());
                 }
                 warn!("refused {peer}, which is not the client named with -N");
@@ -115,9 +119,15 @@ pub(crate) fn own_cid() -> Option<Cid> {
         .map(Cid)
 }
 
-async fn prove(stream: Stream, key: Key) -> Option<Stream> {
-    let proof = tokio::time::timeout(KEY_TIMEOUT, tunnel::respond(stream, &key)).await;
-    proof.ok()?.inspect_err(|error| warn!("refused a peer: {error}")).ok()
+async fn prove(mut stream: Stream, proof: Proof) -> Option<Stream> {
+    let handshake = async {
+        match proof {
+            Proof::Key(key) => stream.expect_key(&key).await,
+            Proof::Token(token) => stream.expect_token(&token).await.map(|()| stream),
+        }
+    };
+    let proven = tokio::time::timeout(PROOF_TIMEOUT, handshake).await.ok()?;
+    proven.inspect_err(|error| warn!("refused a peer: {error}")).ok()
 }
 
 /// Listens on IPv6 as well as IPv4 if the client has such an address and the kernel can.

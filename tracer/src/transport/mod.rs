@@ -3,9 +3,11 @@
 //! A [`Stream`] is made by dialling an [`Endpoint`] or by a [`Listener`]. It then becomes a
 //! [`Conversation`] on tokio, or a blocking [`Link`] for a thread of its own.
 
+mod callback;
 mod channel;
 mod conversation;
 mod dial;
+mod handshakes;
 mod link;
 mod listen;
 mod tunnel;
@@ -18,12 +20,14 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+pub(crate) use callback::{Callback, verify};
 use channel::Channel;
 pub(crate) use conversation::{Broken, Conversation};
 pub(crate) use dial::{Endpoint, Peer};
+pub(crate) use handshakes::Handshakes;
 pub(crate) use link::{Closer, Link};
-pub(crate) use listen::{Admission, Listener, own_cid};
-pub(crate) use tunnel::Key;
+pub(crate) use listen::{Admission, Listener, PROOF_TIMEOUT, Proof, own_cid};
+pub(crate) use tunnel::{Key, Opening, is_key_refused};
 
 use crate::format::ids::{Cid, Pid};
 
@@ -59,9 +63,15 @@ impl<T: AsyncRead + AsyncWrite + AsFd + Send + Unpin> Socket for T {}
 pub(crate) struct Stream {
     socket: Box<dyn Socket>,
     route: Route,
+    /// What was read to tell whether the peer uses a key, and belongs to its first message.
+    read_ahead: Vec<u8>,
 }
 
 impl Stream {
+    fn new(socket: impl Socket + 'static, route: Route) -> Self {
+        Self { socket: Box::new(socket), route, read_ahead: Vec::new() }
+    }
+
     fn vsock(socket: tokio_vsock::VsockStream) -> io::Result<Self> {
         let (local, peer) = (socket.local_addr()?, socket.peer_addr()?);
         let route = Route::Vsock {
@@ -70,7 +80,7 @@ impl Stream {
             peer_cid: Cid(peer.cid()),
             peer_port: peer.port(),
         };
-        Ok(Self { socket: Box::new(socket), route })
+        Ok(Self::new(socket, route))
     }
 
     fn tcp(socket: tokio::net::TcpStream) -> io::Result<Self> {
@@ -80,11 +90,15 @@ impl Stream {
         sockopt::set_tcp_keepidle(&socket, Duration::from_secs(20))?;
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
         let route = Route::Tcp { local: socket.local_addr()?, peer: socket.peer_addr()? };
-        Ok(Self { socket: Box::new(socket), route })
+        Ok(Self::new(socket, route))
+    }
+
+    pub(crate) fn route(&self) -> Route {
+        self.route
     }
 
     fn into_channel(self) -> Channel {
-        Channel::new(self.socket)
+        Channel::new(self.socket, self.read_ahead)
     }
 
     pub(crate) fn into_link(self) -> io::Result<Link> {

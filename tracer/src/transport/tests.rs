@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::format::protocol::Message;
 use crate::format::protocol::private::BulkKind;
+use crate::format::protocol::{Credentials, Message, Token};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -17,7 +17,7 @@ fn key(text: &str) -> Option<Key> {
 /// Listens on loopback, and sends a megabyte to the first peer that is let in.
 fn serve(client: IpAddr, key: Option<Key>) -> u32 {
     let mut listener =
-        Listener::bind(&Admission::Tcp { clients: vec![client], key }, None).unwrap();
+        Listener::bind(&Admission::Tcp(vec![client]), key.map(Proof::Key), None).unwrap();
     let port = listener.port().unwrap();
     tokio::spawn(async move {
         let mut channel = listener.accept().await.unwrap().into_channel();
@@ -50,6 +50,71 @@ async fn only_the_holder_of_the_key_gets_in() {
     let error = fetch(port, key("0123456789abcdeX")).await.unwrap_err();
     assert!(error.to_string().contains("did not accept the key"));
     assert_eq!(fetch(port, key("0123456789abcdef\r\n")).await.unwrap(), 1 << 20);
+}
+
+#[tokio::test]
+async fn peers_without_the_token_neither_take_a_port_nor_block_it() {
+    let token = Token([7; 32]);
+    let mut listener =
+        Listener::bind(&Admission::Tcp(vec![LOOPBACK]), Some(Proof::Token(token)), None).unwrap();
+    let port = listener.port().unwrap();
+    let accepted = tokio::spawn(async move { listener.accept().await.unwrap() });
+    let endpoint = Endpoint { peer: Peer::Tcp((LOOPBACK, 0).into()), key: None };
+    let mut silent = Vec::new();
+    for _ in 0..300 {
+        silent.push(endpoint.dial(port).await.unwrap());
+    }
+    let mut wrong = endpoint.dial(port).await.unwrap();
+    wrong.send_token(&Token([8; 32])).await.unwrap();
+    assert_eq!(wrong.socket.read(&mut [0]).await.unwrap(), 0);
+    let mut right = endpoint.dial(port).await.unwrap();
+    right.send_token(&token).await.unwrap();
+    right.socket.write_all(b"x").await.unwrap();
+    assert_eq!(accepted.await.unwrap().socket.read_u8().await.unwrap(), b'x');
+}
+
+/// Passes each `CONNECT` on to the socket of that port, as a VMM does with its guest's calls.
+fn pass_calls_on(path: std::path::PathBuf) {
+    let listener = tokio::net::UnixListener::bind(&path).unwrap();
+    tokio::spawn(async move {
+        loop {
+            let mut guest = tokio::io::BufReader::new(listener.accept().await.unwrap().0);
+            let mut line = String::new();
+            tokio::io::AsyncBufReadExt::read_line(&mut guest, &mut line).await.unwrap();
+            let target = format!("{}_{}", path.display(), line["CONNECT ".len()..].trim());
+            if let Ok(mut host) = tokio::net::UnixStream::connect(target).await {
+                guest.write_all(b"OK 1\n").await.unwrap();
+                tokio::spawn(async move { tokio::io::copy(&mut host, &mut guest).await });
+            }
+        }
+    });
+}
+
+#[tokio::test]
+async fn a_call_back_vouches_only_for_its_own_token_and_agent() {
+    let directory = tempfile::tempdir().unwrap();
+    let [path, link, taken] = ["v.sock", "link", "v.sock_1023"].map(|it| directory.path().join(it));
+    pass_calls_on(path.clone());
+    std::os::unix::fs::symlink("v.sock", &link).unwrap();
+    std::fs::write(&taken, "somebody's").unwrap();
+    let callback = Callback::listen(&Peer::Hybrid(link), 823).unwrap();
+    let right = callback.credentials;
+    let calls = async {
+        let call = async |port, it| verify(Peer::Hybrid(path.clone()), port, &it).await.is_ok();
+        assert!(call(823, right).await);
+        assert!(!call(824, right).await);
+        assert!(!call(823, Credentials { token: Token([8; 32]), ..right }).await);
+        assert!(!call(823, Credentials { port: 1000, ..right }).await);
+        // The right answer, at a port where any user can give it.
+        std::os::unix::fs::symlink("v.sock_1022", directory.path().join("v.sock_1024")).unwrap();
+        assert!(!call(823, Credentials { port: 1024, ..right }).await);
+    };
+    tokio::select! {
+        error = callback.serve() => panic!("{error}"),
+        () = calls => {}
+    }
+    drop(callback);
+    assert!(taken.exists() && !directory.path().join("v.sock_1022").exists());
 }
 
 #[test]

@@ -17,13 +17,14 @@ use snow::{HandshakeState, StatelessTransportState};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::{Socket, Stream};
+use super::{LARGEST_WRITE, Route, Socket, Stream};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const PROLOGUE: &[u8] = b"tracer tunnel 1";
 const HANDSHAKE_SIZE: usize = 48;
 const TAG_SIZE: usize = 16;
 const LARGEST: usize = u16::MAX as usize;
+const NO_KEY: &str = "it does not hold the key of --key-file";
 
 /// The secret from a `--key-file`.
 #[derive(Clone)]
@@ -62,7 +63,8 @@ pub(super) async fn initiate(mut stream: Stream, key: &Key) -> io::Result<Stream
     let handshake = async {
         let mut state = key.builder().and_then(snow::Builder::build_initiator).map_err(failed)?;
         write_handshake(&mut stream.socket, &mut state).await?;
-        read_handshake(&mut stream.socket, &mut state).await?;
+        let length = stream.socket.read_u16().await?;
+        read_handshake(&mut stream.socket, length, &mut state).await?;
         let cipher = state.into_stateless_transport_mode().map_err(failed)?;
         seal(&mut stream.socket, &cipher, 0, &[]).await?;
         io::Result::Ok(cipher)
@@ -73,16 +75,45 @@ pub(super) async fn initiate(mut stream: Stream, key: &Key) -> io::Result<Stream
     open(stream, cipher, 1, 0)
 }
 
-pub(super) async fn respond(mut stream: Stream, key: &Key) -> io::Result<Stream> {
+/// How a peer has begun its connection to an agent that has a key.
+pub(crate) enum Opening {
+    /// With that key.
+    Encrypted(Stream),
+    /// With a message in the clear, so it can be told why it is refused.
+    Plain(Stream),
+}
+
+impl Stream {
+    /// The responder's side. It fails for a peer that has another key.
+    pub(crate) async fn open_with(mut self, key: &Key) -> io::Result<Opening> {
+        let length = self.socket.read_u16().await.map_err(|_| denied(NO_KEY))?;
+        // A message begins with its size, in 32 bits of which the upper half is 0.
+        if length == 0 {
+            self.read_ahead = length.to_be_bytes().into();
+            return Ok(Opening::Plain(self));
+        }
+        respond(self, length, key).await.map(Opening::Encrypted)
+    }
+
+    pub(super) async fn expect_key(self, key: &Key) -> io::Result<Self> {
+        match self.open_with(key).await? {
+            Opening::Encrypted(stream) => Ok(stream),
+            Opening::Plain(_) => Err(denied(NO_KEY)),
+        }
+    }
+}
+
+/// `length` is that of the peer's first message, and has been read.
+async fn respond(mut stream: Stream, length: u16, key: &Key) -> io::Result<Stream> {
     let handshake = async {
         let mut state = key.builder().and_then(snow::Builder::build_responder).map_err(failed)?;
-        read_handshake(&mut stream.socket, &mut state).await?;
+        read_handshake(&mut stream.socket, length, &mut state).await?;
         write_handshake(&mut stream.socket, &mut state).await?;
         let cipher = state.into_stateless_transport_mode().map_err(failed)?;
         unseal(&mut stream.socket, &cipher, 0).await?;
         io::Result::Ok(cipher)
     };
-    let cipher = handshake.await.map_err(|_| denied("it does not hold the key of --key-file"))?;
+    let cipher = handshake.await.map_err(|_| denied(NO_KEY))?;
     open(stream, cipher, 0, 1)
 }
 
@@ -98,10 +129,11 @@ async fn write_handshake(
 
 async fn read_handshake(
     socket: &mut Box<dyn Socket>,
+    length: u16,
     state: &mut HandshakeState,
 ) -> io::Result<()> {
     let mut message = [0; HANDSHAKE_SIZE];
-    if usize::from(socket.read_u16().await?) != HANDSHAKE_SIZE {
+    if usize::from(length) != HANDSHAKE_SIZE {
         return Err(ErrorKind::InvalidData.into());
     }
     socket.read_exact(&mut message).await?;
@@ -116,11 +148,13 @@ fn open(
     received: u64,
 ) -> io::Result<Stream> {
     let (theirs, mut ours) = UnixStream::pair()?;
+    let largest =
+        if matches!(stream.route, Route::Tcp { .. }) { LARGEST } else { LARGEST_WRITE - 2 };
     tokio::spawn(async move {
         let (mut from_peer, mut to_peer) = tokio::io::split(stream.socket);
         let (mut from_user, mut to_user) = ours.split();
         let outward = async {
-            let mut plain = Vec::with_capacity(LARGEST - TAG_SIZE);
+            let mut plain = Vec::with_capacity(largest - TAG_SIZE);
             for nonce in sent.. {
                 plain.clear();
                 let ended = from_user.read_buf(&mut plain).await.unwrap_or(0) == 0;
@@ -151,7 +185,7 @@ fn open(
             log::debug!("an encrypted connection broke: {error}");
         }
     });
-    Ok(Stream { socket: Box::new(theirs), route: stream.route })
+    Ok(Stream::new(theirs, stream.route))
 }
 
 async fn seal(
@@ -181,6 +215,11 @@ async fn unseal(
 
 fn failed(error: snow::Error) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, error.to_string())
+}
+
+/// Whether dialling has failed because the agent has another key, or none.
+pub(crate) fn is_key_refused(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none()
 }
 
 fn denied(text: &'static str) -> io::Error {

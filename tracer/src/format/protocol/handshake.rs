@@ -10,6 +10,21 @@ mod parameter {
     pub(super) const ARGUMENTS: u32 = 0;
     pub(super) const SYNC_OFFERS: u32 = 1;
     pub(super) const TRACER: u32 = 0x7401;
+    pub(super) const CREDENTIALS: u32 = 0x7402;
+}
+
+/// In the flags that follow the greeting of a response.
+const WANTS_TOKEN: u32 = 1;
+
+/// A random secret, which a host makes up for one control connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Token(pub(crate) [u8; 32]);
+
+/// What an agent needs to call its host back: see `transport::callback`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Credentials {
+    pub(crate) port: u32,
+    pub(crate) token: Token,
 }
 
 /// The host's opening. Its flag that offers FIFOs is neither sent nor heeded: we use sockets.
@@ -21,6 +36,7 @@ pub(crate) struct Request {
     pub(crate) sync_offers: Vec<String>,
     /// The version of the private messages, if the sender is a tracer.
     pub(crate) tracer: Option<u32>,
+    pub(crate) credentials: Option<Credentials>,
 }
 
 /// The agent's answer.
@@ -34,6 +50,8 @@ pub(crate) struct Response {
     pub(crate) data_ports: Vec<u32>,
     /// The agreed version of the private messages, if both sides are tracers.
     pub(crate) tracer: Option<u32>,
+    /// Each data and sync connection must begin with the request's token. Only for tracers.
+    pub(crate) wants_token: bool,
 }
 
 impl Request {
@@ -54,6 +72,9 @@ impl Request {
         }
         if let Some(version) = self.tracer {
             add(parameter::TRACER, &greeting(version));
+        }
+        if let Some(Credentials { port, token }) = self.credentials {
+            add(parameter::CREDENTIALS, &[&port.to_be_bytes()[..], &token.0].concat());
         }
         frame(id::TRACE_REQ, &[[0; 8], self.trace_id.0.to_be_bytes()].concat(), &payload)
     }
@@ -77,7 +98,13 @@ impl Request {
                 parameter::SYNC_OFFERS => {
                     request.sync_offers = strings(value).filter(|name| !name.is_empty()).collect();
                 }
-                parameter::TRACER => request.tracer = version(Words(value)),
+                parameter::TRACER => request.tracer = version(&mut Words(value)),
+                parameter::CREDENTIALS => {
+                    let mut value = Words(value);
+                    let port = value.u32("credentials")?;
+                    let token = Token(value.array("credentials")?);
+                    request.credentials = Some(Credentials { port, token });
+                }
                 _ => {}
             }
         }
@@ -93,7 +120,10 @@ impl Response {
         fixed.extend(self.trace_id.0.to_be_bytes());
         fixed.extend(padded_name(protocol)?);
         fixed.extend(port.to_be_bytes());
-        fixed.extend(self.tracer.map(greeting).unwrap_or_default());
+        if let Some(version) = self.tracer {
+            fixed.extend(greeting(version));
+            fixed.extend(if self.wants_token { WANTS_TOKEN } else { 0 }.to_be_bytes());
+        }
         let ports: Vec<String> = self.data_ports.iter().map(u32::to_string).collect();
         frame(id::TRACE_RESP, &fixed, &join(&ports))
     }
@@ -110,7 +140,10 @@ impl Response {
             .map(|port| port.parse().or(Err(Error::Bad("data port"))))
             .collect::<Result<_, _>>()?;
         let sync = (!protocol.is_empty()).then_some((protocol, sync_port));
-        Ok(Self { trace_id, page_size, sync, data_ports, tracer: version(fixed) })
+        let tracer = version(&mut fixed);
+        let flags = tracer.and_then(|_| fixed.u32("flags").ok()).unwrap_or(0);
+        let wants_token = flags & WANTS_TOKEN != 0;
+        Ok(Self { trace_id, page_size, sync, data_ports, tracer, wants_token })
     }
 }
 
@@ -118,7 +151,7 @@ fn greeting(version: u32) -> Vec<u8> {
     [&MAGIC[..], &version.to_be_bytes()].concat()
 }
 
-fn version(mut greeting: Words<'_>) -> Option<u32> {
+fn version(greeting: &mut Words<'_>) -> Option<u32> {
     (greeting.array("greeting").ok()? == MAGIC).then(|| greeting.u32("greeting").ok())?
 }
 

@@ -18,7 +18,7 @@
 mod handshake;
 pub(crate) mod private;
 
-pub(crate) use handshake::{Request, Response};
+pub(crate) use handshake::{Credentials, Request, Response, Token};
 use private::{BulkKind, Note};
 
 /// The port of the control connection, on every transport.

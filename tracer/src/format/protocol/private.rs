@@ -106,4 +106,6 @@ pub(crate) struct Description {
     pub(crate) clocks: Vec<String>,
     /// Why a recording would be refused now, if it would.
     pub(crate) obstacle: Option<String>,
+    /// Whether the agent makes its peers prove who they are.
+    pub(crate) authenticates: bool,
 }

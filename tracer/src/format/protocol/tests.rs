@@ -16,7 +16,7 @@ fn a_request_has_the_stock_layout() {
         trace_id: TraceId(0x1122_3344_5566_7788),
         arguments: words(&["-C", "local", "-e", "sched"]),
         sync_offers: words(&["ptp"]),
-        tracer: None,
+        ..Request::default()
     };
     let expected =
         b"\0\0\0\x47\0\0\0\x06\0\0\0\x10\0\0\0\0\0\0\0\0\x11\x22\x33\x44\x55\x66\x77\x88\
@@ -51,7 +51,15 @@ fn message() -> impl Strategy<Value = Message> {
     prop_oneof![
         (any::<u64>(), vec("[ -~]{0,20}", 0..9), vec(name, 0..4), any::<Option<u32>>()).prop_map(
             |(id, arguments, sync_offers, tracer)| {
-                Message::Request(Request { trace_id: TraceId(id), arguments, sync_offers, tracer })
+                let credentials =
+                    tracer.map(|port| Credentials { port, token: Token([id as u8; 32]) });
+                Message::Request(Request {
+                    trace_id: TraceId(id),
+                    arguments,
+                    sync_offers,
+                    tracer,
+                    credentials,
+                })
             }
         ),
         (
@@ -60,7 +68,14 @@ fn message() -> impl Strategy<Value = Message> {
             any::<Option<u32>>()
         )
             .prop_map(|(sync, data_ports, tracer)| {
-                Message::Response(Response { sync, data_ports, tracer, ..Response::default() })
+                let wants_token = tracer.is_some() && sync.is_some();
+                Message::Response(Response {
+                    sync,
+                    data_ports,
+                    tracer,
+                    wants_token,
+                    ..Response::default()
+                })
             }),
         (name, any::<u32>(), bytes()).prop_map(|(protocol, number, payload)| Message::TimeSync {
             protocol,

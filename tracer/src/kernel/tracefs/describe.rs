@@ -22,7 +22,7 @@ impl Tracefs {
             events: self.events()?.iter().map(EventName::to_string).collect(),
             tracers: self.top().words("available_tracers")?,
             clocks: self.top().words("trace_clock")?,
-            obstacle: None,
+            ..Description::default()
         })
     }
 

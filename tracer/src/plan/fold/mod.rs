@@ -13,7 +13,7 @@ use clap::{ArgMatches, ValueEnum};
 
 use super::flags::{self, Given, Mode, Scope};
 use super::{
-    Address, BufferPlan, DEFAULT_TIMEOUT, GuestPlan, Plan, SyncChoice, Target, kernel_clock, preset,
+    BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target, kernel_clock, preset,
 };
 use crate::format::text::path_component;
 use machine::Machine;
@@ -163,6 +163,7 @@ impl Fold {
             host.fill_with(preset::HOST);
         }
         plan.host = host.finish(mode, plan.command_only, plan.clock.as_deref())?;
+        let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
         for (number, guest) in guests.into_iter().enumerate() {
             plan.guests.push(guest.finish(number, &plan, key_file.as_ref())?);
         }
@@ -172,8 +173,8 @@ impl Fold {
             bail!("two guests are called {}: tell them apart with --name", twin.name);
         }
         ensure!(
-            key_file.is_none() || plan.guests.iter().any(|guest| guest.key_file.is_some()),
-            "--key-file is for guests that are reached over TCP, and there is none"
+            key_file.is_none() || !plan.guests.is_empty(),
+            "--key-file is for guests, and there is none: name one with -A"
         );
         ensure!(!plan.command_only || !plan.command.is_empty(), "-F needs a command to trace");
         ensure!(plan.user.is_none() || !plan.command.is_empty(), "--user needs a command to run");
@@ -193,18 +194,12 @@ impl Fold {
 }
 
 impl Guest {
-    fn finish(mut self, number: usize, plan: &Plan, key: Option<&PathBuf>) -> Result<GuestPlan> {
+    fn finish(mut self, number: usize, plan: &Plan, key: Option<&KeyFile>) -> Result<GuestPlan> {
         let name = path_component(&self.target.name.clone().unwrap_or(format!("unnamed-{number}")));
         if self.machine.fill_with(preset::GUEST) {
             let events = preset::GUEST.iter().flat_map(|&event| ["-e", event]);
             self.arguments.splice(0..0, ["-i"].into_iter().chain(events).map(String::from));
         }
-        // A bare name may still turn out to be a host name.
-        let over_tcp = matches!(self.target.address, Address::Host(_) | Address::Name(_));
-        ensure!(
-            over_tcp || self.key_file.is_none(),
-            "--key-file is for TCP, and {name} uses vsock"
-        );
         let version = self.machine.version(Some(plan.version))?;
         let machine = self.machine.finish(Mode::Agent, false, None)?;
         ensure!(
@@ -212,7 +207,8 @@ impl Guest {
             "a latency tracer gives a report in text, which an agent cannot send: \
              run `tracer record` in {name}"
         );
-        let key_file = self.key_file.or(key.filter(|_| over_tcp).cloned());
+        let key_file =
+            self.key_file.map(|path| KeyFile { path, is_shared: false }).or(key.cloned());
         Ok(GuestPlan {
             target: self.target,
             name,

@@ -17,7 +17,7 @@ use super::store::Shelf;
 use crate::capture::{Pumps, Timing};
 use crate::format::ids::{Cpu, Pid, TraceId};
 use crate::format::protocol::private::{Note, Wishes};
-use crate::format::protocol::{Message, Request, Response};
+use crate::format::protocol::{Message, Request, Response, Token};
 use crate::kernel::probes::Probes;
 use crate::kernel::system;
 use crate::plan::{GuestPlan, Plan};
@@ -88,6 +88,7 @@ struct Guest {
     shelf: Shelf,
     trace_id: TraceId,
     endpoint: Endpoint,
+    token: Option<Token>,
     conversation: Conversation,
     phase: watch::Receiver<Phase>,
     inbox: Inbox,
@@ -142,7 +143,7 @@ fn request(common: &Common, index: usize) -> Request {
         trace_id: common.host_id,
         arguments: ["-C".into(), clock.clone()].into_iter().chain(flags).collect(),
         sync_offers: sync::offer(common.plan.sync, clock),
-        tracer: None,
+        ..Request::default()
     }
 }
 
@@ -157,6 +158,7 @@ impl Guest {
             // The id that the agent names could be another guest's.
             trace_id: system::new_trace_id(),
             endpoint: call.endpoint,
+            token: call.token,
             conversation: call.conversation,
             inbox: Inbox::default(),
             sync: ClockSync::default(),
@@ -241,7 +243,13 @@ impl Guest {
     }
 
     async fn connect(&mut self, port: u32) -> Result<Link> {
-        let dialling = dial(&self.endpoint, port, self.common.plan.timeout);
+        let dialling = async {
+            let mut stream = dial(&self.endpoint, port, self.common.plan.timeout).await?;
+            if let Some(token) = &self.token {
+                stream.send_token(token).await?;
+            }
+            std::io::Result::Ok(stream)
+        };
         let stream = self.conversation.during(dialling).await?;
         let link =
             stream.with_context(|| format!("cannot connect to its port {port}"))?.into_link()?;

@@ -7,6 +7,7 @@ mod doctor;
 mod faults;
 mod flags;
 mod harness;
+mod hotplug;
 mod install;
 mod lab;
 mod map;
@@ -23,6 +24,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("lab", lab::cases()),
         ("record", record::cases()),
         ("faults", faults::cases()),
+        ("hotplug", hotplug::cases()),
         ("peers", peers::cases()),
         ("strangers", strangers::cases()),
         ("access", access::cases()),

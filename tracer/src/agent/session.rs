@@ -21,7 +21,7 @@ use crate::format::ids::TraceId;
 use crate::format::protocol::private::{BulkKind, Note, Wishes};
 use crate::format::protocol::{Message, Request, Response};
 use crate::kernel::system;
-use crate::kernel::tracefs::Tracefs;
+use crate::kernel::tracefs::{Stats, Tracefs};
 use crate::plan::{Mode, Plan};
 use crate::sync;
 use crate::transport::{Closer, Link, Listener, Proof};
@@ -32,6 +32,8 @@ const TURN_TIMEOUT: Duration = Duration::from_secs(5);
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 /// A stock host is silent while it syncs with each of its guests, and can be slow at it.
 const STOCK_FACTOR: u32 = 4;
+/// Up to this many, CPUs that may yet be plugged in have a data port too.
+const MOST_SPARE_CPUS: u32 = 512;
 
 pub(super) async fn serve(agent: Arc<Agent>, Admitted { mut host, request, proof }: Admitted) {
     debug!("the host asks for: {}", request.arguments.join(" "));
@@ -158,6 +160,15 @@ impl Session {
             self.read(links, Pace::ONCE).await?;
         }
         self.drain().await?;
+        let unread: u64 = self.capture()?.unread_stats().iter().map(Stats::lost).sum();
+        if unread > 0 {
+            let text = format!(
+                "{unread} events are lost: their CPUs were plugged in after the start, and had no \
+                 connection to the host"
+            );
+            warn!("{text}");
+            self.host.tell(Note::Warning { text })?;
+        }
         if self.host.is_ours() {
             self.report(&mut names)?;
             if let Some(head) = self.with_capture(Capture::newer_head).await? {
@@ -191,8 +202,10 @@ impl Session {
                 .context("cannot open a port")
         };
         let sync = protocol.map(|protocol| anyhow::Ok((protocol, listen()?))).transpose()?;
-        let listeners =
-            (0..system::present_cpus()?).map(|_| listen()).collect::<Result<Vec<_>>>()?;
+        // A stock host drops its whole `kvm` sync if it finds no vCPU for one of the ports.
+        let spare = if self.host.is_ours() { MOST_SPARE_CPUS } else { 0 };
+        let count = system::possible_cpus()?.min(spare).max(system::present_cpus()?);
+        let listeners = (0..count).map(|_| listen()).collect::<Result<Vec<_>>>()?;
         let (trace_id, cpus) = (system::new_trace_id(), listeners.len());
         self.host.respond(Response {
             trace_id,
@@ -346,7 +359,9 @@ impl Session {
     }
 
     fn report(&mut self, names: &mut Names) -> Result<()> {
-        let stats = serde_json::to_vec(&self.capture()?.stats().concat())?;
+        let capture = self.capture()?;
+        let stats =
+            serde_json::to_vec(&[capture.stats().concat(), capture.unread_stats()].concat())?;
         self.host.conversation.send_bulk(BulkKind::Names, &names.news())?;
         Ok(self.host.conversation.send_bulk(BulkKind::Stats, &stats)?)
     }

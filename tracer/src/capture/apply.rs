@@ -5,8 +5,8 @@ use std::fmt::Display;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::Capture;
 use super::check::{Checked, CheckedBuffer, Purpose, option_file};
+use super::{Capture, hotplug};
 use crate::container::{self, Follower};
 use crate::format::ids::{Cpu, Pid};
 use crate::kernel::tracefs::{FUNCTION_LISTS, Instance, Journal, PID_LISTS, Settings, cpu_mask};
@@ -201,7 +201,10 @@ impl<'a> Setup<'a> {
     fn ring(&mut self, cpus: &[Cpu]) -> Result<()> {
         let plan = self.plan();
         if let Some(mask) = &plan.cpu_mask {
-            self.settings.set("tracing_cpumask", &cpu_mask(mask, cpus.len())).with_context(
+            // The kernel cannot mask a CPU that has no ring yet. Unmasking it once it has one
+            // would leave that ring disabled for good.
+            let digits = hotplug::widened(mask, &self.settings.instance.cpus_without_ring()?);
+            self.settings.set("tracing_cpumask", &cpu_mask(&digits, cpus.len())).with_context(
                 || format!("-M {mask} does not fit this machine's {} CPUs", cpus.len()),
             )?;
         }

@@ -5,6 +5,7 @@
 
 mod apply;
 mod check;
+mod hotplug;
 mod names;
 mod reader;
 mod sink;
@@ -12,6 +13,7 @@ mod symbols;
 mod time;
 
 use std::collections::BTreeSet;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -30,6 +32,7 @@ use crate::kernel::system;
 use crate::kernel::tracefs::{Claim, Instance, Journal, Settings, Stats, Tracefs};
 use crate::plan::{EventName, MachinePlan};
 use check::CheckedBuffer;
+use reader::Pump;
 
 /// How often to look whether tracing has gone off, when that ends the recording. The other
 /// machines' rings run on for this long after a trigger.
@@ -43,7 +46,10 @@ pub(crate) struct Capture {
     tracefs: Tracefs,
     plan: MachinePlan,
     buffers: Vec<CheckedBuffer>,
+    /// Those that are read, online or not.
     cpus: Vec<Cpu>,
+    /// Those after them.
+    unread: Vec<Cpu>,
     /// The events whose formats [`Self::head`] has handed out.
     described: BTreeSet<EventName>,
     /// What the user should know about the set-up, wherever the user is.
@@ -68,14 +74,23 @@ impl Capture {
             plan,
             buffers,
             cpus,
+            unread: Vec::new(),
             described,
             warnings,
         })
     }
 
-    /// Leaves out the CPUs from `count` up, which are not plugged in.
+    /// Leaves out the CPUs from `count` up, for which there is no sink.
     pub(crate) fn limit_cpus(&mut self, count: usize) {
-        self.cpus.truncate(count);
+        self.unread = self.cpus.split_off(count.min(self.cpus.len()));
+    }
+
+    /// The counters of the CPUs that were left out, up to the last that has had any event.
+    pub(crate) fn unread_stats(&self) -> Vec<Stats> {
+        let Some(buffer) = self.buffers.first() else { return Vec::new() };
+        let mut stats: Vec<_> = self.unread.iter().map(|&cpu| buffer.stats(cpu).unread()).collect();
+        stats.truncate(stats.iter().rposition(|stats| stats.lost() > 0).map_or(0, |last| last + 1));
+        stats
     }
 
     pub(crate) fn instances(&self) -> impl Iterator<Item = &Instance> {
@@ -128,18 +143,32 @@ impl Capture {
         mut open: impl FnMut(usize, Cpu) -> Result<Box<dyn Sink>>,
     ) -> Result<()> {
         let pace = Pace { pause: self.plan.reader_pause, ..pace };
-        let mut readers = Vec::new();
+        let (mut readers, mut absent) = (Vec::new(), Vec::new());
         for (number, buffer) in
             self.buffers.iter().enumerate().filter(|(_, b)| !b.plan.is_latency())
         {
             for &cpu in &self.cpus {
                 let (ring, sink) = (buffer.instance.ring(cpu)?, open(number, cpu)?);
-                readers.push(
-                    pumps.spawn(format!("tracer-cpu{cpu}"), move |pump| {
-                        pump.drain(ring, sink, pace)
-                    })?,
-                );
+                let (hand_over, handed) = mpsc::channel();
+                if !buffer.wants(cpu) {
+                    continue;
+                } else if ring.exists() {
+                    hand_over.send(ring)?;
+                } else if pace.flush.is_some() {
+                    absent.push((ring, hand_over));
+                } else {
+                    continue;
+                }
+                let reader = move |pump: &Pump| match handed.recv() {
+                    Ok(ring) => pump.drain(ring, sink, pace),
+                    Err(_) => Ok(()),
+                };
+                readers.push(pumps.spawn(format!("tracer-cpu{cpu}"), reader)?);
             }
+        }
+        if !absent.is_empty() {
+            readers
+                .push(pumps.spawn("tracer-hotplug".into(), |pump| hotplug::watch(pump, absent))?);
         }
         if pace.flush.is_some() && !self.plan.show_recorder && system::has_global_pids() {
             self.hide(&readers)?;
@@ -188,8 +217,10 @@ impl Capture {
 
     /// For each buffer, each CPU's counters.
     pub(crate) fn stats(&self) -> Vec<Vec<Stats>> {
-        let of = |instance: &Instance| self.cpus.iter().map(|&cpu| instance.stats(cpu)).collect();
-        self.instances().map(of).collect()
+        self.buffers
+            .iter()
+            .map(|buffer| self.cpus.iter().map(|&cpu| buffer.stats(cpu)).collect())
+            .collect()
     }
 
     /// The options that describe the containers, as they are now.

@@ -201,16 +201,19 @@ impl Pump {
         self.0.bytes.fetch_add(bytes as u64, Ordering::Relaxed);
     }
 
+    /// Sleeps for `time`, or until the pumps finish. Gives whether they go on.
+    pub(super) fn rest(&self, time: Duration) -> io::Result<bool> {
+        let time = Timespec::try_from(time).map_err(io::Error::other)?;
+        let mut wake = [PollFd::new(&self.0.wake, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut wake, Some(&time)))?;
+        Ok(!self.is_finishing())
+    }
+
     /// Whether the ring asks to be read.
     fn wait(&self, ring: &Ring, limit: Duration) -> io::Result<bool> {
         let limit = Timespec::try_from(limit).map_err(io::Error::other)?;
         let mut fds = [PollFd::new(&self.0.wake, PollFlags::IN), PollFd::new(ring, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(&mut fds, Some(&limit)))?;
-        if fds[1].revents().contains(PollFlags::ERR) {
-            // This CPU has not been online yet.
-            rustix::io::retry_on_intr(|| poll(&mut fds[..1], Some(&limit)))?;
-            return Ok(false);
-        }
         Ok(fds[1].revents().contains(PollFlags::IN))
     }
 

@@ -40,9 +40,18 @@ pub(crate) fn symbols_stamp() -> String {
 
 /// One more than the highest CPU that is plugged in, online or not.
 pub(crate) fn present_cpus() -> Result<u32> {
-    let list = fs::read_to_string("/sys/devices/system/cpu/present").unwrap_or_default();
+    count_cpus("/sys/devices/system/cpu/present")
+}
+
+/// The same for the CPUs that could be plugged in.
+pub(crate) fn possible_cpus() -> Result<u32> {
+    count_cpus("/sys/devices/system/cpu/possible")
+}
+
+fn count_cpus(path: &str) -> Result<u32> {
+    let list = fs::read_to_string(path).unwrap_or_default();
     let last = list.trim().rsplit([',', '-']).next().and_then(|last| last.parse::<u32>().ok());
-    Ok(last.context("cannot read /sys/devices/system/cpu/present: is sysfs mounted?")? + 1)
+    Ok(last.with_context(|| format!("cannot read {path}: is sysfs mounted?"))? + 1)
 }
 
 /// Whether this task exists and has not ended.

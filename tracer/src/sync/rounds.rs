@@ -10,7 +10,7 @@ use super::history::History;
 use super::locate::{Place, Search};
 use super::measure::{Agent, Dialect, Measurement, Offsets};
 use super::wire::{OUTER, OUTER_STOP, Wire};
-use super::{Outcome, Reading, Setup, own, stock};
+use super::{MOST_CPUS, Outcome, Reading, Setup, own, stock};
 use crate::format::dat::Tsc2Nsec;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::private::sync::Method;
@@ -20,9 +20,6 @@ use crate::kernel::probes::{Attached, Hooks};
 use crate::plan::SyncChoice;
 use crate::timeline::estimate::{Anchor, Bridge, Model, Observation, Track};
 use crate::transport::Route;
-
-/// Linux's own limit.
-const MOST_CPUS: u32 = 8192;
 
 /// Whether the agent has been on a CPU.
 #[derive(Clone, Copy)]
@@ -47,6 +44,7 @@ pub(super) struct Rounds {
     histories: Vec<History>,
     /// From the start of the previous round and of this one.
     anchors: Vec<Anchor>,
+    has_toured: bool,
     count: u64,
     took: Duration,
     published: Option<Outcome>,
@@ -75,6 +73,7 @@ impl Rounds {
             visits: vec![Visit::NotYet; cpus as usize],
             histories: Vec::new(),
             anchors: Vec::new(),
+            has_toured: false,
             count: 0,
             took: Duration::ZERO,
             published: None,
@@ -180,8 +179,12 @@ impl Rounds {
         let is_new = |cpu: &usize| matches!(self.visits[*cpu], Visit::NotYet);
         let is_online = |cpu: &usize| online.as_ref().is_ok_and(|online| online[*cpu]);
         let new: Vec<usize> = (0..cpus).filter(is_new).filter(is_online).collect();
-        if new.is_empty() && self.count > 0 {
+        if std::mem::replace(&mut self.has_toured, true) && new.is_empty() {
             return online;
+        }
+        // Their places were guessed from the order of the ids, which a new vCPU can upset.
+        for cpu in (0..cpus).filter(|&cpu| matches!(self.visits[cpu], Visit::NotYet)) {
+            self.places[cpu] = Place::default();
         }
         let probes = &self.setup.probes;
         let agent = self.agent.as_ref().filter(|_| online.is_ok());
@@ -243,8 +246,15 @@ impl Rounds {
 
     /// Takes a further round. If it fails, the next may still work.
     pub(super) fn next(&mut self) -> Result<()> {
-        let Some(method) = self.method else { return Ok(()) };
         let all_visited = !self.visits.iter().any(|visit| matches!(visit, Visit::NotYet));
+        let Some(method) = self.method else {
+            // A new vCPU still has to be mapped.
+            let tells = self.agent.as_ref().is_some_and(|agent| agent.dialect == Dialect::Own);
+            if tells && !all_visited {
+                self.tour().map(drop).unwrap_or_else(|error| debug!("{error:#}"));
+            }
+            return Ok(());
+        };
         let all = vec![true; self.places.len()];
         match (method, self.agent()?.dialect) {
             // KVM's offsets are read without the guest, even if that is paused or gone.

@@ -1,5 +1,6 @@
 //! Reads the records that programs send through `tracer_ebpf::Rings`: one ring for each CPU.
 
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -11,6 +12,8 @@ use rustix::event::epoll;
 use rustix::thread::CapabilitySet;
 
 use super::{Object, explain};
+use crate::format::ids::Cpu;
+use crate::kernel::clock::online_cpus;
 
 const PERF_CLOSED: &str = "set kernel.perf_event_paranoid to 2, or grant CAP_SYS_ADMIN";
 
@@ -24,8 +27,12 @@ fn is_perf_closed() -> bool {
 
 /// The rings of one object. As a file descriptor, it polls as readable when records arrive.
 pub(crate) struct Rings<T> {
-    rings: Vec<PerfEventArrayBuffer<MapData>>,
+    array: PerfEventArray<MapData>,
+    pages: usize,
+    rings: BTreeMap<Cpu, PerfEventArrayBuffer<MapData>>,
     drops: PerCpuArray<MapData, u64>,
+    /// Each CPU's `drops` at the last drain.
+    known_drops: Vec<u64>,
     ready: OwnedFd,
     record: PhantomData<T>,
 }
@@ -37,39 +44,54 @@ impl Object {
         // The kernel puts 12 bytes before a record and pads the whole to a multiple of 8.
         let bytes = (records + 1) * (size_of::<T>() + 12).next_multiple_of(8);
         let pages = bytes.div_ceil(rustix::param::page_size()).next_power_of_two();
-        let mut array: PerfEventArray<MapData> = self.map(name)?;
-        let ready = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let cpus = aya::util::online_cpus().map_err(|(_, error)| error);
-        let mut rings = Vec::new();
-        for cpu in cpus.context("cannot list the online CPUs")? {
-            let ring = array.open(cpu, Some(pages)).map_err(|error| {
-                let error = explain(&format!("cannot make an eBPF ring for CPU {cpu}"), &error);
-                if is_perf_closed() { anyhow!("{error}; {PERF_CLOSED}") } else { error }
-            })?;
-            epoll::add(&ready, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-            rings.push(ring);
+        let mut rings = Rings {
+            array: self.map(name)?,
+            pages,
+            rings: BTreeMap::new(),
+            drops: self.map("DROPS")?,
+            known_drops: Vec::new(),
+            ready: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            record: PhantomData,
+        };
+        for cpu in online_cpus().context("cannot list the online CPUs")? {
+            rings.open(cpu)?;
         }
-        Ok(Rings { rings, drops: self.map("DROPS")?, ready, record: PhantomData })
+        Ok(rings)
     }
 }
 
 impl<T: Pod> Rings<T> {
+    /// Gives `cpu` a new ring, and returns the one that it had.
+    fn open(&mut self, cpu: Cpu) -> Result<Option<PerfEventArrayBuffer<MapData>>> {
+        let ring = self.array.open(cpu.0, Some(self.pages)).map_err(|error| {
+            let error = explain(&format!("cannot make an eBPF ring for CPU {cpu}"), &error);
+            if is_perf_closed() { anyhow!("{error}; {PERF_CLOSED}") } else { error }
+        })?;
+        epoll::add(&self.ready, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        Ok(self.rings.insert(cpu, ring))
+    }
+
     /// Takes all the records that are there, without waiting. They are in order within each CPU.
     pub(crate) fn drain(&mut self) -> Vec<T> {
+        let drops = self.drops.get(&0, 0).map(|drops| drops.to_vec()).unwrap_or_default();
+        let has_dropped = |cpu: &Cpu| {
+            drops[cpu.index()] > self.known_drops.get(cpu.index()).copied().unwrap_or(0)
+        };
+        let mut dead: Vec<Cpu> = (0..drops.len() as u32).map(Cpu).filter(has_dropped).collect();
+        self.known_drops = drops;
         let mut records = Vec::new();
-        for ring in &mut self.rings {
-            ring.for_each(|event| {
-                // A record that wraps around the end of its ring comes in two parts.
-                let PerfEvent::Sample { head, tail } = event else { return };
-                let mut record = T::zeroed();
-                let bytes = bytemuck::bytes_of_mut(&mut record);
-                let (front, back) = bytes.split_at_mut(head.len().min(size_of::<T>()));
-                if let Some(tail) = tail.get(..back.len()) {
-                    front.copy_from_slice(&head[..front.len()]);
-                    back.copy_from_slice(tail);
-                    records.push(record);
-                }
-            });
+        for (cpu, ring) in &mut self.rings {
+            let before = records.len();
+            take_all(ring, &mut records);
+            dead.retain(|other| other != cpu || records.len() == before);
+        }
+        // A CPU that drops records although its ring is not full has come online since: it has
+        // no ring, or one that died when it went offline.
+        for cpu in dead {
+            match self.open(cpu) {
+                Ok(old) => old.into_iter().for_each(|mut old| take_all(&mut old, &mut records)),
+                Err(error) => log::debug!("{error:#}"),
+            }
         }
         records
     }
@@ -78,6 +100,21 @@ impl<T: Pod> Rings<T> {
     pub(crate) fn dropped(&self) -> Result<u64> {
         Ok(self.drops.get(&0, 0).context("cannot read the count of dropped records")?.iter().sum())
     }
+}
+
+fn take_all<T: Pod>(ring: &mut PerfEventArrayBuffer<MapData>, records: &mut Vec<T>) {
+    ring.for_each(|event| {
+        // A record that wraps around the end of its ring comes in two parts.
+        let PerfEvent::Sample { head, tail } = event else { return };
+        let mut record = T::zeroed();
+        let bytes = bytemuck::bytes_of_mut(&mut record);
+        let (front, back) = bytes.split_at_mut(head.len().min(size_of::<T>()));
+        if let Some(tail) = tail.get(..back.len()) {
+            front.copy_from_slice(&head[..front.len()]);
+            back.copy_from_slice(tail);
+            records.push(record);
+        }
+    });
 }
 
 impl<T> AsFd for Rings<T> {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 use super::read_file;
 use crate::format::ids::Cpu;
+use crate::kernel::clock::online_cpus;
 
 /// The top-level buffer, or a named instance. Files are named relative to its directory.
 #[derive(Clone, Debug)]
@@ -111,7 +112,15 @@ impl Instance {
 
     /// Throws the buffer's events away.
     pub(crate) fn clear(&self) -> Result<()> {
-        self.write("trace", "")
+        self.write("trace", "")?;
+        // That leaves the rings of offline CPUs as they are.
+        let online = online_cpus().unwrap_or_default();
+        for cpu in self.cpus()?.into_iter().filter(|cpu| !online.contains(cpu)) {
+            if self.stats(cpu).unread().lost() > 0 {
+                self.write(&format!("per_cpu/cpu{cpu}/trace"), "")?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn remove(&self) -> Result<()> {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::pipe::{SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, splice};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,11 @@ impl Stats {
         let counts = ["overrun", "commit overrun", "dropped events"].map(|name| self.number(name));
         counts.into_iter().fold(0, u64::saturating_add)
     }
+
+    /// The counters of a ring that nobody reads, so that all its events are lost.
+    pub(crate) fn unread(&self) -> Self {
+        Self(format!("dropped events: {}\n", self.entries().saturating_add(self.lost())))
+    }
 }
 
 impl Instance {
@@ -44,6 +50,13 @@ impl Instance {
 
     pub(crate) fn has_events(&self) -> anyhow::Result<bool> {
         Ok(self.cpus()?.into_iter().any(|cpu| self.stats(cpu).entries() > 0))
+    }
+
+    /// The CPUs that have never been online, and so have no ring yet.
+    pub(crate) fn cpus_without_ring(&self) -> anyhow::Result<Vec<Cpu>> {
+        let mut cpus = self.cpus()?;
+        cpus.retain(|&cpu| self.raw_pipe(cpu).is_ok_and(|raw| !has_ring(&raw)));
+        Ok(cpus)
     }
 
     pub(crate) fn ring(&self, cpu: Cpu) -> io::Result<Ring> {
@@ -81,6 +94,11 @@ impl Batch<'_> {
 }
 
 impl Ring {
+    /// The kernel makes a CPU's ring when that CPU first comes online, and then keeps it.
+    pub(crate) fn exists(&self) -> bool {
+        has_ring(&self.raw)
+    }
+
     /// Takes sub-buffers that the kernel has finished with, without copying them.
     pub(crate) fn take_full(&mut self) -> io::Result<Option<Batch<'_>>> {
         let moved = splice(&self.raw, None, &self.writer, None, self.room, SpliceFlags::NONBLOCK);
@@ -96,6 +114,12 @@ impl Ring {
         let length = some(rustix::io::read(&self.raw, &mut self.page[..]))?;
         Ok(length.map(|length| &self.page[..length]))
     }
+}
+
+fn has_ring(raw: &File) -> bool {
+    let mut fds = [PollFd::new(raw, PollFlags::IN)];
+    let polled = rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())));
+    polled.is_err() || !fds[0].revents().contains(PollFlags::ERR)
 }
 
 fn some(taken: Result<usize, Errno>) -> io::Result<Option<usize>> {

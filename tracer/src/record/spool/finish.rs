@@ -198,7 +198,8 @@ fn losses(head: &Head, tallies: &[Tallies]) -> BTreeMap<(String, Cpu), u64> {
         let FileOption::CpuStat(text) = option else { continue };
         buffer = text.strip_prefix("\nBuffer: ").map_or(buffer, str::trim_end);
         let cpu = text.strip_prefix("CPU: ").and_then(|rest| rest.lines().next()?.parse().ok());
-        if let Some(count) = cpu.and_then(|cpu| lost.get_mut(&(buffer.into(), Cpu(cpu)))) {
+        if let Some(cpu) = cpu {
+            let count = lost.entry((buffer.into(), Cpu(cpu))).or_default();
             *count = Stats(text.clone()).lost().max(*count);
         }
     }

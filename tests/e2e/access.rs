@@ -93,10 +93,10 @@ fn session_ports(lab: &Lab) -> Result<()> {
         sync=$(($(sed -n 's/.*svm_port=\(0x[0-9a-f]*\).*INJECTED.*/\1/p' calls)))
         user='/usr/local/bin/setpriv --reuid 1000 --regid 1000 --clear-groups'
         for port in $sync $((sync + 1)) $((sync + 2)); do
-          spawn silent$port $user socat -u VSOCK-CONNECT:3:$port -
+          spawn silent$port $user socat -lf /dev/null -u VSOCK-CONNECT:3:$port -
           head -c 32 /dev/zero | $user socat -t 60 - VSOCK-CONNECT:3:$port >>taken
         done
-        in_guest 1 'test $(grep -c "not the host that began" agent.log) = 3'
+        in_guest 1 'all() { [ $(grep -c "not the host that began" agent.log) = 3 ]; }; wait_for all'
         signal stopped CONT; await recorder || { cat recorder.log; false; }
         grep -q '2 of 2' recorder.log
         for port in $sync $((sync + 1)) $((sync + 2)); do

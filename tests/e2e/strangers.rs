@@ -110,13 +110,13 @@ fn admission(lab: &Lab) -> Result<()> {
     request("file", &["-e", "sched", "-o", "/tmp/ran"])?;
     in_log("an agent does not take -o")?;
     request("waiting", &["-e", "sched_process_exec"])?;
-    // Its data ports are open now, and the first of them is being served.
+    // Its data ports are open now. Each refuses a stranger, as the control port has.
     lab.guest_run(
         1,
         "ports() { netstat -ltn | awk -F '[ :]+' '/^tcp/ && $5 > 1000 { print $5 }'; }
          both() { [ $(ports | wc -l) = 2 ]; }; wait_for both
          for port in $(ports); do spawn stranger$port nc 127.0.0.1 $port; done
-         twice() { [ $(grep -c 'refused 127' agent.log) = 2 ]; }; wait_for twice; test ! -e ran",
+         all() { [ $(grep -c 'refused 127' agent.log) = 3 ]; }; wait_for all; test ! -e ran",
     )?;
     lab.run("signal waiting TERM; spawn idle socat -u TCP:10.0.1.2:823 -")?;
     expect(&lab.sh("tracer list -A 10.0.1.2 -e sched_switch")?, 0, &["sched:sched_switch"])?;

@@ -77,7 +77,8 @@ pub fn format(bytes: &[u8]) {
     let Ok(format) = Format::parse("fuzz", text, Endian::Little, 8) else { return };
     let program = Program::compile(&format, &NoKernel).ok();
     program.iter().for_each(|program| program.run(payload, &NoKernel, &mut out));
-    RawProgram::new(&format, program.as_ref()).run(payload, &NoKernel, &mut out);
+    RawProgram::new(&format, &NoKernel).run(payload, &NoKernel, &mut out);
+    RawProgram::by_types(&format).run(payload, &NoKernel, &mut out);
     for field in format.fields.iter().take(3) {
         let _ = (field.value(payload), flag_names(&format, &field.name));
         let _ = Symbolic::new(&format, &field.name).map(|table| table.name(payload).is_some());

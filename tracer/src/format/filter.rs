@@ -8,8 +8,8 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use super::event::{Field, Format, Shape};
 use super::ids::Cpu;
+use super::print;
 use super::print::syntax::{self, Binary, Expr, Unary};
-use super::print::{self, Dialect};
 
 /// The most memory that one compiled regular expression may take.
 const REGEX_SIZE: usize = 1 << 20;
@@ -110,7 +110,7 @@ impl Filter {
         if selectors.is_empty() {
             return Err(Error::Misuse("it names no event: `.*` stands for all"));
         }
-        match <[Expr; 1]>::try_from(syntax::parse(expression, Dialect::Kernel)?) {
+        match <[Expr; 1]>::try_from(syntax::parse(expression)?) {
             Ok([expression]) => Ok(Self { selectors, expression }),
             Err(_) => Err(Error::Misuse("conditions are joined by && or ||, and not by a comma")),
         }
@@ -184,7 +184,7 @@ fn compile(expression: &Expr, format: &Format) -> Result<Node, Error> {
         Ok(Node::Binary(op, Box::new([Node::Constant(constant), compile(operand, format)?])))
     };
     match expression {
-        Expr::Number(value) => Ok(Node::Constant((*value).into())),
+        Expr::Number(literal) => Ok(Node::Constant(literal.value.into())),
         Expr::Name(name) if name == "CPU" => Ok(Node::Cpu),
         Expr::Name(name) if name == "COMM" => Err(Error::NotANumber(name.clone())),
         Expr::Name(name) => match format.field(name) {

@@ -20,21 +20,37 @@ pub(crate) struct Symbols {
     text: Vec<u8>,
     /// Each address with the start of its name in `text`, in rising order.
     entries: Vec<(u64, u32)>,
+    first_bad_line: Option<usize>,
 }
 
 impl Symbols {
     pub(crate) fn parse(text: Vec<u8>) -> Self {
         let mut entries = Vec::new();
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', &text).chain([text.len()]) {
+        let (mut start, mut first_bad_line) = (0, None);
+        for (index, end) in memchr::memchr_iter(b'\n', &text).chain([text.len()]).enumerate() {
             if let Some((address, name)) = symbol_line(&text[start..end]) {
                 entries.push((address, (start + name) as u32));
+            } else if first_bad_line.is_none() && !is_line_without_symbol(&text[start..end]) {
+                first_bad_line = Some(index + 1);
             }
             start = end + 1;
         }
+        // A run of zeros, as a crash leaves in a file, can start inside a name.
+        if let (None, Some(at)) = (first_bad_line, memchr::memchr(0, &text)) {
+            first_bad_line = Some(memchr::memchr_iter(b'\n', &text[..at]).count() + 1);
+        }
         entries.sort_by_key(|entry| entry.0);
         entries.chunk_by_mut(|a, b| a.0 == b.0).for_each(<[_]>::reverse);
-        Self { text, entries }
+        Self { text, entries, first_bad_line }
+    }
+
+    pub(crate) fn text(&self) -> &[u8] {
+        &self.text
+    }
+
+    /// The number of the first line that no kernel would write.
+    pub(crate) fn first_bad_line(&self) -> Option<usize> {
+        self.first_bad_line
     }
 
     fn name(&self, start: u32) -> &[u8] {
@@ -66,17 +82,6 @@ impl Symbols {
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.entries.iter().map(|(address, name)| (*address, self.name(*name)))
     }
-
-    /// The address of the first symbol of this name.
-    pub(crate) fn address_of(&self, name: &[u8]) -> Option<u64> {
-        let mut found = memchr::memmem::find_iter(&self.text, name).filter_map(|at| {
-            let line = memchr::memrchr(b'\n', &self.text[at.saturating_sub(32)..at]);
-            let line = at.saturating_sub(32) + line.map_or(0, |end| end + 1);
-            let (address, start) = symbol_line(&self.text[line..(at + 1).min(self.text.len())])?;
-            (line + start == at && self.name(at as u32) == name).then_some(address)
-        });
-        found.next()
-    }
 }
 
 /// Reads `address type name [module]`, but not absolute symbols or ARM's `$` markers.
@@ -86,6 +91,14 @@ fn symbol_line(line: &[u8]) -> Option<(u64, usize)> {
     let wanted =
         !kind.eq_ignore_ascii_case(&b'a') && *first != b'$' && !first.is_ascii_whitespace();
     wanted.then_some((address, line.len() - rest.len() + 3))
+}
+
+/// Whether a line that gave no symbol is in order: it is empty, is of a kind that is passed over,
+/// or has the `(null)` that old kernels print for an address of 0.
+fn is_line_without_symbol(line: &[u8]) -> bool {
+    let line = line.trim_ascii();
+    let after_address = hex_prefix(line).map(|(_, rest)| rest).or(line.strip_prefix(b"(null)"));
+    line.is_empty() || matches!(after_address, Some([b' ', _] | [b' ', _, b' ', ..]))
 }
 
 /// Reads lower-case digits. It checks them by turning the value back into text.
@@ -152,5 +165,14 @@ mod tests {
         assert_eq!(find(0x21), Some((&b"in_module"[..], 1)));
         assert_eq!(find(0x30), Some((&b"last"[..], 0)));
         assert_eq!((find(0xf), find(0x31)), (None, None));
+        assert_eq!(symbols.first_bad_line(), None);
+    }
+
+    #[test]
+    fn a_line_that_no_kernel_writes_is_noticed() {
+        let bad_line = |text: &[u8]| Symbols::parse(text.into()).first_bad_line();
+        assert_eq!(bad_line(b"  (null) A start\n10 T first\r\n\n"), None);
+        assert_eq!(bad_line(b"10 T first\n2\xff\xff\xffsecond\n30 T third\n"), Some(2));
+        assert_eq!(bad_line(b"10 T first\n20 T sec\0\0\0\0\0ird\n"), Some(2));
     }
 }

@@ -26,7 +26,7 @@ pub(super) struct Shared<'a> {
     pub(super) recording: &'a Recording,
     /// By machine.
     pub(super) names: Vec<Names<'a>>,
-    /// By CPU number. As in trace-cmd, all files and instances share them.
+    /// By lane.
     pub(super) call_stacks: Vec<CallStack<'a>>,
     /// By lane: the time of a function's exit that has been shown together with its entry.
     leaves: Vec<Option<Ticks>>,
@@ -75,7 +75,7 @@ impl<'a> Kind<'a> {
             patterns.iter().any(|name| name.matches(&format.name) || name.matches(&format.system))
         };
         let body = if style.raw || among(&style.raw_events) {
-            raw(format, Program::compile(format, names).ok(), "")
+            raw(RawProgram::new(format, names), "")
         } else if among(&style.plain_events) {
             plain(format, names)
         } else {
@@ -96,13 +96,12 @@ pub(super) fn plain<'a>(format: &'a Format, names: &Names<'a>) -> Body<'a> {
         }
         Err(error) => {
             log::debug!("cannot use the print format of {}: {error}", format.name);
-            raw(format, None, "[FAILED TO PARSE]")
+            raw(RawProgram::by_types(format), "[FAILED TO PARSE]")
         }
     }
 }
 
-fn raw<'a>(format: &Format, program: Option<Program>, mark: &'static str) -> Body<'a> {
-    let mut fields = RawProgram::new(format, program.as_ref());
+fn raw<'a>(mut fields: RawProgram, mark: &'static str) -> Body<'a> {
     body(move |shared, event, out| {
         out.put(mark);
         fields.run(event.payload(), shared.of(event), out);

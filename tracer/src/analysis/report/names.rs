@@ -97,10 +97,7 @@ impl<'a> Names<'a> {
 
     /// `None` if the file has no BTF that can be read.
     pub(super) fn prototypes(&self) -> Option<&Prototypes> {
-        let read = || {
-            let bytes = self.machine.contents().block(self.machine.source(), Block::Btf).ok()?;
-            Btf::parse(bytes, None).ok().map(Prototypes::new)
-        };
+        let read = || Btf::parse(self.machine.block(Block::Btf), None).ok().map(Prototypes::new);
         self.prototypes.get_or_init(read).as_ref()
     }
 
@@ -126,10 +123,6 @@ impl Kernel for Names<'_> {
 
     fn symbol(&self, address: u64) -> Option<Symbol<'_>> {
         self.find(address)
-    }
-
-    fn address_of(&self, name: &str) -> Option<u64> {
-        self.machine.symbols()?.address_of(name.as_bytes())
     }
 
     fn string(&self, address: u64) -> Option<&[u8]> {

@@ -6,8 +6,8 @@ use crate::format::number_map::NumberMap;
 use crate::format::print::out::Out;
 use crate::timeline::{Event, Machine};
 
-/// Priorities from here on are not real-time.
-const FIRST_ORDINARY_PRIORITY: u64 = 100;
+/// Priorities from here on are not real-time. A deadline task has -1.
+const FIRST_ORDINARY_PRIORITY: i64 = 100;
 
 /// The wake-ups of one machine.
 #[derive(Default)]
@@ -37,8 +37,18 @@ impl Wakeups {
 
     /// Appends the latency, if this event ends one.
     pub(super) fn note(&mut self, event: &Event<'_>, out: &mut Vec<u8>) {
-        let read = |name| event.format()?.field(name)?.unsigned(event.payload());
+        let read = |name| event.format()?.field(name)?.integer(event.payload());
         let pid = |name| read(name).map(|pid| Pid(pid as i32));
+        if event.lost().is_some() {
+            // The switch that ended a wait may be among the lost events.
+            self.waiting.clear();
+        }
+        if self.switch == Some(event.id())
+            && let Some(leaving) = pid("prev_pid")
+        {
+            // A task that was woken while it still ran has not waited.
+            self.waiting.remove(&leaving);
+        }
         if self.waking.contains(&event.id()) && read("success") != Some(0) {
             self.waiting.extend(pid("pid").map(|pid| (pid, event.time())));
         } else if self.switch == Some(event.id())

@@ -111,20 +111,30 @@ fn ipv6(suffix: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 fn socket(suffix: &[u8], bytes: &[u8], endian: Endian, out: &mut Vec<u8>) {
-    let with_port = suffix.contains(&b'p');
+    let [with_port, with_flow, with_scope] = [b'p', b'f', b's'].map(|flag| suffix.contains(&flag));
+    let bracketed = with_port || with_flow || with_scope;
     match endian.u16(bytes, 0) {
         Some(AF_INET) if bytes.len() < 16 => return out.put("INVALIDIPv4"),
         Some(AF_INET) => ipv4(suffix, &bytes[4..8], endian, out),
         Some(AF_INET6) if bytes.len() < 28 => return out.put("INVALIDIPv6"),
         Some(AF_INET6) => {
-            out.put_block(b"[", with_port.into());
+            out.put_block(b"[", bracketed.into());
             ipv6(suffix, &bytes[8..24], out);
-            out.put_block(b"]", with_port.into());
+            out.put_block(b"]", bracketed.into());
         }
-        _ => return,
+        _ => return out.put("(einval)"),
     }
     if with_port {
         out.push(b':');
         out.put_unsigned(Endian::Big.u16(bytes, 2).unwrap_or(0).into());
+    }
+    let is_v6 = endian.u16(bytes, 0) == Some(AF_INET6);
+    if is_v6 && with_flow {
+        out.push(b'/');
+        out.put_unsigned(Endian::Big.uint(bytes, 4, 4).unwrap_or(0) & 0x0fff_ffff);
+    }
+    if is_v6 && with_scope {
+        out.push(b'%');
+        out.put_unsigned(endian.uint(bytes, 24, 4).unwrap_or(0));
     }
 }

@@ -2,8 +2,7 @@
 
 mod numbers;
 mod texts;
-
-use std::cell::RefCell;
+mod types;
 
 use super::number::{Bytes, Number};
 use super::out::Snippet;
@@ -11,103 +10,70 @@ use super::program::{Content, Conversion, Program, Step};
 use super::spec::{self, Spec};
 use super::string::Text;
 use super::syntax::{self, Binary, Expr, Unary};
-use super::{Dialect, Error, Kernel, NoKernel, address};
-use crate::format::event::{Field, Format, Shape, type_size};
+use super::{Error, Kernel, NoKernel};
+use crate::format::event::{Field, Format, Shape};
 
-/// Calls that give the data of a dynamic field.
-const DYNAMIC_DATA: [&str; 5] = [
-    "__get_dynamic_array",
-    "__get_rel_dynamic_array",
-    "__get_sockaddr",
-    "__get_sockaddr_rel",
-    "__get_rel_sockaddr",
-];
+/// What the kernel prints for a pointer whose value it cannot give.
+const NO_POINTER: &str = "(____ptrval____)";
 
 struct Compiler<'a> {
     format: &'a Format,
     kernel: &'a dyn Kernel,
-    dialect: Dialect,
-    /// The names that have been looked up among the kernel's symbols.
-    symbols: RefCell<Vec<(String, u64)>>,
 }
 
-pub(super) fn program(
-    format: &Format,
-    kernel: &dyn Kernel,
-    dialect: Dialect,
-) -> Result<Program, Error> {
-    let parsed = syntax::parse(&format.print_fmt, dialect)?;
-    let [Expr::String(text), arguments @ ..] = parsed.as_slice() else {
+/// A piece of a format: plain text, then one conversion with its arguments.
+pub(super) struct Piece {
+    pub(super) text: Vec<u8>,
+    pub(super) conversion: Result<Conversion, Error>,
+    /// What is converted. The last piece has nothing.
+    pub(super) argument: Option<Expr>,
+}
+
+/// Fails only if the format as a whole cannot be read. Each conversion has an outcome of its own.
+pub(super) fn pieces(format: &Format, kernel: &dyn Kernel) -> Result<Vec<Piece>, Error> {
+    let mut arguments = syntax::parse(&format.print_fmt)?.into_iter();
+    let Some(Expr::String(text)) = arguments.next() else {
         return Err(Error::Misuse("it does not start with a format string"));
     };
-    let compiler = Compiler { format, kernel, dialect, symbols: RefCell::default() };
-    if dialect == Dialect::TraceCmd {
-        arguments.iter().try_for_each(known_to_trace_cmd)?;
+    let compiler = Compiler { format, kernel };
+    let mut next = || arguments.next().ok_or(Error::Misuse("a conversion has no argument"));
+    let mut pieces = Vec::new();
+    for (text, spec) in spec::split(text.as_bytes()) {
+        let Some(spec) = spec else {
+            pieces.push(Piece { text, conversion: Ok(Conversion::None), argument: None });
+            continue;
+        };
+        let mut star = |wanted: bool| wanted.then(&mut next).transpose();
+        let stars = [star(spec.stars[0])?, star(spec.stars[1])?];
+        let argument = next()?;
+        let conversion = compiler.conversion(&spec, stars, &argument);
+        pieces.push(Piece { text, conversion, argument: Some(argument) });
     }
-    let mut arguments = arguments.iter();
-    let mut argument = || arguments.next().ok_or(Error::Misuse("a conversion has no argument"));
+    Ok(pieces)
+}
+
+pub(super) fn program(pieces: impl IntoIterator<Item = Piece>) -> Result<Program, Error> {
     let mut steps = Vec::new();
-    for (text, spec) in spec::split(text.as_bytes(), dialect) {
-        let mut step = Step { text: Snippet::new(text), conversion: Conversion::None, field: None };
-        if let Some(spec) = spec {
-            if dialect == Dialect::TraceCmd && spec.stars == [true; 2] {
-                return Err(Error::Misuse("a conversion has two stars"));
-            }
-            let mut star = |wanted: bool| wanted.then(|| compiler.number(argument()?)).transpose();
-            let stars = [star(spec.stars[0])?, star(spec.stars[1])?];
-            let value = argument()?;
-            step.conversion = compiler.conversion(&spec, stars, value)?;
-            if let Expr::Field(name) = value.uncast() {
-                step.field = Some(name.as_str().into());
-            }
-        }
-        steps.push(step);
+    for piece in pieces {
+        steps.push(Step { text: Snippet::new(piece.text), conversion: piece.conversion? });
     }
-    Ok(Program { steps, dialect })
+    Ok(Program { steps })
 }
 
 /// Compiles the first argument that calls `function` on `field`.
 pub(super) fn table_of(format: &Format, function: &str, field: &str) -> Option<Text> {
-    fn uses(expr: &Expr, field: &str) -> bool {
-        matches!(expr, Expr::Field(name) if name == field)
-            || expr.children().any(|child| uses(child, field))
-    }
-    fn calls(expr: &Expr, function: &str, field: &str) -> bool {
-        match expr {
-            Expr::Call(name, list) if name.starts_with(function) => {
-                list.first().is_some_and(|value| uses(value, field))
-            }
-            _ => expr.children().any(|child| calls(child, function, field)),
+    let is_the_call = |expr: &Expr| match expr {
+        Expr::Call(name, list) if name.starts_with(function) => {
+            list.first().is_some_and(|value| value.uses_field(field))
         }
-    }
-    let dialect = Dialect::Kernel;
-    let parsed = syntax::parse(&format.print_fmt, dialect).ok()?;
-    let compiler = Compiler { format, kernel: &NoKernel, dialect, symbols: RefCell::default() };
-    compiler.text(parsed.iter().find(|argument| calls(argument, function, field))?).ok()
-}
-
-/// trace-cmd rejects a format that calls an unknown function, even where the value is not used.
-fn known_to_trace_cmd(expr: &Expr) -> Result<(), Error> {
-    const KNOWN: &str = "__print_flags __print_symbolic __print_hex __print_hex_str __print_array \
-        __print_dynamic_array __get_str __get_rel_str __get_bitmask __get_rel_bitmask __get_cpumask \
-        __get_rel_cpumask __get_dynamic_array __get_rel_dynamic_array __get_sockaddr \
-        __get_sockaddr_rel __get_dynamic_array_len __get_rel_dynamic_array_len __get_stacktrace \
-        __builtin_expect sizeof is_writable_pte jbd2_dev_to_name jiffies_to_msecs \
-        xen_hypercall_name scsi_trace_parse_cdb __le16_to_cpup __builtin_constant_p __fswab16 \
-        __fswab32 __fswab64 __builtin_bswap16 __builtin_bswap32 __builtin_bswap64";
-    match expr {
-        Expr::Call(name, _) if !KNOWN.split(' ').any(|known| known == name) => {
-            Err(Error::Unknown(name.clone()))
-        }
-        _ => expr.children().try_for_each(known_to_trace_cmd),
-    }
+        _ => false,
+    };
+    let parsed = syntax::parse(&format.print_fmt).ok()?;
+    let argument = parsed.iter().find(|argument| argument.contains(&is_the_call))?;
+    Compiler { format, kernel: &NoKernel }.text(argument).ok()
 }
 
 impl Compiler<'_> {
-    fn like_c(&self) -> bool {
-        self.dialect == Dialect::Kernel
-    }
-
     fn field(&self, name: &str) -> Result<&Field, Error> {
         self.format.field(name).ok_or_else(|| Error::Unknown(name.into()))
     }
@@ -121,13 +87,29 @@ impl Compiler<'_> {
         if field.shape != Shape::Relative {
             field.shape = Shape::Dynamic;
         }
+        // The calls give a pointer to `void` or to `char`.
+        field.element_size = 1;
         Ok(Bytes { field, skip: None })
     }
 
-    /// An expression that points into the payload.
+    /// A field that is an array, or whose address is taken.
+    fn in_field(&self, field: &Field) -> Bytes {
+        let mut field = field.clone();
+        let (element, length) = field.c_type.split_once('[').unwrap_or((&field.c_type, ""));
+        let has_length = length.trim_end_matches(']').parse::<usize>().is_ok();
+        if field.size == 0 || (field.shape == Shape::Array && !has_length) {
+            field.element_size = self.stride(element).unwrap_or(0);
+        }
+        Bytes { field, skip: None }
+    }
+
+    /// An expression that points into the payload. An element size of 0 is one that is not known.
     fn bytes(&self, expr: &Expr) -> Result<Bytes, Error> {
         let skip = |base: &Expr, count: &Expr| {
             let mut bytes = self.bytes(base)?;
+            if bytes.field.element_size == 0 {
+                return Err(Error::UnknownSize);
+            }
             let stride = Number::Constant(bytes.field.element_size as u64);
             let more = Number::binary(Binary::Multiply, false, self.number(count)?, stride);
             bytes.skip = Some(Number::binary(
@@ -139,22 +121,26 @@ impl Compiler<'_> {
             Ok(bytes)
         };
         match expr {
-            Expr::Field(name) => Ok(Bytes::in_place(self.field(name)?)),
-            Expr::Call(name, list) if DYNAMIC_DATA.contains(&name.as_str()) => self.dynamic(list),
-            _ if !self.like_c() => Err(Error::Misuse("an array is missing")),
+            Expr::Field(name) => match self.field(name)? {
+                field if field.shape == Shape::Scalar && field.size > 0 => Err(Error::Unrecorded),
+                field => Ok(self.in_field(field)),
+            },
             Expr::Call(name, list) if name.starts_with("__get_") => self.dynamic(list),
             Expr::Cast(c_type, inner) => {
                 let mut bytes = self.bytes(inner)?;
-                let size = type_size(c_type.trim_end_matches('*'), self.kernel.long_size());
-                bytes.field.element_size = size.unwrap_or(1);
-                bytes.field.signed = numbers::is_signed(c_type);
+                let target = c_type.strip_suffix('*').ok_or(Error::Unrecorded)?;
+                bytes.field.element_size = self.stride(target).unwrap_or(0);
+                bytes.field.signed = self.named_type(target).is_some_and(|known| known.signed);
                 Ok(bytes)
             }
             Expr::Unary(Unary::AddressOf, inner) => match &**inner {
                 Expr::Index(base, index) => skip(base, index),
-                inner => self.bytes(inner),
+                Expr::Field(name) => Ok(self.in_field(self.field(name)?)),
+                _ => Err(Error::Unrecorded),
             },
             Expr::Binary(Binary::Add, base, count) => skip(base, count),
+            Expr::Name(name) => Err(Error::Unknown(name.clone())),
+            Expr::Call(name, _) => Err(Error::UnknownFunction(name.clone())),
             _ => Err(Error::Misuse("an array is missing")),
         }
     }
@@ -162,23 +148,40 @@ impl Compiler<'_> {
     fn conversion(
         &self,
         spec: &Spec,
-        stars: [Option<Number>; 2],
+        stars: [Option<Expr>; 2],
         value: &Expr,
     ) -> Result<Conversion, Error> {
-        let long_size = if self.like_c() { self.kernel.long_size() } else { 8 };
+        let [width, precision] = stars.map(|star| star.map(|star| self.number(&star)).transpose());
+        let stars = [width?, precision?];
         Ok(match (spec.letter, spec.suffix.as_slice()) {
             (b's', _) => Conversion::padded(spec, stars, Content::Text(self.text(value)?)),
             (b'p', [letter @ (b'S' | b's' | b'F' | b'f' | b'B'), ..]) => Conversion::Symbol {
-                value: self.number(value)?,
+                value: self.address(value)?,
                 with_offset: letter.is_ascii_uppercase(),
             },
-            (b'p', [b'M' | b'm' | b'I' | b'i' | b'U' | b'h' | b'b' | b'a', ..]) => {
-                self.memory(spec, stars, value)?
+            (b'p', [b'M' | b'm' | b'U' | b'h' | b'b' | b'a', ..])
+            | (b'p', [b'I' | b'i', b'4' | b'6' | b'S', ..]) => self.memory(spec, stars, value)?,
+            // The kernel hashes these, so a line loses little with one, and its rest is worth having.
+            (b'p', [] | [b'x' | b'K', ..]) => match self.address(value) {
+                Ok(address) => Conversion::Pointer(address),
+                Err(Error::Unknown(_) | Error::UnknownSize | Error::Unrecorded) => {
+                    Conversion::Text(Text::Constant(Snippet::new(NO_POINTER)).into())
+                }
+                Err(error) => return Err(error),
+            },
+            (b'd' | b'i' | b'u' | b'x' | b'X' | b'o' | b'c', _) => {
+                Conversion::integer(spec, stars, self.number(value)?, self.kernel.long_size())
             }
-            (b'p', [] | [b'x' | b'K', ..]) => Conversion::Pointer(self.number(value)?),
-            (b'p', suffix) => return Err(Error::Unknown(format!("%p{}", suffix.escape_ascii()))),
-            _ => Conversion::integer(spec, stars, self.number(value)?, long_size),
+            (letter, suffix) => {
+                let (letter, suffix) = (letter.escape_ascii(), suffix.escape_ascii());
+                return Err(Error::Unknown(format!("%{letter}{suffix}")));
+            }
         })
+    }
+
+    /// The value as an `unsigned long`.
+    fn address(&self, expr: &Expr) -> Result<Number, Error> {
+        Ok(self.value(expr)?.converted(self.unsigned_long()).number)
     }
 
     /// A `%p` that reads what its argument points to.
@@ -189,10 +192,7 @@ impl Compiler<'_> {
         value: &Expr,
     ) -> Result<Conversion, Error> {
         let suffix = spec.suffix.as_slice();
-        if let Some(complaint) = trace_cmd_complaint(suffix, value).filter(|_| !self.like_c()) {
-            return Ok(Conversion::Text(Text::Constant(Snippet::new(complaint)).into()));
-        }
-        let mut bytes = self.bytes(value)?;
+        let bytes = self.bytes(value)?;
         Ok(match suffix {
             [b'h', style @ ..] => {
                 let separator = match style {
@@ -207,41 +207,15 @@ impl Compiler<'_> {
                 Conversion::padded(spec, stars, Content::Bitmap { bytes, as_list: style == b"l" })
             }
             [b'a', ..] => {
-                let digits = 2 * bytes.field.size.min(8);
-                let mut spec = spec.clone();
-                (spec.padding.alternate, spec.padding.precision) = (true, Some(digits));
-                let content =
-                    Content::Integer { value: Number::field(&bytes.field), size: 8, letter: b'x' };
-                Conversion::padded(&spec, stars, content)
-            }
-            _ => {
-                if let Some(size) = address::size(suffix)
-                    .filter(|_| self.like_c() && bytes.field.shape == Shape::Array)
-                {
-                    bytes.field.size = size;
+                let (size, endian) = (bytes.field.element_size, bytes.field.endian);
+                if !matches!(size, 4 | 8) {
+                    return Err(Error::UnknownSize);
                 }
-                Conversion::Address { suffix: suffix.into(), bytes: bytes.into() }
+                let (array, index) = (bytes.into(), Number::Constant(0).into());
+                let value = Number::Element { array, index, size, endian };
+                Conversion::Physical { value, digits: 2 * size as u8 }
             }
+            _ => Conversion::Address { suffix: suffix.into(), bytes: bytes.into() },
         })
-    }
-}
-
-/// What trace-cmd prints for a `%p` whose argument is not of the one kind that it takes there. The
-/// number is its own for that kind of expression.
-fn trace_cmd_complaint(suffix: &[u8], value: &Expr) -> Option<String> {
-    let kind = match value {
-        Expr::Field(_) => 2,
-        Expr::Cast(..) => 7,
-        Expr::Call(name, _) if DYNAMIC_DATA.contains(&name.as_str()) => 10,
-        Expr::Call(name, _) if name.ends_with("_str") => 8,
-        Expr::Call(name, _) if name.ends_with("_bitmask") => 13,
-        Expr::Unary(..) | Expr::Binary(..) | Expr::Choice(..) | Expr::Index(..) => 11,
-        _ => 1,
-    };
-    match (suffix, kind) {
-        ([_, b'S', ..], 2 | 10) | ([b'h', ..], 10) => None,
-        ([_, b'S', ..], _) => Some(format!("ARG NOT FIELD NOR DYNAMIC ARRAY BUT TYPE {kind}")),
-        ([b'M' | b'm' | b'I' | b'i' | b'U', ..], 2) => None,
-        _ => Some(format!("ARG TYPE NOT FIELD BUT {kind}")),
     }
 }

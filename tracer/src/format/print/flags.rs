@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 
 use super::out::{Out, Snippet};
-use super::spec::Padding;
 use crate::format::number_map::NumberMap;
 
 /// A table has dozens of names, but a kernel uses few combinations of them.
@@ -13,49 +12,33 @@ const MOST_REMEMBERED: usize = 256;
 pub(super) struct Flags {
     separator: String,
     pub(super) table: Vec<(u64, String)>,
-    if_none: Option<String>,
     /// The texts of the values that have been seen.
     remembered: RefCell<NumberMap<u64, Snippet>>,
 }
 
 impl Flags {
-    pub(super) fn new(
-        separator: String,
-        table: Vec<(u64, String)>,
-        if_none: Option<String>,
-    ) -> Self {
-        Self { separator, table, if_none, remembered: RefCell::default() }
+    pub(super) fn new(separator: String, table: Vec<(u64, String)>) -> Self {
+        Self { separator, table, remembered: RefCell::default() }
     }
 
     #[inline]
-    pub(super) fn write(&self, value: u64, padding: &Padding, out: &mut Vec<u8>) {
-        if padding.width > 0 || padding.precision.is_some() {
-            return self.spell(value, padding, out);
-        }
+    pub(super) fn write(&self, value: u64, out: &mut Vec<u8>) {
         let (mut remembered, start) = (self.remembered.borrow_mut(), out.len());
         if let Some(text) = remembered.get(&value) {
             return out.put_snippet(text);
         }
-        self.spell(value, padding, out);
+        self.spell(value, out);
         if remembered.len() < MOST_REMEMBERED {
             remembered.insert(value, Snippet::new(&out[start..]));
         }
     }
 
-    fn spell(&self, mut left: u64, padding: &Padding, out: &mut Vec<u8>) {
-        let put_name = |name: &str, out: &mut Vec<u8>| {
-            let start = out.len();
-            out.put(name);
-            padding.fit(out, start);
-        };
-        if let (0, Some(name)) = (left, &self.if_none) {
-            put_name(name, out);
-        }
+    fn spell(&self, mut left: u64, out: &mut Vec<u8>) {
         let mut separator = "";
         for (mask, name) in &self.table {
-            if left & mask == *mask {
+            if left != 0 && left & mask == *mask {
                 out.put(std::mem::replace(&mut separator, &self.separator));
-                put_name(name, out);
+                out.put(name);
                 left &= !mask;
             }
         }

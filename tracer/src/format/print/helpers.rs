@@ -93,8 +93,6 @@ pub(super) fn scsi_command(command: &[u8], out: &mut Vec<u8>) {
     let number = |range: std::ops::Range<usize>| {
         range.fold(0, |value, at| value << 8 | u64::from(command.get(at).copied().unwrap_or(0)))
     };
-    // trace-cmd assembles these in an `int`.
-    let narrow = |range| number(range) as i32 as u64;
     let mut labelled = |label: &str, value: u64| {
         out.put(label);
         out.put_unsigned(value);
@@ -103,11 +101,12 @@ pub(super) fn scsi_command(command: &[u8], out: &mut Vec<u8>) {
     let (block, length) = match code {
         0x08 | 0x0a => {
             labelled("lba=", number(1..4) & 0x1f_ffff);
-            return labelled(" txlen=", number(4..5));
+            // In these two commands, 0 stands for 256.
+            return labelled(" txlen=", (number(4..5) + 255) % 256 + 1);
         }
-        0x28 | 0x2a | 0x2f | 0x41 => (narrow(2..6), number(7..9)),
-        0xa8 | 0xaa | 0xaf => (narrow(2..6), narrow(6..10)),
-        0x88 | 0x8a | 0x8f | 0x93 => (number(2..10) | narrow(6..10), narrow(10..14)),
+        0x28 | 0x2a | 0x2f | 0x41 => (number(2..6), number(7..9)),
+        0xa8 | 0xaa | 0xaf => (number(2..6), number(6..10)),
+        0x88 | 0x8a | 0x8f | 0x93 => (number(2..10), number(10..14)),
         0x42 => return labelled("regions=", u64::from((number(7..9) as u32).wrapping_sub(8) / 16)),
         0x9e => {
             let name = match number(1..2) & 0x1f {
@@ -115,7 +114,7 @@ pub(super) fn scsi_command(command: &[u8], out: &mut Vec<u8>) {
                 0x12 => "GET_LBA_STATUS lba=",
                 _ => return out.put("UNKNOWN"),
             };
-            labelled(name, number(2..10) | narrow(6..10));
+            labelled(name, number(2..10));
             return labelled(" alloc_len=", number(10..14));
         }
         0x7f => {
@@ -126,8 +125,8 @@ pub(super) fn scsi_command(command: &[u8], out: &mut Vec<u8>) {
                 0x0d => "WRITE_SAME_32 lba=",
                 _ => return out.push(b'-'),
             };
-            labelled(name, number(12..20) | narrow(16..20));
-            labelled(" txlen=", narrow(28..32));
+            labelled(name, number(12..20));
+            labelled(" txlen=", number(28..32));
             labelled(" protect=", number(10..11) >> 5);
             labelled(" ei_lbrt=", number(20..24));
             if number(8..10) == 0x0d {

@@ -2,10 +2,11 @@
 //!
 //! A format is parsed, compiled once into a [`Program`], and then run for each event.
 //!
-//! trace-cmd does not read these expressions as C does. It groups operators its own way, computes
-//! in unsigned 64 bits, and lacks some of the kernel's helpers. Scripts depend on its output, so a
-//! format that it accepts is compiled by its rules ([`Dialect::TraceCmd`]). Only a format that it
-//! rejects is compiled by C's ([`Dialect::Kernel`]).
+//! The expressions are computed by C's rules, with the types and signs of the kernel that wrote the
+//! file. A format that needs something which the file does not hold, such as a variable or an
+//! enumerator's value, does not compile, and its events are shown as raw fields.
+//!
+//! Pointers, symbols, CPU masks and a `%#x` of 0 are spelled as trace-cmd spells them.
 
 mod address;
 mod compile;
@@ -48,22 +49,20 @@ pub(crate) enum Error {
     TooLong,
     #[error("`{0}` is not known")]
     Unknown(String),
+    #[error("the function `{0}` is not known")]
+    UnknownFunction(String),
+    #[error("the size of a type is not known")]
+    UnknownSize,
+    #[error("an address in the kernel's memory is not recorded")]
+    Unrecorded,
     #[error("{0}")]
     Misuse(&'static str),
-}
-
-/// Whose rules a format is read by.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Dialect {
-    TraceCmd,
-    Kernel,
 }
 
 /// What a format can ask about the kernel that it came from.
 pub(crate) trait Kernel {
     fn long_size(&self) -> usize;
     fn symbol(&self, address: u64) -> Option<Symbol<'_>>;
-    fn address_of(&self, name: &str) -> Option<u64>;
     /// An entry of `printk_formats`.
     fn string(&self, address: u64) -> Option<&[u8]>;
 }
@@ -77,10 +76,6 @@ impl Kernel for NoKernel {
     }
 
     fn symbol(&self, _: u64) -> Option<Symbol<'_>> {
-        None
-    }
-
-    fn address_of(&self, _: &str) -> Option<u64> {
         None
     }
 

@@ -30,11 +30,10 @@ pub(super) enum Number {
         size: u8,
         endian: Endian,
     },
-    /// `size` bytes of an array, `stride` times the index into it.
+    /// One of an array's elements of `size` bytes, without sign extension.
     Element {
         array: Box<Bytes>,
         index: Box<Number>,
-        stride: usize,
         size: usize,
         endian: Endian,
     },
@@ -80,6 +79,14 @@ impl Number {
         }
     }
 
+    /// For a user of only the low `size` bytes: leaves out a last step that changes none of them.
+    pub(super) fn low_bytes(self, size: usize) -> Self {
+        match self {
+            Self::Narrow { value, size: kept, .. } if kept >= size => *value,
+            other => other,
+        }
+    }
+
     #[inline]
     pub(super) fn get(&self, scope: &Scope<'_>) -> u64 {
         match *self {
@@ -94,8 +101,8 @@ impl Number {
     fn compute(&self, scope: &Scope<'_>) -> u64 {
         match self {
             Self::Constant(_) | Self::Field { .. } => self.get(scope),
-            Self::Element { array, index, stride, size, endian } => {
-                let at = (index.get(scope) as usize).saturating_mul(*stride);
+            Self::Element { array, index, size, endian } => {
+                let at = (index.get(scope) as usize).saturating_mul(*size);
                 endian.uint(array.onwards(scope), at, *size).unwrap_or(0)
             }
             Self::Length(field) => field.unsigned(scope.payload).unwrap_or(0) >> 16,
@@ -131,11 +138,6 @@ pub(super) struct Bytes {
 }
 
 impl Bytes {
-    /// The field's own bytes, even if it is dynamic.
-    pub(super) fn in_place(field: &Field) -> Self {
-        Self { field: Field { shape: Shape::Array, ..field.clone() }, skip: None }
-    }
-
     /// The bytes up to the end of the payload. C lets a pointer run past its array.
     #[inline]
     pub(super) fn onwards<'a>(&self, scope: &Scope<'a>) -> &'a [u8] {

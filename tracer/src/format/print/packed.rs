@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
+use super::Kernel;
 use super::number::{Number, Scope};
 use super::out::Snippet;
 use super::program::{Content, Conversion, Program, Step};
 use super::spec::{self, Length};
 use super::string::Text;
-use super::{Dialect, Kernel};
 use crate::format::bytes::{Endian, until_nul};
 
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ impl PackedProgram {
             slots.push(slot);
             slots.len() - 1
         };
-        for (text, spec) in spec::split(format, Dialect::TraceCmd) {
+        for (text, spec) in spec::split(format) {
             let conversion = spec.map_or(Conversion::None, |spec| {
                 let stars =
                     spec.stars.map(|star| star.then(|| Number::Argument(next(Slot::Number(4)))));
@@ -61,13 +61,18 @@ impl PackedProgram {
                         stars,
                         Content::Text(Text::Argument(next(Slot::Text))),
                     ),
-                    (b'p', None) => {
+                    (b'p', None | Some(b'x' | b'K')) => {
                         Conversion::Pointer(Number::Argument(next(Slot::Number(long_size))))
                     }
                     (b'p', Some(letter @ (b'S' | b's' | b'F' | b'f'))) => Conversion::Symbol {
                         value: Number::Argument(next(Slot::Number(long_size))),
                         with_offset: letter.is_ascii_uppercase(),
                     },
+                    // An error's number. Its name depends on the processor.
+                    (b'p', Some(b'e')) => {
+                        let value = Number::Argument(next(Slot::Number(long_size)));
+                        Conversion::Signed { value, size: long_size as u8 }
+                    }
                     (b'p', _) => {
                         Conversion::Text(Text::Argument(next(Slot::Pointee(long_size))).into())
                     }
@@ -75,18 +80,13 @@ impl PackedProgram {
                         &spec,
                         stars,
                         Number::Argument(next(Slot::Number(size))),
-                        8,
+                        long_size,
                     ),
                 }
             });
-            steps.push(Step { text: Snippet::new(text), conversion, field: None });
+            steps.push(Step { text: Snippet::new(text), conversion });
         }
-        Self {
-            program: Program { steps, dialect: Dialect::TraceCmd },
-            slots,
-            arguments: Vec::new(),
-            endian,
-        }
+        Self { program: Program { steps }, slots, arguments: Vec::new(), endian }
     }
 
     /// The arguments start at `at` in the payload.

@@ -4,36 +4,55 @@ use super::number::{Bytes, Number, Scope, narrow};
 use super::out::{Out, Snippet};
 use super::spec::{Length, Padding, Spec};
 use super::string::Text;
-use super::{Dialect, Error, Kernel, MAX_WIDTH, address, compile};
+use super::{Error, Kernel, MAX_WIDTH, address, compile};
 use crate::format::event::Format;
 
 /// Prints the body of one kind of event.
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     pub(super) steps: Vec<Step>,
-    pub(super) dialect: Dialect,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Step {
     pub(super) text: Snippet,
     pub(super) conversion: Conversion,
-    /// The field that the argument is, if it is nothing but a field.
-    pub(super) field: Option<Box<str>>,
 }
 
 /// The common forms of integer have variants of their own, which skip all that they do not need.
 #[derive(Clone, Debug)]
 pub(super) enum Conversion {
     None,
-    Signed { value: Number, size: u8 },
-    Unsigned { value: Number, size: u8, digits: u8 },
-    Hex { value: Number, size: u8, digits: u8 },
+    Signed {
+        value: Number,
+        size: u8,
+    },
+    Unsigned {
+        value: Number,
+        size: u8,
+        digits: u8,
+    },
+    Hex {
+        value: Number,
+        size: u8,
+        digits: u8,
+    },
     Pointer(Number),
-    Symbol { value: Number, with_offset: bool },
+    /// `%pa`
+    Physical {
+        value: Number,
+        digits: u8,
+    },
+    Symbol {
+        value: Number,
+        with_offset: bool,
+    },
     Text(Box<Text>),
     Padded(Box<Padded>),
-    Address { suffix: Box<[u8]>, bytes: Box<Bytes> },
+    Address {
+        suffix: Box<[u8]>,
+        bytes: Box<Bytes>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +99,7 @@ impl Conversion {
             Length::Size | Length::Long => long_size as u8,
             Length::LongLong => 8,
         };
+        let value = value.low_bytes(size.into());
         let Padding { left, zeros, alternate, sign, width, precision } = spec.padding;
         let plain = !(left
             || alternate
@@ -109,9 +129,8 @@ impl Conversion {
         }
     }
 
-    /// Returns false if the line ends here, as it does in trace-cmd at a `%c` of NUL.
     #[inline(always)]
-    pub(super) fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) -> bool {
+    pub(super) fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
         match self {
             Self::None => {}
             Self::Signed { value, size } => {
@@ -130,22 +149,29 @@ impl Conversion {
                 0 => out.put("(nil)"),
                 address => out.put_address(address),
             },
+            Self::Physical { value, digits } => {
+                out.put("0x");
+                out.put_hex(value.get(scope), (*digits).into());
+            }
             Self::Symbol { value, with_offset } => {
                 let address = value.get(scope);
                 out.put_symbol(address, scope.kernel.symbol(address), *with_offset);
             }
-            Self::Text(text) => text.write(scope, &Padding::default(), out),
-            Self::Padded(padded) => return padded.write(scope, out),
+            Self::Text(text) => text.write(scope, out),
+            Self::Padded(padded) => padded.write(scope, out),
             Self::Address { suffix, bytes } => {
-                address::write(suffix, bytes.whole(scope), bytes.field.endian, out)
+                let memory = match address::size(suffix) {
+                    Some(size) => bytes.first(scope, size as u64),
+                    None => bytes.whole(scope),
+                };
+                address::write(suffix, memory, bytes.field.endian, out)
             }
         }
-        true
     }
 }
 
 impl Padded {
-    fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) -> bool {
+    fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
         let (mut padding, start) = (self.padding, out.len());
         let [width, precision] =
             self.stars.each_ref().map(|star| star.as_ref().map(|star| star.get(scope) as i32));
@@ -156,8 +182,8 @@ impl Padded {
         if let Some(precision) = precision {
             let most =
                 if matches!(self.content, Content::Text(_)) { usize::MAX } else { MAX_WIDTH };
-            padding.precision =
-                usize::try_from(precision).ok().map(|precision| precision.min(most));
+            // Unlike the C library, the kernel takes a negative one for 0.
+            padding.precision = Some(usize::try_from(precision).unwrap_or(0).min(most));
         }
         match &self.content {
             Content::Integer { value, size, letter } => {
@@ -167,37 +193,42 @@ impl Padded {
                     narrow(value.get(scope), *size, matches!(letter, b'd' | b'i')),
                 );
             }
-            Content::Character(value) => match value.get(scope) as u8 {
-                0 => return false,
-                character => {
-                    out.push(character);
-                    padding.pad(out, start);
-                }
-            },
-            Content::Text(text) => text.write(scope, &padding, out),
+            Content::Character(value) => {
+                // The kernel writes a NUL too, which no terminal shows and many programs trip over.
+                out.extend(Some(value.get(scope) as u8).filter(|&character| character != 0));
+                padding.pad(out, start);
+            }
+            Content::Text(text) => {
+                text.write(scope, out);
+                padding.fit(out, start);
+            }
             Content::HexBytes { bytes, separator } => {
-                let whole = bytes.whole(scope);
-                let length = width
-                    .map_or(Some(padding.width).filter(|width| *width > 0), |width| {
-                        usize::try_from(width).ok()
-                    });
-                out.put_hex_bytes(
-                    &whole[..length.unwrap_or(usize::MAX).min(whole.len())],
-                    separator,
-                );
+                /// The kernel's limit.
+                const MOST_BYTES: usize = 64;
+                let length = if width.is_some() { padding.width } else { padding.width.max(1) };
+                out.put_hex_bytes(bytes.first(scope, length.min(MOST_BYTES) as u64), separator);
             }
             Content::Bitmap { bytes, as_list } => {
                 super::helpers::bitmap(bytes, padding.width, *as_list, scope, out)
             }
         }
-        true
     }
 }
 
 impl Program {
     pub(crate) fn compile(format: &Format, kernel: &dyn Kernel) -> Result<Self, Error> {
-        compile::program(format, kernel, Dialect::TraceCmd)
-            .or_else(|_| compile::program(format, kernel, Dialect::Kernel))
+        compile::program(compile::pieces(format, kernel)?)
+    }
+
+    /// Prints only what the format's `%s` conversions make of one field, such as an exit's reason.
+    pub(crate) fn names_of(format: &Format, field: &str, kernel: &dyn Kernel) -> Option<Self> {
+        let mut pieces = compile::pieces(format, kernel).ok()?;
+        pieces.retain(|piece| {
+            matches!(piece.conversion, Ok(Conversion::Text(_)))
+                && piece.argument.as_ref().is_some_and(|argument| argument.uses_field(field))
+        });
+        pieces.iter_mut().for_each(|piece| piece.text.clear());
+        compile::program(pieces).ok().filter(|program| !program.steps.is_empty())
     }
 
     #[inline]
@@ -208,9 +239,7 @@ impl Program {
     pub(super) fn run_in(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
         for step in &self.steps {
             out.put_snippet(&step.text);
-            if !step.conversion.write(scope, out) {
-                break;
-            }
+            step.conversion.write(scope, out);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A `printf` format string, split into plain text and conversions.
 
+use super::MAX_WIDTH;
 use super::out::Out;
-use super::{Dialect, MAX_WIDTH};
 
 /// The flags, width and precision of a conversion.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -43,7 +43,7 @@ pub(super) enum Length {
 /// Text, then the conversion that follows it. Only the last piece has none.
 pub(super) type Piece = (Vec<u8>, Option<Spec>);
 
-pub(super) fn split(format: &[u8], dialect: Dialect) -> Vec<Piece> {
+pub(super) fn split(format: &[u8]) -> Vec<Piece> {
     let (mut pieces, mut text, mut rest) = (Vec::new(), Vec::new(), format);
     loop {
         rest = match rest {
@@ -57,13 +57,9 @@ pub(super) fn split(format: &[u8], dialect: Dialect) -> Vec<Piece> {
                 rest
             }
             [b'%', rest @ ..] => {
-                let (spec, rest) = conversion(rest, dialect);
-                match spec.letter {
-                    b'd' | b'i' | b'u' | b'x' | b'X' | b'o' | b'c' | b's' | b'p' => {
-                        pieces.push((std::mem::take(&mut text), Some(spec)));
-                    }
-                    0 => {}
-                    unknown => text.extend([b'>', unknown, b'<']),
+                let (spec, rest) = conversion(rest);
+                if spec.letter != 0 {
+                    pieces.push((std::mem::take(&mut text), Some(spec)));
                 }
                 rest
             }
@@ -88,7 +84,7 @@ pub(super) fn unescape(letter: u8) -> u8 {
 }
 
 /// Reads what follows a `%`.
-fn conversion(mut rest: &[u8], dialect: Dialect) -> (Spec, &[u8]) {
+fn conversion(mut rest: &[u8]) -> (Spec, &[u8]) {
     let mut spec = Spec::default();
     while let [byte, after @ ..] = rest {
         rest = after;
@@ -97,7 +93,7 @@ fn conversion(mut rest: &[u8], dialect: Dialect) -> (Spec, &[u8]) {
             b'-' => padding.left = true,
             b'#' => padding.alternate = true,
             b'+' => padding.sign = Some(b'+'),
-            b' ' if dialect == Dialect::Kernel => padding.sign = padding.sign.or(Some(b' ')),
+            b' ' => padding.sign = padding.sign.or(Some(b' ')),
             b'.' => padding.precision = Some(0),
             b'*' => spec.stars[usize::from(padding.precision.is_some())] = true,
             b'0' if padding.width == 0 && padding.precision.is_none() => padding.zeros = true,
@@ -110,8 +106,7 @@ fn conversion(mut rest: &[u8], dialect: Dialect) -> (Spec, &[u8]) {
             b'l' if spec.length == Length::Long => spec.length = Length::LongLong,
             b'l' => spec.length = Length::Long,
             b'L' => spec.length = Length::LongLong,
-            b'z' | b'Z' => spec.length = Length::Size,
-            b't' if dialect == Dialect::Kernel => spec.length = Length::Size,
+            b'z' | b'Z' | b't' => spec.length = Length::Size,
             letter => {
                 spec.letter = *letter;
                 break;
@@ -119,33 +114,13 @@ fn conversion(mut rest: &[u8], dialect: Dialect) -> (Spec, &[u8]) {
         }
     }
     if spec.letter == b'p' {
+        // The kernel takes all the letters and digits that follow.
         let suffix;
-        (suffix, rest) = rest.split_at(suffix_length(rest, dialect));
+        let length = rest.iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
+        (suffix, rest) = rest.split_at(length);
         spec.suffix = suffix.into();
     }
     (spec, rest)
-}
-
-/// The kernel takes all letters and digits after `%p`. trace-cmd takes only those that it knows.
-fn suffix_length(text: &[u8], dialect: Dialect) -> usize {
-    let among =
-        |at: usize, letters: &[u8]| usize::from(text.get(at).is_some_and(|b| letters.contains(b)));
-    match text {
-        _ if dialect == Dialect::Kernel => {
-            text.iter().take_while(|b| b.is_ascii_alphanumeric()).count()
-        }
-        [b'F' | b'f' | b'S' | b's', ..] => 1,
-        [b'M' | b'm', ..] => 1 + among(1, b"FR"),
-        [b'I' | b'i', b'4', ..] => 2 + among(2, b"hnlb"),
-        [b'I', b'6', b'c', ..] => 3,
-        [b'I' | b'i', b'6', ..] => 2,
-        [b'I' | b'i', b'S', more @ ..] => {
-            2 + more.iter().take_while(|b| b"pfschnlb".contains(b)).count()
-        }
-        [b'U', ..] => 1 + among(1, b"LlBb"),
-        [b'h', ..] => 1 + among(1, b"CDN"),
-        _ => 0,
-    }
 }
 
 impl Padding {
@@ -181,7 +156,6 @@ impl Padding {
         }
         let digits = out.len();
         match letter {
-            _ if value == 0 && self.precision == Some(0) => {}
             b'x' => out.put_hex(value, 1),
             b'X' => {
                 out.put_hex(value, 1);
@@ -195,11 +169,11 @@ impl Padding {
             _ if signed => out.put_unsigned((value as i64).unsigned_abs()),
             _ => out.put_unsigned(value),
         }
-        let zeros = match self.precision {
-            Some(precision) => precision.saturating_sub(out.len() - digits),
-            None if self.zeros && !self.left => self.width.saturating_sub(out.len() - start),
-            None => 0,
-        };
+        let mut zeros = self.precision.unwrap_or(0).saturating_sub(out.len() - digits);
+        // Unlike the C library, the kernel heeds the `0` flag beside a precision too.
+        if self.zeros && !self.left {
+            zeros = zeros.max(self.width.saturating_sub(out.len() - start));
+        }
         if zeros > 0 {
             out.put_repeated(b'0', zeros);
             out[digits..].rotate_right(zeros);

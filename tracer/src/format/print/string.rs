@@ -5,13 +5,10 @@ use super::helpers;
 use super::number::{Bytes, Number, Scope};
 use super::out::{Out, Snippet};
 use super::packed::Argument;
-use super::spec::Padding;
 use crate::format::bytes::Endian;
 
 #[derive(Clone, Debug)]
 pub(super) enum Text {
-    /// Not even padding.
-    Nothing,
     Constant(Snippet),
     Array(Bytes),
     /// `__get_str`
@@ -44,53 +41,43 @@ pub(super) enum Text {
     Stack(Bytes),
     /// A device number, as `major:minor`.
     Device(Number),
-    Decimal(Number),
     XenHypercall(Number),
     ScsiCommand(Bytes),
 }
 
 impl Text {
-    /// `padding` applies to each name or string by itself, and not to numbers.
     #[inline]
-    pub(super) fn write(&self, scope: &Scope<'_>, padding: &Padding, out: &mut Vec<u8>) {
-        let start = out.len();
+    pub(super) fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
         match self {
             Self::Constant(text) => out.put_snippet(text),
             Self::Array(bytes) => out.put_until_nul(bytes.whole(scope)),
-            Self::Dynamic(bytes) if bytes.whole(scope).is_empty() => return,
+            Self::Dynamic(bytes) if bytes.whole(scope).is_empty() => {}
             Self::Dynamic(bytes) => out.put_until_nul(bytes.onwards(scope)),
-            Self::Argument(index) => {
-                if let Some(Argument::Text(range)) = scope.arguments.get(*index) {
-                    out.put(&scope.payload[range.clone()]);
-                }
-            }
-            _ => return self.write_computed(scope, padding, out),
+            _ => self.write_computed(scope, out),
         }
-        padding.fit(out, start);
     }
 
-    fn write_computed(&self, scope: &Scope<'_>, padding: &Padding, out: &mut Vec<u8>) {
-        let start = out.len();
+    fn write_computed(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
         match self {
-            Self::Nothing => {}
-            Self::Constant(_) | Self::Array(_) | Self::Dynamic(_) | Self::Argument(_) => {
-                self.write(scope, padding, out)
-            }
-            Self::Choice(test, texts) => {
-                texts[usize::from(test.get(scope) == 0)].write(scope, padding, out)
-            }
-            Self::Pointer(address) => match scope.kernel.string(address.get(scope)) {
-                Some(text) => out.put(text),
-                None => out.put_hex(address.get(scope), 1),
+            Self::Constant(_) | Self::Array(_) | Self::Dynamic(_) => self.write(scope, out),
+            Self::Argument(index) => match scope.arguments.get(*index) {
+                Some(Argument::Text(range)) => out.put(&scope.payload[range.clone()]),
+                Some(Argument::Number(pointer)) => out.put_address(*pointer),
+                None => {}
+            },
+            Self::Choice(test, texts) => texts[usize::from(test.get(scope) == 0)].write(scope, out),
+            Self::Pointer(address) => match address.get(scope) {
+                0 => out.put("(null)"),
+                address => match scope.kernel.string(address) {
+                    Some(text) => out.put(text),
+                    None => out.put_hex(address, 1),
+                },
             },
             Self::Symbolic(value, _) => match self.symbolic_name(scope) {
-                Some(name) => {
-                    out.put(name);
-                    padding.fit(out, start);
-                }
+                Some(name) => out.put(name),
                 None => out.put_address(value.get(scope)),
             },
-            Self::Flags(value, flags) => flags.write(value.get(scope), padding, out),
+            Self::Flags(value, flags) => flags.write(value.get(scope), out),
             Self::Hex { bytes, length, separator } => {
                 out.put_hex_bytes(bytes.first(scope, length.get(scope)), separator)
             }
@@ -104,11 +91,7 @@ impl Text {
                     ascii: ascii != 0,
                     endian: bytes.field.endian,
                 };
-                dump.write(
-                    bytes.first(scope, length),
-                    |out| prefix.write(scope, &Padding::default(), out),
-                    out,
-                );
+                dump.write(bytes.first(scope, length), |out| prefix.write(scope, out), out);
             }
             Self::List { bytes, count, size } => {
                 let size = Some(size.get(scope) as usize)
@@ -130,7 +113,6 @@ impl Text {
                     out.put_block(b",", usize::from(index > 0 && index % 4 == 0));
                     out.put_hex(byte_from_top(mask, index, bytes.field.endian).into(), 2);
                 }
-                padding.fit(out, start);
             }
             Self::Cpumask(bytes) => {
                 let mask = bytes.whole(scope);
@@ -140,7 +122,6 @@ impl Text {
                         != 0
                 };
                 helpers::ranges((0..8 * mask.len()).filter(|&cpu| set(cpu)), out);
-                padding.fit(out, start);
             }
             Self::Stack(bytes) => {
                 let size = scope.kernel.long_size();
@@ -156,7 +137,6 @@ impl Text {
                 out.push(b'\n');
             }
             Self::Device(number) => helpers::device(number.get(scope) as u32, out),
-            Self::Decimal(number) => out.put_signed(number.get(scope) as i64),
             Self::XenHypercall(number) => helpers::xen_hypercall(number.get(scope) as u32, out),
             Self::ScsiCommand(bytes) => helpers::scsi_command(bytes.onwards(scope), out),
         }

@@ -1,8 +1,8 @@
-//! Parses C expressions into a tree, with the operators grouped as C or as trace-cmd does it.
+//! Parses C expressions into a tree.
 
 use super::token::{Token, Tokens};
-use super::{Dialect, Error, MAX_DEPTH, MAX_LENGTH};
-use crate::format::bytes::c_integer;
+use super::{Error, MAX_DEPTH, MAX_LENGTH};
+use crate::format::event::type_size;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Unary {
@@ -120,9 +120,38 @@ impl Binary {
     }
 }
 
+/// An integer constant. Its spelling decides its type.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Literal {
+    pub(crate) value: u64,
+    pub(super) decimal: bool,
+    /// Whether its suffix has a `u`, and how many `l`s.
+    pub(super) unsigned: bool,
+    pub(super) longs: usize,
+}
+
+impl Literal {
+    fn parse(word: &str) -> Option<Self> {
+        let word = word.to_ascii_lowercase();
+        let plain = word.trim_end_matches(['u', 'l']);
+        let (digits, radix) = match plain.as_bytes() {
+            [b'0', b'x', ..] => (&plain[2..], 16),
+            [b'0', b'b', ..] => (&plain[2..], 2),
+            [b'0', ..] => (plain, 8),
+            _ => (plain, 10),
+        };
+        Some(Self {
+            value: u64::from_str_radix(digits, radix).ok()?,
+            decimal: radix == 10,
+            unsigned: word.contains('u'),
+            longs: word.matches('l').count(),
+        })
+    }
+}
+
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) enum Expr {
-    Number(u64),
+    Number(Literal),
     /// An identifier, or the words of a type.
     Name(String),
     /// With its escapes as they were written.
@@ -135,6 +164,8 @@ pub(crate) enum Expr {
     Choice(Box<Expr>, Box<Expr>, Box<Expr>),
     Index(Box<Expr>, Box<Expr>),
     Cast(String, Box<Expr>),
+    /// `(typeof(a))b`
+    CastLike(Box<Expr>, Box<Expr>),
     Call(String, Vec<Expr>),
     /// `{ a, b }`
     Braces(Vec<Expr>),
@@ -144,12 +175,23 @@ impl Expr {
     pub(crate) fn children(&self) -> impl Iterator<Item = &Self> {
         let (boxed, listed): ([Option<&Self>; 3], &[Self]) = match self {
             Self::Unary(_, a) | Self::Cast(_, a) => ([Some(a), None, None], &[]),
-            Self::Binary(_, a, b) | Self::Index(a, b) => ([Some(a), Some(b), None], &[]),
+            Self::Binary(_, a, b) | Self::Index(a, b) | Self::CastLike(a, b) => {
+                ([Some(a), Some(b), None], &[])
+            }
             Self::Choice(a, b, c) => ([Some(a), Some(b), Some(c)], &[]),
             Self::Call(_, list) | Self::Braces(list) => ([None; 3], list),
             _ => ([None; 3], &[]),
         };
         boxed.into_iter().flatten().chain(listed)
+    }
+
+    /// Whether this expression or any inside it passes `test`.
+    pub(super) fn contains(&self, test: &impl Fn(&Self) -> bool) -> bool {
+        test(self) || self.children().any(|child| child.contains(test))
+    }
+
+    pub(super) fn uses_field(&self, field: &str) -> bool {
+        self.contains(&|expr| matches!(expr, Self::Field(name) if name == field))
     }
 
     fn height(&self) -> usize {
@@ -174,12 +216,12 @@ impl Expr {
 }
 
 /// Parses expressions that are separated by commas.
-pub(crate) fn parse(text: &str, dialect: Dialect) -> Result<Vec<Expr>, Error> {
+pub(crate) fn parse(text: &str) -> Result<Vec<Expr>, Error> {
     if text.len() > MAX_LENGTH {
         return Err(Error::TooLong);
     }
     let mut parser =
-        Parser { tokens: Tokens::new(text)?, dialect, depth: 0, variables: Vec::new(), copied: 0 };
+        Parser { tokens: Tokens::new(text)?, depth: 0, variables: Vec::new(), copied: 0 };
     let mut list = vec![parser.expression()?];
     while parser.tokens.accept(",") {
         list.push(parser.expression()?);
@@ -192,7 +234,6 @@ pub(crate) fn parse(text: &str, dialect: Dialect) -> Result<Vec<Expr>, Error> {
 
 struct Parser<'a> {
     tokens: Tokens<'a>,
-    dialect: Dialect,
     depth: usize,
     /// Those of the enclosing statement expressions. A use stands for a copy of the value.
     variables: Vec<(&'a str, Expr)>,
@@ -213,17 +254,14 @@ impl<'a> Parser<'a> {
 
     fn expression(&mut self) -> Result<Expr, Error> {
         let first = self.operand()?;
-        match self.dialect {
-            Dialect::TraceCmd => self.chain(first),
-            Dialect::Kernel => self.climb(first, LOOSEST),
-        }
+        self.climb(first, LOOSEST)
     }
 
     fn next_operator(&self) -> Option<Binary> {
         self.tokens.peek().and_then(Binary::from_token)
     }
 
-    /// Applies to `left` the operators that are no looser than `limit`, as C does.
+    /// Applies to `left` the operators that are no looser than `limit`.
     fn climb(&mut self, mut left: Expr, limit: u8) -> Result<Expr, Error> {
         loop {
             if let Some(op) = self.next_operator().filter(|op| op.looseness() <= limit) {
@@ -248,74 +286,20 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Applies all following operators to `left`, as trace-cmd does. It differs from C in that:
-    ///
-    /// - An operator that is no looser than the one before takes that one's right operand, and
-    ///   everything after: `a - b - c` is `a - (b - c)`, and `a + b * c == d` is `a + (b * c == d)`.
-    /// - Parentheses do not protect a right operand: `a & (b | c)` is `(a & b) | c`.
-    fn chain(&mut self, mut left: Expr) -> Result<Expr, Error> {
-        loop {
-            if self.tokens.accept("?") {
-                let then = self.nested(Self::expression)?;
-                self.tokens.expect(":")?;
-                left =
-                    Expr::Choice(left.into(), then.into(), self.nested(Self::expression)?.into());
-            } else if self.tokens.accept("[") {
-                left = Expr::Index(left.into(), self.operand()?.into());
-                self.tokens.expect("]")?;
-            } else if let Some(op) = self.next_operator() {
-                self.tokens.take()?;
-                left = self.chain_binary(op, left)?;
-            } else {
-                return Ok(left);
-            }
-            left = bounded(left)?;
-        }
-    }
-
-    fn chain_binary(&mut self, op: Binary, left: Expr) -> Result<Expr, Error> {
-        let looser = |other: Binary| other.looseness() > op.looseness();
-        Ok(match self.operand()? {
-            Expr::Choice(test, then, otherwise) => {
-                Expr::Choice(Expr::binary(op, left, *test).into(), then, otherwise)
-            }
-            Expr::Binary(outer, a, b) if looser(outer) => {
-                Expr::binary(outer, self.rest_if_tighter(outer, Expr::binary(op, left, *a))?, *b)
-            }
-            Expr::Unary(sign @ (Unary::Minus | Unary::Plus), b) if looser(Binary::Add) => {
-                let outer = if sign == Unary::Minus { Binary::Subtract } else { Binary::Add };
-                Expr::binary(outer, Expr::binary(op, left, Expr::Number(0)), *b)
-            }
-            right => Expr::binary(op, left, self.rest_if_tighter(op, right)?),
-        })
-    }
-
-    fn rest_if_tighter(&mut self, than: Binary, operand: Expr) -> Result<Expr, Error> {
-        let indexed = self.tokens.peek() == Some(Token::Punct("["));
-        if indexed || self.next_operator().is_some_and(|next| next.looseness() <= than.looseness())
-        {
-            return self.nested(|this| this.chain(operand));
-        }
-        Ok(operand)
-    }
-
     fn operand(&mut self) -> Result<Expr, Error> {
         let mut operand = self.nested(Self::primary)?;
-        while self.dialect == Dialect::Kernel && self.tokens.accept("[") {
+        while self.tokens.accept("[") {
             operand = bounded(Expr::Index(operand.into(), self.nested(Self::expression)?.into()))?;
             self.tokens.expect("]")?;
         }
         let member = (self.tokens.peek(), self.tokens.ahead(1));
-        if self.dialect == Dialect::Kernel
-            && member == (Some(Token::Punct(".")), Some(Token::Word("tv64")))
-        {
+        if member == (Some(Token::Punct(".")), Some(Token::Word("tv64"))) {
             self.skip(2)?;
         }
         Ok(operand)
     }
 
     fn primary(&mut self) -> Result<Expr, Error> {
-        let kernel = self.dialect == Dialect::Kernel;
         let unexpected = self.tokens.unexpected();
         let op = match self.tokens.take()? {
             Token::Word(word) => return self.word(word),
@@ -330,7 +314,7 @@ impl<'a> Parser<'a> {
             }
             Token::Punct("(") => return self.parenthesis(),
             // `(ktime_t) { .tv64 = x }.tv64`, as old kernels have it, is `x`.
-            Token::Punct("{") if kernel && self.tokens.accept(".") => {
+            Token::Punct("{") if self.tokens.accept(".") => {
                 self.tokens.take()?;
                 self.tokens.expect("=")?;
                 let value = self.expression()?;
@@ -341,29 +325,16 @@ impl<'a> Parser<'a> {
             Token::Punct("~") => Unary::Invert,
             Token::Punct("-") => Unary::Minus,
             Token::Punct("+") => Unary::Plus,
-            Token::Punct("&") if kernel => Unary::AddressOf,
-            Token::Punct("*") if kernel => Unary::Dereference,
+            Token::Punct("&") => Unary::AddressOf,
+            Token::Punct("*") => Unary::Dereference,
             Token::Punct(_) => return Err(unexpected),
         };
-        let operand = self.operand()?;
-        if kernel {
-            Ok(Expr::Unary(op, operand.into()))
-        } else if self.tokens.peek() == Some(Token::Punct("[")) {
-            Ok(Expr::Unary(op, self.chain(operand)?.into()))
-        } else {
-            self.chain(Expr::Unary(op, operand.into()))
-        }
+        Ok(Expr::Unary(op, self.operand()?.into()))
     }
 
     fn word(&mut self, word: &'a str) -> Result<Expr, Error> {
         if word.starts_with(|c: char| c.is_ascii_digit()) {
-            let plain = word.trim_end_matches(['u', 'U', 'l', 'L']);
-            let digits = plain.strip_prefix("0x").or(plain.strip_prefix("0X"));
-            let valid = digits.map_or(plain.bytes().all(|b| b.is_ascii_digit()), |hex| {
-                hex.bytes().all(|b| b.is_ascii_hexdigit())
-            });
-            let number = c_integer(word).filter(|_| valid || self.dialect == Dialect::TraceCmd);
-            return number.map(Expr::Number).ok_or(Error::Unexpected(word.into()));
+            return Literal::parse(word).map(Expr::Number).ok_or(Error::Unexpected(word.into()));
         }
         if word == "REC" && self.tokens.accept("->") {
             return self.field();
@@ -378,7 +349,10 @@ impl<'a> Parser<'a> {
         loop {
             match (self.tokens.peek(), self.tokens.ahead(1)) {
                 (Some(Token::Word(more)), _)
-                | (Some(Token::Punct(more @ "*")), Some(Token::Punct(")"))) => {
+                | (
+                    Some(Token::Punct(more @ "*")),
+                    Some(Token::Punct(")" | "*") | Token::Word("const")),
+                ) => {
                     name.push(' ');
                     name.push_str(more);
                     self.tokens.take()?;
@@ -401,7 +375,7 @@ impl<'a> Parser<'a> {
             };
             self.tokens.take()?;
             name.push_str(part);
-            if self.dialect == Dialect::TraceCmd || !self.tokens.accept(".") {
+            if !self.tokens.accept(".") {
                 return Ok(Expr::Field(name));
             }
             // `ent` is the kernel's name for the common fields.
@@ -423,25 +397,22 @@ impl<'a> Parser<'a> {
 
     /// What follows `(`: a group, a cast or a statement expression.
     fn parenthesis(&mut self) -> Result<Expr, Error> {
-        let kernel = self.dialect == Dialect::Kernel;
-        let inner =
-            if kernel && self.tokens.accept("{") { self.statements()? } else { self.expression()? };
+        let inner = if self.tokens.accept("{") { self.statements()? } else { self.expression()? };
         self.tokens.expect(")")?;
-        let c_type = match &inner {
+        let is_type = match &inner {
             Expr::Name(name) if name == "REC" && self.tokens.accept("->") => return self.field(),
-            Expr::Name(name) => name.clone(),
-            Expr::Call(name, _) if kernel && name.contains("typeof") => name.clone(),
+            Expr::Name(name) => {
+                name.contains(' ') || name.ends_with("_t") || type_size(name, 8).is_some()
+            }
+            Expr::Call(name, _) if name.contains("typeof") => true,
             _ => return Ok(inner),
         };
-        let cast = match self.tokens.peek() {
-            Some(Token::Punct("-" | "+" | "&" | "*")) => {
-                kernel && crate::format::event::type_size(&c_type, 8).is_some()
-            }
-            Some(Token::Punct("~" | "!" | "{")) => kernel,
-            Some(Token::Punct(punct)) => punct == "(",
+        let is_cast = match self.tokens.peek() {
+            Some(Token::Punct("-" | "+" | "&" | "*")) => is_type,
+            Some(Token::Punct(punct)) => matches!(punct, "(" | "~" | "!" | "{"),
             next => next.is_some(),
         };
-        Ok(if cast { Expr::Cast(c_type, self.operand()?.into()) } else { inner })
+        if is_cast { Ok(cast(inner, self.operand()?)) } else { Ok(inner) }
     }
 
     /// `{ type name = value; ...; result; }`, as `min` and its like expand to. Statements without
@@ -463,13 +434,9 @@ impl<'a> Parser<'a> {
                     let Token::Word(name) = statement[equals - 1] else {
                         return Err(Error::Unexpected("=".into()));
                     };
-                    let words = statement[..equals - 1].iter().map_while(|token| match token {
-                        Token::Word(word) => Some(*word),
-                        _ => None,
-                    });
-                    let c_type = words.collect::<Vec<_>>().join(" ");
-                    self.skip(equals + 1)?;
-                    let value = Expr::Cast(c_type, self.expression()?.into());
+                    let c_type = self.declared_type(&statement[..equals - 1])?;
+                    self.skip(2)?;
+                    let value = bounded(cast(c_type, self.expression()?))?;
                     self.variables.push((name, value));
                 }
                 _ if result.is_some() => return Err(Error::Misuse("a statement has side effects")),
@@ -479,6 +446,23 @@ impl<'a> Parser<'a> {
         }
         self.variables.truncate(outer);
         result.ok_or(Error::Misuse("a statement expression has no value"))
+    }
+
+    /// Passes the `tokens` that come before a variable's name.
+    fn declared_type(&mut self, tokens: &[Token<'a>]) -> Result<Expr, Error> {
+        if let [Token::Word(first), Token::Punct("("), .., Token::Punct(")")] = tokens
+            && first.contains("typeof")
+        {
+            return self.operand();
+        }
+        let mut words = Vec::new();
+        for token in tokens {
+            if let Token::Word(word) | Token::Punct(word) = token {
+                words.push(*word);
+            }
+        }
+        self.skip(tokens.len())?;
+        Ok(Expr::Name(words.join(" ")))
     }
 
     /// The tokens before the `;` that ends this statement.
@@ -498,6 +482,18 @@ impl<'a> Parser<'a> {
 
     fn skip(&mut self, count: usize) -> Result<(), Error> {
         (0..count).try_for_each(|_| self.tokens.take().map(drop))
+    }
+}
+
+/// `c_type` is the words of a type, or a `typeof`.
+fn cast(c_type: Expr, value: Expr) -> Expr {
+    let c_type = match c_type {
+        Expr::Call(_, mut inside) if inside.len() == 1 => inside.remove(0),
+        other => other,
+    };
+    match c_type {
+        Expr::Name(name) => Expr::Cast(name, value.into()),
+        example => Expr::CastLike(example.into(), value.into()),
     }
 }
 

@@ -46,8 +46,12 @@ pub(super) fn write(registers: &[u8], function: &[u8], names: &Names<'_>, out: &
                 out.put_address(value);
             }
             Class::Integer { bits, signed } => {
-                let value = value & 1u64.checked_shl(bits.into()).map_or(u64::MAX, |top| top - 1);
-                if signed { out.put_signed(value as i64) } else { out.put_address(value) }
+                let unused = 64 - u32::from(bits).clamp(1, 64);
+                if signed {
+                    out.put_signed((value << unused) as i64 >> unused);
+                } else {
+                    out.put_address(value << unused >> unused);
+                }
             }
             Class::Enumeration => out.put_signed(value as i64),
             Class::Compound { kind, size: bytes } => {

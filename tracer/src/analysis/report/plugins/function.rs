@@ -59,7 +59,7 @@ impl Call {
             (address, shared.of(event).find(address))
         });
         if let Some(caller) = caller.1.filter(|_| !self.options.no_indent) {
-            let stack = slot(&mut shared.call_stacks, event.cpu().index());
+            let stack = slot(&mut shared.call_stacks, event.lane());
             out.put_repeated(b' ', 3 * stack.enter(caller.name, callee.1.map(|found| found.name)));
         }
         self.put_function(callee, out);

@@ -1,11 +1,12 @@
-//! KVM's entries, exits and shadow pages. Guest addresses are named from the paired guest's file.
+//! KVM's entries, exits and shadow pages on x86. Guest addresses are named from the paired guest's
+//! file. Other processors have events of the same names with other fields, which their formats print.
 
 use super::Number;
-use crate::analysis::report::body::{Body, Shared, body, plain};
+use crate::analysis::report::body::{Body, Shared, body};
 use crate::analysis::report::names::Names;
-use crate::format::bytes::Endian;
 use crate::format::event::Format;
 use crate::format::number_map::NumberMap;
+use crate::format::print::Program;
 use crate::format::print::out::{Out, Snippet};
 use crate::timeline::Event;
 
@@ -26,16 +27,22 @@ const SVM_REASONS: &str = "READ_CR0 3 READ_CR3 READ_CR4 8 READ_CR8 16 WRITE_CR0 
     FERR_FREEZE SHUTDOWN VMRUN VMMCALL VMLOAD VMSAVE STGI CLGI SKINIT RDTSCP ICEBP WBINVD MONITOR \
     MWAIT MWAIT_COND XSETBV 1024 NPF AVIC_INCOMPLETE_IPI AVIC_UNACCELERATED_ACCESS 4294967295 ERR";
 
+/// The bit of a shadow page's role that says that the guest's entries have 8 bytes. Newer kernels
+/// have it the other way round.
+const WIDE_ENTRIES: u32 = 4;
+
 /// `reason NAME`
 struct Reason {
     code: Number,
     isa: Option<Number>,
     /// By the `isa` in the high half and the code in the low.
     names: NumberMap<u64, Snippet>,
+    /// The kernel's own text, for all other reasons.
+    others: Option<Program>,
 }
 
 impl Reason {
-    fn of(format: &Format, field: &str) -> Option<Self> {
+    fn of(format: &Format, field: &str, kernel: &Names<'_>) -> Option<Self> {
         let mut names = NumberMap::default();
         for (isa, prefix, list) in [(1, "", VMX_REASONS), (2, "EXIT_", SVM_REASONS)] {
             let mut code: u64 = 0;
@@ -46,16 +53,27 @@ impl Reason {
                 });
             }
         }
-        Some(Self { code: Number::of(format, field)?, isa: Number::of(format, "isa"), names })
+        let code = Number::of(format, field)?;
+        let others = Program::names_of(format, field, kernel);
+        Some(Self { code, isa: Number::of(format, "isa"), names, others })
     }
 
     #[inline]
-    fn write(&self, event: &Event<'_>, out: &mut Vec<u8>) {
+    fn write(&self, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
         let (isa, code) = (self.isa.map_or(1, |isa| isa.get(event)), self.code.get(event));
-        match self.names.get(&(isa << 32 | code & 0xffff_ffff)) {
-            Some(name) => out.put_snippet(name),
-            None if !matches!(isa, 1 | 2) => out.put("reason UNKNOWN-ISA"),
-            None => out.put(format!("reason UNKNOWN ({code})")),
+        if let Some(name) = self.names.get(&(isa << 32 | code)).filter(|_| code >> 32 == 0) {
+            return out.put_snippet(name);
+        }
+        out.put("reason ");
+        let start = out.len();
+        if let Some(program) = &self.others {
+            program.run(event.payload(), shared.of(event), out);
+        }
+        // Where the kernel has no name for some of the bits, its name for the rest may be chance.
+        let mut words = out[start..].split(|&byte| byte == b' ');
+        if words.any(|word| word.is_empty() || word.starts_with(b"0x")) {
+            out.truncate(start);
+            out.put_address(code);
         }
     }
 }
@@ -78,43 +96,21 @@ fn put_rip(address: u64, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u
     put_guest_symbol(address, shared, event, out);
 }
 
-/// On other machines than x86, trace-cmd complains of a field and goes on with the kernel's format.
-fn lacking<'a>(field: &'static str, format: &'a Format, names: &Names<'a>) -> Body<'a> {
-    let mut rest = plain(format, names);
-    body(move |shared, event, out| {
-        ["<CANT FIND FIELD ", field, ">"].iter().for_each(|part| out.put(part));
-        rest(shared, event, out);
-    })
-}
-
 pub(super) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
-    let (vcpu, rip) = (Number::of(format, "vcpu_id"), Number::of(format, "rip"));
+    let [vcpu, rip] = Number::all(format, ["vcpu_id", "rip"])?;
     Some(body(move |shared, event, out| {
-        match vcpu {
-            Some(vcpu) => {
-                out.put(" vcpu ");
-                out.put_unsigned((vcpu.get(event) as u32).into());
-            }
-            None => out.put("CAN'T FIND FIELD \"vcpu_id\""),
-        }
-        match rip {
-            Some(rip) => put_rip(rip.get(event), shared, event, out),
-            None => out.put("<CANT FIND FIELD rip>"),
-        }
+        out.put(" vcpu ");
+        out.put_unsigned(vcpu.get(event));
+        put_rip(rip.get(event), shared, event, out);
     }))
 }
 
-pub(super) fn exit<'a>(format: &'a Format, names: &Names<'a>) -> Option<Body<'a>> {
-    let Some(reason) = Reason::of(format, "exit_reason") else {
-        return Some(lacking("exit_reason", format, names));
-    };
-    let (rip, info) = (Number::of(format, "guest_rip"), Number::all(format, ["info1", "info2"]));
+pub(super) fn exit<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
+    let (rip, info) = (Number::of(format, "guest_rip")?, Number::all(format, ["info1", "info2"]));
+    let reason = Reason::of(format, "exit_reason", names)?;
     Some(body(move |shared, event, out| {
-        reason.write(event, out);
-        match rip {
-            Some(rip) => put_rip(rip.get(event), shared, event, out),
-            None => out.put("<CANT FIND FIELD guest_rip>"),
-        }
+        reason.write(shared, event, out);
+        put_rip(rip.get(event), shared, event, out);
         if let Some([first, second]) = info {
             out.put(" info ");
             out.put_hex(first.get(event), 1);
@@ -140,40 +136,44 @@ pub(super) fn instruction(format: &Format) -> Option<Body<'_>> {
 }
 
 pub(super) fn nested_exit<'a>(
-    format: &'a Format,
+    format: &Format,
     names: &Names<'a>,
     with_rip: bool,
 ) -> Option<Body<'a>> {
-    let rip = Number::of(format, "rip");
-    let mut rest = match Reason::of(format, "exit_code") {
-        None => lacking("exit_code", format, names),
-        Some(reason) => {
-            let labels = [" info1 ", " info2 ", " int_info ", " int_info_err "];
-            let fields = ["exit_info1", "exit_info2", "exit_int_info", "exit_int_info_err"];
-            let fields = Number::all(format, fields)?;
-            body(move |_, event, out| {
-                reason.write(event, out);
-                for (label, field) in labels.iter().zip(fields) {
-                    out.put(label);
-                    out.put_hex(field.get(event), 1);
-                }
-            })
-        }
-    };
-    Some(match rip {
-        _ if !with_rip => rest,
-        None => lacking("rip", format, names),
-        Some(rip) => body(move |shared, event, out| {
+    const LABELS: [&str; 4] = [" info1 ", " info2 ", " int_info ", " int_info_err "];
+    let fields = ["exit_info1", "exit_info2", "exit_int_info", "exit_int_info_err"];
+    let fields = Number::all(format, fields)?;
+    let rip = if with_rip { Some(Number::of(format, "rip")?) } else { None };
+    let reason = Reason::of(format, "exit_code", names)?;
+    Some(body(move |shared, event, out| {
+        if let Some(rip) = rip {
             out.put(" rip ");
             out.put_hex(rip.get(event), 1);
             put_guest_symbol(rip.get(event), shared, event, out);
-            rest(shared, event, out);
-        }),
-    })
+        }
+        reason.write(shared, event, out);
+        for (label, field) in LABELS.iter().zip(fields) {
+            out.put(label);
+            out.put_hex(field.get(event), 1);
+        }
+    }))
 }
 
 pub(super) fn shadow_page<'a>(format: &Format) -> Option<Body<'a>> {
     let [role, roots, unsync] = Number::all(format, ["role", "root_count", "unsync"])?;
+    // No file holds the layout of the role's bits, but the format's code names some of them.
+    let mentions = |text: &str| format.print_fmt.contains(text);
+    let turned_bits = if mentions("role.has_4_byte_gpte") {
+        1 << WIDE_ENTRIES
+    } else if mentions("role.gpte_is_8_bytes") {
+        0
+    } else {
+        return None;
+    };
+    // Its names for the access rights have three letters for as long as those have three bits.
+    if !mentions("\"wux\"") {
+        return None;
+    }
     let found = Number::all(format, ["created", "gfn"]);
     Some(body(move |_, event, out| {
         if let Some([created, frame]) = found {
@@ -181,18 +181,15 @@ pub(super) fn shadow_page<'a>(format: &Format) -> Option<Body<'a>> {
             out.put_hex(frame.get(event), 1);
             out.push(b' ');
         }
-        put_role(role.get(event) as u32, role.endian, out);
+        put_role(role.get(event) as u32 ^ turned_bits, out);
         out.put(" root ");
         out.put_unsigned((roots.get(event) as u32).into());
         out.put(if unsync.get(event) != 0 { " unsync" } else { " sync" });
     }))
 }
 
-/// Reads the word as Linux 5.1 laid it out, as trace-cmd does for every kernel.
-fn put_role(word: u32, endian: Endian, out: &mut Vec<u8>) {
-    if endian == Endian::Big {
-        return out.put(format!("WORD: {word:08x}"));
-    }
+/// Reads the word as Linux 5.1 laid it out.
+fn put_role(word: u32, out: &mut Vec<u8>) {
     let pick = |bit: u32, set, clear| if word >> bit & 1 != 0 { set } else { clear };
     out.put_unsigned((word & 15).into());
     out.put([b' ', b'q', b'0' + (word >> 5 & 3) as u8]);
@@ -202,7 +199,7 @@ fn put_role(word: u32, endian: Endian, out: &mut Vec<u8>) {
         pick(10, "u", "-"),
         pick(8, "x", "-"),
         pick(11, " invalid", ""),
-        pick(4, " pae", " !pae"),
+        pick(WIDE_ENTRIES, " pae", " !pae"),
         pick(12, " nxe", " !nxe"),
         pick(13, " wp", " !wp"),
         pick(14, " smep", ""),

@@ -16,7 +16,7 @@ pub(super) use others::trace_printk;
 use super::Style;
 use super::body::Body;
 use super::names::Names;
-use crate::format::bytes::Endian;
+use crate::format::bytes::{Endian, sign_extend};
 use crate::format::event::Format;
 use crate::timeline::Event;
 
@@ -61,7 +61,7 @@ pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> 
             | "kmem_cache_free",
         ) => others::allocation(format, names),
         ("syscalls", "sys_enter_futex") => others::futex(format, names),
-        ("tlb", "tlb_flush") => others::tlb_flush(format),
+        ("tlb", "tlb_flush") => others::tlb_flush(format, names),
         ("mac80211", "drv_bss_info_changed") => others::bss_change(format),
         _ => None,
     }
@@ -90,5 +90,10 @@ impl Number {
     #[inline]
     fn get(self, event: &Event<'_>) -> u64 {
         self.endian.uint(event.payload(), self.offset, self.size).unwrap_or(0)
+    }
+
+    #[inline]
+    fn signed(self, event: &Event<'_>) -> i64 {
+        sign_extend(self.get(event), self.size)
     }
 }

@@ -6,7 +6,7 @@ use crate::analysis::report::names::Names;
 use crate::format::event::Format;
 use crate::format::number_map::NumberMap;
 use crate::format::print::out::Out;
-use crate::format::print::{Kernel, PackedProgram};
+use crate::format::print::{Kernel, PackedProgram, Program};
 
 /// The body of `bprint`, whose own format says nothing of the message's arguments.
 pub(in crate::analysis::report) fn trace_printk(format: &Format) -> Option<Body<'_>> {
@@ -51,7 +51,7 @@ fn put_callback(address: u64, names: &Names<'_>, out: &mut Vec<u8>) {
         Some(symbol) => {
             out.put(symbol.name);
             out.put("/0x");
-            out.put_hex(symbol.offset.wrapping_neg(), 1);
+            out.put_hex(symbol.offset, 1);
         }
         None => {
             out.put("0x");
@@ -147,17 +147,22 @@ pub(super) fn futex<'a>(format: &'a Format, names: &Names<'a>) -> Option<Body<'a
     }))
 }
 
-pub(super) fn tlb_flush<'a>(format: &Format) -> Option<Body<'a>> {
+pub(super) fn tlb_flush<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
     const REASONS: [&str; 4] =
         ["flush on task switch", "remote shootdown", "local shootdown", "local mm shootdown"];
     let [pages, reason] = Number::all(format, ["pages", "reason"])?;
-    Some(body(move |_, event, out| {
+    let newer_reasons = Program::names_of(format, "reason", names);
+    Some(body(move |shared, event, out| {
         out.put("pages=");
-        out.put_signed(pages.get(event) as i64);
+        out.put_signed(pages.signed(event));
         out.put(" reason=");
-        out.put(REASONS.get(reason.get(event) as usize).unwrap_or(&""));
+        if let Some(name) = REASONS.get(reason.get(event) as usize) {
+            out.put(name);
+        } else if let Some(program) = &newer_reasons {
+            program.run(event.payload(), shared.of(event), out);
+        }
         out.put(" (");
-        out.put_signed(reason.get(event) as i64);
+        out.put_signed(reason.signed(event));
         out.push(b')');
     }))
 }

@@ -39,7 +39,7 @@ pub(super) fn switch(format: &Format) -> Option<Body<'_>> {
     let (state, letters) = (Number::of(format, "prev_state")?, state_letters(format));
     Some(body(move |shared, event, out| {
         previous.write(shared, event, out);
-        out.put_signed((previous.priority.get(event) as i32).into());
+        out.put_signed(previous.priority.signed(event));
         out.put("] ");
         let (mut left, start) = (state.get(event) & ((1 << letters.len()) - 1), out.len());
         while left != 0 {
@@ -50,7 +50,7 @@ pub(super) fn switch(format: &Format) -> Option<Body<'_>> {
         out.put_block(b"R", usize::from(out.len() == start));
         out.put(" ==> ");
         next.write(shared, event, out);
-        out.put_signed((next.priority.get(event) as i32).into());
+        out.put_signed(next.priority.signed(event));
         out.push(b']');
     }))
 }
@@ -58,7 +58,8 @@ pub(super) fn switch(format: &Format) -> Option<Body<'_>> {
 /// The letter of each bit of a task's state, from the lowest on.
 fn state_letters(format: &Format) -> Vec<u8> {
     let names = flag_names(format, "prev_state").unwrap_or_default();
-    let letters: Vec<_> = names.iter().filter_map(|(_, name)| name.bytes().next()).collect();
+    let letter = |bit: u32| names.iter().find(|(mask, _)| *mask == 1 << bit)?.1.bytes().next();
+    let letters: Vec<_> = (0..32).map_while(letter).collect();
     if (1..32).contains(&letters.len()) { letters } else { b"SDTtXZPI".into() }
 }
 
@@ -67,7 +68,7 @@ pub(super) fn wakeup(format: &Format) -> Option<Body<'_>> {
     let (success, cpu) = (Number::of(format, "success"), Number::of(format, "target_cpu"));
     Some(body(move |shared, event, out| {
         task.write(shared, event, out);
-        out.put_unsigned(task.priority.get(event));
+        out.put_signed(task.priority.signed(event));
         out.push(b']');
         if let Some(success) = success {
             out.put(" success=");

@@ -1,35 +1,24 @@
 //! Compiles expressions whose value is a number.
 
-use super::{Compiler, DYNAMIC_DATA};
-use crate::format::bytes::{Endian, c_integer};
-use crate::format::event::{Shape, type_size};
+use super::Compiler;
+use super::types::{Class, Type, Typed};
+use crate::format::bytes::Endian;
+use crate::format::event::Shape;
 use crate::format::print::Error;
 use crate::format::print::number::{Bytes, Number};
 use crate::format::print::spec::unescape;
 use crate::format::print::syntax::{Binary, Expr, Unary};
 
-/// Each is a search through all symbols.
-const MOST_SYMBOLS: usize = 64;
-
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
-pub(super) fn is_signed(c_type: &str) -> bool {
-    let unsigned = |word: &str| {
-        word.trim_start_matches('_').starts_with(['u', 'b'])
-            || word.contains("le")
-            || word == "size_t"
-    };
-    !c_type.split(' ').any(unsigned)
-}
-
 /// The constants that formats name without the kernel having put in their values.
-pub(super) fn well_known(name: &str) -> Option<u64> {
+fn well_known(name: &str) -> Option<u64> {
     const SOFT_INTERRUPTS: [&str; 10] = [
         "HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER",
         "RCU",
     ];
     match name {
-        "HRTIMER_NORESTART" | "false" => Some(0),
+        "HRTIMER_NORESTART" | "false" | "NULL" => Some(0),
         "HRTIMER_RESTART" | "true" => Some(1),
         _ => SOFT_INTERRUPTS
             .iter()
@@ -40,233 +29,222 @@ pub(super) fn well_known(name: &str) -> Option<u64> {
 
 impl Compiler<'_> {
     pub(super) fn number(&self, expr: &Expr) -> Result<Number, Error> {
+        Ok(self.value(expr)?.number)
+    }
+
+    /// A number that only has to be told from 0.
+    pub(super) fn condition(&self, expr: &Expr) -> Result<Number, Error> {
+        Ok(self.typed(expr)?.number)
+    }
+
+    /// An expression whose whole value is known.
+    pub(super) fn value(&self, expr: &Expr) -> Result<Typed, Error> {
+        recorded(self.typed(expr)?)
+    }
+
+    fn typed(&self, expr: &Expr) -> Result<Typed, Error> {
         Ok(match expr {
-            Expr::Number(value) => Number::Constant(*value),
-            Expr::Character(text) => Number::Constant(match text.as_bytes() {
-                b"\\0" if self.like_c() => 0,
-                [b'\\', escaped] if self.like_c() => unescape(*escaped).into(),
-                text => text.first().map_or(0, |&byte| byte.into()),
+            Expr::Number(literal) => Typed {
+                number: Number::Constant(literal.value),
+                c_type: self.type_of_literal(*literal),
+            },
+            Expr::Character(text) => Typed::int(match text.as_bytes() {
+                b"\\0" => 0,
+                [b'\\', escaped] => unescape(*escaped).into(),
+                [byte] => (*byte).into(),
+                _ => return Err(Error::Unexpected(format!("'{text}'"))),
             }),
-            Expr::Name(name) if self.like_c() => {
-                Number::Constant(well_known(name).ok_or_else(|| Error::Unknown(name.clone()))?)
+            Expr::Name(name) => {
+                Typed::int(well_known(name).ok_or_else(|| Error::Unknown(name.clone()))?)
             }
-            Expr::String(_) if self.like_c() => Number::Constant(1),
-            Expr::Name(text) | Expr::String(text) => {
-                Number::Constant(c_integer(text).unwrap_or_else(|| self.symbol(text)))
-            }
-            Expr::Field(name) => match self.field(name) {
-                Ok(field) if self.like_c() && field.shape != Shape::Scalar => Number::Constant(1),
-                Ok(field) if self.like_c() && field.signed => {
-                    Number::field(field).narrow(field.size, true)
+            Expr::String(_) | Expr::Unary(Unary::AddressOf, _) => self.unrecorded_pointer(),
+            Expr::Field(name) => {
+                let field = self.field(name)?;
+                if field.shape != Shape::Scalar || !matches!(field.size, 1 | 2 | 4 | 8) {
+                    return Ok(self.unrecorded_pointer());
                 }
-                Ok(field) => Number::field(field),
-                Err(error) if self.like_c() => return Err(error),
-                Err(_) => Number::Constant(0),
+                let stored = Type::integer(field.size, false);
+                Typed { number: Number::field(field), c_type: stored }
+                    .converted(self.type_of_field(field))
+            }
+            Expr::Unary(Unary::Dereference, pointer) => {
+                self.element(pointer, Number::Constant(0))?
+            }
+            Expr::Unary(Unary::Not, operand) => {
+                self.binary(Binary::Equal, Typed::int(0), self.typed(operand)?)?
+            }
+            Expr::Unary(Unary::Plus, operand) => {
+                self.binary(Binary::Add, Typed::int(0), self.typed(operand)?)?
+            }
+            Expr::Unary(Unary::Minus, operand) => {
+                self.binary(Binary::Subtract, Typed::int(0), self.typed(operand)?)?
+            }
+            Expr::Unary(Unary::Invert, operand) => {
+                self.binary(Binary::BitXor, Typed::int(u64::MAX), self.typed(operand)?)?
+            }
+            Expr::Binary(op, a, b) => match (op, self.typed(a)?) {
+                (Binary::And, Typed { number: Number::Constant(0), .. }) => Typed::int(0),
+                (Binary::Or, Typed { number: Number::Constant(1..), .. }) => Typed::int(1),
+                (_, a) => self.binary(*op, a, self.typed(b)?)?,
             },
-            Expr::Unary(op, operand) => {
-                let (op, constant) = match op {
-                    Unary::Not => (Binary::Equal, 0),
-                    Unary::Invert => (Binary::BitXor, u64::MAX),
-                    Unary::Minus => (Binary::Subtract, 0),
-                    Unary::Plus => return self.number(operand),
-                    Unary::Dereference => return self.element(operand, &Expr::Number(0)),
-                    Unary::AddressOf => {
-                        return Err(Error::Misuse(
-                            "an address in the kernel's memory is not recorded",
-                        ));
-                    }
-                };
-                Number::binary(op, false, Number::Constant(constant), self.number(operand)?)
+            Expr::Choice(test, then, otherwise) => self.choice(test, then, otherwise)?,
+            Expr::Index(array, index) => self.element(array, self.number(index)?)?,
+            Expr::Cast(name, inner) => cast(self.typed(inner)?, self.named_type(name))?,
+            Expr::CastLike(example, inner) => {
+                cast(self.typed(inner)?, Some(self.value(example)?.c_type))?
             }
-            Expr::Binary(op, a, b) => {
-                let signed = self.like_c()
-                    && self.fits_signed(a)
-                    && (*op == Binary::ShiftRight || self.fits_signed(b));
-                match Number::binary(*op, signed, self.number(a)?, self.number(b)?) {
-                    // trace-cmd knows this operator only between constants.
-                    Number::Binary { op: Binary::BitXor, .. } if !self.like_c() => {
-                        Number::Constant(0)
-                    }
-                    number => number,
-                }
-            }
-            Expr::Choice(test, then, otherwise) => match self.number(test)? {
-                Number::Constant(0) => self.number(otherwise)?,
-                Number::Constant(_) => self.number(then)?,
-                test => {
-                    Number::Choice(Box::new([test, self.number(then)?, self.number(otherwise)?]))
-                }
-            },
-            Expr::Index(array, index) => self.element(array, index)?,
-            Expr::Cast(c_type, inner) => self.cast(c_type, self.number(inner)?),
             Expr::Call(name, arguments) => self.call(name, arguments)?,
             Expr::Braces(_) => return Err(Error::Unexpected("{".into())),
         })
     }
 
-    /// trace-cmd takes the name of a variable for its address.
-    fn symbol(&self, name: &str) -> u64 {
-        let mut known = self.symbols.borrow_mut();
-        if let Some((_, address)) = known.iter().find(|(known, _)| known == name) {
-            return *address;
+    fn binary(&self, op: Binary, a: Typed, b: Typed) -> Result<Typed, Error> {
+        let is_null = |operand: &Typed| matches!(operand.number, Number::Constant(0));
+        let tests_for_null =
+            matches!(op, Binary::Equal | Binary::NotEqual) && (is_null(&a) || is_null(&b));
+        if tests_for_null || matches!(op, Binary::And | Binary::Or) {
+            let number = Number::binary(op, false, a.number, b.number);
+            return Ok(Typed { number, c_type: Type::INT });
         }
-        if known.len() == MOST_SYMBOLS || name.contains(' ') {
-            return 0;
+        if matches!(op, Binary::Matches | Binary::Mismatches) {
+            return Err(Error::Misuse("only a filter can match a pattern"));
         }
-        let address = self.kernel.address_of(name).unwrap_or(0);
-        known.push((name.into(), address));
-        address
-    }
-
-    /// Whether the value is right when its 64 bits are read as signed.
-    fn fits_signed(&self, expr: &Expr) -> bool {
-        match expr {
-            Expr::Number(value) => i64::try_from(*value).is_ok(),
-            Expr::Field(name) => self.field(name).is_ok_and(|field| field.signed || field.size < 8),
-            Expr::Cast(c_type, inner) => match type_size(c_type, self.kernel.long_size()) {
-                Some(size) => size < 8 || (is_signed(c_type) && !c_type.contains('*')),
-                None => self.fits_signed(inner),
-            },
-            Expr::Binary(op, ..) if op.is_comparison() => true,
-            _ => expr.children().all(|child| self.fits_signed(child)),
-        }
-    }
-
-    pub(super) fn cast(&self, c_type: &str, value: Number) -> Number {
-        if !self.like_c() {
-            return match c_type.strip_prefix("unsigned ").unwrap_or(c_type) {
-                "u8" | "s8" | "char" => value.narrow(1, false),
-                "u16" | "s16" | "short" => value.narrow(2, false),
-                "u32" | "s32" | "int" => value.narrow(4, false),
-                _ => value,
-            };
-        }
-        match type_size(c_type, self.kernel.long_size()) {
-            _ if c_type == "bool" => {
-                Number::binary(Binary::NotEqual, false, value, Number::Constant(0))
+        let (a, b) = (recorded(a)?, recorded(b)?);
+        let (c_type, a, b) = if matches!(op, Binary::ShiftLeft | Binary::ShiftRight) {
+            (a.c_type.promoted(), a.number, b.number)
+        } else {
+            let common = a.c_type.common(b.c_type);
+            if matches!(op, Binary::Add | Binary::Subtract) && common.class != Class::Integer {
+                return self.pointer_sum(op, a, b);
             }
-            Some(size) => value.narrow(size, is_signed(c_type) && !c_type.contains('*')),
-            None => value,
-        }
-    }
-
-    fn element(&self, array: &Expr, index: &Expr) -> Result<Number, Error> {
-        let bytes = match self.bytes(if self.like_c() { array } else { array.uncast() }) {
-            Err(_) if !self.like_c() => return Ok(Number::Constant(0)),
-            bytes => bytes?,
+            (common, a.converted(common).number, b.converted(common).number)
         };
-        let (size, signed, endian) =
-            (bytes.field.element_size, bytes.field.signed, bytes.field.endian);
-        // In a dynamic array, trace-cmd counts the index in bytes.
-        let stride = if self.like_c() || bytes.field.shape == Shape::Array { size } else { 1 };
-        let value = Number::Element {
-            array: bytes.into(),
-            index: self.number(index)?.into(),
-            stride,
-            size,
-            endian,
-        };
-        Ok(match array {
-            _ if self.like_c() => value.narrow(size, signed),
-            Expr::Cast(c_type, _) => match c_type.strip_suffix(" *") {
-                Some(element_type) => self.cast(element_type, value),
-                None => value,
-            },
-            _ => value,
+        let number = Number::binary(op, c_type.signed, a, b);
+        Ok(match op {
+            _ if op.is_comparison() => Typed { number, c_type: Type::INT },
+            Binary::Add | Binary::Subtract | Binary::Multiply | Binary::ShiftLeft => {
+                Typed::wrapped(number, c_type)
+            }
+            _ => Typed { number, c_type },
         })
     }
 
-    fn call(&self, name: &str, arguments: &[Expr]) -> Result<Number, Error> {
-        let constant = |op, value: &Expr, constant| {
-            Ok(Number::binary(op, false, self.number(value)?, Number::Constant(constant)))
+    /// A sum or a difference with a pointer in it, which counts in what the pointer points to.
+    fn pointer_sum(&self, op: Binary, a: Typed, b: Typed) -> Result<Typed, Error> {
+        let pointer = a.c_type.common(b.c_type);
+        let Class::Pointer(Some(stride)) = pointer.class else { return Err(Error::UnknownSize) };
+        let stride = Number::Constant(stride as u64);
+        let (a, b) = match (a.c_type.class, b.c_type.class) {
+            (Class::Pointer(_), Class::Pointer(_)) => {
+                let difference = Type::integer(pointer.size, true);
+                let bytes =
+                    Typed::wrapped(Number::binary(op, false, a.number, b.number), difference);
+                let number = Number::binary(Binary::Divide, true, bytes.number, stride);
+                return Ok(Typed { number, c_type: difference });
+            }
+            (Class::Pointer(_), _) => {
+                (a.number, Number::binary(Binary::Multiply, false, b.number, stride))
+            }
+            _ => (Number::binary(Binary::Multiply, false, a.number, stride), b.number),
         };
-        let swapped =
-            |value: &Expr, size| Ok(Number::SwapBytes { value: self.number(value)?.into(), size });
+        Ok(Typed::wrapped(Number::binary(op, false, a, b), pointer))
+    }
+
+    fn choice(&self, test: &Expr, then: &Expr, otherwise: &Expr) -> Result<Typed, Error> {
+        let test = self.condition(test)?;
+        let (then, otherwise) = match (&test, self.value(then), self.value(otherwise)) {
+            // What is never computed need not be known.
+            (Number::Constant(0), Err(_), chosen) | (Number::Constant(1..), chosen, Err(_)) => {
+                return chosen;
+            }
+            (_, then, otherwise) => (then?, otherwise?),
+        };
+        let c_type = then.c_type.common(otherwise.c_type);
+        let (then, otherwise) = (then.converted(c_type).number, otherwise.converted(c_type).number);
+        let number = match test {
+            Number::Constant(0) => otherwise,
+            Number::Constant(_) => then,
+            test => Number::Choice(Box::new([test, then, otherwise])),
+        };
+        Ok(Typed { number, c_type })
+    }
+
+    fn element(&self, array: &Expr, index: Number) -> Result<Typed, Error> {
+        let bytes = self.bytes(array)?;
+        let (size, signed, endian) =
+            (bytes.field.element_size, bytes.field.signed, bytes.field.endian);
+        if !matches!(size, 1 | 2 | 4 | 8) {
+            return Err(Error::UnknownSize);
+        }
+        let number = Number::Element { array: bytes.into(), index: index.into(), size, endian };
+        let stored = Typed { number, c_type: Type::integer(size, false) };
+        Ok(stored.converted(Type::integer(size, signed)))
+    }
+
+    fn call(&self, name: &str, arguments: &[Expr]) -> Result<Typed, Error> {
+        let unsigned = |number, size| Typed { number, c_type: Type::integer(size, false) };
+        let with = |op, value: &Expr, constant| {
+            Ok(unsigned(
+                Number::binary(op, false, self.number(value)?, Number::Constant(constant)),
+                8,
+            ))
+        };
+        let swapped = |value: &Expr, size| {
+            Ok(unsigned(Number::SwapBytes { value: self.number(value)?.into(), size }, size))
+        };
         match (name, arguments) {
             ("__get_dynamic_array_len" | "__get_rel_dynamic_array_len", _) => {
-                Ok(Number::Length(self.dynamic(arguments)?.field.into()))
+                Ok(unsigned(Number::Length(self.dynamic(arguments)?.field.into()), 4))
             }
-            ("sizeof", [operand]) => {
-                self.size_of(operand).map(|size| Number::Constant(size as u64))
-            }
-            ("__builtin_expect", [value, _]) | ("jiffies_to_msecs", [value]) => self.number(value),
-            ("__builtin_constant_p", [_]) => Ok(Number::Constant(0)),
-            ("__builtin_choose_expr", [_, _, computed]) => self.number(computed),
-            ("is_writable_pte", [entry]) => constant(Binary::BitAnd, entry, 2),
-            ("__print_ns_to_secs", [time]) => constant(Binary::Divide, time, NANOS_PER_SECOND),
-            ("__print_ns_without_secs", [time]) => {
-                constant(Binary::Remainder, time, NANOS_PER_SECOND)
-            }
-            ("ktime_to_ns", [time]) => self.number(time),
+            ("sizeof", [operand]) => Ok(unsigned(
+                Number::Constant(self.size_of(operand)? as u64),
+                self.kernel.long_size(),
+            )),
+            ("__builtin_expect" | "ktime_to_ns", [value, ..]) => self.typed(value),
+            ("__builtin_constant_p", [_]) => Ok(Typed::int(0)),
+            // Where the test is beyond us, it asks whether the first choice can be used for speed.
+            ("__builtin_choose_expr", [test, first, second]) => match self.condition(test) {
+                Ok(Number::Constant(1..)) => self.typed(first),
+                _ => self.typed(second),
+            },
+            ("is_writable_pte", [entry]) => with(Binary::BitAnd, entry, 2),
+            ("__print_ns_to_secs", [time]) => with(Binary::Divide, time, NANOS_PER_SECOND),
+            ("__print_ns_without_secs", [time]) => with(Binary::Remainder, time, NANOS_PER_SECOND),
             ("__fswab16" | "__builtin_bswap16", [value]) => swapped(value, 2),
             ("__fswab32" | "__builtin_bswap32", [value]) => swapped(value, 4),
             ("__fswab64" | "__builtin_bswap64", [value]) => swapped(value, 8),
             ("__le16_to_cpup", [pointer]) => {
-                let array: Box<Bytes> = self.bytes(pointer.uncast())?.into();
-                Ok(Number::Element {
-                    array,
-                    index: Number::Constant(0).into(),
-                    stride: 0,
-                    size: 2,
-                    endian: Endian::Little,
-                })
+                let array: Box<Bytes> = self.bytes(pointer)?.into();
+                let index = Number::Constant(0).into();
+                Ok(unsigned(Number::Element { array, index, size: 2, endian: Endian::Little }, 2))
             }
-            // A pointer, of which all that can be said is that it is not null.
-            _ if DYNAMIC_DATA.contains(&name) || (self.like_c() && name.starts_with("__get_")) => {
-                Ok(Number::Constant(1))
-            }
-            _ if self.like_c() => Err(Error::Unknown(name.into())),
-            _ => {
-                self.text(&Expr::Call(name.into(), arguments.to_vec())).map(|_| Number::Constant(0))
-            }
+            _ if name.starts_with("__get_") => Ok(self.unrecorded_pointer()),
+            _ => Err(Error::UnknownFunction(name.into())),
         }
     }
 
     fn size_of(&self, operand: &Expr) -> Result<usize, Error> {
-        let unknown = Error::Misuse("a `sizeof` is not known");
         match operand {
-            Expr::Name(c_type) => type_size(c_type, self.kernel.long_size()).ok_or(unknown),
+            Expr::Name(name) => Ok(self.named_type(name).ok_or(Error::UnknownSize)?.size),
             Expr::Field(name) => Ok(self.field(name)?.size),
-            Expr::Index(array, _) | Expr::Unary(Unary::Dereference, array) if self.like_c() => {
-                Ok(self.bytes(array)?.field.element_size)
-            }
-            _ => Err(unknown),
+            _ => Ok(self.value(operand)?.c_type.size),
         }
     }
+}
 
-    /// The value in an entry of a table, as trace-cmd has it. What is negative or has an unknown
-    /// name comes out as -1.
-    pub(super) fn trace_cmd_key(&self, expr: &Expr) -> Result<u64, Error> {
-        Ok(match expr.uncast() {
-            Expr::Number(value) => *value,
-            Expr::Name(name) => well_known(name).unwrap_or(u64::MAX),
-            computed => self.trace_cmd_constant(computed)?.max(-1) as u64,
-        })
-    }
+fn recorded(value: Typed) -> Result<Typed, Error> {
+    if value.c_type.class == Class::Unrecorded { Err(Error::Unrecorded) } else { Ok(value) }
+}
 
-    fn trace_cmd_constant(&self, expr: &Expr) -> Result<i64, Error> {
-        let get = |expr| self.trace_cmd_constant(expr);
-        let unfit = Error::Misuse("an entry of a table is not constant");
-        Ok(match expr {
-            Expr::Number(value) => i64::try_from(*value).unwrap_or(i64::MAX),
-            Expr::Name(_) | Expr::String(_) => 0,
-            Expr::Character(text) => text.bytes().next().unwrap_or(0).into(),
-            Expr::Cast(c_type, inner) => {
-                match self.cast(c_type, Number::Constant(get(inner)? as u64)) {
-                    Number::Constant(value) => value as i64,
-                    _ => return Err(unfit),
-                }
-            }
-            Expr::Unary(Unary::Minus, operand) => get(operand)?.wrapping_neg(),
-            Expr::Unary(Unary::Plus, operand) => get(operand)?,
-            Expr::Unary(Unary::Invert, operand) => !get(operand)?,
-            Expr::Unary(Unary::Not, operand) => (get(operand)? == 0).into(),
-            Expr::Binary(
-                Binary::Multiply | Binary::Divide | Binary::Remainder | Binary::BitXor,
-                ..,
-            ) => return Err(unfit),
-            Expr::Binary(op, a, b) => op.apply(get(a)? as u64, get(b)? as u64, true) as i64,
-            _ => return Err(unfit),
-        })
+/// A type that is not known is an enumeration or a `typedef` for flags. A cast to one is there for
+/// the compiler's checks, and leaves the value alone.
+fn cast(value: Typed, to: Option<Type>) -> Result<Typed, Error> {
+    match to {
+        None => Ok(value),
+        Some(Type { class: Class::Pointer(_), .. }) if value.c_type.class == Class::Unrecorded => {
+            Ok(value)
+        }
+        Some(to @ Type { class: Class::Bool, .. }) => Ok(value.converted(to)),
+        Some(to) => Ok(recorded(value)?.converted(to)),
     }
 }

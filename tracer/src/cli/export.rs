@@ -74,23 +74,10 @@ fn convert<'a>(scope: &'a Scope<'a>, output: &Path) -> Result<(Model<'a>, Report
     write_result(output, scope.recording, |file| {
         let mut perfetto = Perfetto::new(scope, file)?;
         let model = observe(scope, &mut perfetto);
-        let mut basis = basis_of(&model)?;
-        note_unshifted_instances(scope, &mut basis);
+        let basis = basis_of(&model)?;
         let machines = perfetto.finish(&model)?;
         Ok((model, Report { file: output.display().to_string(), machines, wakeup: None, basis }))
     })
-}
-
-fn note_unshifted_instances(scope: &Scope<'_>, basis: &mut Basis) {
-    for (index, guest) in scope.recording.guests_of(scope.host) {
-        if scope.includes_machine(index) && guest.has_events_in_instances() {
-            basis.note(format!(
-                "The events in the instances of {} keep that guest's own clock, so they do not \
-                 line up with the others.",
-                guest.name()
-            ));
-        }
-    }
 }
 
 /// Narrows `scope` to what is to be drawn, and returns the wake-up if it is one.

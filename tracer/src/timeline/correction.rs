@@ -36,8 +36,7 @@ pub(super) struct Correction {
 }
 
 impl Correction {
-    /// As in trace-cmd, only the top-level buffer is shifted from guest to host.
-    pub(super) fn new(head: &Head, adjustments: Adjustments, top_level: bool, cpu: Cpu) -> Self {
+    pub(super) fn new(head: &Head, adjustments: Adjustments, cpu: Cpu) -> Self {
         if adjustments.raw {
             return Self::default();
         }
@@ -52,7 +51,7 @@ impl Correction {
             offset: offsets.fold(adjustments.offset, i64::wrapping_add),
             ..Self::default()
         };
-        if let Some(shift) = head.time_shift().filter(|_| top_level && !adjustments.no_shift) {
+        if let Some(shift) = head.time_shift().filter(|_| !adjustments.no_shift) {
             correction.set_shift(shift, cpu);
         }
         correction
@@ -182,7 +181,7 @@ mod tests {
     }
 
     fn corrected(head: &Head, raw: u64) -> u64 {
-        Correction::new(head, Adjustments::default(), true, Cpu(0)).apply(Ticks(raw)).0
+        Correction::new(head, Adjustments::default(), Cpu(0)).apply(Ticks(raw)).0
     }
 
     #[test]
@@ -198,8 +197,6 @@ mod tests {
         let half = FileOption::Tsc2Nsec(Tsc2Nsec { multiplier: 1, shift: 1, offset: 99 });
         let head = guest(false, &[(0, 100)], &[FileOption::Date(1), FileOption::Offset(-7), half]);
         assert_eq!(corrected(&head, 300), 200 + 1000 - 7);
-        let instance = Correction::new(&head, Adjustments::default(), false, Cpu(0));
-        assert_eq!(instance.apply(Ticks(300)).0, 150 + 1000 - 7);
     }
 
     #[test]

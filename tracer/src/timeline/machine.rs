@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::correction::Adjustments;
-use super::{Error, Events, Fault};
+use super::{Error, Events, names};
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
-use crate::format::dat::{Buffer, BufferData, ChunksReader, StoredData};
+use crate::format::dat::{Buffer, BufferData, ChunksReader, Guest, StoredData};
 use crate::format::event::{self, Field, Format};
 use crate::format::ids::{Cpu, Pid};
 use crate::format::number_map::NumberMap;
@@ -24,6 +24,7 @@ use crate::format::tables::{self, Symbol, Symbols};
 pub struct Machine {
     path: PathBuf,
     pub(super) name: String,
+    pub(super) guests: Vec<Guest>,
     source: Arc<dyn Source>,
     contents: Contents,
     layout: Layout,
@@ -32,7 +33,11 @@ pub struct Machine {
     pub(super) common: Common,
     tasks: OnceLock<NumberMap<Pid, Vec<u8>>>,
     strings: OnceLock<NumberMap<u64, Vec<u8>>>,
-    symbols: OnceLock<Result<Symbols, dat::Error>>,
+    symbols: OnceLock<Symbols>,
+    /// The first fault in the blocks that are read only when they are needed.
+    block_fault: OnceLock<String>,
+    /// The files of its guests that were sought beside it, and are there but cannot be used.
+    pub(crate) broken_guests: Vec<Error>,
     pub(crate) adjustments: Adjustments,
     /// The position of this machine among those that were given to [`super::Recording::new`].
     pub(crate) given: usize,
@@ -81,19 +86,19 @@ impl Common {
 
 impl Machine {
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
-        let file = open_seekable(path).map_err(|error| Error::new(path, Fault::Open(error)))?;
+        let file = open_seekable(path).map_err(|error| Error::new(path, error))?;
         Self::read(path, Arc::new(file))
     }
 
     /// The same file once more, unpaired and unadjusted. Its path may be a pipe that is used up.
     pub(crate) fn reread(&self) -> Result<Self, Error> {
-        Self::read(&self.path, Arc::clone(&self.source))
+        let again = Self::read(&self.path, Arc::clone(&self.source))?;
+        Ok(Self { broken_guests: self.broken_guests.clone(), ..again })
     }
 
     /// Reads a file from anywhere. `path` only names it.
     pub(crate) fn read(path: &Path, source: Arc<dyn Source>) -> Result<Self, Error> {
-        let contents =
-            Contents::read(&*source).map_err(|error| Error::new(path, Fault::Content(error)))?;
+        let contents = Contents::read(&*source).map_err(|error| Error::new(path, error))?;
         Ok(Self::new(path, source, contents))
     }
 
@@ -103,7 +108,7 @@ impl Machine {
         let symbols = Symbols::parse(std::mem::take(&mut head.metadata.kallsyms));
         let machine =
             Self::new(name.as_ref(), Arc::new(Vec::new()), Contents::without_data(head, instances));
-        Self { symbols: Ok(symbols).into(), ..machine }
+        Self { symbols: symbols.into(), ..machine }
     }
 
     fn new(path: &Path, source: Arc<dyn Source>, contents: Contents) -> Self {
@@ -122,6 +127,7 @@ impl Machine {
         let mut machine = Self {
             path: path.into(),
             name: path.file_name().unwrap_or_default().to_string_lossy().into(),
+            guests: names::guests((&contents.head, path), |_| None),
             source,
             layout: metadata.layout(),
             contents,
@@ -130,6 +136,8 @@ impl Machine {
             tasks: OnceLock::new(),
             strings: OnceLock::new(),
             symbols: OnceLock::new(),
+            block_fault: OnceLock::new(),
+            broken_guests: Vec::new(),
             adjustments: Adjustments::default(),
             given: 0,
             host: None,
@@ -151,9 +159,15 @@ impl Machine {
         &self.path
     }
 
-    /// What a paired guest's host calls it; otherwise the name of the file.
+    /// What a paired guest's host calls it; otherwise the name of the file. Where that would be
+    /// another machine's name too, it is the file's path.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The guests that a host's file lists, each with a name of its own to show.
+    pub(crate) fn guests(&self) -> &[Guest] {
+        &self.guests
     }
 
     /// How many CPUs the machine has.
@@ -203,16 +217,39 @@ impl Machine {
         self.tasks.get_or_init(|| tables::task_names(&self.head().metadata.cmdlines))
     }
 
-    /// `None` if they are damaged, which [`Self::damage`] then reports.
+    /// One of the large blocks. It is empty if it is damaged, which [`Self::damage`] then reports.
+    pub(crate) fn block(&self, block: Block) -> Vec<u8> {
+        self.contents.block(&*self.source, block).unwrap_or_else(|error| {
+            self.block_fault.get_or_init(|| error.to_string());
+            Vec::new()
+        })
+    }
+
+    /// `None` if it has none that can be read. [`Self::damage`] reports those that cannot.
     pub(crate) fn symbols(&self) -> Option<&Symbols> {
-        let read = || self.contents.block(&*self.source, Block::Kallsyms).map(Symbols::parse);
-        self.symbols.get_or_init(read).as_ref().ok()
+        let symbols = self.symbols.get_or_init(|| {
+            let symbols = Symbols::parse(self.block(Block::Kallsyms));
+            if let Some(line) = symbols.first_bad_line() {
+                let fault = format!("the kernel's symbols are damaged from their line {line} on");
+                self.block_fault.get_or_init(|| fault);
+            }
+            symbols
+        });
+        (!symbols.text().is_empty()).then_some(symbols)
     }
 
     /// Adds the text of a `/proc/kallsyms` to the file's own symbols.
     pub(crate) fn add_symbols(&mut self, text: &[u8]) {
-        let own = self.contents.block(&*self.source, Block::Kallsyms);
-        self.symbols = own.map(|own| Symbols::parse([&own, &b"\n"[..], text].concat())).into();
+        let both = [self.symbols().map_or(&[][..], Symbols::text), b"\n", text].concat();
+        self.symbols = Symbols::parse(both).into();
+    }
+
+    /// Reads the large blocks whether or not they are needed, so that [`Self::damage`] covers all
+    /// but the events.
+    pub(crate) fn read_blocks(&self) {
+        self.symbols();
+        self.block(Block::Btf);
+        self.block(Block::Modules);
     }
 
     /// The constant strings that events refer to by address.
@@ -227,8 +264,10 @@ impl Machine {
 
     /// The head with all of its blocks, for a file that is to be written.
     pub(crate) fn whole_head(&self) -> Result<Head, Error> {
-        let mut head =
-            self.contents.whole_head(&*self.source).map_err(|error| self.error(error))?;
+        let mut head = self.contents.whole_head(&*self.source).map_err(|error| {
+            self.block_fault.get_or_init(|| error.to_string());
+            self.error(error)
+        })?;
         // In version 6, an instance can have more CPUs than the file.
         let cpus = self.buffers().iter().flat_map(StoredBuffer::cpus);
         head.cpus = cpus.map(|(cpu, _)| cpu.0 + 1).fold(head.cpus, u32::max);
@@ -248,8 +287,43 @@ impl Machine {
         &self.contents.buffers
     }
 
-    pub(crate) fn has_events_in_instances(&self) -> bool {
-        self.buffers().iter().skip(1).any(|buffer| buffer.cpus().next().is_some())
+    /// The clock that a guest's `TIME_SHIFT` starts from: that of its top-level buffer. A file that
+    /// has only instances names it in an option.
+    fn synced_clock(&self) -> &str {
+        let top = &self.buffers()[0];
+        match self.head().clock() {
+            Some(clock) if top.cpus().next().is_none() => clock,
+            _ => &top.clock,
+        }
+    }
+
+    /// Whether a buffer's times can be corrected. Those of a guest's instance cannot if it has
+    /// another clock than the one that was synced.
+    pub(crate) fn is_on_time_line(&self, buffer: usize) -> bool {
+        let (own, synced) = (self.buffers()[buffer].clock.as_str(), self.synced_clock());
+        // trace-cmd calls the TSC `tsc2nsec` where it has stored the rate.
+        let is_tsc = |clock| matches!(clock, "x86-tsc" | "tsc2nsec");
+        buffer == 0
+            || own == synced
+            || (is_tsc(own) && is_tsc(synced))
+            || self.head().time_shift().is_none()
+    }
+
+    /// A sentence for each instance with events that is not on the time line.
+    pub(crate) fn unsynced_instances(&self) -> Vec<String> {
+        let mut sentences = Vec::new();
+        for (index, buffer) in self.buffers().iter().enumerate() {
+            if !self.is_on_time_line(index) && buffer.cpus().next().is_some() {
+                sentences.push(format!(
+                    "its instance {} has the clock {}, but only {} was synced with the host, so \
+                     those events have no place on the time line: give all buffers one clock (-C)",
+                    buffer.name,
+                    buffer.clock,
+                    self.synced_clock()
+                ));
+            }
+        }
+        sentences
     }
 
     pub(crate) fn layout(&self) -> Layout {
@@ -326,18 +400,17 @@ impl Machine {
 
     /// Names this file in an error about its contents.
     pub(crate) fn error(&self, error: dat::Error) -> Error {
-        Error::new(&self.path, Fault::Content(error))
+        Error::new(&self.path, error)
     }
 
     /// The faults that have been found outside the events, and left the rest readable.
     pub(crate) fn damage(&self) -> Result<(), Error> {
-        let symbols = self.symbols.get().and_then(|symbols| symbols.as_ref().err());
-        let mut faults = self.contents.damage.iter().chain(symbols);
+        let in_head = self.contents.damage.iter().map(dat::Error::to_string);
+        let own = in_head.chain(self.block_fault.get().cloned());
+        let own = own.map(|fault| Error::new(&self.path, fault));
+        let mut faults = own.chain(self.broken_guests.iter().cloned());
         let Some(first) = faults.next() else { return Ok(()) };
-        Err(Error {
-            more: faults.count(),
-            ..Error::new(&self.path, Fault::Noted(first.to_string()))
-        })
+        Err(Error { more: first.more + faults.count(), ..first })
     }
 }
 

@@ -147,9 +147,11 @@ impl<'a> Events<'a> {
 
     /// Gives a [`Machine::live`] guest a newer shift, for the events that are read from now on.
     pub(crate) fn reshift(&mut self, machine: usize, shift: &TimeShift) {
-        for cpu in (0..shift.cpus.len() as u32).map(Cpu) {
-            let lane = self.live_lane(Place { machine, buffer: 0, cpu });
-            self.streams[lane].correction.set_shift(shift, cpu);
+        for buffer in 0..self.machines[machine].buffers().len() {
+            for cpu in (0..shift.cpus.len() as u32).map(Cpu) {
+                let lane = self.live_lane(Place { machine, buffer, cpu });
+                self.streams[lane].correction.set_shift(shift, cpu);
+            }
         }
     }
 

@@ -10,6 +10,7 @@ mod event;
 mod extract;
 mod machine;
 mod merge;
+mod names;
 mod recording;
 mod stream;
 
@@ -19,36 +20,24 @@ pub(crate) use event::Outlook;
 pub(crate) use extract::Extract;
 pub use machine::Machine;
 pub use merge::Events;
+pub(crate) use names::repeated;
 pub use recording::Recording;
 
 use std::path::{Path, PathBuf};
 
-use crate::format::dat;
-
 /// A file cannot be opened, or is damaged. The message says what is wrong, and at which offset.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}: {fault}{}", path.display(), later_faults(*more))]
 pub struct Error {
     path: PathBuf,
-    fault: Fault,
+    fault: String,
     /// How many faults were found after this one.
     more: usize,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Fault {
-    #[error("{0}")]
-    Open(std::io::Error),
-    #[error("{0}")]
-    Content(dat::Error),
-    /// One that was found while opening the file, and so has been put into words already.
-    #[error("{0}")]
-    Noted(String),
-}
-
 impl Error {
-    fn new(path: &Path, fault: Fault) -> Self {
-        Self { path: path.into(), fault, more: 0 }
+    fn new(path: &Path, fault: impl ToString) -> Self {
+        Self { path: path.into(), fault: fault.to_string(), more: 0 }
     }
 
     /// The file at fault.

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use super::{Error, Events, Machine};
+use super::{Error, Events, Machine, names};
 use crate::format::dat::Guest;
 use crate::format::ids::TraceId;
 
@@ -30,6 +30,14 @@ impl Recording {
             Some(host) if host > machine.given => (host, 1),
             _ => (machine.given, 0),
         });
+        for host in 0..machines.len() {
+            let file_of = |guest: &Guest| {
+                let is_it = |file: &&Machine| file.head().trace_id() == Some(guest.trace_id);
+                machines.iter().find(is_it).map(Machine::path)
+            };
+            let guests = names::guests((machines[host].head(), machines[host].path()), file_of);
+            machines[host].guests = guests;
+        }
         let mut warnings = Vec::new();
         for (index, host) in hosts_of(&machines).into_iter().enumerate() {
             if let Some(host) = host {
@@ -38,11 +46,15 @@ impl Recording {
                 vcpus.retain(|(_, thread)| thread.0 > 0);
                 let guest = &mut machines[index];
                 (guest.host, guest.name, guest.vcpus) = (Some(host), name, vcpus);
+                for sentence in guest.unsynced_instances() {
+                    warnings.push(format!("{}: {sentence}", guest.path().display()));
+                }
             } else if let Some(why) = mismatch(&machines, index) {
                 machines[index].adjustments.no_shift = true;
                 warnings.push(format!("{why}, so its times stay uncorrected"));
             }
         }
+        names::tell_apart(&mut machines);
         Self { machines, warnings }
     }
 
@@ -55,7 +67,8 @@ impl Recording {
         &mut self.machines
     }
 
-    /// One sentence for each guest that does not belong to the host beside it.
+    /// One sentence for each guest that does not belong to the host beside it, and for each
+    /// instance of a guest that keeps its own clock.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -73,7 +86,7 @@ impl Recording {
 
 /// The `GUEST` option in which `host` names `guest`.
 fn entry<'a>(host: &'a Machine, guest: &Machine) -> Option<&'a Guest> {
-    host.head().guests().find(|entry| Some(entry.trace_id) == guest.head().trace_id())
+    host.guests().iter().find(|entry| Some(entry.trace_id) == guest.head().trace_id())
 }
 
 /// The position of each machine's host.

@@ -88,17 +88,17 @@ pub(super) struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     pub(super) fn new(machine: &'a Machine, place: Place, lane: usize, feed: Feed<'a>) -> Self {
+        let correction = if machine.is_on_time_line(place.buffer) {
+            Correction::new(machine.head(), machine.adjustments, place.cpu)
+        } else {
+            Correction::default()
+        };
         Self {
             machine,
             place,
             lane,
             feed,
-            correction: Correction::new(
-                machine.head(),
-                machine.adjustments,
-                place.buffer == 0,
-                place.cpu,
-            ),
+            correction,
             piece: Vec::new(),
             ahead: None,
             page_size: machine.buffers()[place.buffer].page_size as usize,

@@ -11,7 +11,8 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::format::bytes::Endian;
 use crate::format::dat::{
-    Buffer, BufferData, Compression, FileOption, Guest, Head, Metadata, Sample, TimeShift, Version,
+    self, Buffer, BufferData, Compression, FileOption, Guest, Head, Metadata, Sample, TimeShift,
+    Version,
 };
 use crate::format::ids::{Cpu, Pid, Ticks, TraceId};
 use crate::format::page::{Builder, Lost};

@@ -178,7 +178,7 @@ impl<W: Write> Observer for Perfetto<W> {
         if !self.changes.is_empty() {
             self.write_changes(model);
         }
-        if event.time() >= model.scope.from {
+        if event.time() >= model.scope.from && event.machine().is_on_time_line(event.buffer()) {
             self.write_event(event, fact);
         }
         if self.packets.buffer.0.len() >= WRITE_SIZE {

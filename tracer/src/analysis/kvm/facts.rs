@@ -277,14 +277,14 @@ impl Recipe {
     }
 }
 
-/// A container's instance sees only its members, and no reader shifts a guest's instances to the
-/// host's clock. Of the others, those serve that have the clock of the first.
+/// A container's instance sees only its members. Of the others, those serve that are on the time
+/// line and have the clock of the first.
 fn usable_buffers(machine: &Machine) -> Vec<bool> {
     let containers: Vec<ContainerInfo> = machine.head().private().flatten().collect();
     let mut clock = None;
     let buffers = machine.buffers().iter().enumerate().map(|(index, buffer)| {
         let partial = containers.iter().any(|container| container.instance == buffer.name);
-        (index == 0 || !partial && machine.host().is_none())
+        (index == 0 || !partial && machine.is_on_time_line(index))
             && buffer.cpus().next().is_some()
             && *clock.get_or_insert(&buffer.clock) == &buffer.clock
     });

@@ -73,7 +73,7 @@ impl Roster {
             let (name, pid, helpers) = (vm.name, Some(vm.pid), vm.other_threads);
             roster.vms.push(Vm { name, pid, helpers, ..Vm::default() });
         }
-        for guest in head.guests() {
+        for guest in machines[host].guests() {
             let by_thread = guest.vcpus.iter().find_map(|(_, t)| roster[roster.find(*t)?].vm);
             let by_name = || roster.vms.iter().position(|vm| vm.name == guest.name);
             let vm = by_thread.or_else(by_name).unwrap_or(roster.vms.len());

@@ -9,7 +9,7 @@ use crate::format::ids::{Pid, Ticks};
 use crate::format::page::Lost;
 use crate::format::print::out::{Out, Snippet, decimal_length};
 use crate::format::private::container::ContainerInfo;
-use crate::timeline::{Event, Machine};
+use crate::timeline::{Event, Machine, repeated};
 
 /// Room for the columns before the flags, with a prefix of any usual length.
 const START: usize = 64;
@@ -22,15 +22,26 @@ pub(super) struct Prefixes {
 
 impl Prefixes {
     pub(super) fn new(machines: &[Machine]) -> Self {
-        let labels = |machine: &Machine| {
+        let mut labels: Vec<Vec<String>> = Vec::new();
+        for machine in machines {
             let file = machine.path().file_name().filter(|_| machines.len() > 1);
+            let file = file.unwrap_or_default().to_string_lossy().into();
             let instances = machine.buffers()[1..].iter().map(|buffer| buffer.name.clone());
-            [file.unwrap_or_default().to_string_lossy().into()]
-                .into_iter()
-                .chain(instances)
-                .collect()
-        };
-        Self { labels: machines.iter().map(labels).collect() }
+            labels.push([file].into_iter().chain(instances).collect());
+        }
+        // Files of one name go by their paths, and instances of one name have their file's too.
+        for machine in repeated(labels.iter().map(|labels| labels[0].as_str())) {
+            labels[machine][0] = machines[machine].path().display().to_string();
+        }
+        let mut instances = Vec::new();
+        for (machine, own) in labels.iter().enumerate() {
+            instances.extend((1..own.len()).map(|buffer| (machine, buffer)));
+        }
+        for index in repeated(instances.iter().map(|&(m, buffer)| labels[m][buffer].as_str())) {
+            let (machine, buffer) = instances[index];
+            labels[machine][buffer] = format!("{}/{}", labels[machine][0], labels[machine][buffer]);
+        }
+        Self { labels }
     }
 
     /// trace-cmd prints a file's first line before it has seen that file's instances.
@@ -45,10 +56,10 @@ impl Prefixes {
 }
 
 fn aligned<'a>(label: &str, among: impl Iterator<Item = &'a String>) -> String {
-    match among.map(String::len).max().unwrap_or(0) {
+    match among.map(|label| label.chars().count()).max().unwrap_or(0) {
         0 => String::new(),
         width if label.is_empty() => " ".repeat(width + 2),
-        width => format!("{}{label}: ", " ".repeat(width - label.len())),
+        width => format!("{}{label}: ", " ".repeat(width - label.chars().count())),
     }
 }
 

@@ -5,14 +5,13 @@ mod options;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::support::input::DEFAULT_FILE;
 use super::support::messages::Verbosity;
 use super::support::output::Output;
 use crate::format::bytes::{Endian, until_nul};
 use crate::format::dat::{Block, Section, StoredData, Version, id};
-use crate::format::ids::Ticks;
 use crate::timeline::{Machine, Recording};
 
 const EXAMPLE: &str = "\
@@ -120,10 +119,13 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn read_all(recording: &Recording) -> Result<()> {
-    recording.machines()[0].whole_head()?;
-    let mut events = recording.events();
-    while events.next_until(Ticks(u64::MAX)).is_some() {}
-    Ok(events.finish()?)
+    recording.machines()[0].read_blocks();
+    let (mut events, mut without_format) = (recording.events(), 0u64);
+    while let Some(event) = events.next_event()? {
+        without_format += u64::from(event.format().is_none());
+    }
+    ensure!(without_format == 0, "it has no format for {without_format} of its events");
+    Ok(())
 }
 
 struct Dump<'a> {

@@ -74,6 +74,7 @@ impl Question {
             recording = Recording::new(own.collect::<Result<_, _>>()?);
         }
         let (host, machines) = (host_of(&recording), recording.machines());
+        machines.iter().for_each(Machine::read_blocks);
         let clock = machines[host].head().clock().unwrap_or_default().to_owned();
         let timebase = Timebase::apply(&mut recording, host, self.ts2secs).with_context(|| {
             format!(

@@ -8,7 +8,7 @@ use log::warn;
 use super::output::directory_of;
 use crate::format::dat::Guest;
 use crate::format::text::path_component;
-use crate::timeline::{Machine, Recording};
+use crate::timeline::{self, Machine, Recording};
 
 /// The file that is read when none is named.
 pub(in crate::cli) const DEFAULT_FILE: &str = "trace.dat";
@@ -17,7 +17,8 @@ pub(in crate::cli) const DEFAULT_FILE: &str = "trace.dat";
 const MOST_CANDIDATES: usize = 200;
 
 /// Opens `paths`, or `trace.dat` if there are none, and with `find_guests` also their guests' files.
-/// Warns of guests that are missing or do not pair.
+/// Warns of guests that are missing or do not pair. A guest's file that is there but cannot be used
+/// is left out, and counts as damage at the end of every pass over the events.
 pub(in crate::cli) fn open(paths: &[PathBuf], find_guests: bool) -> Result<Recording> {
     let default = [PathBuf::from(DEFAULT_FILE)];
     let paths = if paths.is_empty() { &default } else { paths };
@@ -34,32 +35,44 @@ pub(in crate::cli) fn open(paths: &[PathBuf], find_guests: bool) -> Result<Recor
 fn add_guests(machines: &mut Vec<Machine>) {
     for host in 0..machines.len() {
         let path = machines[host].path().to_owned();
-        for guest in machines[host].head().guests().cloned().collect::<Vec<_>>() {
+        for guest in machines[host].guests().to_vec() {
             if machines.iter().any(|machine| machine.head().trace_id() == Some(guest.trace_id)) {
                 continue;
             }
             match find_guest(&path, &guest) {
                 Ok(machine) => machines.push(machine),
-                Err(why) => warn!("going on without guest {}: {why}", guest.name),
+                Err(NotFound::Absent(why)) => warn!("going on without guest {}: {why}", guest.name),
+                Err(NotFound::Broken(error)) => {
+                    let file = error.path().display();
+                    warn!("going on without guest {}: {file} is damaged or unreadable", guest.name);
+                    machines[host].broken_guests.push(error);
+                }
             }
         }
     }
 }
 
+/// Why a guest has no file.
+enum NotFound {
+    /// No file has its name, or only one from another recording.
+    Absent(String),
+    Broken(timeline::Error),
+}
+
 /// Looks under the usual name first. The id decides, since `--name` or a user may have chosen another.
-fn find_guest(host: &Path, guest: &Guest) -> Result<Machine, String> {
+fn find_guest(host: &Path, guest: &Guest) -> Result<Machine, NotFound> {
     let usual = guest_path(host, &guest.name);
     let matches = |machine: &Machine| machine.head().trace_id() == Some(guest.trace_id);
-    let why = match Some(&usual).filter(|path| path.is_file()).map(|path| Machine::open(path)) {
+    let mut why = match usual.is_file().then(|| Machine::open(&usual).and_then(usable)) {
         Some(Ok(machine)) if matches(&machine) => return Ok(machine),
-        Some(Ok(machine)) => format!(
+        Some(Ok(machine)) => NotFound::Absent(format!(
             "{} is from another recording: its guest id is {:#x}, and the host names {:#x}",
             usual.display(),
             machine.head().trace_id().unwrap_or_default().0,
             guest.trace_id.0
-        ),
-        Some(Err(error)) => error.to_string(),
-        None => format!("there is no {}", usual.display()),
+        )),
+        Some(Err(error)) => NotFound::Broken(error),
+        None => NotFound::Absent(format!("there is no {}", usual.display())),
     };
     let entries = directory_of(host).read_dir().into_iter().flatten().flatten();
     let mut siblings: Vec<_> =
@@ -72,9 +85,33 @@ fn find_guest(host: &Path, guest: &Guest) -> Result<Machine, String> {
     siblings.sort_by_cached_key(|path| {
         (path.extension() != host.extension(), !related(path), path.clone())
     });
-    let mut opened =
-        siblings.iter().take(MOST_CANDIDATES).filter_map(|path| Machine::open(path).ok());
-    opened.find(matches).ok_or(why)
+    let prefix = [stem, b"-"].concat();
+    let named_as_a_guests = |path: &Path| {
+        path.extension() == host.extension()
+            && path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(&prefix))
+    };
+    for path in siblings.iter().take(MOST_CANDIDATES) {
+        let opened = Machine::open(path);
+        // A file that has lost its id may be the one, if its name says so.
+        let may_be_it = match &opened {
+            Ok(machine) if machine.head().trace_id().is_some() => matches(machine),
+            _ => named_as_a_guests(path) && matches!(why, NotFound::Absent(_)),
+        };
+        match opened.and_then(usable) {
+            Ok(machine) if matches(&machine) => return Ok(machine),
+            Err(error) if may_be_it => why = NotFound::Broken(error),
+            _ => {}
+        }
+    }
+    Err(why)
+}
+
+/// Fails if damage may have taken the options that tie a guest to its host.
+fn usable(guest: Machine) -> Result<Machine, timeline::Error> {
+    if guest.head().trace_id().is_none() || guest.head().time_shift().is_none() {
+        guest.damage()?;
+    }
+    Ok(guest)
 }
 
 /// The name of a guest's file: `trace.dat` and `web` give `trace-web.dat`.

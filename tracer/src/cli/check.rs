@@ -12,19 +12,22 @@ use super::support::progress::Progress;
 use super::support::table::{Column, Table, or_dash};
 use super::support::{input, messages};
 use crate::analysis::check::repair::Repair;
-use crate::analysis::check::{self, GuestReport, Remarks, Report, Request};
+use crate::analysis::check::{self, GuestReport, Remarks, Report, Request, Verdict};
 use crate::analysis::kvm::{Nanos, Timebase};
+use crate::format::private::sync::Method;
 use crate::format::text::printable;
 use crate::timeline::{self, Machine, Recording};
 
 const UNREADABLE: u8 = 2;
+const UNJUDGED: u8 = 4;
 
 /// Say whether a recording can be trusted
 ///
 /// Checks that the files belong together, that each vCPU has its thread, that no events were lost,
 /// and that each guest event lies between a kvm_entry and a kvm_exit of its vCPU.
 ///
-/// Exits with 0 for good files, 1 for bad or unrelated ones, and 2 for unreadable ones.
+/// Exits with 0 for good files, 1 for bad or unrelated ones, 2 for damaged or unreadable ones, and 4
+/// if they hold too little to be judged.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tracer check trace.dat
@@ -63,13 +66,17 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     } else {
         io::stdout().lock().write_all(text(&report).as_bytes())?;
     }
-    Ok(if report.good { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(match report.verdict {
+        Verdict::Good => ExitCode::SUCCESS,
+        Verdict::Bad => ExitCode::FAILURE,
+        Verdict::Unjudged => ExitCode::from(UNJUDGED),
+    })
 }
 
 fn examine(args: &Args) -> Result<Report> {
     let all_guests = args.guests.is_empty();
     let mut recording = if all_guests {
-        open_with_guests(&args.host)?
+        input::open(std::slice::from_ref(&args.host), true)?
     } else {
         // Files that do not pair are a finding here, not a warning.
         Recording::open(std::iter::once(&args.host).chain(&args.guests))?
@@ -80,19 +87,6 @@ fn examine(args: &Args) -> Result<Report> {
     repair(&recording, (host, guest_to_repair(&report)?), output)?;
     let pair = vec![recording.machines()[host].reread()?, Machine::open(output)?];
     judge(&mut Recording::new(pair), false, args.ts2secs)
-}
-
-fn open_with_guests(path: &Path) -> Result<Recording> {
-    let recording = input::open(&[path.into()], true)?;
-    for guest in recording.machines()[host_of(&recording)].head().guests() {
-        let usual = input::guest_path(path, &guest.name);
-        let found = |machine: &Machine| machine.head().trace_id() == Some(guest.trace_id);
-        if usual.is_file() && !recording.machines().iter().any(found) {
-            // If that is because it cannot be read, the exit status has to say so.
-            Machine::open(&usual)?;
-        }
-    }
-    Ok(recording)
 }
 
 fn judge(recording: &mut Recording, all_guests: bool, hertz: Option<u64>) -> Result<Report> {
@@ -164,7 +158,7 @@ fn text(report: &Report) -> String {
 
     let mut out = table.to_string();
     let guests = report.guests.iter().map(|g| (g.file.as_ref().unwrap_or(&g.name), &g.remarks));
-    for (name, Remarks { problems, notes }) in
+    for (name, Remarks { problems, notes, .. }) in
         [(&host.file, &host.remarks)].into_iter().chain(guests)
     {
         if !problems.is_empty() || !notes.is_empty() {
@@ -173,9 +167,20 @@ fn text(report: &Report) -> String {
         out.extend(problems.iter().map(|problem| paragraph("  problem: ", problem)));
         out.extend(notes.iter().map(|note| paragraph("  note: ", note)));
     }
-    out + match (report.good, report.guests.iter().all(|guest| guest.judged > 0)) {
-        (false, _) => "\nBad: this recording cannot be trusted.\n",
-        (true, false) => "\nNo fault was found, but the clock sync could not be judged.\n",
-        (true, true) => "\nGood: this recording can be trusted.\n",
+    format!("{out}\n{}\n", conclusion(report))
+}
+
+fn conclusion(report: &Report) -> &'static str {
+    let derived = report.guests.iter().any(|guest| guest.method == Some(Method::Derived));
+    match report.verdict {
+        Verdict::Bad => "Bad: this recording cannot be trusted.",
+        Verdict::Unjudged => "Unjudged: no fault was found, but the files hold too little to tell.",
+        Verdict::Good if report.guests.is_empty() => {
+            "No fault was found: the file is whole and lost no events. No clock sync was judged."
+        }
+        Verdict::Good if derived => {
+            "No fault was found: the events fit the windows that their offsets were derived from."
+        }
+        Verdict::Good => "Good: this recording can be trusted.",
     }
 }

@@ -1,6 +1,7 @@
 //! Whether a recording can be trusted.
 
 mod fit;
+mod losses;
 pub(crate) mod repair;
 mod windows;
 
@@ -15,14 +16,26 @@ use super::kvm::{Nanos, Progress, percent};
 use crate::format::ids::{Cpu, Ticks};
 use crate::format::private::sync::{Method, SyncReport, Unsynced};
 use crate::timeline::{self, Machine, Recording};
+use losses::Losses;
 use windows::{Edge, Findings, Judge};
 
 /// The verdict on a host's file and those beside it. `docs/check.md` describes the fields.
 #[derive(Debug, Serialize)]
 pub(crate) struct Report {
     pub(crate) good: bool,
+    pub(crate) verdict: Verdict,
     pub(crate) host: HostReport,
     pub(crate) guests: Vec<GuestReport>,
+}
+
+/// From the best to the worst.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Verdict {
+    Good,
+    /// No fault was found, but one of the checks had nothing to go by.
+    Unjudged,
+    Bad,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -31,6 +44,26 @@ pub(crate) struct Remarks {
     pub(crate) problems: Vec<String>,
     /// What could not be judged.
     pub(crate) notes: Vec<String>,
+    /// Whether one of the notes rules out a good verdict.
+    #[serde(skip)]
+    unjudged: bool,
+}
+
+impl Remarks {
+    fn cannot_judge(&mut self, why: impl ToString) {
+        self.notes.push(why.to_string());
+        self.unjudged = true;
+    }
+
+    fn verdict(&self) -> Verdict {
+        if !self.problems.is_empty() {
+            Verdict::Bad
+        } else if self.unjudged {
+            Verdict::Unjudged
+        } else {
+            Verdict::Good
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -81,19 +114,22 @@ pub(crate) struct Request<'a> {
 struct Tallies {
     decoder: Decoder,
     coverage: Coverage,
+    losses: Losses,
     events: u64,
+    without_format: u64,
     unmapped_cpus: BTreeSet<Cpu>,
     sync: Option<SyncReport>,
     unsynced: u64,
     findings: Findings,
 }
 
-/// Reads all events once.
+/// Reads all of every file. Damage is an error.
 pub(crate) fn check(
     request: Request<'_>,
     progress: Progress<'_>,
 ) -> Result<Report, timeline::Error> {
     let Request { recording, host, .. } = request;
+    recording.machines().iter().for_each(Machine::read_blocks);
     let roster = Roster::new(recording, host);
     let tallies = gather(request, &roster, progress)?;
 
@@ -102,7 +138,7 @@ pub(crate) fn check(
         .filter(|&index| index != host)
         .map(|index| judge_guest(request, &roster, &tallies, index))
         .collect();
-    let absent = machines[host].head().guests().filter(|guest| {
+    let absent = machines[host].guests().iter().filter(|guest| {
         machines.iter().all(|machine| machine.head().trace_id() != Some(guest.trace_id))
     });
     for guest in absent.filter(|_| request.all_guests) {
@@ -113,9 +149,9 @@ pub(crate) fn check(
     }
 
     let host = judge_host(&machines[host], &tallies[host], guests.is_empty());
-    let good = host.remarks.problems.is_empty()
-        && guests.iter().all(|guest| guest.remarks.problems.is_empty());
-    Ok(Report { good, host, guests })
+    let verdicts = guests.iter().map(|guest| guest.remarks.verdict());
+    let verdict = verdicts.fold(host.remarks.verdict(), Verdict::max);
+    Ok(Report { good: verdict == Verdict::Good, verdict, host, guests })
 }
 
 fn gather(
@@ -133,7 +169,9 @@ fn gather(
         Tallies {
             coverage,
             decoder,
+            losses: Losses::default(),
             events: 0,
+            without_format: 0,
             unmapped_cpus: BTreeSet::new(),
             sync: machine.head().private().flatten().next(),
             unsynced: 0,
@@ -150,6 +188,8 @@ fn gather(
         let (index, time) = (event.machine_index(), event.time());
         let own = &mut all[index];
         own.events += 1;
+        own.without_format += u64::from(event.format().is_none());
+        own.losses.pass(&event);
         if !own.decoder.accepts(&event) {
             continue;
         }
@@ -166,7 +206,7 @@ fn gather(
             }
             continue;
         }
-        let blind = own.coverage.is_blind();
+        let (blind, may_lack_cpu) = (own.coverage.is_blind(), own.coverage.may_lack_a_cpu());
         if let fact @ (Fact::Entry { .. } | Fact::Exit { .. }) = own.decoder.decode(&event)
             && !own.coverage.is_cut_off()
             && let Some(vcpu) = roster.find(event.pid())
@@ -174,6 +214,10 @@ fn gather(
         {
             let judge = &mut judges[vcpu.get()];
             let enters = matches!(fact, Fact::Entry { .. });
+            if may_lack_cpu {
+                // The vCPU may have spent the time since its last exit on that CPU.
+                judge.forget_if_outside();
+            }
             judge.edge(Edge { time, enters }, &mut all[guest].findings);
             if blind {
                 judge.forget();
@@ -189,7 +233,7 @@ fn gather(
 /// What can be wrong with any one file.
 fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
     let mut remarks = Remarks::default();
-    let lost = tallies.coverage.lost(machine);
+    let lost = tallies.losses.count(machine).max(tallies.coverage.lost(machine));
     if lost > 0 {
         let problem = format!("at least {lost} events were lost: record with a larger buffer (-b)");
         remarks.problems.push(problem);
@@ -197,9 +241,13 @@ fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
     if let Some(failure) = circumstances(machine).failure {
         remarks.problems.push(format!("its recording ended early: {failure}"));
     }
-    remarks.notes.extend(unreadable_options(machine).map(|error| error.to_string()));
+    if tallies.without_format > 0 {
+        let count = tallies.without_format;
+        remarks.problems.push(format!("it has no format for {count} of its events"));
+    }
+    unreadable_options(machine).for_each(|error| remarks.cannot_judge(error));
     if tallies.events == 0 {
-        remarks.notes.push("it holds no events".into());
+        remarks.cannot_judge("it holds no events");
     }
     (lost, remarks)
 }
@@ -268,7 +316,7 @@ fn judge_guest(
 }
 
 fn judge_map(report: &mut GuestReport, own: &Tallies, inferred: bool) {
-    let Remarks { problems, notes } = &mut report.remarks;
+    let Remarks { problems, notes, .. } = &mut report.remarks;
     let cure = "`tracer record` finds them all";
     if inferred {
         problems.push(format!("the host's file lacks threads of its vCPUs: {cure}"));
@@ -286,14 +334,13 @@ fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
     /// How many unsynced spans are spelled out.
     const MOST_SPANS: usize = 8;
 
-    let Remarks { problems, notes } = &mut report.remarks;
-    if machine.has_events_in_instances() {
-        notes.push("its instances are not judged: no reader moves them to the host's clock".into());
+    report.remarks.problems.extend(machine.unsynced_instances());
+    if let Some(error) = machine.head().private::<SyncReport>().find_map(Result::err) {
+        return report.remarks.cannot_judge(error);
     }
+    let Remarks { problems, notes, .. } = &mut report.remarks;
     let Some(sync) = &own.sync else {
-        let unreadable = machine.head().private::<SyncReport>().find_map(Result::err);
-        let stock = "its file states no sync method and no error bound";
-        return notes.push(unreadable.map_or(stock.into(), |error| error.to_string()));
+        return notes.push("its file states no sync method and no error bound".into());
     };
     if sync.method == Method::Derived {
         notes.push("its offsets were derived from the windows, which cannot vouch for them".into());
@@ -310,7 +357,7 @@ fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
 }
 
 fn judge_windows(report: &mut GuestReport, own: &Tallies, host: &Tallies) {
-    let Remarks { problems, notes } = &mut report.remarks;
+    let remarks = &mut report.remarks;
     let Findings { judged, outside, distances } = &own.findings;
     if let (Some(median), Some(worst)) = (distances.percentile(50), distances.max()) {
         let by = match report.outside_max_ns {
@@ -318,7 +365,7 @@ fn judge_windows(report: &mut GuestReport, own: &Tallies, host: &Tallies) {
             None => format!("a median of {} and at most {} clock ticks", median.0, worst.0),
         };
         let within = report.outside_max_ns.is_some_and(|worst| Some(worst) <= report.bound_ns);
-        problems.push(format!(
+        remarks.problems.push(format!(
             "{outside} of {judged} events ({}) lie at times when their vCPU was not in the guest, \
              by {by}{}: `tracer check --repair` can move them",
             percent(*outside, *judged),
@@ -327,10 +374,13 @@ fn judge_windows(report: &mut GuestReport, own: &Tallies, host: &Tallies) {
     } else if !host.decoder.has_seen(Kind::Entry) || !host.decoder.has_seen(Kind::Exit) {
         let note = "its clock sync is not judged: the host's file lacks kvm_entry or kvm_exit \
                     events (record with -e kvm:kvm_entry -e kvm:kvm_exit before -A)";
-        notes.push(note.into());
+        remarks.cannot_judge(note);
     } else if *judged == 0 {
         let note = "its clock sync is not judged: none of its events lies between two KVM events \
                     of its vCPU's thread";
-        notes.push(note.into());
+        remarks.cannot_judge(note);
+    } else if *judged < own.events / 2 {
+        let share = percent(*judged, own.events);
+        remarks.notes.push(format!("only {share} of its events could be held against the windows"));
     }
 }

@@ -182,7 +182,7 @@ fn attempt(
     let mut events = 0u64;
     while let Some(event) = guest_events.next_event()? {
         let cpu = event.cpu().index();
-        if event.buffer() != 0 || cpu >= fits.len() {
+        if !machine.is_on_time_line(event.buffer()) || cpu >= fits.len() {
             continue;
         }
         let time = i128::from(event.time().0);

@@ -69,6 +69,13 @@ impl Judge {
         self.start = Some(end);
     }
 
+    /// Gives up on the current stretch, unless it is a window.
+    pub(super) fn forget_if_outside(&mut self) {
+        if self.start.is_some_and(|start| !start.enters) {
+            self.forget();
+        }
+    }
+
     /// Gives up on the current stretch.
     pub(super) fn forget(&mut self) {
         (self.start, self.events, self.outside, self.thinning) = (None, 0, 0, 0);

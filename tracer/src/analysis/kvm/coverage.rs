@@ -5,20 +5,31 @@
 //!
 //! Nothing marks the events that were still in the rings when a recorder was killed. Each CPU's ring
 //! is flushed on its own, so a vCPU may have run on one whose events break off before the others'.
+//! The reader of a busy CPU can be any length of time behind, so nothing is known of such a CPU after
+//! its last event. Only one that was quiet is taken to have stayed so, until the last second.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::Nanos;
-use super::facts::Decoder;
+use super::facts::{Decoder, Fact};
 use crate::format::dat::FileOption;
-use crate::format::ids::{Cpu, Ticks};
+use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::private;
 use crate::format::private::recording::Recording as Circumstances;
 use crate::format::private::vms::HostVms;
 use crate::timeline::{Event, Events, Machine, Outlook};
 
-/// How much a CPU may lack at the end: twice the period at which a recorder flushes its rings.
+/// How much a quiet CPU may lack at the end: twice the period at which a recorder flushes its rings.
 const TAIL: Nanos = Nanos::millis(1000);
+
+/// How one CPU's events end.
+#[derive(Clone, Copy, Default)]
+struct Ending {
+    last: Option<Ticks>,
+    ran_vcpu: bool,
+    /// Whether its last event left it running a task, or a task was sent to it after that.
+    has_work: bool,
+}
 
 /// Follows one machine through a pass.
 #[derive(Clone, Debug, Default)]
@@ -58,17 +69,40 @@ impl Coverage {
         if circumstances(host).failure.is_none() {
             return;
         }
-        let mut events = host.events();
-        let (mut quiet, mut end): (BTreeSet<_>, _) =
-            ((0..host.cpus()).map(Cpu).collect(), Ticks(0));
+        // A decoder learns as it reads, and the caller's is for the pass to come.
+        let (mut events, mut own_decoder) = (host.events(), Decoder::new(host));
+        let mut endings: BTreeMap<Cpu, Ending> =
+            (0..host.cpus()).map(|cpu| (Cpu(cpu), Ending::default())).collect();
+        let (mut start, mut end) = (None, Ticks(0));
         while let Some(event) = events.next_until(Ticks(u64::MAX)) {
-            if event.outlook() == Outlook::End && decoder.accepts(&event) {
-                quiet.remove(&event.cpu());
-                end = end.max(event.time());
+            if !decoder.accepts(&event) {
+                continue;
+            }
+            start.get_or_insert(event.time());
+            end = end.max(event.time());
+            let own = endings.entry(event.cpu()).or_default();
+            (own.last, own.has_work) = (Some(event.time()), event.pid() != Pid(0));
+            match own_decoder.decode(&event) {
+                Fact::Entry { .. } | Fact::Exit { .. } => own.ran_vcpu = true,
+                Fact::Switch { next, .. } => own.has_work = next.pid != Pid(0),
+                Fact::Wake { cpu, queued: true, .. } | Fact::Migrate { to: cpu, .. } => {
+                    endings.entry(cpu).and_modify(|target| target.has_work = true);
+                }
+                _ => {}
             }
         }
-        self.ended.extend(quiet);
-        self.tail = Some(Ticks(end.0.saturating_sub((TAIL.0 as f64 * ticks_per_nano) as u64)));
+        let mut tail = end.0.saturating_sub((TAIL.0 as f64 * ticks_per_nano) as u64);
+        for (cpu, ending) in endings {
+            if ending.last.is_none() {
+                self.ended.push(cpu);
+            }
+            if let Some(last) = ending.last.or(start)
+                && (ending.ran_vcpu || ending.has_work)
+            {
+                tail = tail.min(last.0.saturating_sub(1));
+            }
+        }
+        self.tail = Some(Ticks(tail));
     }
 
     /// Takes each event that the decoder accepts. Returns whether its CPU loses events after it.
@@ -101,6 +135,12 @@ impl Coverage {
         self.tail.is_some_and(|tail| self.last > tail) && !self.ended.is_empty()
     }
 
+    /// Whether the recording ended early and some CPU, even a quiet one, has had its last event.
+    #[inline]
+    pub(crate) fn may_lack_a_cpu(&self) -> bool {
+        self.tail.is_some() && !self.ended.is_empty()
+    }
+
     /// Whether some CPU's events are missing just now.
     #[inline]
     pub(crate) fn is_blind(&self) -> bool {
@@ -124,11 +164,11 @@ impl Coverage {
         if circumstances(machine).newest_only {
             return self.lost.saturating_sub(self.lost_at_start);
         }
-        self.lost.max(counted_by_kernel(machine))
+        self.lost.max(counted_by_kernel(machine).next().unwrap_or(0))
     }
 }
 
-fn lost_before(event: &Event<'_>) -> u64 {
+pub(crate) fn lost_before(event: &Event<'_>) -> u64 {
     event.lost().map_or(0, |lost| lost.count.unwrap_or(1))
 }
 
@@ -143,16 +183,21 @@ pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = priv
     vms.into_iter().chain(machine.head().private::<Circumstances>().find_map(Result::err))
 }
 
-/// The losses in the top-level buffer's statistics. Events that a full buffer refused leave no mark.
-fn counted_by_kernel(machine: &Machine) -> u64 {
-    let stats = machine.head().options.iter().filter_map(|option| match option {
-        FileOption::CpuStat(text) => Some(text),
-        _ => None,
-    });
-    let lines = stats.flat_map(|text| text.lines()).take_while(|line| !line.starts_with("Buffer:"));
-    let counts = lines.filter_map(|line| match line.split_once(':')? {
-        ("overrun" | "commit overrun" | "dropped events", count) => count.trim().parse().ok(),
-        _ => None,
-    });
-    counts.fold(0, u64::saturating_add)
+/// The losses in the statistics of each buffer, the top-level one first. Events that a full buffer
+/// refused leave no mark.
+pub(crate) fn counted_by_kernel(machine: &Machine) -> impl Iterator<Item = u64> {
+    let (mut earlier, mut count) = (Vec::new(), 0u64);
+    for option in &machine.head().options {
+        let FileOption::CpuStat(text) = option else { continue };
+        for (name, value) in text.lines().filter_map(|line| line.split_once(':')) {
+            match name {
+                "Buffer" => earlier.push(std::mem::take(&mut count)),
+                "overrun" | "commit overrun" | "dropped events" => {
+                    count = count.saturating_add(value.trim().parse().unwrap_or(0));
+                }
+                _ => {}
+            }
+        }
+    }
+    earlier.into_iter().chain([count])
 }

@@ -1,3 +1,4 @@
+use std::convert::identity;
 use std::io::Cursor;
 
 use serde_json::Value;
@@ -9,10 +10,11 @@ use crate::analysis::kvm::Timebase;
 use crate::analysis::kvm::fixture::{
     file, guest_options, host_options, killed_host_options, open, pair,
 };
-use crate::format::dat::FileOption;
+use crate::format::dat::{self, Compression, FileOption, Version};
 use crate::format::ids::{Cpu, Ticks};
 use crate::format::private::recording::Recording as Circumstances;
 use crate::format::private::sync::{Cause, Method, SyncReport, Unsynced};
+use crate::format::private::{PrivateOption, id};
 use crate::timeline::Recording;
 
 fn verdict(recording: &Recording) -> Value {
@@ -76,17 +78,102 @@ fn a_killed_host_judges_nothing_after_a_cpus_events_break_off() {
         2000010 0 100 kvm_exit 12
         2400000 0 100 kvm_entry 0
         2400010 0 100 kvm_exit 12";
-    let guest = "5 0 5 tick\n30 0 5 tick\n2000005 0 5 tick\n2200000 0 5 tick";
+    let guest = "5 0 5 tick\n30 0 5 tick\n55 0 5 tick\n2000005 0 5 tick\n2200000 0 5 tick";
     let judge = |cpu_1: &str, options| {
         let files = [file(&format!("{host}\n{cpu_1}"), options), file(guest, guest_options(0))];
         show(&verdict(&open(files))["guests"][0], "judged outside")
     };
-    assert_eq!(judge("2100000 1 7 tick", host_options()), "4 2");
-    assert_eq!(judge("2500000 1 7 tick", killed_host_options()), "4 2");
-    assert_eq!(judge("2100000 1 7 tick", killed_host_options()), "3 1");
-    // A CPU that is quiet casts doubt on the last second alone.
-    assert_eq!(judge("1 1 7 tick", killed_host_options()), "2 1");
-    assert_eq!(judge("", killed_host_options()), "2 1");
+    assert_eq!(judge("2100000 1 7 tick", host_options()), "5 2");
+    assert_eq!(judge("2500000 1 7 tick", killed_host_options()), "5 2");
+    assert_eq!(judge("2100000 1 7 tick", killed_host_options()), "4 1");
+    // The reader of a busy CPU may be seconds behind.
+    assert_eq!(judge("20 1 7 tick", killed_host_options()), "1 0");
+    // Until the last second, one that was idle leaves the windows, but no event counts as misplaced.
+    assert_eq!(judge("20 1 0 tick", killed_host_options()), "2 0");
+    assert_eq!(judge("", killed_host_options()), "2 0");
+}
+
+#[test]
+fn a_cpu_that_ran_a_vcpu_or_was_sent_a_task_is_not_taken_for_quiet() {
+    let judged = |more: &str| {
+        let host = format!(
+            "{more}\n20 1 0 tick\n50 0 100 kvm_entry 0\n60 0 100 kvm_exit 12\n3000000 0 0 tick"
+        );
+        let files = [file(&host, killed_host_options()), file("55 0 5 tick", guest_options(0))];
+        show(&verdict(&open(files))["guests"][0], "judged")
+    };
+    assert_eq!(judged(""), "1");
+    assert_eq!(judged("10 1 101 kvm_exit 12"), "0");
+    assert_eq!(judged("30 0 7 sched_wakeup 101 1"), "0");
+}
+
+#[test]
+fn nothing_is_good_that_was_not_judged() {
+    let outcome = |recording: Recording| {
+        let report = verdict(&recording);
+        format!("{} {}", report["good"], show(&report, "verdict"))
+    };
+    let (host, guest) = scripts();
+    assert_eq!(outcome(pair(&host, &guest)), "true good");
+    assert_eq!(outcome(pair("0 0 7 tick\n200000 0 7 tick", &guest)), "false unjudged");
+    assert_eq!(outcome(pair(&host, "")), "false unjudged");
+    assert_eq!(outcome(open([file("", Vec::new())])), "false unjudged");
+    assert_eq!(outcome(open([file(&host, Vec::new())])), "true good");
+
+    // Another option's JSON, under this one's id.
+    let bytes = Circumstances::default().to_payload();
+    let unreadable = FileOption::Other { id: id::SYNC, bytes };
+    let options = [guest_options(0), vec![unreadable]].concat();
+    assert_eq!(
+        outcome(open([file(&host, host_options()), file(&guest, options)])),
+        "false unjudged"
+    );
+}
+
+#[test]
+fn losses_in_any_buffer_are_counted() {
+    let stats = ["CPU: 0\noverrun: 0\n", "\nBuffer: web\n\n", "CPU: 0\ndropped events: 5\n"];
+    let options = stats.map(|text| FileOption::CpuStat(text.into()));
+    let report = verdict(&open([file("1 0 7 tick", options.into())]));
+    assert_eq!((&report["verdict"], &report["host"]["lost"]), (&"bad".into(), &5.into()));
+}
+
+/// The guest's events are in an instance with this clock, and its own clock is 7 s behind.
+fn with_instance(clock: &str) -> Recording {
+    let (host, guest) = scripts();
+    let host: String = host
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(time, rest)| format!("{} {rest}\n", time.parse::<u64>().unwrap() + 7_000_000))
+        .collect();
+    let synced = FileOption::TraceClock("local [mono]".into());
+    let source = open([file(&guest, [guest_options(7_000_000_000), vec![synced]].concat())]);
+    let source = &source.machines()[0];
+    let mut buffers = source.buffers_to_copy(identity);
+    (buffers[0].name, buffers[0].clock) = ("io".into(), clock.into());
+    let mut guest = Cursor::new(Vec::new());
+    let version = Version::V7(Compression::None);
+    dat::write(&mut guest, &source.whole_head().unwrap(), version, buffers).unwrap();
+    open([file(&host, host_options()), guest.into_inner()])
+}
+
+#[test]
+fn a_guests_instance_is_on_the_hosts_time_line() {
+    let recording = with_instance("mono");
+    assert!(recording.warnings().is_empty());
+    assert!(recording.events().next_event().unwrap().unwrap().time() > Ticks(7_000_000_000));
+    let report = verdict(&recording);
+    assert_eq!(show(&report["guests"][0], "judged outside"), "100 0");
+    assert_eq!(report["verdict"], "good");
+}
+
+#[test]
+fn a_guests_instance_with_another_clock_is_not_shifted() {
+    let recording = with_instance("x86-tsc");
+    assert!(recording.warnings()[0].contains("instance io has the clock x86-tsc, but only mono"));
+    assert!(recording.events().next_event().unwrap().unwrap().time() < Ticks(1_000_000_000));
+    let report = verdict(&recording);
+    assert_eq!((&report["verdict"], &report["guests"][0]["judged"]), (&"bad".into(), &0.into()));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Events as text, byte for byte as trace-cmd 3.4 prints them, or as JSON.
+//! Events as text, byte for byte as trace-cmd 3.4 prints them wherever that is right, or as JSON.
 //!
 //! All that depends only on the kind of event, the task or the CPU is prepared when that is first
 //! met. Printing a line then comes down to copying those pieces and converting numbers.
@@ -10,6 +10,7 @@ mod names;
 mod plugins;
 mod select;
 mod style;
+mod tasks;
 mod wakeups;
 
 pub(crate) use select::{Rule, Selection, Wishes};

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Printer;
 use super::names::Names;
+use super::tasks::{with_name, with_pid};
 use crate::analysis::slot;
 use crate::format::event::{Field, Format};
 use crate::format::filter::{Filter, Subject, Test};
@@ -27,8 +28,8 @@ pub(crate) struct Rule {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Wishes {
     pub(crate) rules: Vec<Rule>,
-    /// Tasks of the first file, by pid and by name.
-    pub(crate) pids: Vec<Pid>,
+    /// Tasks of the first file, by pid and by name. Either may be a `NAME-PID` of any file.
+    pub(crate) pids: Vec<String>,
     pub(crate) tasks: Vec<String>,
     pub(crate) cpus: Vec<RangeInclusive<u32>>,
     pub(crate) containers: Vec<String>,
@@ -73,7 +74,7 @@ struct Lane {
 impl Selection {
     /// Returns `None` if all is wanted.
     pub(crate) fn new(recording: &Recording, wishes: Wishes) -> Result<Option<Self>> {
-        let Wishes { rules, mut pids, tasks, cpus, containers, hidden_flags } = wishes;
+        let Wishes { rules, pids, tasks, cpus, containers, hidden_flags } = wishes;
         let all = recording.machines();
         let mut machines: Vec<_> = all.iter().map(|_| Rules::default()).collect();
         for rule in &rules {
@@ -85,11 +86,12 @@ impl Selection {
                     .push(filter.clone());
             }
         }
-        if let Some(first) = all.iter().position(|machine| machine.given == 0) {
-            for name in &tasks {
-                pids.extend(named(&all[first], name)?);
+        let first = all.iter().position(|machine| machine.given == 0).unwrap_or(0);
+        let by_pid = pids.iter().map(|text| with_pid(all, first, text));
+        for found in by_pid.chain(tasks.iter().map(|name| with_name(all, first, name))) {
+            for (machine, pid) in found? {
+                machines[machine].pids.push(pid);
             }
-            machines[first].pids.clone_from(&pids);
         }
         let most = all.iter().map(Machine::cpus).max().unwrap_or(0);
         ensure!(
@@ -100,7 +102,7 @@ impl Selection {
         for query in &containers {
             instances.push(container(all, query)?);
         }
-        let choosy = rules.len() + pids.len() + cpus.len() + instances.len() > 0;
+        let choosy = rules.len() + pids.len() + tasks.len() + cpus.len() + instances.len() > 0;
         let selection = Self { machines, cpus, instances, hidden_flags, lanes: Vec::new() };
         Ok((choosy || hidden_flags != 0).then_some(selection))
     }
@@ -220,15 +222,6 @@ fn nearest<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> String {
     let close = known.map(|name| (strsim::osa_distance(&wrong, &name.to_ascii_lowercase()), name));
     let best = close.min().filter(|(distance, _)| *distance <= wrong.len() / 3);
     best.map_or(String::new(), |(_, name)| format!("; did you mean `{name}`?"))
-}
-
-fn named(machine: &Machine, name: &str) -> Result<Vec<Pid>> {
-    let tasks = machine.tasks().keys().copied().chain([Pid(0)]);
-    let pids: Vec<_> =
-        tasks.filter(|pid| machine.task_name(*pid) == Some(name.as_bytes())).collect();
-    let path = machine.path().display();
-    ensure!(!pids.is_empty(), "{path} has no task `{name}`: `tracer dump --cmd-lines` lists them");
-    Ok(pids)
 }
 
 /// The machine and the instance of the one container that `query` names.

@@ -12,7 +12,6 @@ use crate::analysis::report::{Rule, Style, Wishes};
 use crate::cli::support::messages::{Verbosity, parse_level};
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::filter::NamePattern;
-use crate::format::ids::Pid;
 use crate::timeline::Seconds;
 
 const EXAMPLES: &str = "\
@@ -74,11 +73,10 @@ pub(super) struct Choice {
     /// Only these CPUs of each file, such as 0,2-4
     #[arg(long, value_name = "LIST", value_parser = parse_cpus)]
     cpu: Vec<Vec<RangeInclusive<u32>>>,
-    /// Events by or about these tasks of the first file
-    #[arg(long, value_name = "LIST", value_delimiter = ',',
-          value_parser = |text: &str| text.trim().parse().map(Pid))]
-    pid: Vec<Pid>,
-    /// The same, by name
+    /// Events by or about these tasks: a PID of the first file, or a NAME-PID of any
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pid: Vec<String>,
+    /// The same, by NAME or NAME-PID
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     comm: Vec<String>,
     /// Only the events of this container, by name, id or cgroup

@@ -9,6 +9,7 @@ use xtask::native::Native;
 use xtask::process::quote;
 
 use crate::harness::Case;
+use crate::reader::WITHOUT_STOCKS_ERRORS;
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![Case::native("files_and_answers", files_and_answers)]
@@ -30,7 +31,10 @@ fn files_and_answers(native: &Native) -> Result<()> {
 fn reopen(native: &Native, release: &Path) -> Result<()> {
     native.run(&format!(
         "rm -rf ./*; cp -r {}/. .; tracer restore
-         for file in *.dat; do trace-cmd report $file >stock; tracer report $file | cmp - stock; done
+         for file in *.dat; do
+             trace-cmd report $file | {WITHOUT_STOCKS_ERRORS} >stock
+             tracer report $file | {WITHOUT_STOCKS_ERRORS} | cmp - stock; test -s stock
+         done
          tracer report --container web --container-pids exact.dat >web; grep -q sched_switch web",
         quote(&release.to_string_lossy())
     ))?;

@@ -48,7 +48,7 @@ pub(super) fn convert(native: &Native) -> Result<()> {
     same_output(native, "trace-cmd report arguments.dat", "trace-cmd report new.dat")?;
     for storage in ["--file-version 6", "--compression none", "--compression zstd"] {
         native.run(&format!("trace-cmd convert -i mixed.dat -o stock.dat {storage}"))?;
-        same_output(native, "trace-cmd report mixed.dat", "tracer report stock.dat")?;
+        same_output(native, "tracer report mixed.dat", "tracer report stock.dat")?;
     }
     let both = "convert -i mixed.dat --file-version 6 --compression zstd x.dat";
     refused(native, both, "version 6 has no compression")

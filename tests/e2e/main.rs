@@ -9,6 +9,7 @@ mod flags;
 mod harness;
 mod hotplug;
 mod install;
+mod journal;
 mod lab;
 mod map;
 mod peers;
@@ -25,6 +26,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("record", record::cases()),
         ("faults", faults::cases()),
         ("hotplug", hotplug::cases()),
+        ("journal", journal::cases()),
         ("peers", peers::cases()),
         ("strangers", strangers::cases()),
         ("access", access::cases()),

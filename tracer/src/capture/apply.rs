@@ -52,6 +52,7 @@ impl Checked {
                 instance.clear()?;
             }
         }
+        journal.note_settings()?;
         Ok(capture)
     }
 

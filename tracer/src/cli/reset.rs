@@ -52,7 +52,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     Journal::recover()?;
     // The instances of a killed tracer have just gone.
     let targets: Vec<_> = targets.into_values().filter(|target| target.instance.exists()).collect();
-    let _claims =
+    let claims =
         targets.iter().map(|target| target.instance.claim()).collect::<Result<Vec<_>>>()?;
     let events = tracefs.events()?;
     for Target { instance, remove, size_kb } in targets.iter().rev() {
@@ -65,6 +65,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             instance.write("buffer_size_kb", &kb.to_string())?;
         }
     }
+    drop(claims);
+    // What a killed tracer left in a buffer that somebody else was using can be undone now.
+    Journal::recover()?;
     tracefs.remove_dynamic_events();
     Ok(ExitCode::SUCCESS)
 }

@@ -28,11 +28,21 @@ impl Instance {
 
     /// Why a recording could not use this buffer now, if it could not. This changes nothing.
     pub(crate) fn obstacle(&self) -> Option<String> {
-        let lock = state_dir::look().into_iter().find(|(name, _)| *name == self.lock_name());
-        let unheld = self.ensure_unheld(lock.and_then(|(_, pid)| Some(pid?.to_string())));
+        let unheld = self.ensure_unheld(self.claimant());
         // What a killed tracer has left is undone before the next recording.
         let unused = || if Journal::any_abandoned() { Ok(()) } else { self.ensure_unused() };
         unheld.and_then(|()| unused()).err().map(|error| format!("{error:#}"))
+    }
+
+    /// Whether a tracer is recording here, or any other program is reading.
+    pub(super) fn is_held(&self) -> bool {
+        self.ensure_unheld(self.claimant()).is_err()
+    }
+
+    /// The pid of the tracer that has claimed this buffer.
+    fn claimant(&self) -> Option<String> {
+        let (_, pid) = state_dir::look().into_iter().find(|(name, _)| *name == self.lock_name())?;
+        Some(pid?.to_string())
     }
 
     fn lock_name(&self) -> String {

@@ -1,29 +1,64 @@
 //! Changes to tracefs, each written down before it is made, so that it can always be undone.
 //!
 //! A journal is a file of JSON lines, which its owner keeps locked. The owner undoes it on the way
-//! out. One that is found unlocked has lost its owner, and whoever finds it undoes it instead.
+//! out. One that is found unlocked has lost its owner: see [`super::recovery`] for what happens then.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use log::{info, warn};
+use log::warn;
 use serde::{Deserialize, Serialize};
 
 use super::instance::put;
+use super::settings::setting_at;
 use super::{Instance, state_dir};
 
-const PREFIX: &str = "journal-";
+pub(super) const PREFIX: &str = "journal-";
 
+/// A line that says how to take one change back.
 #[derive(Deserialize, Serialize)]
 #[serde(tag = "undo", rename_all = "snake_case")]
-enum Undo {
+pub(super) enum Undo {
     Write { path: PathBuf, text: String },
     Append { path: PathBuf, text: String },
     RemoveInstance { path: PathBuf },
+}
+
+/// A line about an earlier [`Undo`]. Those are counted from 0.
+#[derive(Deserialize, Serialize)]
+#[serde(tag = "note", rename_all = "snake_case")]
+pub(super) enum Note {
+    /// What the change has left: a file's setting, the commands that it added to a file, or an
+    /// instance's inode number.
+    Left { step: usize, text: String },
+    /// A recovery has dealt with it.
+    Done { step: usize },
+}
+
+impl Undo {
+    pub(super) fn path(&self) -> &Path {
+        match self {
+            Self::Write { path, .. }
+            | Self::Append { path, .. }
+            | Self::RemoveInstance { path } => path,
+        }
+    }
+
+    pub(super) fn apply(&self) {
+        match self {
+            Self::Write { path, text } if path.exists() => {
+                put(path, text, false).unwrap_or_else(|error| warn!("{error:#}"));
+            }
+            // This takes back a trigger or a command, which the kernel may never have accepted.
+            Self::Append { path, text } => drop(put(path, text, true)),
+            Self::RemoveInstance { path } if path.exists() => remove_instance(path),
+            Self::Write { .. } | Self::RemoveInstance { .. } => {}
+        }
+    }
 }
 
 /// Undoes its changes, the latest first, when it is dropped.
@@ -50,43 +85,14 @@ impl Journal {
         }
     }
 
-    /// Undoes what tracers that were killed have left behind.
-    pub(crate) fn recover() -> Result<()> {
-        let mut paths: Vec<PathBuf> = fs::read_dir(state_dir::find()?)?
-            .filter_map(Result::ok)
-            .filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
-            .map(|entry| entry.path())
-            .collect();
-        paths.sort_unstable();
-        let abandoned: Vec<Self> = paths.into_iter().rev().filter_map(Self::adopt).collect();
-        if abandoned.iter().any(|journal| !journal.steps.is_empty()) {
-            info!("undoing the changes that a killed tracer left in tracefs");
-        }
-        Ok(())
-    }
-
-    /// Whether [`recover`](Self::recover) would find something.
-    pub(crate) fn any_abandoned() -> bool {
-        state_dir::look().iter().any(|(name, owner)| name.starts_with(PREFIX) && owner.is_none())
-    }
-
-    fn adopt(path: PathBuf) -> Option<Self> {
-        let mut file = File::open(&path).ok()?;
-        file.try_lock().ok()?;
-        let mut text = String::new();
-        file.read_to_string(&mut text).ok()?;
-        // A torn last line stands for a change that was never made.
-        let steps = text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-        (file.metadata().ok()?.nlink() > 0).then(|| Self { path, file, steps })
-    }
-
     /// Creates an instance.
     pub(crate) fn create(&mut self, instance: &Instance) -> Result<()> {
         self.note(Undo::RemoveInstance { path: instance.directory().into() })?;
         fs::create_dir(instance.directory()).with_context(|| {
             self.forget_last();
             format!("cannot create {instance}")
-        })
+        })?;
+        self.note_left(fs::metadata(instance.directory())?.ino().to_string())
     }
 
     /// Arranges for `text` to be written to a file at the end.
@@ -109,6 +115,24 @@ impl Journal {
         self.note(Undo::Append { path: instance.path(file), text: text.into() })
     }
 
+    /// Writes down what the latest change has left.
+    pub(super) fn note_left(&mut self, text: String) -> Result<()> {
+        self.write_line(&Note::Left { step: self.steps.len() - 1, text })
+    }
+
+    /// Writes down what each file that will be put back holds now. A recovery touches only those
+    /// that still do, so this must follow changes that are not made with `Settings::set`.
+    pub(crate) fn note_settings(&mut self) -> Result<()> {
+        for (step, undo) in self.steps.iter().enumerate() {
+            if let Undo::Write { path, .. } = undo
+                && let Ok(text) = setting_at(path)
+            {
+                self.write_line(&Note::Left { step, text })?;
+            }
+        }
+        Ok(())
+    }
+
     /// Takes back the latest entry, whose change was refused.
     pub(super) fn forget_last(&mut self) {
         // Left in the file, it would have a recovery undo what somebody else has done.
@@ -125,33 +149,27 @@ impl Journal {
     }
 
     fn note(&mut self, step: Undo) -> Result<()> {
-        self.file
-            .write_all(line_of(&step)?.as_bytes())
-            .with_context(|| format!("cannot write the journal {}", self.path.display()))?;
+        self.write_line(&step)?;
         self.steps.push(step);
         Ok(())
+    }
+
+    fn write_line(&self, line: &impl Serialize) -> Result<()> {
+        (&self.file)
+            .write_all(line_of(line)?.as_bytes())
+            .with_context(|| format!("cannot write the journal {}", self.path.display()))
     }
 }
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        while let Some(step) = self.steps.pop() {
-            match step {
-                Undo::Write { path, text } if path.exists() => {
-                    put(&path, &text, false).unwrap_or_else(|error| warn!("{error:#}"));
-                }
-                // This takes back a trigger or a command, which the kernel may never have accepted.
-                Undo::Append { path, text } => drop(put(&path, &text, true)),
-                Undo::RemoveInstance { path } if path.exists() => remove_instance(&path),
-                Undo::Write { .. } | Undo::RemoveInstance { .. } => {}
-            }
-        }
+        self.steps.iter().rev().for_each(Undo::apply);
         let _ = fs::remove_file(&self.path);
     }
 }
 
-fn line_of(step: &Undo) -> serde_json::Result<String> {
-    Ok(serde_json::to_string(step)? + "\n")
+pub(super) fn line_of(line: &impl Serialize) -> serde_json::Result<String> {
+    Ok(serde_json::to_string(line)? + "\n")
 }
 
 fn remove_instance(path: &Path) {
@@ -184,7 +202,7 @@ mod tests {
         journal.forget_last();
         journal.note(Undo::RemoveInstance { path: kept.clone() }).unwrap();
 
-        let found = Journal::adopt(path).unwrap();
-        assert!(matches!(&found.steps[..], [Undo::RemoveInstance { path }] if *path == kept));
+        let only_line = line_of(&Undo::RemoveInstance { path: kept }).unwrap();
+        assert_eq!(fs::read_to_string(path).unwrap(), only_line);
     }
 }

@@ -4,6 +4,7 @@ mod claim;
 mod describe;
 mod instance;
 mod journal;
+mod recovery;
 mod reset;
 mod ring;
 mod settings;

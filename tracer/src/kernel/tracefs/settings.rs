@@ -1,8 +1,10 @@
 //! Changing an instance's settings so that the journal can put them back.
 
+use std::path::Path;
+
 use anyhow::{Result, anyhow};
 
-use super::{Instance, Journal};
+use super::{Instance, Journal, read_file};
 
 /// An instance, changed through a journal.
 pub(crate) struct Settings<'a> {
@@ -21,7 +23,9 @@ impl Settings<'_> {
             return Ok(());
         }
         self.remember_as(file, old)?;
-        self.instance.write(file, value)
+        self.instance.write(file, value)?;
+        // The kernel may have rounded it.
+        self.journal.note_left(self.instance.setting(file)?)
     }
 
     /// As [`Self::set`], for a file that not every kernel has. One that forbids function
@@ -49,9 +53,14 @@ impl Settings<'_> {
 
     /// Adds a trigger or a function command, which only a `!` takes back.
     pub(crate) fn add_command(&mut self, file: &str, command: &str) -> Result<()> {
+        let path = self.instance.path(file);
+        let before = commands_at(&path);
         self.journal.later_append(self.instance, file, &format!("!{command}"))?;
         // If it is refused for being there already, it is not ours to remove.
-        self.instance.append(file, command).inspect_err(|_| self.journal.forget_last())
+        self.instance.append(file, command).inspect_err(|_| self.journal.forget_last())?;
+        let mut added = commands_at(&path);
+        added.retain(|command| !before.contains(command));
+        self.journal.note_left(added.join("\n"))
     }
 
     /// Sets an event's filter. The error is the kernel's own word on it.
@@ -70,7 +79,28 @@ impl Settings<'_> {
 impl Instance {
     /// A file's content, in the form that would set it to that again.
     pub(crate) fn setting(&self, file: &str) -> Result<String> {
-        Ok(as_written(file.rsplit('/').next().unwrap_or(file), &self.read(file)?))
+        setting_at(&self.path(file))
+    }
+}
+
+pub(super) fn setting_at(path: &Path) -> Result<String> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    Ok(as_written(&name, &String::from_utf8_lossy(&read_file(path)?)))
+}
+
+/// The triggers or function commands in a file, without what changes as they fire.
+pub(super) fn commands_at(path: &Path) -> Vec<String> {
+    let bytes = read_file(path).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let commands = text.lines().filter(|line| !line.starts_with('#') && line.contains(':'));
+    commands.map(without_state).collect()
+}
+
+fn without_state(command: &str) -> String {
+    let command = command.trim_end_matches(" [active]").trim_end_matches(" [paused]");
+    match command.split_once(":count=") {
+        Some((name, rest)) => name.to_owned() + rest.trim_start_matches(|c: char| c.is_ascii_digit()),
+        None => command.into(),
     }
 }
 
@@ -100,6 +130,7 @@ mod tests {
     fn what_is_read_becomes_what_can_be_written() {
         assert_eq!(as_written("trace_clock", "local [mono] boot\n"), "mono");
         assert_eq!(as_written("buffer_size_kb", "7 (expanded: 1408)\n"), "1408");
+        assert_eq!(super::without_state("traceoff:count=10 if a > 1"), "traceoff if a > 1");
         assert_eq!(as_written("filter", "none\n"), "0");
         assert_eq!(as_written("set_ftrace_pid", "no pid\n"), "");
         assert_eq!(as_written("set_ftrace_filter", "#### all functions enabled ####\n"), "");

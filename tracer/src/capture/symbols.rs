@@ -4,7 +4,7 @@
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::format::dat::limit;
+use crate::format::dat::{limit, zstd_compressor};
 use crate::kernel::system;
 
 /// A file holds no more, and a distribution's kernel has a tenth of this.
@@ -24,7 +24,7 @@ pub(crate) fn packed_symbols() -> io::Result<Arc<[u8]>> {
 }
 
 pub(crate) fn pack_symbols(symbols: &[u8]) -> io::Result<Arc<[u8]>> {
-    Ok(zstd::bulk::compress(symbols, 1)?.into())
+    Ok(zstd_compressor()?.compress(symbols)?.into())
 }
 
 /// The reverse, for a frame that may be a stranger's.

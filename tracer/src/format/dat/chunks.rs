@@ -24,6 +24,8 @@ pub(crate) struct Chunks<'a> {
     left: Option<u32>,
     /// Where the latest piece is stored.
     piece: u64,
+    /// No chunk has been damaged so far.
+    is_whole: bool,
 }
 
 impl<'a> Chunks<'a> {
@@ -43,6 +45,7 @@ impl<'a> Chunks<'a> {
             compression: extent.compressed.then_some(contents.version.compression()),
             left: (extent.size == 0).then_some(0),
             piece: extent.offset,
+            is_whole: true,
         }
     }
 
@@ -87,17 +90,28 @@ impl<'a> Chunks<'a> {
             None => self.input.u32()?,
         };
         if left == 0 {
+            // No checksum covers the count. The data of a salvaged buffer ends in padding.
+            let rest = self.end.saturating_sub(self.input.at);
+            let mut ahead = self.input;
+            if std::mem::take(&mut self.is_whole)
+                && rest > 8
+                && ahead.u32().is_ok_and(|stored| stored > 0)
+            {
+                return Err(self.input.damaged("more chunks are stored than announced"));
+            }
             return Ok(false);
         }
         self.piece = self.input.at;
         // trace-cmd 3.1.6 leaves the four bytes of the count out of the size.
         if self.piece >= self.end.saturating_add(4) {
+            self.is_whole = false;
             return Err(self.input.damaged("more chunks are announced than stored"));
         }
         let outcome = unpacker.unpack(compression, &mut self.input, limit::CHUNK, piece);
         if self.input.at > self.piece {
             self.left = Some(left - 1);
         }
+        self.is_whole &= outcome.is_ok();
         outcome?;
         if !(piece.len() as u64).is_multiple_of(self.unit) {
             let how = format!("a chunk of {} bytes ends inside a sub-buffer", piece.len());

@@ -38,6 +38,13 @@ impl Compression {
     }
 }
 
+/// Its frames end in a checksum, which every zstd reader verifies.
+pub(crate) fn zstd_compressor() -> io::Result<zstd::bulk::Compressor<'static>> {
+    let mut compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
+    compressor.include_checksum(true)?;
+    Ok(compressor)
+}
+
 /// Compresses one block after another with the same context.
 pub(super) enum Packer {
     Zstd(zstd::bulk::Compressor<'static>),
@@ -48,7 +55,7 @@ impl Packer {
     pub(super) fn new(compression: Compression) -> io::Result<Option<Self>> {
         Ok(match compression {
             Compression::None => None,
-            Compression::Zstd => Some(Self::Zstd(zstd::bulk::Compressor::new(ZSTD_LEVEL)?)),
+            Compression::Zstd => Some(Self::Zstd(zstd_compressor()?)),
             Compression::Zlib => {
                 Some(Self::Zlib(flate2::Compress::new(flate2::Compression::fast(), true)))
             }
@@ -112,9 +119,9 @@ impl Unpacker {
         ahead.fill(&mut self.stored, stored.into())?;
         *input = ahead;
         out.clear();
-        out.reserve_exact(size);
+        out.reserve_exact(size.max(1));
         let outcome = match compression {
-            _ if size == 0 => Ok(()),
+            _ if stored == 0 => Ok(()),
             Compression::None => Err(io::Error::other("the header names no compression")),
             Compression::Zstd => {
                 let context = self.zstd.get_or_insert_default();

@@ -15,7 +15,7 @@ mod sections;
 mod write;
 
 pub(crate) use chunks::{Chunks, ChunksReader};
-pub(crate) use compress::{Compression, Unpacker};
+pub(crate) use compress::{Compression, Unpacker, zstd_compressor};
 pub(crate) use input::{Error, Problem, Source, limit};
 pub(crate) use options::{FileOption, Guest, Sample, TimeShift, Tsc2Nsec, id};
 pub(crate) use read::{Block, Contents, Extent, StoredBuffer, StoredData};

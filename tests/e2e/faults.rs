@@ -123,15 +123,10 @@ fn recorder_killed(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// A full disk, rings that overrun, and other users of ftrace.
+/// Rings that overrun, and other users of ftrace.
 fn host_troubles(lab: &Lab) -> Result<()> {
     let before = lab.run(STATE)?;
     let busy = "dd if=/dev/zero of=/dev/null bs=1";
-    lab.run("small_disk /tmp/small 4m; echo older >small/trace.dat")?;
-    let output = lab.sh(&format!("tracer record -o small/trace.dat -e raw_syscalls {busy}"))?;
-    expect(&output, 3, &["No space left", "tracer restore small/trace.dat.spool"])?;
-    assert_eq!(lab.run("tracer restore -o saved.dat small/trace.dat; cat small/*")?, "older\n");
-    assert!(stock_report(lab, &["saved.dat"])?.matches("sys_enter:").count() > 1000);
 
     let overrun =
         format!("sh -c 'kill -STOP $PPID; taskset -c 1 {busy} count=3000; kill -CONT $PPID'");

@@ -4,7 +4,7 @@ use anyhow::Result;
 use xtask::lab::Lab;
 
 use crate::harness::Case;
-use crate::support::{MARK, STATE, begin, end, expect};
+use crate::support::{FEW_SYMBOLS, MARK, STATE, begin, end, expect};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -16,8 +16,6 @@ pub(crate) fn cases() -> Vec<Case> {
 const TRACEFS: &str = "cd /sys/kernel/tracing";
 /// Any command that sets tracing up first undoes the journals that it finds.
 const RECOVER: &str = "tracer set -B bystander; rmdir /sys/kernel/tracing/instances/bystander";
-/// Symbols are most of a short recording's work.
-const FEW_SYMBOLS: &str = "head -100 /proc/kallsyms >symbols; mount --bind symbols /proc/kallsyms";
 
 fn kill_a_recorder(lab: &Lab, flags: &str) -> Result<()> {
     begin(lab, flags)?;
@@ -45,7 +43,9 @@ fn others_trace_on(lab: &Lab) -> Result<()> {
         lab.run(&format!("{TRACEFS}; echo 0 >tracing_on"))?;
         kill_a_recorder(lab, flags)?;
         assert_unharmed(lab, script)?;
-        lab.run(&format!("{TRACEFS}; test ! -e instances/side; test -z \"$(cat set_event_notrace_pid)\""))?;
+        lab.run(&format!(
+            "{TRACEFS}; test ! -e instances/side; test -z \"$(cat set_event_notrace_pid)\""
+        ))?;
         expect(&lab.sh("tracer record -e sched true")?, 1, &["somebody has enabled"])?;
         // The rest is undone once they have finished.
         assert_eq!(lab.run(&format!("tracer reset; {STATE}"))?, before);
@@ -69,7 +69,10 @@ fn others_trace_on(lab: &Lab) -> Result<()> {
 fn of_the_first_release(lab: &Lab) -> Result<()> {
     let before = lab.run(&format!("{FEW_SYMBOLS}; {STATE}"))?;
     let kill = || {
-        kill_a_recorder(lab, "-C mono -b 3000 -e sched_process_exec -B side -e sched_process_exit")?;
+        kill_a_recorder(
+            lab,
+            "-C mono -b 3000 -e sched_process_exec -B side -e sched_process_exit",
+        )?;
         lab.run(
             "for journal in /run/tracer/journal-*; do
                  grep '^{\"undo\"' $journal >plain; touch -r $journal plain; cp -p plain $journal
@@ -81,7 +84,8 @@ fn of_the_first_release(lab: &Lab) -> Result<()> {
     for script in ["echo 1 >events/signal/signal_generate/enable", "trace-cmd start -e signal"] {
         kill()?;
         assert_unharmed(lab, script)?;
-        let state = lab.run(&format!("tracer reset; {TRACEFS}; cat buffer_percent; ls instances"))?;
+        let state =
+            lab.run(&format!("tracer reset; {TRACEFS}; cat buffer_percent; ls instances"))?;
         assert_eq!(state, "50\n");
     }
     Ok(())

@@ -5,6 +5,7 @@ mod answers;
 mod container;
 mod doctor;
 mod faults;
+mod files;
 mod flags;
 mod harness;
 mod hotplug;
@@ -26,6 +27,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("record", record::cases()),
         ("faults", faults::cases()),
         ("hotplug", hotplug::cases()),
+        ("files", files::cases()),
         ("journal", journal::cases()),
         ("peers", peers::cases()),
         ("strangers", strangers::cases()),

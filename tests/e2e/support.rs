@@ -16,6 +16,10 @@ pub(crate) const STATE: &str = "(cd /sys/kernel/tracing
             trace_options events/sched/sched_[sw][wa]*/filter events/sched/sched_[sw][wa]*/trigger)
     done)";
 
+/// Symbols are most of a short recording's work.
+pub(crate) const FEW_SYMBOLS: &str =
+    "head -100 /proc/kallsyms >symbols; mount --bind symbols /proc/kallsyms";
+
 /// Writes a marker with the text that follows.
 pub(crate) const MARK: &str = ">/sys/kernel/tracing/trace_marker echo";
 

@@ -26,6 +26,7 @@ mod capture;
 mod cli;
 mod container;
 mod doctor;
+mod files;
 mod format;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]

@@ -166,7 +166,7 @@ pub(super) fn latency_text(native: &Native) -> Result<()> {
     )?;
     as_stock(native, "report")?;
     for storage in ["--file-version 6", "--compression none", "--compression zstd"] {
-        native.run(&format!("tracer convert {storage} new.dat"))?;
+        native.run(&format!("tracer convert {storage} -o new.dat"))?;
         same_output(native, "trace-cmd report", "tracer report new.dat")?;
         same_output(native, "trace-cmd report", "trace-cmd report new.dat")?;
     }

@@ -38,7 +38,9 @@ pub(super) fn convert(native: &Native) -> Result<()> {
     for file in FIXTURES.into_iter().filter(|file| *file != "arguments.dat").chain(["lossy.dat"]) {
         native.run(&format!("cp {file} new.dat"))?;
         for storage in STORAGES {
-            native.run(&format!("tracer convert -i new.dat -o new.dat {storage}"))?;
+            native.run(&format!(
+                "mv new.dat last.dat; tracer convert -i last.dat -o new.dat {storage}"
+            ))?;
             assert_eq!(essence(events(native, "new.dat")?), essence(events(native, file)?));
             let before = format!("trace-cmd report -t {file}");
             same_output(native, &before, "trace-cmd report -t new.dat")?;

@@ -223,6 +223,23 @@ impl Capture {
             .collect()
     }
 
+    /// How many bytes all rings can hold.
+    pub(crate) fn ring_capacity(&self) -> u64 {
+        self.instances().map(Instance::capacity).sum()
+    }
+
+    /// About how many they hold now, in whole sub-buffers.
+    pub(crate) fn ring_content(&self) -> u64 {
+        let of = |(instance, cpus): (&Instance, Vec<Stats>)| {
+            let pages = |bytes: u64| {
+                (bytes + bytes / 16).next_multiple_of(instance.sub_buffer_size() as u64)
+            };
+            let unread = cpus.iter().filter(|stats| stats.entries() > 0);
+            unread.map(|stats| pages(stats.bytes())).sum::<u64>().min(instance.capacity())
+        };
+        self.instances().zip(self.stats()).map(of).sum()
+    }
+
     /// The options that describe the containers, as they are now.
     pub(crate) fn containers(&self) -> Vec<FileOption> {
         self.followers.iter().map(|follower| FileOption::private(&follower.snapshot())).collect()

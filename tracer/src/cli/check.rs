@@ -7,13 +7,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 
 use super::support::answers::{host_of, paragraph, parse_hertz, print_json};
-use super::support::output::write_result;
 use super::support::progress::Progress;
 use super::support::table::{Column, Table, or_dash};
 use super::support::{input, messages};
 use crate::analysis::check::repair::Repair;
 use crate::analysis::check::{self, GuestReport, Remarks, Report, Request, Verdict};
 use crate::analysis::kvm::{Nanos, Timebase};
+use crate::files::{Destination, Format};
 use crate::format::private::sync::Method;
 use crate::format::text::printable;
 use crate::timeline::{self, Machine, Recording};
@@ -112,7 +112,9 @@ fn guest_to_repair(report: &Report) -> Result<usize> {
 
 fn repair(recording: &Recording, pair: (usize, usize), output: &Path) -> Result<()> {
     let guest = &recording.machines()[pair.1];
-    let repair = write_result(output, recording, |file| {
+    Format::TraceDat.ensure_fits(output)?;
+    let destination = Destination::new(output, &input::files_of(recording.machines()))?;
+    let repair = destination.write(|file| {
         let progress = Progress::new("repairing");
         let repair = Repair::find(recording, pair, &|done| progress.update(done))
             .with_context(|| format!("cannot repair {}", guest.path().display()))?;

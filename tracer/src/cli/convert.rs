@@ -8,10 +8,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use log::warn;
 
-use super::support::input::DEFAULT_FILE;
+use super::support::input::{self, DEFAULT_FILE};
 use super::support::messages::Verbosity;
-use super::support::output::write_file;
 use super::support::progress::Progress;
+use crate::files::{Destination, Format};
 use crate::format::dat::{self, ChunksReader, Compression, Version};
 use crate::timeline::Machine;
 
@@ -23,10 +23,10 @@ Example:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
 pub(super) struct Args {
-    /// The file to read
-    #[arg(short, value_name = "FILE", default_value = DEFAULT_FILE)]
-    input: PathBuf,
-    /// The file to write. It may be the input
+    /// The file to read [default: trace.dat]
+    #[arg(short, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// The file to write
     #[arg(short, value_name = "FILE", required_unless_present = "last_word")]
     output: Option<PathBuf>,
     /// The same as -o
@@ -60,8 +60,16 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     const SALVAGE: &str = "nothing was converted (`tracer split` copies the events that are whole)";
     args.verbosity.apply();
     let version = args.version()?;
+    if let (None, Some(word)) = (&args.input, &args.last_word)
+        && word.exists()
+    {
+        let word = word.display();
+        bail!("is {word} to be read or replaced? Say `-i {word} -o NEW`, or `-i INPUT -o {word}`");
+    }
     let output = args.output.or(args.last_word).unwrap_or_default();
-    let machine = Machine::open(&args.input)?;
+    Format::TraceDat.ensure_fits(&output)?;
+    let machine = Machine::open(&args.input.unwrap_or(DEFAULT_FILE.into()))?;
+    let output = Destination::new(&output, &input::files_of(std::slice::from_ref(&machine)))?;
     machine.damage().context(SALVAGE)?;
     let head = machine.whole_head().context(SALVAGE)?;
     let (sections, _) = machine.contents().sections(machine.source());
@@ -76,7 +84,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let total = machine.source().size();
     let advance = |bytes: u64| progress.update((done.replace(done.get() + bytes), total));
     let buffers = machine.buffers_to_copy(|chunks| Watched { chunks, advance: &advance });
-    write_file(&output, &[&args.input], |file| {
+    output.write(|file| {
         dat::write(file, &head, version, buffers).map_err(|error| match error.downcast() {
             Ok(damage) => anyhow::Error::from(machine.error(damage)).context(SALVAGE),
             Err(other) => other.into(),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::support::answers::{Question, clipped, observe, paragraph};
-use super::support::output::write_result;
+use super::support::input;
 use super::support::table::Column::{Left, Right};
 use super::support::table::Table;
 use crate::analysis::export::perfetto::{Perfetto, Placement};
@@ -16,6 +16,7 @@ use crate::analysis::export::picture::Picture;
 use crate::analysis::kvm::basis::{self, Basis};
 use crate::analysis::kvm::{Model, Scope};
 use crate::analysis::latency::{Latency, Task, Wakeup};
+use crate::files::{Destination, Format};
 use crate::format::ids::Ticks;
 
 /// Write a host and its guests as one Perfetto trace, or draw a stretch of them
@@ -54,29 +55,30 @@ struct Report {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let question = &args.question;
-    let extension = if args.svg { "svg" } else { "pftrace" };
+    let (format, extension) =
+        if args.svg { (Format::Svg, "svg") } else { (Format::Perfetto, "pftrace") };
     let output = args.output.clone().unwrap_or_else(|| question.host.with_extension(extension));
-    ensure!(
-        args.svg || output.extension().is_none_or(|given| !given.eq_ignore_ascii_case("svg")),
-        "{} would hold a Perfetto trace: add --svg for a picture",
-        output.display()
-    );
     ensure!(output != Path::new("-"), "-o takes a file, since a summary goes to standard output");
     let files = question.open()?;
     let mut scope = question.scope(&files)?;
+    let output = Destination::or_stream(&output, &input::files_of(scope.recording.machines()))?;
+    format.ensure_fits(output.path())?;
     let wakeup = if args.svg { choose_stretch(&args, &mut scope)? } else { None };
     let (model, report) =
         if args.svg { draw(&scope, wakeup, &output)? } else { convert(&scope, &output)? };
     question.answer(model, (&report, &report.basis), || text(&report))
 }
 
-fn convert<'a>(scope: &'a Scope<'a>, output: &Path) -> Result<(Model<'a>, Report)> {
-    write_result(output, scope.recording, |file| {
+fn convert<'a>(scope: &'a Scope<'a>, output: &Destination) -> Result<(Model<'a>, Report)> {
+    output.write(|file| {
         let mut perfetto = Perfetto::new(scope, file)?;
         let model = observe(scope, &mut perfetto);
         let basis = basis_of(&model)?;
         let machines = perfetto.finish(&model)?;
-        Ok((model, Report { file: output.display().to_string(), machines, wakeup: None, basis }))
+        Ok((
+            model,
+            Report { file: output.path().display().to_string(), machines, wakeup: None, basis },
+        ))
     })
 }
 
@@ -105,14 +107,17 @@ fn choose_stretch(args: &Args, scope: &mut Scope<'_>) -> Result<Option<Wakeup>> 
 fn draw<'a>(
     scope: &'a Scope<'a>,
     wakeup: Option<Wakeup>,
-    output: &Path,
+    output: &Destination,
 ) -> Result<(Model<'a>, Report)> {
     let mut picture = Picture::new(scope);
     let model = observe(scope, &mut picture);
     let basis = basis_of(&model)?;
     let svg = picture.draw(&model, wakeup.as_ref());
-    write_result(output, scope.recording, |file| Ok(file.write_all(svg.as_bytes())?))?;
-    Ok((model, Report { file: output.display().to_string(), machines: Vec::new(), wakeup, basis }))
+    output.write(|file| Ok(file.write_all(svg.as_bytes())?))?;
+    Ok((
+        model,
+        Report { file: output.path().display().to_string(), machines: Vec::new(), wakeup, basis },
+    ))
 }
 
 fn basis_of(model: &Model<'_>) -> Result<Basis> {

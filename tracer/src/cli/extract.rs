@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use log::warn;
 
-use super::support::recording::{Flags, StatusLine};
+use super::support::recording::{Flags, PARTIAL, StatusLine, exit_status};
 use crate::capture::{Checked, Purpose};
 use crate::kernel::tracefs::{Journal, Tracefs};
 use crate::plan::{BufferPlan, Mode};
@@ -38,9 +38,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let checked = Checked::new(&plan.host, Purpose::Extract)?;
     let spool = Arc::new(Spool::create(&plan)?);
     let ending = record::extract(&plan, checked, spool.clone()).inspect_err(|_| spool.remove())?;
-    let status = StatusLine::new(plan.quiet).finish(&spool, &plan)?;
+    let status = exit_status(&StatusLine::new(plan.quiet).finish(&spool, &plan)?, &plan);
     if let Some(failure) = ending.failures.first() {
-        bail!("{failure}");
+        warn!("{failure}");
+        return Ok(PARTIAL.into());
     }
     if plan.host.keep {
         return Ok(status);

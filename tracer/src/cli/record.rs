@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use log::info;
 
-use super::support::recording::{Flags, PARTIAL, StatusLine};
+use super::support::recording::{Flags, PARTIAL, StatusLine, exit_status};
 use crate::kernel;
 use crate::kernel::daemon::{self, Daemon, Fork, PidFile};
 use crate::plan::{Mode, Plan};
@@ -27,7 +27,7 @@ const PID_FILE: &str = "/var/run/trace-cmd-record.pid";
   tracer record -e kvm -A vm1 -e sched -A db@4 -e irq sleep 2
   tracer record --flight -A vm1 --stop-on 'sched_waking if prio < 10'
 
-Exit status: 0 done, 1 nothing recorded, 3 some machine's data ends early, 4 events lost (with --fail-on-loss)")]
+Exit status: 0 done, 1 no files, 3 files whose data ends early, 4 events lost (with --fail-on-loss)")]
 pub(super) struct Args {
     #[command(flatten)]
     pub(super) flags: Flags<{ Mode::Record as u8 }>,
@@ -51,14 +51,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     // This waits for a set-up that was cut short, which then undoes itself.
     drop(runtime);
     let ending = ending.inspect_err(|_| spool.remove())?;
-    match user.line.finish(&spool, &plan) {
-        // The recording is cut short but not lost, and a script must be able to tell.
-        Err(error) if !ending.failures.is_empty() => {
-            log::error!("{error:#}");
-            Ok(PARTIAL.into())
-        }
-        finished => finished,
-    }
+    let status = exit_status(&user.line.finish(&spool, &plan)?, &plan);
+    // On a full disk the files may not have been told.
+    Ok(if ending.failures.is_empty() { status } else { PARTIAL.into() })
 }
 
 struct User<'a> {

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 
-use super::support::recording::StatusLine;
+use super::support::recording::{PARTIAL, StatusLine};
+use crate::files::Format;
 use crate::plan::Plan;
 use crate::record::Spool;
 
@@ -13,7 +14,9 @@ use crate::record::Spool;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tracer restore
-  tracer restore -o /mnt/big/trace.dat trace.dat.spool")]
+  tracer restore -o /mnt/big/trace.dat trace.dat.spool
+
+Exit status: 0 done, 1 the host has no file, 3 files were written, but a part of the spool is in none")]
 pub(super) struct Args {
     /// Write this file, and the guests' beside it [default: the one that was being recorded]
     #[arg(short, value_name = "FILE")]
@@ -39,13 +42,14 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         None => only_spool(None, None)?,
     };
     let spool = Spool::open(&path)?;
+    args.output.iter().try_for_each(|output| Format::TraceDat.ensure_fits(output))?;
     let output = args.output.or_else(|| Spool::output_of(&path));
     let output =
         output.with_context(|| format!("name the file to make of {} with -o", path.display()))?;
     // That the recording is incomplete is no failure of this.
-    StatusLine::new(args.quiet)
+    let finished = StatusLine::new(args.quiet)
         .finish(&spool, &Plan { output, quiet: args.quiet, ..Plan::default() })?;
-    Ok(ExitCode::SUCCESS)
+    Ok(if finished.is_spool_kept { PARTIAL.into() } else { ExitCode::SUCCESS })
 }
 
 fn only_spool(directory: Option<&Path>, file: Option<&Path>) -> Result<PathBuf> {

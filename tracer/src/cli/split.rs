@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use log::warn;
+use log::{info, warn};
 
-use super::support::input::{self, DEFAULT_FILE, guest_path};
+use super::support::input::{self, DEFAULT_FILE};
 use super::support::messages::Verbosity;
-use super::support::output::{directory_of, write_file};
 use super::support::progress::Progress;
+use crate::files::{Destination, Format, Inputs, directory_of, machine_paths};
 use crate::format::dat::{Head, StoredData};
 use crate::format::ids::{Cpu, Ticks};
-use crate::timeline::{Event, Extract, Machine, Recording, Seconds};
+use crate::timeline::{Event, Extract, Machine, Seconds};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -140,6 +140,11 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     let heads: Vec<Head> = machines.iter().map(salvage).collect();
     let first = args.part_path(1);
+    args.output.iter().try_for_each(|output| Format::TraceDat.ensure_fits(output))?;
+    let inputs = input::files_of(machines);
+    let earlier = if args.repeat { earlier_parts(&first, &inputs)? } else { Vec::new() };
+    let mut parts = Parts { machines, heads, inputs, earlier };
+    parts.destinations(&first)?;
     let spool = tempfile::tempfile_in(directory_of(&first));
     let mut extract = Extract::new(spool.with_context(|| format!("cannot write {first:?}"))?);
 
@@ -156,7 +161,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
                     break;
                 }
                 if count > 0 {
-                    write_part(&recording, &heads, &mut extract, &args.part_path(number))?;
+                    parts.write(&mut extract, &args.part_path(number))?;
                     number += 1;
                 }
                 (count, start) = (0, Some(event.time()));
@@ -170,7 +175,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         }
     }
     if count > 0 {
-        write_part(&recording, &heads, &mut extract, &args.part_path(number))?;
+        parts.write(&mut extract, &args.part_path(number))?;
     }
     events.finish()?;
     ensure!(
@@ -181,22 +186,55 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn write_part(
-    recording: &Recording,
-    heads: &[Head],
-    extract: &mut Extract,
-    host: &Path,
-) -> Result<()> {
-    let mut written = Vec::new();
-    for (index, machine) in recording.machines().iter().enumerate() {
-        let mut path = if index == 0 { host.into() } else { guest_path(host, machine.name()) };
-        if written.contains(&path) {
-            path = guest_path(&path, &index.to_string());
-        }
-        write_file(&path, &[machine.path()], |file| {
-            Ok(extract.write(index, machine, &heads[index], file)?)
-        })?;
-        written.push(path);
+/// Writes the parts' files.
+struct Parts<'a> {
+    machines: &'a [Machine],
+    heads: Vec<Head>,
+    inputs: Inputs,
+    /// The files of an earlier run, which make way when the first part is whole.
+    earlier: Vec<Destination>,
+}
+
+impl Parts<'_> {
+    fn destinations(&self, host: &Path) -> Result<Vec<Destination>> {
+        let paths = machine_paths(host, self.machines[1..].iter().map(Machine::name));
+        paths.iter().map(|path| Destination::new(path, &self.inputs)).collect()
     }
-    Ok(())
+
+    fn write(&mut self, extract: &mut Extract, host: &Path) -> Result<()> {
+        let mut drafts = Vec::new();
+        for (index, destination) in self.destinations(host)?.iter().enumerate() {
+            let (machine, head) = (&self.machines[index], &self.heads[index]);
+            let (draft, ()) =
+                destination.draft(|file| Ok(extract.write(index, machine, head, file)?))?;
+            drafts.push(draft);
+        }
+        if !self.earlier.is_empty() {
+            info!("the parts of an earlier run are kept as .old");
+            self.earlier.drain(..).try_for_each(|part| part.vacate())?;
+        }
+        drafts.into_iter().try_for_each(|draft| draft.publish())
+    }
+}
+
+/// The files that are numbered like the `first` part, and those of their guests.
+fn earlier_parts(first: &Path, inputs: &Inputs) -> Result<Vec<Destination>> {
+    let mut parts = Vec::new();
+    for number in 1u64.. {
+        let host = first.with_extension(format!("{number:04}"));
+        if host.symlink_metadata().is_err() {
+            // After a gap, a longer number is more likely somebody's date.
+            if number > 9999 {
+                break;
+            }
+            continue;
+        }
+        parts.push(Destination::new(&host, inputs)?);
+        let Ok(machine) = Machine::open(&host) else { continue };
+        let guests = machine.head().guests().map(|guest| guest.name.as_str());
+        for path in machine_paths(&host, guests).iter().skip(1).filter(|path| path.exists()) {
+            parts.push(Destination::new(path, inputs)?);
+        }
+    }
+    Ok(parts)
 }

@@ -43,10 +43,16 @@ fn run(plan: &Plan, purpose: Purpose) -> Result<ExitCode> {
     if purpose == Purpose::Start {
         capture.switch(true)?;
     }
+    let runtime = kernel::runtime()?;
+    let running = command.map(|command| runtime.block_on(command.release())).transpose();
+    if running.is_err() && purpose == Purpose::Start {
+        capture.switch(false)?;
+    }
+    let running = running?;
     capture.keep();
     drop(capture);
-    if let Some(command) = command {
-        kernel::runtime()?.block_on(command.release())?;
+    if let Some(running) = running {
+        runtime.block_on(running.ended())?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -2,20 +2,21 @@
 //!
 //! That gives `-F` a pid to filter on, and leaves next to nothing to do once tracing is on.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Command, ExitStatus};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::fs::Access;
 use rustix::process::{Gid, Signal, Uid};
 use tokio::sync::oneshot;
 
 use super::daemon;
+use super::program::{Kind, Program};
 use crate::format::ids::Pid;
 
 /// A command that never runs unless it is released. It gets `SIGTERM` when tracer ends.
@@ -23,6 +24,7 @@ pub(crate) struct HeldCommand {
     pid: Pid,
     name: String,
     gate: PipeWriter,
+    started: oneshot::Receiver<io::Result<()>>,
     ended: oneshot::Receiver<io::Result<ExitStatus>>,
 }
 
@@ -32,13 +34,11 @@ impl HeldCommand {
     pub(crate) fn new(words: &[OsString], user: Option<&str>, detached: bool) -> Result<Self> {
         let (program, arguments) = words.split_first().context("there is no command")?;
         let name = program.display().to_string();
-        ensure!(is_runnable(program), "cannot run \"{name}\": there is no such program");
-        let mut command = Command::new(program);
-        command.args(arguments);
+        let refusal = || format!("cannot run \"{name}\"");
+        let found = Program::find(program).with_context(refusal)?;
         let account = user.map(Account::find).transpose()?;
-        if let Some(Account { name, home, .. }) = &account {
-            command.env("HOME", home).env("USER", name).env("LOGNAME", name);
-        }
+        let exec = Exec::new(&found, program, arguments, account.as_ref())?;
+        let mut command = Command::new(program);
         let (mut held, gate) = io::pipe()?;
         let (mut told, mut tell) = io::pipe()?;
         let gate_number = gate.as_raw_fd();
@@ -46,6 +46,7 @@ impl HeldCommand {
             // SAFETY: this is the child's copy of the descriptor, which nothing here uses again.
             unsafe { libc::close(gate_number) };
             account.iter().try_for_each(Account::assume)?;
+            exec.check_access()?;
             // After the change of user, which would clear it.
             rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
             if detached {
@@ -56,47 +57,134 @@ impl HeldCommand {
                 // SAFETY: it ends this child at once, and runs nothing of the parent's.
                 unsafe { libc::_exit(1) };
             }
-            Ok(())
+            Err(exec.run())
         };
         // SAFETY: `wait` makes system calls only. It neither allocates nor takes a lock.
         unsafe { command.pre_exec(wait) };
 
-        let (report, mut ended) = oneshot::channel();
+        let ((report_start, mut started), (report_end, ended)) =
+            (oneshot::channel(), oneshot::channel());
         // The death signal comes when the forking thread ends, so that thread outlives the child.
         let parent =
             std::thread::Builder::new().name("tracer-command".into()).spawn(move || {
                 let child = command.spawn();
                 drop(command);
-                let _ = report.send(child.and_then(|mut child| child.wait()));
+                match child {
+                    Ok(mut child) => {
+                        let _ = report_start.send(Ok(()));
+                        let _ = report_end.send(child.wait());
+                    }
+                    Err(error) => drop(report_start.send(Err(error))),
+                }
             })?;
         let mut pid = [0; 4];
         if told.read_exact(&mut pid).is_err() {
             let _ = parent.join();
-            let status = ended.try_recv()?.with_context(|| format!("cannot run \"{name}\""))?;
-            bail!("\"{name}\" ended before it could run: {status}");
+            let as_user = user.map(|user| format!(" as {user}")).unwrap_or_default();
+            started.try_recv()?.with_context(|| refusal() + &as_user)?;
+            bail!("\"{name}\" was killed before it could run");
         }
-        Ok(Self { pid: Pid(i32::from_ne_bytes(pid)), name, gate, ended })
+        Ok(Self { pid: Pid(i32::from_ne_bytes(pid)), name, gate, started, ended })
     }
 
     pub(crate) fn pid(&self) -> Pid {
         self.pid
     }
 
-    /// Lets it run. The future gives its end.
-    pub(crate) fn release(mut self) -> impl Future<Output = Result<ExitStatus>> {
+    /// Lets it run, and fails if the kernel will not have that.
+    pub(crate) async fn release(mut self) -> Result<RunningCommand> {
         // If it has been killed meanwhile, its status says so.
         let _ = self.gate.write_all(&[1]);
-        async move { self.ended.await?.with_context(|| format!("cannot run \"{}\"", self.name)) }
+        let started = self.started.await?.map_err(Program::explain);
+        started.with_context(|| format!("cannot run \"{}\"", self.name))?;
+        Ok(RunningCommand(self.ended))
     }
 }
 
-fn is_runnable(program: &OsStr) -> bool {
-    let runs = |path: &Path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
-    if program.as_bytes().contains(&b'/') {
-        return runs(program.as_ref());
+pub(crate) struct RunningCommand(oneshot::Receiver<io::Result<ExitStatus>>);
+
+impl RunningCommand {
+    pub(crate) async fn ended(self) -> Result<ExitStatus> {
+        self.0.await?.context("cannot wait for the command")
     }
-    let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-    std::env::split_paths(&path).any(|directory| runs(&directory.join(program)))
+}
+
+/// A call of `execve`, ready for a child that must not allocate. `Command` would call `execvp`,
+/// which hands a binary that the kernel refuses to `sh`, and so hides the failure.
+struct Exec {
+    /// The user's program, and what the user must be allowed to do with it.
+    program: (CString, Access),
+    path: CString,
+    arguments: StringArray,
+    environment: StringArray,
+}
+
+impl Exec {
+    fn new(
+        program: &Program,
+        name: &OsStr,
+        arguments: &[OsString],
+        account: Option<&Account>,
+    ) -> Result<Self> {
+        let file = program.path.as_os_str();
+        let shell = OsStr::new("/bin/sh");
+        let (path, first, access) = match program.kind {
+            Kind::Binary => (file, vec![name], Access::EXEC_OK),
+            Kind::Script => (file, vec![name], Access::EXEC_OK | Access::READ_OK),
+            Kind::PlainText => (shell, vec![shell, file], Access::EXEC_OK | Access::READ_OK),
+        };
+        let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
+        if let Some(Account { name, home, .. }) = account {
+            let own = [("HOME", home), ("USER", name), ("LOGNAME", name)];
+            variables.extend(own.map(|(key, value)| (key.into(), value.clone())));
+        }
+        let words = first.into_iter().map(OsString::from).chain(arguments.iter().cloned());
+        let assignments = variables.into_iter().map(|pair| <[_; 2]>::from(pair).join("=".as_ref()));
+        Ok(Self {
+            program: (CString::new(file.as_bytes())?, access),
+            path: CString::new(path.as_bytes())?,
+            arguments: StringArray::new(words)?,
+            environment: StringArray::new(assignments)?,
+        })
+    }
+
+    fn check_access(&self) -> io::Result<()> {
+        Ok(rustix::fs::access(self.program.0.as_c_str(), self.program.1)?)
+    }
+
+    /// Returns only if it fails.
+    fn run(&self) -> io::Error {
+        // SAFETY: the path is a C string, and both arrays hold C strings and end in a null pointer.
+        unsafe {
+            libc::execve(
+                self.path.as_ptr(),
+                self.arguments.pointers.as_ptr(),
+                self.environment.pointers.as_ptr(),
+            )
+        };
+        io::Error::last_os_error()
+    }
+}
+
+/// C's `char *[]`.
+struct StringArray {
+    pointers: Vec<*const libc::c_char>,
+    _strings: Vec<CString>,
+}
+
+// SAFETY: the pointers lead only to the strings that it owns, which never change.
+unsafe impl Send for StringArray {}
+// SAFETY: the same.
+unsafe impl Sync for StringArray {}
+
+impl StringArray {
+    fn new(words: impl Iterator<Item = OsString>) -> Result<Self> {
+        let strings: Vec<_> =
+            words.map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
+        let pointers =
+            strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
+        Ok(Self { pointers, _strings: strings })
+    }
 }
 
 /// The user of `--user`.
@@ -156,8 +244,38 @@ mod tests {
         let held = HeldCommand::new(&["touch".into(), mark.clone().into()], None, false).unwrap();
         let program = std::fs::read_link(format!("/proc/{}/exe", held.pid())).unwrap();
         assert_eq!(program, std::env::current_exe().unwrap());
-        assert!(held.release().await.unwrap().success());
+        assert!(held.release().await.unwrap().ended().await.unwrap().success());
         assert!(mark.exists());
+    }
+
+    #[tokio::test]
+    async fn what_cannot_run_is_refused_with_its_cause() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("program");
+        let run = async |content: &str, mode: &str| {
+            // Another test's child could inherit a descriptor of ours, and make the file busy.
+            let script = r#"printf "$1" >"$0"; chmod "$2" "$0""#;
+            Command::new("sh").args(["-c", script]).arg(&path).args([content, mode]).status()?;
+            let held = HeldCommand::new(&[path.clone().into()], None, false)?;
+            held.release().await?.ended().await
+        };
+        for (content, mode, cause) in [
+            ("#!/bin/sh\r\ntrue\r\n", "755", "CRLF"),
+            ("#!/usr/bin/env sh\r\ntrue\r\n", "755", "CRLF"),
+            ("\u{feff}#!/bin/sh\n", "755", "byte order mark"),
+            ("#! /no/such -e\n", "755", "interpreter, /no/such, is missing"),
+            ("#!/usr/bin/env no-such\n", "755", "interpreter, no-such, is missing"),
+            ("#!/etc/passwd\n", "755", "/etc/passwd, cannot run: there is no permission"),
+            (&format!("#!{}\n", path.display()), "755", "in a circle"),
+            ("#!/bin/sh\n", "644", "chmod +x"),
+            ("\x7fELF\\0", "755", "no program for this machine"),
+        ] {
+            let error = format!("{:#}", run(content, mode).await.unwrap_err());
+            assert!(error.contains(cause), "{content:?}: {error}");
+        }
+        for content in ["exit 7\n", "#!/usr/bin/env sh\nexit 7\n"] {
+            assert_eq!(run(content, "755").await.unwrap().code(), Some(7));
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub(crate) mod daemon;
 pub(crate) mod features;
 pub(crate) mod kvm;
 pub(crate) mod probes;
+mod program;
 mod runtime;
 pub(crate) mod signals;
 pub(crate) mod system;

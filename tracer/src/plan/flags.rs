@@ -109,6 +109,7 @@ const FLAGS: &[Flag] = &[
     flag(("-s", "USEC"), Machine, READERS, "Have the readers pause this long when idle"),
     flag(("--flight", ""), Run, &[Record], "Keep events in the kernels' rings until the end"),
     flag(("--stop-on", "EVENT [if FILTER]"), Machine, GUESTS, "End the recording when this happens"),
+    flag(("--min-free", "MB"), Run, &[Record, Extract], "Stop while this much of the disk is still free [default: 5%, at most 2048]"),
     flag(("--fail-on-loss", ""), Run, &[Record], "Exit with 4 if events were lost"),
     flag(("--tsync", "METHOD"), Run, GUESTS, "Sync clocks by auto, kvm, cpuid, vsock, ptp or none [default: auto]"),
     flag(("--tsync-interval", "MS"), Run, READERS, "Sync this often; 0 is at the start and end only, and below 0 is never"),

@@ -44,6 +44,8 @@ pub(crate) struct Plan {
     pub(crate) ts_offset: Option<i64>,
     /// `-m`, in bytes for each CPU.
     pub(crate) cap: Option<u64>,
+    /// `--min-free`, in bytes.
+    pub(crate) min_free: Option<u64>,
     pub(crate) command: Vec<OsString>,
     pub(crate) user: Option<String>,
     /// `-F`.

@@ -24,7 +24,7 @@ use crate::format::dat::FileOption;
 use crate::format::ids::Pid;
 use crate::format::private::recording::Recording;
 use crate::format::private::vms::HostVms;
-use crate::kernel::command::HeldCommand;
+use crate::kernel::command::{HeldCommand, RunningCommand};
 use crate::kernel::probes::Probes;
 use crate::kernel::signals::StopSignals;
 use crate::kernel::system;
@@ -47,7 +47,7 @@ pub(crate) struct Status {
 pub(crate) trait Audience {
     fn status(&mut self, status: Status);
 
-    /// Every machine is recording, and the command is about to run.
+    /// Every machine is recording, and the command has begun.
     fn started(&mut self) -> Result<()>;
 
     /// Whether it wants the events with little delay.
@@ -112,10 +112,8 @@ pub(super) async fn run(
         vms: HostVms::default(),
         host_counts: (0, 0),
     };
-    let command_pid =
-        command.as_ref().filter(|_| conductor.common.plan.command_only).map(HeldCommand::pid);
-    match conductor.set_up(checked, command_pid).await {
-        Ok(mut host) => {
+    match conductor.set_up(checked, command).await {
+        Ok((mut host, command)) => {
             let trigger = conductor.record(&mut host, command).await;
             Ok(conductor.stop(host, trigger).await)
         }
@@ -169,8 +167,13 @@ impl Conductor<'_> {
         self.shelf.trouble().map_or(Ok(done), |trouble| Err(anyhow!("{trouble}")))
     }
 
-    async fn set_up(&mut self, checked: Checked, command: Option<Pid>) -> Result<Host> {
+    async fn set_up(
+        &mut self,
+        checked: Checked,
+        command: Option<HeldCommand>,
+    ) -> Result<(Host, Option<RunningCommand>)> {
         let (common, shelf) = (self.common.clone(), self.shelf.clone());
+        let only = command.as_ref().filter(|_| common.plan.command_only).map(HeldCommand::pid);
         self.step(Phase::Connect, "connecting", async { Ok(()) }).await?;
         // Neither changes anything, and nobody waits for them after a refusal.
         let symbols = in_background(packed_symbols)?;
@@ -191,7 +194,7 @@ impl Conductor<'_> {
                 (false, true) => None,
             };
             let host = Host::new(
-                checked.apply(command)?,
+                checked.apply(only)?,
                 options,
                 shelf,
                 (!common.plan.flight).then_some(pace),
@@ -203,23 +206,38 @@ impl Conductor<'_> {
         self.shelf.put(Part::Symbols(symbols));
         vms.into_iter().for_each(|vms| self.put_vms(vms));
 
+        // The rings of a flight recording are all stored at its end.
+        self.shelf.ensure_room(if self.common.plan.flight {
+            host.capture().ring_capacity()
+        } else {
+            0
+        })?;
         host.capture().switch(true)?;
-        let started = self.step(Phase::Start, "starting", async { Ok(()) }).await;
-        self.started = Instant::now();
-        match started.and_then(|()| self.audience.started()) {
-            Ok(()) => Ok(host),
+        match self.start(command).await {
+            Ok(command) => Ok((host, command)),
             Err(error) => host.capture().switch(false).and(Err(error)),
         }
     }
 
+    /// A command that cannot run is the last thing that ends a run with nothing changed.
+    async fn start(&mut self, command: Option<HeldCommand>) -> Result<Option<RunningCommand>> {
+        self.step(Phase::Start, "starting", async { Ok(()) }).await?;
+        self.started = Instant::now();
+        let running = match command {
+            Some(command) => Some(command.release().await?),
+            None => None,
+        };
+        self.audience.started()?;
+        Ok(running)
+    }
+
     /// Waits for the end. Returns the trigger, if that is what it was.
-    async fn record(&mut self, host: &mut Host, command: Option<HeldCommand>) -> Option<String> {
+    async fn record(&mut self, host: &mut Host, command: Option<RunningCommand>) -> Option<String> {
         let plan = &self.common.clone().plan;
         let has_command = command.is_some();
-        let running = command.map(HeldCommand::release);
         let ended = async {
-            match running {
-                Some(running) => running.await,
+            match command {
+                Some(command) => command.ended().await,
                 None => pending().await,
             }
         };
@@ -244,6 +262,7 @@ impl Conductor<'_> {
                 return Some(trigger);
             }
             host.tend();
+            self.shelf.watch_room();
             self.host_counts = (host.bytes(), host.lost);
             self.note_failures();
             if let Some((guest, _)) = plan
@@ -312,10 +331,13 @@ impl Conductor<'_> {
         }
         debug!("the host is done after {:.2?}", stopping.elapsed());
         self.note_failures();
-        if let Some(trouble) = self.shelf.trouble().map(String::from) {
-            self.fail(MachineNumber::HOST, stopping, &trouble);
+        let trouble = self.shelf.trouble().map(String::from);
+        if let Some(trouble) = &trouble {
+            self.fail(MachineNumber::HOST, stopping, trouble);
         }
-        self.put_endings(trigger.as_deref(), &threads, None);
+        // Any machine's last events may have found no room.
+        let ended_early = trouble.map(|_| "the host could store no more");
+        self.put_endings(trigger.as_deref(), &threads, ended_early);
         Ending { trigger, failures: self.failures.iter().flatten().cloned().collect() }
     }
 

@@ -27,7 +27,7 @@ pub(crate) use conductor::{Audience, Ending, Status};
 pub(crate) use contact::Contact;
 use host::Host;
 pub(crate) use live::Live;
-pub(crate) use spool::{Spool, Summary};
+pub(crate) use spool::{Finished, Spool, Summary};
 use store::{Part, Shelf, Store};
 
 /// A plan that is ready to run. From here on, a signal no longer kills this process.
@@ -83,7 +83,13 @@ pub(crate) fn extract(plan: &Plan, checked: Checked, store: Arc<dyn Store>) -> R
     let mut options = Timing::choose(plan, &checked.leading())?.options;
     options.push(FileOption::TraceId(system::new_trace_id()));
     shelf.put(Part::Symbols(packed_symbols()?));
-    let drained = Host::new(checked.stop_for_reading()?, options, shelf.clone(), None)?.finish();
+    let host = Host::new(checked.stop_for_reading()?, options, shelf.clone(), None)?;
+    // Reading empties the rings.
+    shelf.ensure_room(host.capture().ring_content())?;
+    if let Some(trouble) = shelf.trouble() {
+        anyhow::bail!("{trouble}");
+    }
+    let drained = host.finish();
     let failure = drained.err().map(|error| format!("{error:#}"));
     let failures = failure.into_iter().chain(shelf.trouble().map(String::from)).collect();
     Ok(Ending { failures, trigger: None })

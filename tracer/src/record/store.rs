@@ -67,6 +67,12 @@ pub(crate) trait Store: Send + Sync {
         cpu: Cpu,
         page_size: usize,
     ) -> io::Result<Box<dyn Sink>>;
+
+    /// Fails if `bytes` more of events would not fit, or if the recording should stop while the
+    /// events in the rings still do.
+    fn ensure_room(&self, _bytes: u64) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// One machine's part of a store. A store that fails is no machine's fault and ends the whole
@@ -98,6 +104,15 @@ impl Shelf {
         page_size: usize,
     ) -> io::Result<Box<dyn Sink>> {
         self.store.sink(self.machine, buffer, cpu, page_size)
+    }
+
+    pub(super) fn ensure_room(&self, bytes: u64) -> io::Result<()> {
+        self.store.ensure_room(bytes)
+    }
+
+    /// To be called often while the recording runs.
+    pub(super) fn watch_room(&self) {
+        self.ensure_room(0).unwrap_or_else(|error| self.fail(error));
     }
 
     /// Stores each buffer's counters, as trace-cmd lays them out.

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use log::warn;
 
-use super::output::directory_of;
+pub(in crate::cli) use crate::files::guest_path;
+use crate::files::{Inputs, directory_of};
 use crate::format::dat::Guest;
-use crate::format::text::path_component;
 use crate::timeline::{self, Machine, Recording};
 
 /// The file that is read when none is named.
@@ -114,13 +114,14 @@ fn usable(guest: Machine) -> Result<Machine, timeline::Error> {
     Ok(guest)
 }
 
-/// The name of a guest's file: `trace.dat` and `web` give `trace-web.dat`.
-pub(in crate::cli) fn guest_path(host: &Path, guest: &str) -> PathBuf {
-    let mut name = host.file_stem().unwrap_or_default().to_owned();
-    name.push(format!("-{}", path_component(guest)));
-    if let Some(extension) = host.extension() {
-        name.push(".");
-        name.push(extension);
+/// What no output may replace: these machines' files, and those of their guests.
+pub(in crate::cli) fn files_of(machines: &[Machine]) -> Inputs {
+    let mut inputs = Inputs::default();
+    for machine in machines {
+        inputs.add(machine.path());
+        for guest in machine.head().guests() {
+            inputs.protect(&guest_path(machine.path(), &guest.name));
+        }
     }
-    host.with_file_name(name)
+    inputs
 }

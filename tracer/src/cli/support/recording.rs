@@ -11,7 +11,7 @@ use indicatif::HumanBytes;
 use super::messages;
 use super::ordered::{Ordered, Spec};
 use crate::plan::{self, Mode, Plan};
-use crate::record::{Spool, Status, Summary};
+use crate::record::{Finished, Spool, Status, Summary};
 
 /// The exit status of a recording in which some machine's data ends early.
 pub(in crate::cli) const PARTIAL: u8 = 3;
@@ -67,7 +67,7 @@ impl StatusLine {
     }
 
     /// Makes a spool's files, and says what is in them.
-    pub(in crate::cli) fn finish(self, spool: &Spool, plan: &Plan) -> Result<ExitCode> {
+    pub(in crate::cli) fn finish(self, spool: &Spool, plan: &Plan) -> Result<Finished> {
         let progress = |done: u64, total: u64| {
             if self.is_shown {
                 messages::set_status(&format!(
@@ -77,9 +77,10 @@ impl StatusLine {
                 ));
             }
         };
-        let summaries = spool.finish(&plan.output, &progress);
+        let finished = spool.finish(&plan.output, &progress);
         drop(self);
-        let summaries = summaries?;
+        let finished = finished?;
+        let summaries = &finished.summaries;
         if !plan.quiet {
             summaries
                 .iter()
@@ -89,20 +90,27 @@ impl StatusLine {
                 .into_iter()
                 .for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
         }
-        let lost: u64 = summaries
-            .iter()
-            .flat_map(|summary| summary.lost.values())
-            .fold(0, |sum, &n| sum.saturating_add(n));
-        let is_partial = summaries.iter().any(|summary| summary.recording.failure.is_some());
-        if plan.fail_on_loss && lost > 0 {
-            log::error!("{lost} events were lost: give a larger -b, or trace less");
-        }
-        Ok(ExitCode::from(match () {
-            () if is_partial => PARTIAL,
-            () if plan.fail_on_loss && lost > 0 => LOSSY,
-            () => 0,
-        }))
+        Ok(finished)
     }
+}
+
+/// The exit status of a recording whose files are written.
+pub(in crate::cli) fn exit_status(finished: &Finished, plan: &Plan) -> ExitCode {
+    let summaries = &finished.summaries;
+    let lost: u64 = summaries
+        .iter()
+        .flat_map(|summary| summary.lost.values())
+        .fold(0, |sum, &n| sum.saturating_add(n));
+    let is_partial = finished.is_spool_kept
+        || summaries.iter().any(|summary| summary.recording.failure.is_some());
+    if plan.fail_on_loss && lost > 0 {
+        log::error!("{lost} events were lost: give a larger -b, or trace less");
+    }
+    ExitCode::from(match () {
+        () if is_partial => PARTIAL,
+        () if plan.fail_on_loss && lost > 0 => LOSSY,
+        () => 0,
+    })
 }
 
 impl Drop for StatusLine {

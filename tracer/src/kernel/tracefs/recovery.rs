@@ -96,7 +96,8 @@ impl Abandoned {
         let (mut due, mut done) = (Vec::new(), Vec::new());
         for (number, step) in self.steps.iter().enumerate().filter(|(_, step)| !step.is_done) {
             if let Some(buffer) = buffer_of(step.undo.path()) {
-                let fate = *fates.entry(buffer.name().to_owned()).or_insert_with(|| self.fate(&buffer));
+                let fate =
+                    *fates.entry(buffer.name().to_owned()).or_insert_with(|| self.fate(&buffer));
                 if fate == Fate::InUse && !hampers_others(&step.undo) {
                     continue;
                 }
@@ -119,7 +120,9 @@ impl Abandoned {
         }
         self.file.set_modified(self.written)?;
         if self.path.extension().is_none() {
-            info!("some settings of a killed tracer stay, since somebody else uses their buffer now");
+            info!(
+                "some settings of a killed tracer stay, since somebody else uses their buffer now"
+            );
             fs::rename(&self.path, self.path.with_extension(WAITING))?;
         }
         Ok(any_undone)
@@ -175,7 +178,8 @@ impl Abandoned {
     fn is_as_left(&self, step: &Step, fate: Fate) -> bool {
         let path = step.undo.path();
         // A file may have been changed in several steps, which stand or fall together.
-        let is_same_file = |other: &&Step| matches!(&other.undo, Undo::Write { path: p, .. } if p == path);
+        let is_same_file =
+            |other: &&Step| matches!(&other.undo, Undo::Write { path: p, .. } if p == path);
         let left = match step.undo {
             Undo::Write { .. } => &self.steps.iter().rfind(is_same_file).unwrap_or(step).left,
             _ => &step.left,
@@ -186,7 +190,9 @@ impl Abandoned {
             (Undo::Write { .. }, None) if path.ends_with("set_event") => fate == Fate::Untouched,
             (_, None) => modified(path) <= self.written + WRITE_DELAY,
             // The kernel changes these by itself.
-            (Undo::Write { .. }, _) if is_pid_list(path) || path.ends_with("tracing_max_latency") => {
+            (Undo::Write { .. }, _)
+                if is_pid_list(path) || path.ends_with("tracing_max_latency") =>
+            {
                 modified(path) <= self.written
             }
             (Undo::Write { .. }, Some(left)) => setting_at(path).is_ok_and(|now| now == *left),

@@ -31,6 +31,11 @@ impl Stats {
         self.number("entries")
     }
 
+    /// Their size. Old kernels count some that have been read too.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.number("bytes")
+    }
+
     /// Events that were overwritten, or that found no room.
     pub(crate) fn lost(&self) -> u64 {
         let counts = ["overrun", "commit overrun", "dropped events"].map(|name| self.number(name));
@@ -44,6 +49,12 @@ impl Stats {
 }
 
 impl Instance {
+    /// The size of all its rings, in bytes.
+    pub(crate) fn capacity(&self) -> u64 {
+        let text = self.read("buffer_total_size_kb").unwrap_or_default();
+        text.split_whitespace().next().and_then(|kb| kb.parse::<u64>().ok()).unwrap_or(0) << 10
+    }
+
     pub(crate) fn stats(&self, cpu: Cpu) -> Stats {
         Stats(self.read(&format!("per_cpu/cpu{cpu}/stats")).unwrap_or_default())
     }

@@ -99,7 +99,9 @@ pub(super) fn commands_at(path: &Path) -> Vec<String> {
 fn without_state(command: &str) -> String {
     let command = command.trim_end_matches(" [active]").trim_end_matches(" [paused]");
     match command.split_once(":count=") {
-        Some((name, rest)) => name.to_owned() + rest.trim_start_matches(|c: char| c.is_ascii_digit()),
+        Some((name, rest)) => {
+            name.to_owned() + rest.trim_start_matches(|c: char| c.is_ascii_digit())
+        }
         None => command.into(),
     }
 }

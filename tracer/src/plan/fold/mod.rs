@@ -123,6 +123,7 @@ impl Fold {
             "-F" => plan.command_only = true,
             "-o" => plan.output = given.value.clone().into(),
             "-m" => plan.cap = Some(positive::<u32>(given).map(u64::from)? << 10),
+            "--min-free" => plan.min_free = Some(number::<u32>(given).map(u64::from)? << 20),
             "-a" => plan.all_instances = true,
             "-t" => plan.with_top = true,
             "-q" => plan.quiet = true,

@@ -5,11 +5,13 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 
+use super::space::Space;
 use crate::capture::{Sink, splice_all};
 use crate::kernel::tracefs::Batch;
 
@@ -60,8 +62,10 @@ impl Directory {
         Ok(rustix::fs::renameat(&self.0, from, &self.0, to)?)
     }
 
-    pub(super) fn move_out(&self, name: &str, to: &Path) -> io::Result<()> {
-        Ok(rustix::fs::renameat(&self.0, name, rustix::fs::CWD, to)?)
+    /// 0 if there is no such file.
+    pub(super) fn size(&self, name: &str) -> u64 {
+        let found = rustix::fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW);
+        found.map_or(0, |found| found.st_size as u64)
     }
 
     pub(super) fn remove(&self, name: &str) {
@@ -83,32 +87,53 @@ impl Directory {
     }
 }
 
-fn older(name: &str) -> String {
+impl AsFd for Directory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(super) fn older(name: &str) -> String {
     format!("{name}.older")
 }
 
 /// A file that is appended to. With a limit, it is two files that take turns.
 pub(super) struct Growing {
-    directory: std::sync::Arc<Directory>,
+    directory: Arc<Directory>,
     name: String,
     file: File,
     length: usize,
+    /// All that it has been given.
+    pub(super) received: usize,
     /// The most bytes in each of the two.
     half: Option<usize>,
 }
 
 impl Growing {
     pub(super) fn new(
-        directory: std::sync::Arc<Directory>,
+        directory: Arc<Directory>,
         name: String,
         half: Option<usize>,
     ) -> io::Result<Self> {
-        Ok(Self { file: directory.create_file(&name)?, directory, name, length: 0, half })
+        Ok(Self {
+            file: directory.create_file(&name)?,
+            directory,
+            name,
+            length: 0,
+            received: 0,
+            half,
+        })
+    }
+
+    /// What both files hold.
+    fn held(&self) -> usize {
+        self.half.map_or(self.received, |half| self.received.min(half + self.length))
     }
 }
 
 impl Sink for Growing {
     fn put(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        self.received += bytes.len();
         let half = self.half.unwrap_or(usize::MAX);
         while !bytes.is_empty() {
             if self.length == half {
@@ -128,6 +153,39 @@ impl Sink for Growing {
             return self.put(&batch.copy()?);
         }
         self.length += batch.length;
+        self.received += batch.length;
         splice_all(batch, &mut self.file, usize::MAX)
+    }
+}
+
+/// One CPU's file, which takes events only while there is room for them.
+pub(super) struct Events {
+    pub(super) file: Growing,
+    pub(super) space: Arc<Space>,
+}
+
+impl Events {
+    fn store(
+        &mut self,
+        length: usize,
+        write: impl FnOnce(&mut Growing) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let before = self.file.held();
+        self.space.store_events(length as u64, || write(&mut self.file))?;
+        let dropped = before + length - self.file.held();
+        if dropped > 0 {
+            self.space.drop_events(dropped as u64);
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Events {
+    fn put(&mut self, pages: &[u8]) -> io::Result<()> {
+        self.store(pages.len(), |file| file.put(pages))
+    }
+
+    fn put_batch(&mut self, batch: &mut Batch<'_>) -> io::Result<()> {
+        self.store(batch.length, |file| file.put_batch(batch))
     }
 }

@@ -1,19 +1,22 @@
 //! Makes a spool's files. A recording that ends well and `restore` both come this way.
 
-use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::warn;
 
-use super::output::{self, Draft};
+use super::directory::older;
+use super::space::Bounded;
 use super::tally::{Counted, Tally};
-use super::{BALLAST, Spool, data_file, file};
+use super::{BALLAST, Spool, data_file, file, part_of, paths};
 use crate::capture::{merge_names, unpack_symbols};
+use crate::files::{Destination, Draft, Inputs, directory_of};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
 use crate::format::ids::Cpu;
 use crate::format::private::recording::Recording;
@@ -44,68 +47,137 @@ pub(crate) struct Summary {
 /// A buffer, with the tally of each of its CPUs that has a file.
 type Tallies = (BufferInfo, Vec<(Cpu, Tally)>);
 
+/// The files that were made of a spool.
+pub(crate) struct Finished {
+    /// The host's first.
+    pub(crate) summaries: Vec<Summary>,
+    /// Something is in no file, and so the spool stays.
+    pub(crate) is_spool_kept: bool,
+}
+
+/// One machine's file, before it has its name.
+struct Written {
+    draft: Draft,
+    summary: Summary,
+    /// What of the spool is not in it.
+    omissions: Vec<String>,
+}
+
+/// Marks a failure that no other place to write would cure.
+#[derive(Debug, thiserror::Error)]
+#[error("its part of the spool is damaged")]
+struct Damaged;
+
 impl Spool {
-    /// Writes every machine's file, gives them their names, and removes the spool. After a failure
-    /// the spool stays. `progress` gets the bytes that are done, and the total.
-    pub(crate) fn finish(
-        &self,
-        output: &Path,
-        progress: &dyn Fn(u64, u64),
-    ) -> Result<Vec<Summary>> {
-        let advice = |error: anyhow::Error| {
-            let spool = self.path.display();
-            anyhow!(
-                "{error:#}. The recording is safe in {spool}: see to that, and run `tracer restore {spool}`, with -o for another place"
-            )
-        };
+    /// Writes every machine's file, gives them their names, and removes the spool. A guest that
+    /// fails costs only its own file, and an error means that the host has none. After any failure
+    /// the spool stays, whole. `progress` gets the bytes that are done, and the total.
+    pub(crate) fn finish(&self, output: &Path, progress: &dyn Fn(u64, u64)) -> Result<Finished> {
+        let spool = self.path.display();
+        ensure!(
+            directory_of(output).canonicalize().ok() != Some(self.path.canonicalize()?),
+            "{} is inside the spool: choose another place with -o",
+            output.display()
+        );
         self.directory.remove(BALLAST);
         let names = self.directory.names()?;
-        let numbers = (0..self.machines.len()).map(MachineNumber);
-        let described: Vec<_> = numbers.filter(|&m| names.contains(&file(m, "head"))).collect();
-        ensure!(!described.is_empty(), "{} holds no recording: remove it", self.path.display());
-        let data = names.iter().filter(|name| name.contains("-data-"));
-        let files = data.filter_map(|name| self.directory.open_file(name).ok()?);
-        let total = files.filter_map(|file| file.metadata().ok()).map(|found| found.len()).sum();
+        let parts = || names.iter().filter_map(|name| Some((name, part_of(name)?)));
+        let has_events = |name: &str, part: &str| {
+            (part.starts_with("data-") || part.starts_with("report-"))
+                && self.directory.size(name) > 0
+        };
+        let mut machines: BTreeSet<_> = parts()
+            .filter(|(name, (machine, part))| {
+                **name == file(*machine, "head") || has_events(name, part)
+            })
+            .map(|(_, (machine, _))| machine)
+            .collect();
+        ensure!(!machines.is_empty(), "{spool} holds no recording: remove it");
+        machines.insert(MachineNumber::HOST);
+        let data = parts().filter(|(_, (_, part))| part.starts_with("data-"));
+        let total = data.map(|(name, _)| self.directory.size(name)).sum();
 
-        let done = &AtomicU64::new(0);
-        let drafts: Result<Vec<_>> = std::thread::scope(|scope| {
-            let (working, ended) = mpsc::channel::<()>();
-            let spawn = |&machine| {
-                let working = working.clone();
-                scope.spawn(move || (self.write(machine, output, done), drop(working)).0)
-            };
-            let writers: Vec<_> = described.iter().map(spawn).collect();
-            drop(working);
-            while ended.recv_timeout(PROGRESS_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                progress(done.load(Ordering::Relaxed), total);
+        let mut finished = Finished { summaries: Vec::new(), is_spool_kept: false };
+        let mut host_damage = None;
+        for (machine, written) in self.write_all(&machines, output, &|done| progress(done, total)) {
+            let published = written.and_then(|Written { draft, summary, omissions }| {
+                draft.publish()?;
+                Ok((summary, omissions))
+            });
+            match published {
+                Ok((summary, omissions)) => {
+                    for omission in &omissions {
+                        warn!("{} lacks {omission}", summary.path.display());
+                    }
+                    // A live recorder knows that these are what a guest sent, and past saving.
+                    finished.is_spool_kept |= self.is_abandoned && !omissions.is_empty();
+                    finished.summaries.push(summary);
+                }
+                Err(error) if machine != MachineNumber::HOST => {
+                    let name = self.machines.get(machine.0).and_then(|entry| entry.guest.clone());
+                    warn!(
+                        "{} has no file: {error:#}",
+                        name.unwrap_or(format!("guest {}", machine.0))
+                    );
+                    finished.is_spool_kept = true;
+                }
+                Err(error) if error.is::<Damaged>() => host_damage = Some(error),
+                Err(error) => bail!(
+                    "{error:#}. The recording is safe in {spool}: see to that, and run `tracer \
+                     restore {spool}`, with -o for another place"
+                ),
             }
-            writers
-                .into_iter()
-                .map(|w| w.join().or(Err(anyhow!("a writer has crashed")))?)
-                .collect()
-        });
-        let mut summaries = Vec::new();
-        for (draft, summary) in drafts.map_err(advice)? {
-            let published = draft.publish(&summary.path);
-            published
-                .with_context(|| format!("cannot write {}", summary.path.display()))
-                .map_err(advice)?;
-            summaries.push(summary);
         }
-        self.remove();
-        Ok(summaries)
+        if let Some(error) = host_damage {
+            let paths =
+                finished.summaries.iter().map(|s| format!(", and {} is written", s.path.display()));
+            bail!("the host has no file: {error:#}. {spool} stays{}", paths.collect::<String>());
+        }
+        if finished.is_spool_kept {
+            warn!("{spool} stays, since not all of it is in the files");
+        } else {
+            self.remove();
+        }
+        Ok(finished)
     }
 
-    fn write(
+    /// Writes the files side by side.
+    fn write_all(
         &self,
-        machine: MachineNumber,
+        machines: &BTreeSet<MachineNumber>,
         output: &Path,
-        done: &AtomicU64,
-    ) -> Result<(Draft<'_>, Summary)> {
+        progress: &dyn Fn(u64),
+    ) -> Vec<(MachineNumber, Result<Written>)> {
+        let (done, paths) = (&AtomicU64::new(0), &paths(output, &self.machines));
+        std::thread::scope(|scope| {
+            let (working, ended) = mpsc::channel::<()>();
+            let spawn = |&machine: &MachineNumber| {
+                let working = working.clone();
+                let writer = scope.spawn(move || {
+                    let _working = working;
+                    let path = paths.get(machine.0).context("the manifest lacks it")?;
+                    self.write(machine, path, done)
+                });
+                (machine, writer)
+            };
+            let writers: Vec<_> = machines.iter().map(spawn).collect();
+            drop(working);
+            while ended.recv_timeout(PROGRESS_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                progress(done.load(Ordering::Relaxed));
+            }
+            let crashed = |_| Err(anyhow!("its writer has crashed"));
+            writers
+                .into_iter()
+                .map(|(machine, writer)| (machine, writer.join().unwrap_or_else(crashed)))
+                .collect()
+        })
+    }
+
+    fn write(&self, machine: MachineNumber, path: &Path, done: &AtomicU64) -> Result<Written> {
         let entry = &self.machines[machine.0];
-        let path = output::path(output, entry.guest.as_deref());
-        output::check(&path)?;
-        let (head, mut tallies) = self.load(machine).context("cannot read the spool")?;
+        let destination = Destination::new(path, &Inputs::default())?;
+        let mut omissions = Vec::new();
+        let (head, mut tallies) = self.load(machine, &mut omissions).context(Damaged)?;
         let (mut buffers, mut has_report) = (Vec::new(), false);
         for (number, (info, cpus)) in tallies.iter_mut().enumerate() {
             let mut pages: Vec<(Cpu, Box<dyn Read>)> = Vec::new();
@@ -127,24 +199,23 @@ impl Spool {
             let BufferInfo { name, clock, page_size } = info.clone();
             buffers.push(Buffer { name, clock, page_size, data });
         }
-        let write = || {
-            let (draft, mut out) = Draft::create(self, file(machine, "file"), &path)?;
-            dat::write(&mut out, &head, entry.version(), buffers)?;
+        let (draft, size) = destination.draft(|out| {
+            give_to_sudo_user(out);
+            dat::write(&mut Bounded::new(out, self.min_free)?, &head, entry.version(), buffers)?;
             // The spool goes next, so a power cut must not take this too.
             out.sync_data()?;
-            io::Result::Ok((draft, out.metadata()?.len()))
-        };
-        let (draft, size) = write().with_context(|| format!("cannot write {}", path.display()))?;
+            Ok(out.metadata()?.len())
+        })?;
 
         let all = || tallies.iter().flat_map(|(_, cpus)| cpus).map(|(_, tally)| tally);
         let malformed: u64 = all().map(|tally| tally.malformed).sum();
         if malformed > 0 {
-            warn!("{malformed} malformed sub-buffers are left out of {}", path.display());
+            omissions.push(format!("{malformed} malformed sub-buffers"));
         }
         let remark = self.directory.read(&file(machine, "remark"))?;
         let summary = Summary {
             guest: entry.guest.clone(),
-            path,
+            path: path.into(),
             size,
             events: all().map(|tally| tally.events).sum(),
             has_report,
@@ -153,23 +224,32 @@ impl Spool {
             remark: remark.map(|text| String::from_utf8_lossy(&text).into()),
             recording: head.private().flatten().next().unwrap_or_default(),
         };
-        Ok((draft, summary))
+        Ok(Written { draft, summary, omissions })
     }
 
-    fn load(&self, machine: MachineNumber) -> Result<(Head, Vec<Tallies>)> {
-        let read = |name: &str| anyhow::Ok(self.directory.read(name)?.unwrap_or_default());
-        let (mut head, _) = Head::decode(&read(&file(machine, "head"))?)?;
+    fn load(
+        &self,
+        machine: MachineNumber,
+        omissions: &mut Vec<String>,
+    ) -> Result<(Head, Vec<Tallies>)> {
+        let read =
+            |name: &str| self.directory.read(name)?.with_context(|| format!("{name} is missing"));
+        let name = file(machine, "head");
+        let (mut head, _) = Head::decode(&read(&name)?).context(name)?;
         let names = self.directory.names()?;
-        for name in names.iter().filter(|name| name.starts_with(&file(machine, "options-"))) {
-            match Head::decode(&read(name)?) {
+        for name in names
+            .iter()
+            .filter(|name| name.starts_with(&file(machine, "options-")) && part_of(name).is_some())
+        {
+            match read(name).and_then(|bytes| Ok(Head::decode(&bytes)?)) {
                 Ok((slot, _)) => head.options.extend(slot.options),
-                Err(error) => warn!("the spool's {name} is left out: {error}"),
+                Err(error) => omissions.push(format!("the spool's {name}: {error}")),
             }
         }
         match self.directory.read(&file(machine, "symbols"))?.map(|packed| unpack_symbols(&packed))
         {
             Some(Ok(symbols)) => head.metadata.kallsyms = symbols,
-            Some(Err(error)) => warn!("a kernel's symbols are left out: {error}"),
+            Some(Err(error)) => omissions.push(format!("the kernel's symbols: {error}")),
             None => {}
         }
         for mut half in self.directory.halves(&file(machine, "names"))? {
@@ -180,9 +260,33 @@ impl Spool {
         let buffers: Vec<BufferInfo> = serde_json::from_slice(&read(&file(machine, "buffers"))?)?;
         let is_sane = |info: &BufferInfo| (1..=limit::PAGE).contains(&info.page_size.into());
         ensure!(buffers.iter().all(is_sane), "a buffer has an impossible sub-buffer size");
+        let mut unread: BTreeSet<_> = names.iter().filter(|name| part_of(name).is_some()).collect();
+        for number in 0..buffers.len() {
+            unread.remove(&file(machine, &format!("report-{number}")));
+            for name in (0..head.cpus).map(|cpu| data_file(machine, number, Cpu(cpu))) {
+                unread.remove(&older(&name));
+                unread.remove(&name);
+            }
+        }
+        let kinds = [file(machine, "data-"), file(machine, "report-")];
+        unread.retain(|name| {
+            kinds.iter().any(|kind| name.starts_with(kind)) && self.directory.size(name) > 0
+        });
+        omissions.extend(
+            unread.iter().map(|name| format!("the spool's {name}, of an unknown buffer or CPU")),
+        );
         let cpus = || (0..head.cpus).map(|cpu| (Cpu(cpu), Tally::default())).collect();
         let tallies = buffers.into_iter().map(|info| (info, cpus())).collect();
         Ok((head, tallies))
+    }
+}
+
+/// The file is private to the user, who under `sudo` is the one who called that.
+fn give_to_sudo_user(file: &File) {
+    if rustix::process::geteuid().is_root() {
+        let id = |name| std::env::var(name).ok()?.parse().ok();
+        // Not every file system has owners.
+        let _ = std::os::unix::fs::fchown(file, id("SUDO_UID"), id("SUDO_GID"));
     }
 }
 

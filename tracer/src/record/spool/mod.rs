@@ -14,7 +14,7 @@
 
 mod directory;
 mod finish;
-mod output;
+mod space;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -30,11 +30,13 @@ use serde::{Deserialize, Serialize};
 
 use super::store::{MachineNumber, Part, Slot, Store};
 use crate::capture::Sink;
-use crate::format::dat::{Compression, Head, Version};
+use crate::files::{Destination, Format, Inputs, machine_paths};
+use crate::format::dat::{Compression, Head, Version, limit};
 use crate::format::ids::Cpu;
 use crate::plan::Plan;
-use directory::{Directory, Growing};
-pub(crate) use finish::Summary;
+use directory::{Directory, Events, Growing};
+pub(crate) use finish::{Finished, Summary};
+use space::Space;
 
 const VERSION: u32 = 1;
 const SUFFIX: &str = ".spool";
@@ -77,7 +79,14 @@ pub(crate) struct Spool {
     machines: Vec<MachineEntry>,
     /// `-m`.
     cap: Option<u64>,
+    /// `--min-free`.
+    min_free: Option<u64>,
+    space: Arc<Space>,
+    /// What each file but those of events and names adds to the finished ones.
+    owed: Mutex<BTreeMap<String, u64>>,
     names: Mutex<BTreeMap<MachineNumber, Growing>>,
+    /// Its recorder has gone, so anything may have happened to it.
+    is_abandoned: bool,
     _lock: File,
 }
 
@@ -87,15 +96,21 @@ impl Spool {
         let guests = plan.guests.iter().map(|g| MachineEntry::new(Some(&g.name), g.version));
         let machines: Vec<_> =
             [MachineEntry::new(None, plan.version)].into_iter().chain(guests).collect();
-        for machine in &machines {
-            output::check(&output::path(&plan.output, machine.guest.as_deref()))?;
+        for path in paths(&plan.output, &machines) {
+            Destination::new(&path, &Inputs::default())?;
         }
+        Format::TraceDat.ensure_fits(&plan.output)?;
         let manifest = Manifest { version: VERSION, machines };
         let refusal =
             || format!("cannot write {}: choose another place with -o", plan.output.display());
         let (path, directory) = make_directory(&plan.output).with_context(refusal)?;
-        let lock = begin(&directory, &manifest).inspect_err(|_| remove(&path, &directory));
-        Ok(Self::new(path, directory, manifest, plan.cap, lock.with_context(refusal)?))
+        let begun = Space::new(&directory, plan.min_free)
+            .and_then(|space| Ok((begin(&directory, &manifest, &space)?, space)));
+        let (lock, space) = begun
+            .inspect_err(|_| remove(&path, &directory))
+            .with_context(|| format!("cannot write {}", plan.output.display()))?;
+        let spool = Self::new(path, directory, manifest, space, lock);
+        Ok(Self { cap: plan.cap, min_free: plan.min_free, is_abandoned: false, ..spool })
     }
 
     /// Opens a spool whose recorder has gone.
@@ -109,24 +124,41 @@ impl Spool {
         let is_live = matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock));
         ensure!(!is_live, "a tracer is still using {shown}: end that, and it writes its own files");
         let manifest: Manifest = serde_json::from_reader(io::BufReader::new(&lock))
-            .with_context(|| format!("{shown} holds no recording: remove it"))?;
+            .with_context(|| format!("the {MANIFEST} of {shown} is damaged"))?;
         let version = manifest.version;
         ensure!(
             version <= VERSION,
             "{shown} has version {version}, and this tracer knows {VERSION}: upgrade tracer"
         );
-        Ok(Self::new(path, directory, manifest, None, lock))
+        let has_one_host =
+            manifest.machines.iter().enumerate().all(|(n, m)| m.guest.is_some() == (n > 0));
+        ensure!(
+            has_one_host && !manifest.machines.is_empty(),
+            "the {MANIFEST} of {shown} is damaged"
+        );
+        let space = Space::new(&directory, None)?;
+        Ok(Self::new(path, directory, manifest, space, lock))
     }
 
     fn new(
         path: PathBuf,
         directory: Directory,
         manifest: Manifest,
-        cap: Option<u64>,
+        space: Space,
         lock: File,
     ) -> Self {
-        let (directory, machines) = (Arc::new(directory), manifest.machines);
-        Self { path, directory, machines, cap, names: Mutex::default(), _lock: lock }
+        Self {
+            path,
+            directory: Arc::new(directory),
+            machines: manifest.machines,
+            cap: None,
+            min_free: None,
+            space: Arc::new(space),
+            owed: Mutex::default(),
+            names: Mutex::default(),
+            is_abandoned: true,
+            _lock: lock,
+        }
     }
 
     /// The spools in a directory, each with the name of its host's file.
@@ -151,25 +183,64 @@ impl Spool {
         remove(&self.path, &self.directory);
     }
 
+    /// Runs `write`, which stores `bytes` of metadata that add `owed` to the files. What is small
+    /// is never refused: it says how the recording ended, and the ballast has room for it.
+    fn account(
+        &self,
+        bytes: usize,
+        owed: u64,
+        write: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        if bytes as u64 + owed > BALLAST_SIZE / 4 {
+            return self.space.store(bytes as u64, owed, write);
+        }
+        self.space.owe(owed);
+        write()
+    }
+
+    /// `in_file` is how much the new content will take in the machine's file.
+    fn replace(&self, name: String, bytes: &[u8], in_file: u64) -> io::Result<()> {
+        let owed = || self.owed.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = owed().get(&name).copied().unwrap_or(0);
+        let growth = bytes.len().saturating_sub(self.directory.size(&name) as usize);
+        self.account(growth, in_file.saturating_sub(before), || {
+            self.directory.replace(&name, bytes)
+        })?;
+        owed().insert(name, in_file.max(before));
+        Ok(())
+    }
+
     fn try_put(&self, machine: MachineNumber, part: &Part) -> io::Result<()> {
         let replace =
-            |name: &str, bytes: &[u8]| self.directory.replace(&file(machine, name), bytes);
+            |name: &str, bytes: &[u8]| self.replace(file(machine, name), bytes, bytes.len() as u64);
+        let version = self.machines[machine.0].version();
         match part {
             Part::Head(head, buffers) => {
                 replace("buffers", &serde_json::to_vec(buffers)?)?;
-                replace("head", &head.encode(Version::V7(Compression::None))?)
+                let plain = head.encode(Version::V7(Compression::None))?;
+                self.replace(file(machine, "head"), &plain, head.encode(version)?.len() as u64)
             }
-            Part::Symbols(packed) => replace("symbols", packed),
+            Part::Symbols(packed) => {
+                let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
+                let plain = size.unwrap_or(limit::BLOCK).min(limit::BLOCK);
+                let in_file = match version.compression() {
+                    Compression::None => plain,
+                    Compression::Zlib => plain / 2,
+                    Compression::Zstd => (packed.len() + packed.len() / 16) as u64,
+                };
+                self.replace(file(machine, "symbols"), packed, in_file)
+            }
             Part::Names(lines) => {
                 let mut names = self.names.lock().unwrap_or_else(PoisonError::into_inner);
                 let name = file(machine, "names");
-                match names.entry(machine) {
+                let names = match names.entry(machine) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
                         entry.insert(Growing::new(self.directory.clone(), name, Some(NAMES_HALF))?)
                     }
-                }
-                .put(lines)
+                };
+                let owed = lines.len().min((2 * NAMES_HALF).saturating_sub(names.received));
+                self.account(lines.len(), owed as u64, || names.put(lines))
             }
             Part::Options(slot, options) => {
                 let head = Head { options: options.clone(), ..Head::default() };
@@ -202,8 +273,36 @@ impl Store for Spool {
         page_size: usize,
     ) -> io::Result<Box<dyn Sink>> {
         let half = self.cap.map(|cap| (cap as usize / 2).next_multiple_of(page_size));
-        Ok(Box::new(Growing::new(self.directory.clone(), data_file(machine, buffer, cpu), half)?))
+        let file = Growing::new(self.directory.clone(), data_file(machine, buffer, cpu), half)?;
+        // In the file, each CPU's data starts at a multiple of this.
+        self.space.owe(page_size as u64);
+        Ok(Box::new(Events { file, space: self.space.clone() }))
     }
+
+    fn ensure_room(&self, bytes: u64) -> io::Result<()> {
+        self.space.ensure_room(bytes)
+    }
+}
+
+/// The files of these machines, if the host's is `output`.
+fn paths(output: &Path, machines: &[MachineEntry]) -> Vec<PathBuf> {
+    machine_paths(output, machines.iter().filter_map(|machine| machine.guest.as_deref()))
+}
+
+/// If a recorder could have made a file of this name: its machine, and the rest of the name.
+fn part_of(name: &str) -> Option<(MachineNumber, &str)> {
+    let (machine, rest) = name.strip_prefix("new-").unwrap_or(name).split_once('-')?;
+    let is_number = |text: &str| text.parse::<u32>().is_ok();
+    let words: Vec<_> = rest.strip_suffix(".older").unwrap_or(rest).split('-').collect();
+    let is_ours = match words[..] {
+        // The first release made its files here, as `M-file`.
+        ["head" | "buffers" | "symbols" | "names" | "remark" | "file"] => true,
+        ["options", slot] => slot.bytes().all(|byte| byte.is_ascii_lowercase()),
+        ["options", "guest", number] | ["report", number] => is_number(number),
+        ["data", buffer, cpu] => is_number(buffer) && is_number(cpu),
+        _ => false,
+    };
+    Some((MachineNumber(machine.parse().ok().filter(|_| is_ours)?), rest))
 }
 
 fn file(machine: MachineNumber, name: &str) -> String {
@@ -235,30 +334,36 @@ fn make_directory(output: &Path) -> Result<(PathBuf, Directory)> {
     bail!("it has too many spools")
 }
 
-fn begin(directory: &Directory, manifest: &Manifest) -> io::Result<File> {
+fn begin(directory: &Directory, manifest: &Manifest, space: &Space) -> io::Result<File> {
     let mut lock = directory.create_file(MANIFEST)?;
     // Not every file system has locks, or can reserve room.
     let _ = lock.try_lock();
     lock.write_all(&serde_json::to_vec(manifest)?)?;
     let ballast = directory.create_file(BALLAST)?;
-    let _ = rustix::fs::fallocate(ballast, rustix::fs::FallocateFlags::empty(), 0, BALLAST_SIZE);
+    space.store(BALLAST_SIZE, 0, || {
+        let _ =
+            rustix::fs::fallocate(ballast, rustix::fs::FallocateFlags::empty(), 0, BALLAST_SIZE);
+        Ok(())
+    })?;
     Ok(lock)
 }
 
 fn remove(path: &Path, directory: &Directory) {
     // Without it, what a crash leaves of the rest is not taken for a recording.
     directory.remove(MANIFEST);
-    let is_ours = |name: &&String| {
-        let start = name.trim_start_matches("new-").split('-').next().unwrap_or_default();
-        start == BALLAST || start.parse::<usize>().is_ok()
-    };
+    let is_ours = |name: &&String| *name == BALLAST || part_of(name).is_some();
     directory
         .names()
         .unwrap_or_default()
         .iter()
         .filter(is_ours)
         .for_each(|name| directory.remove(name));
-    fs::remove_dir(path).unwrap_or_else(|error| warn!("cannot remove {}: {error}", path.display()));
+    fs::remove_dir(path).unwrap_or_else(|error| match error.kind() {
+        ErrorKind::DirectoryNotEmpty => {
+            warn!("{} stays, since it holds other files", path.display())
+        }
+        _ => warn!("cannot remove {}: {error}", path.display()),
+    });
 }
 
 #[cfg(test)]

@@ -33,7 +33,7 @@ fn fill(plan: &Plan, data: &[u8]) -> Spool {
 }
 
 fn finish(spool: &Spool, output: &Path) -> Summary {
-    spool.finish(output, &|_, _| {}).unwrap().remove(0)
+    spool.finish(output, &|_, _| {}).unwrap().summaries.remove(0)
 }
 
 #[test]
@@ -94,11 +94,4 @@ fn symlinks_lead_nowhere() {
     assert_eq!(finish(&spool, &plan.output).events, 1);
     assert_eq!(fs::read(&secret).unwrap(), b"mine");
     assert_eq!(fs::read_dir(victim.path()).unwrap().count(), 1);
-}
-
-#[test]
-fn a_guests_name_goes_before_the_last_dot() {
-    let path = |output: &str, guest| output::path(output.as_ref(), Some(guest));
-    assert_eq!(path("a.b/trace.x.dat", "vm"), Path::new("a.b/trace.x-vm.dat"));
-    assert_eq!(path("a.b/trace", "../vm"), Path::new("a.b/trace-.._vm"));
 }

@@ -173,7 +173,7 @@ pub(super) fn wakeups(native: &Native) -> Result<()> {
 
 pub(super) fn as_the_kernel_prints(lab: &Lab) -> Result<()> {
     lab.run(include_str!("fire.sh"))?;
-    let spelling = Spelling::new()?;
+    let spelling = Spelling::new(&lab.native.run("tracer dump --events 1.dat")?)?;
     let (mut compared, mut raw, mut differences) =
         (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
     for round in lab.native.run("basename -s .txt *.txt")?.lines() {
@@ -194,7 +194,7 @@ pub(super) fn as_the_kernel_prints(lab: &Lab) -> Result<()> {
                 continue;
             }
             compared.insert(name.to_owned());
-            if !spelling.agree(&kernels, ours) {
+            if !spelling.agree(name, &kernels, ours) {
                 differences.insert(name.to_owned(), format!("{name}\n< {kernels}\n> {ours}\n"));
             }
         }
@@ -229,26 +229,30 @@ fn by_count(trace: &str) -> BTreeMap<(u64, String), VecDeque<String>> {
 
 /// The ways in which `report` may spell a value otherwise than the kernel. The manual lists them.
 struct Spelling {
-    /// A symbol's size and its module, and a timer's mode, whose names the formats do not define.
+    /// A symbol's size and its module.
     left_out: Regex,
     cpu_mask: Regex,
     word: Regex,
+    /// The events with a table whose keys are names that the file does not define.
+    lacking_keys: BTreeSet<String>,
 }
 
 impl Spelling {
     const UNKNOWN_POINTER: &str = "(____ptrval____)";
 
-    fn new() -> Result<Self> {
+    /// `formats` is the text of all the kernel's formats.
+    fn new(formats: &str) -> Result<Self> {
+        let undefined_key = Regex::new(r#"\{[^,"{}]*[ (][A-Z_][A-Z0-9_]+[^,"{}]*, *""#)?;
+        let lacking = formats.split("\nname: ").filter(|format| undefined_key.is_match(format));
         Ok(Self {
-            left_out: Regex::new(
-                r"(\+0x[0-9a-f]+)/0x[0-9a-f]+| \[[a-z][a-z0-9_]*\]|(?-u:\b)(hrtimer=.*) mode=\S+",
-            )?,
+            left_out: Regex::new(r"(\+0x[0-9a-f]+)/0x[0-9a-f]+| \[[a-z][a-z0-9_]*\]")?,
             cpu_mask: Regex::new("cpumask=([0-9a-f,-]+)")?,
-            word: Regex::new(r"\(nil\)|\(____ptrval____\)|[0-9A-Za-z_]+|(?s:.)")?,
+            word: Regex::new(r"\(nil\)|\(____ptrval____\)|[0-9A-Za-z_|]+|(?s:.)")?,
+            lacking_keys: lacking.filter_map(|f| f.lines().next()).map(String::from).collect(),
         })
     }
 
-    fn agree(&self, kernels: &str, ours: &str) -> bool {
+    fn agree(&self, event: &str, kernels: &str, ours: &str) -> bool {
         let kernels = self.cpu_mask.replace(kernels, |mask: &Captures<'_>| {
             format!("{:?}", u128::from_str_radix(&mask[1].replace(',', ""), 16))
         });
@@ -259,11 +263,17 @@ impl Spelling {
             });
             format!("{:?}", bits.sum::<Result<u128, ParseIntError>>())
         });
-        let [kernels, ours] =
-            [&kernels, &ours].map(|t| self.left_out.replace_all(t.trim(), "$1$2"));
+        let [kernels, ours] = [&kernels, &ours].map(|t| self.left_out.replace_all(t.trim(), "$1"));
         let [kernels, ours] = [&kernels, &ours]
             .map(|text| self.word.find_iter(text).map(|word| word.as_str()).collect::<Vec<_>>());
-        kernels.len() == ours.len() && kernels.iter().zip(ours).all(|(a, b)| Self::same(a, b))
+        let number_for_name = |kernels: &str, ours: &str| {
+            self.lacking_keys.contains(event)
+                && kernels.starts_with(char::is_alphabetic)
+                && u64::from_str_radix(kernels, 16).is_err()
+                && ours.rsplit('|').next().is_some_and(|last| last.starts_with("0x"))
+        };
+        kernels.len() == ours.len()
+            && kernels.iter().zip(ours).all(|(a, b)| Self::same(a, b) || number_for_name(a, b))
     }
 
     fn same(kernels: &str, ours: &str) -> bool {

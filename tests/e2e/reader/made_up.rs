@@ -197,8 +197,8 @@ pub(super) fn every_format(native: &Native, file: &str) -> Result<()> {
         ensure!(stock.len() == ours.len(), "stock stopped early in the system {name}");
         for (stock, ours) in stock.iter().zip(ours).skip(1) {
             let event = ours.split(": ").nth(1).context("an event has a name")?.to_owned();
-            // Stock has no text, or one with a value that the file does not hold.
-            let unknown = ["FAILED TO PARSE", "(____ptrval____)"];
+            // There is no text, a value that the file does not hold, or an address of no family.
+            let unknown = ["FAILED TO PARSE", "(____ptrval____)", "(einval)"];
             if unknown.iter().any(|mark| stock.contains(mark) || ours.contains(mark)) {
                 continue;
             }

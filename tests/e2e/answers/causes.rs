@@ -8,27 +8,28 @@ use xtask::native::Native;
 
 use super::{ask, find, items, number};
 
-const MILLISECOND: u64 = 1_000_000;
+pub(super) const MILLISECOND: u64 = 1_000_000;
 
-fn truth(native: &Native, name: &str) -> Result<String> {
+pub(super) fn truth(native: &Native, name: &str) -> Result<String> {
     Ok(fs::read_to_string(native.dir().join(format!("{name}.truth")))?)
 }
 
-fn numbers(text: &str) -> Vec<u64> {
+pub(super) fn numbers(text: &str) -> Vec<u64> {
     text.split_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 
 #[track_caller]
-fn assert_near(ours: u64, theirs: u64, percent: u64, what: &str) {
+pub(super) fn assert_near(ours: u64, theirs: u64, percent: u64, what: &str) {
     assert!(ours.abs_diff(theirs) * 100 <= theirs * percent, "{ours} against {what}'s {theirs}");
 }
 
 /// The first vCPU of vm1 in the output of `steal`.
-fn victim(native: &Native, arguments: &str) -> Result<Value> {
+pub(super) fn victim(native: &Native, arguments: &str) -> Result<Value> {
     let report = ask(native, &format!("steal --vm vm1 {arguments}"))?;
     let vcpu = find(&report["vcpus"], "id", 0)?;
     let parts = ["guest_ns", "exits_ns", "asleep_ns", "steal_ns"].map(|part| number(&vcpu[part]));
     assert_near(parts.iter().sum(), number(&vcpu["total_ns"]), 10, "the whole");
+    assert_eq!(vcpu["paused_ns"], 0);
     Ok(vcpu.clone())
 }
 
@@ -41,10 +42,45 @@ pub(super) fn host_task(native: &Native) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn throttling(native: &Native) -> Result<()> {
-    let vcpu = victim(native, "throttled.dat")?;
-    let micros = numbers(&truth(native, "throttled")?)[0];
-    assert_near(number(&vcpu["throttled_ns"]), micros * 1000, 15, "cpu.stat");
+/// The time of the host's timer interrupts on a vCPU's thread, as stock shows them, is in its exits.
+pub(super) fn host_interrupts(native: &Native, file: &str) -> Result<()> {
+    let thread = format!("-{} ", victim(native, file)?["tid"]);
+    let (mut micros, mut entered) = (0.0, None);
+    let report = native.run(&format!("trace-cmd report -F 'local_timer_e.*' {file}"))?;
+    for line in report.lines().filter(|line| line.contains(&thread)) {
+        let time = line.split(": local_timer").next().and_then(|head| head.rsplit(' ').next());
+        let time: f64 = time.context("no time")?.parse()?;
+        if line.contains("local_timer_entry") {
+            entered = Some(time);
+        } else if let Some(entered) = entered.take() {
+            micros += (time - entered) * 1e6;
+        }
+    }
+    let report = ask(native, &format!("exits --vm vm1 {file}"))?;
+    let rows = items(&report["vms"][0]["exits"]).chain(items(&report["vms"][0]["halts"]));
+    let ours: u64 = rows.map(|row| number(&row["interrupts_ns"])).sum();
+    assert!(micros > 1000.0 && ours as f64 >= 900.0 * micros, "{ours} ns against {micros} µs");
+    Ok(())
+}
+
+pub(super) fn short_lived_tasks(native: &Native) -> Result<()> {
+    let vcpu = victim(native, "short_lived.dat")?;
+    let (program, cgroup) = (&vcpu["by_program"][0], &vcpu["by_cgroup"][0]);
+    assert!(program["program"] == "cpu-hog" && program["threads"] == 30, "{vcpu}");
+    assert_eq!(cgroup["cgroup"], "/build", "{vcpu}");
+    let used = numbers(&truth(native, "short_lived")?)[0] * 1000;
+    assert_near(number(&cgroup["ns"]), used, 15, "cpu.stat");
+    Ok(())
+}
+
+pub(super) fn passing_vms(native: &Native) -> Result<()> {
+    let report = ask(native, "exits passing.dat")?;
+    let names: Vec<_> = items(&report["vms"]).map(|vm| vm["vm"].as_str().unwrap_or("?")).collect();
+    let ["vm1", first, second, "stays"] = names[..] else { panic!("{names:?}") };
+    assert!(first != second && first.starts_with("Übung-") && second.starts_with("Übung-"));
+    let alone = ask(native, &format!("exits passing.dat --vm {}", second.to_lowercase()))?;
+    assert_eq!(alone["vms"], serde_json::json!([report["vms"][2]]));
+    assert!(items(&alone["vms"][0]["exits"]).any(|row| number(&row["count"]) >= 70), "{alone}");
     Ok(())
 }
 

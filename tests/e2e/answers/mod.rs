@@ -4,7 +4,10 @@
 
 mod causes;
 mod export;
+mod holds;
 mod stock;
+
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -12,11 +15,16 @@ use xtask::lab::Lab;
 use xtask::native::Native;
 
 use crate::harness::Case;
+use crate::support::{states, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("planted_causes", planted_causes).guests(2),
-        Case::lab("throttling", throttling).full(),
+        Case::lab("throttling", throttling).all_kernels(),
+        Case::lab("real_time_limit", real_time_limit).all_kernels().full(),
+        Case::lab("pauses", pauses).all_kernels(),
+        Case::lab("passing_tasks_and_vms", passing_tasks_and_vms).all_kernels().full(),
+        Case::lab("readers_hide_only_themselves", readers_hide_only_themselves).all_kernels(),
         Case::lab("stock_pairs", stock_pairs).full(),
         Case::lab("late_wakeup", late_wakeup).all_kernels(),
     ]
@@ -45,8 +53,65 @@ fn read_planted(native: &Native) -> Result<()> {
 }
 
 fn throttling(lab: &Lab) -> Result<()> {
-    plant(lab, "throttled")?;
-    causes::throttling(&lab.native)
+    let before = states(lab, &[])?;
+    plant(lab, "throttled; unlimited")?;
+    assert_eq!(states(lab, &[])?, before);
+    holds::own_limit(&lab.native)?;
+    holds::strangers_limit(&lab.native)?;
+    causes::host_interrupts(&lab.native, "unlimited.dat")
+}
+
+fn real_time_limit(lab: &Lab) -> Result<()> {
+    plant(lab, "realtime")?;
+    holds::real_time_limit(&lab.native)
+}
+
+fn pauses(lab: &Lab) -> Result<()> {
+    plant(lab, "start_agent 1; paused; frozen")?;
+    holds::pauses(&lab.native)
+}
+
+fn passing_tasks_and_vms(lab: &Lab) -> Result<()> {
+    plant(lab, "short_lived; passing")?;
+    causes::short_lived_tasks(&lab.native)?;
+    causes::passing_vms(&lab.native)
+}
+
+/// The readers are kept busy, so that interrupts land on them and they follow each other.
+fn readers_hide_only_themselves(lab: &Lab) -> Result<()> {
+    let filters = "cat /sys/kernel/tracing/events/raw_syscalls/*/filter /sys/kernel/tracing/events/rcu/*/filter";
+    let before = lab.run(filters)?;
+    lab.run(
+        "taskset -c 0 tracer record -e sched:sched_switch -e raw_syscalls -e rcu:rcu_utilization \
+             -f 'common_pid > 0' -b 200 sh -c 'echo 30000 15000 | event-storm'",
+    )?;
+    assert_eq!(lab.run(filters)?, before);
+    let report = stock_report(lab, &["trace.dat"])?;
+    let by_readers = || report.lines().filter(|line| line.trim_start().starts_with("tracer-cpu"));
+    assert!(
+        by_readers().any(|line| line.contains("scheduler-tick")),
+        "no interrupt landed on a reader"
+    );
+    assert_eq!(
+        by_readers().find(|line| line.contains(" sys_e") || line.contains("context switch")),
+        None
+    );
+    assert!(report.contains("sys_enter") && !report.contains("EVENTS DROPPED"));
+    assert!(!report.lines().any(|line| line.contains("<idle>-0") && line.contains("rcu_util")));
+
+    let mut running = BTreeMap::new();
+    for line in lab.native.run("trace-cmd report -R -F sched_switch trace.dat")?.lines() {
+        let field =
+            |name| line.split_once(name).and_then(|(_, rest)| rest.split([' ', ']']).next());
+        if let (Some(cpu), Some(prev), Some(next)) =
+            (field(" ["), field("prev_pid="), field("next_pid="))
+        {
+            let last = running.insert(cpu.to_owned(), next.to_owned());
+            assert!(last.is_none_or(|last| last == prev), "a switch is missing before {line}");
+        }
+    }
+    assert!(!running.is_empty());
+    Ok(())
 }
 
 fn stock_pairs(lab: &Lab) -> Result<()> {

@@ -8,13 +8,17 @@ use serde::Serialize;
 use super::kvm::basis::{self, Basis};
 use super::kvm::names::Reason;
 use super::kvm::roles::GuestTask;
-use super::kvm::roster::VcpuIndex;
 use super::kvm::state::Exit;
-use super::kvm::stats::{Amount, Histogram, Tally};
+use super::kvm::stats::{Amount, Histogram, Tally, grouped};
 use super::kvm::subject::Subject;
-use super::kvm::{Model, Nanos, Observer, Scope};
+use super::kvm::tasks::Task;
+use super::kvm::{Model, Nanos, Observer};
 use crate::format::ids::Pid;
 use crate::format::number_map::NumberMap;
+
+/// How many places one reason of one VM tells apart. Further ones are counted without their subject,
+/// and after as many again, without their address.
+const MOST_SITES: usize = 1 << 16;
 
 /// The answer. `docs/latency.md` describes the fields.
 #[derive(Debug, Serialize)]
@@ -44,6 +48,8 @@ pub(crate) struct ReasonReport {
     pub(crate) off_cpu_ns: Option<Nanos>,
     pub(crate) asleep_ns: Option<Nanos>,
     pub(crate) waiting_ns: Option<Nanos>,
+    pub(crate) paused_ns: Option<Nanos>,
+    pub(crate) programs: Option<Vec<Counted<Program>>>,
     pub(crate) tasks: Option<Vec<Counted<GuestTask>>>,
     pub(crate) sites: Vec<Counted<Site>>,
 }
@@ -62,13 +68,20 @@ impl<T> Counted<T> {
     }
 }
 
+/// All tasks of one name.
+#[derive(Debug, Serialize)]
+pub(crate) struct Program {
+    pub(crate) comm: String,
+    pub(crate) threads: usize,
+}
+
 /// One instruction of one task, and what it touched.
 #[derive(Debug, Serialize)]
 pub(crate) struct Site {
     pub(crate) comm: Option<String>,
     pub(crate) pid: Option<Pid>,
     /// In hexadecimal, since JSON's numbers cannot be trusted with 64 bits.
-    pub(crate) address: String,
+    pub(crate) address: Option<String>,
     pub(crate) function: Option<String>,
     pub(crate) subject: Option<String>,
 }
@@ -81,22 +94,23 @@ struct Account {
     interrupts: Nanos,
     asleep: Nanos,
     waiting: Nanos,
+    paused: Nanos,
+    /// Of the whole ones.
     durations: Histogram,
-    tasks: Tally<Pid>,
-    sites: Tally<(Option<Pid>, u64, Option<Subject>)>,
+    longest: Nanos,
+    tasks: Tally<Task>,
+    sites: Tally<(Option<Task>, Option<u64>, Option<Subject>)>,
 }
 
 /// Gathers the answer.
+#[derive(Default)]
 pub(crate) struct Exits {
-    /// The VM of each vCPU that the files name.
-    vms: Vec<Option<usize>>,
     accounts: NumberMap<(Option<usize>, Reason), Account>,
 }
 
 impl Observer for Exits {
     #[inline]
-    fn exit(&mut self, vcpu: VcpuIndex, exit: &Exit) {
-        let vm = self.vms.get(vcpu.get()).copied().flatten();
+    fn exit(&mut self, vm: Option<usize>, exit: &Exit) {
         let account = self.accounts.entry((vm, exit.reason)).or_default();
         account.count += 1;
         account.on_cpu += exit.on_cpu;
@@ -104,11 +118,18 @@ impl Observer for Exits {
         account.interrupts += exit.interrupts;
         account.asleep += exit.asleep;
         account.waiting += exit.waiting;
+        account.paused += exit.paused;
+        account.longest = account.longest.max(exit.on_cpu);
         if exit.complete {
             account.durations.add(exit.on_cpu, 1);
         }
         exit.task.into_iter().for_each(|task| account.tasks.add(task, exit.on_cpu));
-        account.sites.add((exit.task, exit.address, exit.subject), exit.on_cpu);
+        let mut site = (exit.task, exit.address, exit.subject);
+        if !account.sites.has_room_for(&site, MOST_SITES) {
+            site.2 = None;
+            site.1 = site.1.filter(|_| account.sites.has_room_for(&site, 2 * MOST_SITES));
+        }
+        account.sites.add(site, exit.on_cpu);
     }
 }
 
@@ -122,11 +143,6 @@ struct Known {
 }
 
 impl Exits {
-    pub(crate) fn new(scope: &Scope<'_>) -> Self {
-        let vms = scope.roster.all().map(|vcpu| scope.roster[vcpu].vm).collect();
-        Self { vms, accounts: NumberMap::default() }
-    }
-
     pub(crate) fn report(self, model: &Model<'_>) -> Result<Report> {
         let mut basis = Basis::new(model, &[basis::EXITS, basis::ENTRIES])?;
         let any_halt = self.accounts.keys().any(|(_, reason)| reason.is_halt);
@@ -173,21 +189,27 @@ fn describe(
     known: Known,
 ) -> ReasonReport {
     let machine = vm.and_then(|vm| model.roster.vms[vm].machine);
-    let name = |pid: Pid| machine.map(|machine| model.machines[machine].names.task(pid));
+    let name = |task: Task| machine.map(|machine| model.machines[machine].tasks.name(task));
     let function = |address: u64| {
         let symbol = model.scope.recording.machines()[machine?].symbol(address)?;
         // Where `kptr_restrict` hid the addresses, every symbol is at 0.
         (symbol.offset != address).then(|| String::from_utf8_lossy(symbol.name).into_owned())
     };
-    let tasks = account.tasks.largest_first().into_iter().map(|(pid, amount)| {
-        Counted::new(GuestTask { comm: name(pid).unwrap_or_default(), pid }, amount)
+    let tasks = account.tasks.largest_first().into_iter().map(|(task, amount)| {
+        Counted::new(GuestTask { comm: name(task).unwrap_or_default(), pid: task.pid }, amount)
     });
-    let sites = account.sites.largest_first().into_iter().map(|((pid, at, subject), amount)| {
+    let tasks: Vec<_> = tasks.collect();
+    let programs = grouped(&tasks, |task| &task.what.comm, |task| task.on_cpu_ns).into_iter();
+    let programs = programs.map(|(time, all)| {
+        let program = Program { comm: all[0].what.comm.clone(), threads: all.len() };
+        Counted::new(program, Amount { time, count: all.iter().map(|task| task.count).sum() })
+    });
+    let sites = account.sites.largest_first().into_iter().map(|((task, at, subject), amount)| {
         let site = Site {
-            comm: pid.and_then(name),
-            pid,
-            address: format!("{at:#x}"),
-            function: function(at),
+            comm: task.and_then(name),
+            pid: task.map(|task| task.pid),
+            address: at.map(|at| format!("{at:#x}")),
+            function: at.and_then(function),
             subject: subject.map(|subject| subject.to_string()),
         };
         Counted::new(site, amount)
@@ -198,13 +220,15 @@ fn describe(
         on_cpu_ns: account.on_cpu,
         median_ns: account.durations.percentile(50),
         p99_ns: account.durations.percentile(99),
-        max_ns: account.durations.max(),
+        max_ns: Some(account.longest),
         polling_ns: (known.polling && reason.is_halt).then_some(account.polling),
         interrupts_ns: known.interrupts.then_some(account.interrupts),
         off_cpu_ns: known.switches.then_some(account.asleep + account.waiting),
         asleep_ns: known.wakeups.then_some(account.asleep),
         waiting_ns: known.wakeups.then_some(account.waiting),
-        tasks: machine.map(|_| tasks.collect()),
+        paused_ns: known.switches.then_some(account.paused),
+        programs: machine.map(|_| programs.collect()),
+        tasks: machine.map(|_| tasks),
         sites: sites.collect(),
     }
 }

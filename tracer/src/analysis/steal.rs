@@ -4,13 +4,16 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::kvm::basis::{self, Basis};
-use super::kvm::roles::{GuestTask, HostTask, Roles};
+use super::kvm::cgroups::CgroupIndex;
+use super::kvm::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
 use super::kvm::roster::VcpuIndex;
-use super::kvm::state::{Holder, Slice, State};
-use super::kvm::stats::Tally;
+use super::kvm::state::{Holder, Limit, Slice, State};
+use super::kvm::stats::{Amount, Tally, grouped};
+use super::kvm::tasks::Task;
 use super::kvm::{Model, Nanos, Observer};
 use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
+use crate::format::number_map::NumberMap;
 
 /// The answer. `docs/latency.md` describes the fields.
 #[derive(Debug, Serialize)]
@@ -34,6 +37,7 @@ pub(crate) struct VcpuReport {
     pub(crate) exits_ns: Option<Nanos>,
     pub(crate) running_ns: Nanos,
     pub(crate) asleep_ns: Nanos,
+    pub(crate) paused_ns: Nanos,
     pub(crate) steal_ns: Nanos,
     pub(crate) unknown_ns: Nanos,
     pub(crate) preempted_ns: Nanos,
@@ -43,8 +47,45 @@ pub(crate) struct VcpuReport {
     pub(crate) waits: u64,
     pub(crate) worst_ns: Option<Nanos>,
     pub(crate) worst_at_ns: Option<Ticks>,
+    pub(crate) limits: Vec<Throttling>,
+    pub(crate) by_program: Vec<Program>,
+    pub(crate) by_cgroup: Option<Vec<CgroupShare>>,
     pub(crate) by: Vec<Taker>,
     pub(crate) suffered: Option<Vec<Share>>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Throttling {
+    #[serde(flatten)]
+    pub(crate) limit: CpuLimit,
+    pub(crate) ns: Nanos,
+}
+
+/// All takers that run one program, and are the same thing to the vCPU.
+#[derive(Debug, Serialize)]
+pub(crate) struct Program {
+    pub(crate) program: String,
+    pub(crate) role: Option<Role>,
+    pub(crate) vm: Option<String>,
+    pub(crate) container: Option<String>,
+    pub(crate) threads: usize,
+    pub(crate) ns: Nanos,
+    /// If they are vCPUs of a recorded guest, what ran there.
+    pub(crate) inside: Vec<GuestProgram>,
+    #[serde(skip)]
+    pub(crate) role_text: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct GuestProgram {
+    pub(crate) comm: String,
+    pub(crate) ns: Nanos,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct CgroupShare {
+    pub(crate) cgroup: Option<String>,
+    pub(crate) ns: Nanos,
 }
 
 #[derive(Debug, Serialize)]
@@ -68,14 +109,17 @@ struct Account {
     guest: Nanos,
     host: Nanos,
     asleep: Nanos,
+    paused: Nanos,
     preempted: Nanos,
     woken: Nanos,
-    throttled: Nanos,
+    forced_idle: Nanos,
     waits: u64,
     worst: Option<(Nanos, Ticks)>,
-    takers: Tally<Pid>,
-    inside_takers: Tally<(Pid, Pid)>,
-    sufferers: Tally<Pid>,
+    limits: Tally<Limit>,
+    takers: Tally<Task>,
+    cgroups: Tally<Option<CgroupIndex>>,
+    inside_takers: Tally<(Task, Task)>,
+    sufferers: Tally<Task>,
     /// Steal while the guest was idle. It delays the task that runs next, if one does before the
     /// vCPU halts again.
     unclaimed: Nanos,
@@ -87,22 +131,28 @@ impl Account {
         let length = slice.length();
         *(if woken { &mut self.woken } else { &mut self.preempted }) += length;
         match behind {
-            Holder::Task { pid, inside } => {
-                self.takers.add(pid, length);
-                inside.into_iter().for_each(|task| self.inside_takers.add((pid, task), length));
+            Holder::Task { task, cgroup, inside } => {
+                self.takers.add(task, length);
+                self.cgroups.add(cgroup, length);
+                inside
+                    .into_iter()
+                    .for_each(|inside| self.inside_takers.add((task, inside), length));
             }
-            Holder::Idle => self.takers.add(Pid(0), length),
-            Holder::Throttled => self.throttled += length,
+            Holder::Idle => self.takers.add(Task::IDLE, length),
+            Holder::ForcedIdle => self.forced_idle += length,
+            Holder::Throttled(limit) => self.limits.add(limit, length),
             Holder::Unknown => {}
         }
         match slice.guest.task {
-            Some(Pid(0)) => (self.unclaimed, self.has_run_since) = (self.unclaimed + length, false),
+            Some(Task::IDLE) => {
+                (self.unclaimed, self.has_run_since) = (self.unclaimed + length, false);
+            }
             Some(task) => self.sufferers.add(task, length),
             None => {}
         }
     }
 
-    fn claim(&mut self, task: Pid) {
+    fn claim(&mut self, task: Task) {
         if self.unclaimed > Nanos::ZERO {
             self.sufferers.add(task, std::mem::take(&mut self.unclaimed));
         }
@@ -120,18 +170,19 @@ impl Observer for Steal {
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
         let account = slot(&mut self.accounts, vcpu.get());
         match slice.state {
-            State::Unknown => {}
+            State::Unknown => account.unclaimed = Nanos::ZERO,
+            State::Paused { .. } => account.paused += slice.length(),
             State::Guest => {
                 account.guest += slice.length();
                 account.has_run_since = true;
-                if let Some(task @ Pid(1..)) = slice.guest.task {
+                if let Some(task) = slice.guest.task.filter(|&task| task != Task::IDLE) {
                     account.claim(task);
                 }
             }
             State::Host { exit, .. } => {
                 account.host += slice.length();
                 if account.has_run_since && exit.is_some_and(|reason| reason.is_halt) {
-                    account.claim(Pid(0));
+                    account.unclaimed = Nanos::ZERO;
                 }
             }
             State::Asleep { .. } => account.asleep += slice.length(),
@@ -156,21 +207,25 @@ impl Steal {
             && basis.host_should_have(model, basis::EXITS, or_else);
         let or_else = "waits after a wake-up count as sleep, and the steal is too low";
         let has_wakeups = basis.host_should_have(model, basis::WAKEUPS, or_else);
-        let or_else = "throttling by a cgroup shows only where it left the CPU idle";
-        basis.host_should_have(model, basis::TIMERS, or_else);
+        basis.should_have_throttling(model);
         basis.should_have_migrations(model);
         basis.should_have_guests(model, "the tasks inside are not named");
         basis.guests_should_have(model, basis::SWITCHES, "its tasks may be confused");
 
         let roles = Roles::new(model);
-        let total = Nanos::between(model.start, model.now);
+        let total = Nanos::between(model.start, model.end());
         let describe = |vcpu: VcpuIndex| {
             let account = slot(&mut self.accounts, vcpu.get());
-            account.claim(Pid(0));
             let by = takers(account, vcpu, &roles);
             let sufferers = account.sufferers.largest_first().into_iter();
-            let suffered = sufferers
-                .map(|(pid, amount)| Share { task: roles.guest_task(pid, vcpu), ns: amount.time });
+            let suffered = sufferers.filter_map(|(task, amount)| {
+                Some(Share { task: roles.guest_task(task, vcpu)?, ns: amount.time })
+            });
+            let limits = account.limits.largest_first().into_iter();
+            let limits: Vec<_> = limits
+                .map(|(limit, amount)| Throttling { limit: roles.limit(limit), ns: amount.time })
+                .collect();
+            let throttled = limits.iter().map(|limit| limit.ns).sum();
             let (running, steal) =
                 (account.guest + account.host, account.preempted + account.woken);
             let own = model.roster[vcpu];
@@ -185,15 +240,19 @@ impl Steal {
                 exits_ns: has_kvm.then_some(account.host),
                 running_ns: running,
                 asleep_ns: account.asleep,
+                paused_ns: account.paused,
                 steal_ns: steal,
-                unknown_ns: total - running - account.asleep - steal,
+                unknown_ns: total - running - account.asleep - account.paused - steal,
                 preempted_ns: account.preempted,
                 woken_ns: has_wakeups.then_some(account.woken),
-                throttled_ns: account.throttled,
-                unattributed_ns: steal - account.throttled - by.iter().map(|by| by.ns).sum(),
+                throttled_ns: throttled,
+                unattributed_ns: steal - throttled - by.iter().map(|by| by.ns).sum(),
                 waits: account.waits,
                 worst_ns: account.worst.map(|worst| worst.0),
                 worst_at_ns: account.worst.map(|worst| worst.1),
+                limits,
+                by_program: programs(&by),
+                by_cgroup: model.cgroups.are_known().then(|| cgroups(account, model)),
                 by,
                 suffered: model.guest_of(vcpu).map(|_| suffered.collect()),
             }
@@ -207,13 +266,50 @@ impl Steal {
 }
 
 fn takers(account: &Account, victim: VcpuIndex, roles: &Roles<'_>) -> Vec<Taker> {
-    let inside = account.inside_takers.largest_first();
-    let describe = |tid: Pid, ns: Nanos| {
-        let own = inside.iter().filter(|((thread, _), _)| *thread == tid);
-        let shares = own.filter_map(|&((_, pid), amount)| {
-            Some(Share { task: roles.task_inside(tid, pid)?, ns: amount.time })
-        });
-        Taker { task: roles.host_task(tid, victim), ns, inside: shares.collect() }
+    let mut inside = NumberMap::<Task, Vec<Share>>::default();
+    for ((thread, task), amount) in account.inside_takers.largest_first() {
+        let share = roles.task_inside(thread, task).map(|task| Share { task, ns: amount.time });
+        inside.entry(thread).or_default().extend(share);
+    }
+    let describe = |(task, amount): (Task, Amount)| Taker {
+        task: roles.host_task(task, victim),
+        ns: amount.time,
+        inside: inside.remove(&task).unwrap_or_default(),
     };
-    account.takers.largest_first().into_iter().map(|(tid, sum)| describe(tid, sum.time)).collect()
+    let mut takers: Vec<_> = account.takers.largest_first().into_iter().map(describe).collect();
+    if account.forced_idle > Nanos::ZERO {
+        let (task, ns) = (roles.forced_idle(victim), account.forced_idle);
+        let rank = takers.partition_point(|other| other.ns >= ns);
+        takers.insert(rank, Taker { task, ns, inside: Vec::new() });
+    }
+    takers
+}
+
+fn programs(takers: &[Taker]) -> Vec<Program> {
+    let describe = |(ns, threads): (Nanos, Vec<&Taker>)| {
+        let inside = threads.iter().flat_map(|thread| &thread.inside);
+        let inside = grouped(inside, |share| &share.task.comm, |share| share.ns).into_iter();
+        let task = &threads[0].task;
+        Program {
+            program: task.program.clone(),
+            role: task.role,
+            vm: task.vm.clone(),
+            container: task.container.clone(),
+            threads: threads.len(),
+            ns,
+            inside: inside
+                .map(|(ns, all)| GuestProgram { comm: all[0].task.comm.clone(), ns })
+                .collect(),
+            role_text: task.role_text(),
+        }
+    };
+    grouped(takers, |taker| taker.task.kin(), |taker| taker.ns).into_iter().map(describe).collect()
+}
+
+/// A cgroup that is removed and made again counts as one.
+fn cgroups(account: &Account, model: &Model<'_>) -> Vec<CgroupShare> {
+    let all = account.cgroups.largest_first().into_iter();
+    let all = all.map(|(cgroup, sum)| (cgroup.map(|known| &model.cgroups[known].path), sum.time));
+    let paths = grouped(all, |share| share.0, |share| share.1).into_iter();
+    paths.map(|(ns, same)| CgroupShare { cgroup: same[0].0.cloned(), ns }).collect()
 }

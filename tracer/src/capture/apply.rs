@@ -23,6 +23,7 @@ impl Checked {
         let Self { tracefs, plan, purpose, buffers, claims, known } = self;
         let top = tracefs.top();
         let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
+        let probes = capture.define_throttling_probes(purpose);
         let Capture { followers, journal, plan, buffers, cpus, warnings, .. } = &mut capture;
         let remembered: u32 = top.setting("saved_cmdlines_size")?.parse()?;
         let too_few = purpose == Purpose::Record && remembered < LEAST_NAMES;
@@ -52,7 +53,8 @@ impl Checked {
                 instance.clear()?;
             }
         }
-        journal.note_settings()?;
+        capture.enable_throttling_probes(&probes, command);
+        capture.journal.note_settings()?;
         Ok(capture)
     }
 

@@ -5,11 +5,13 @@
 
 mod apply;
 mod check;
+mod hide;
 mod hotplug;
 mod names;
 mod reader;
 mod sink;
 mod symbols;
+mod throttling;
 mod time;
 
 use std::collections::BTreeSet;
@@ -32,6 +34,7 @@ use crate::kernel::system;
 use crate::kernel::tracefs::{Claim, Instance, Journal, Settings, Stats, Tracefs};
 use crate::plan::{EventName, MachinePlan};
 use check::CheckedBuffer;
+use hide::Hidden;
 use reader::Pump;
 
 /// How often to look whether tracing has gone off, when that ends the recording. The other
@@ -52,6 +55,9 @@ pub(crate) struct Capture {
     unread: Vec<Cpu>,
     /// The events whose formats [`Self::head`] has handed out.
     described: BTreeSet<EventName>,
+    hidden: Hidden,
+    /// Whether each start and end of a cgroup's throttling is recorded.
+    pub(crate) traces_throttling: bool,
     /// What the user should know about the set-up, wherever the user is.
     pub(crate) warnings: Vec<String>,
 }
@@ -76,6 +82,8 @@ impl Capture {
             cpus,
             unread: Vec::new(),
             described,
+            hidden: Hidden::default(),
+            traces_throttling: false,
             warnings,
         })
     }
@@ -176,16 +184,10 @@ impl Capture {
         Ok(())
     }
 
-    /// Keeps the readers' own work out of the trace, which it would otherwise feed. Switches to
-    /// and from them still show.
     fn hide(&mut self, readers: &[Pid]) -> Result<()> {
-        let list = apply::lines(readers);
         for buffer in self.buffers.iter().filter(|buffer| buffer.container.is_none()) {
-            let mut settings = Settings { instance: &buffer.instance, journal: &mut self.journal };
-            settings.set_if_present("set_event_notrace_pid", &list)?;
-            if buffer.plan.tracer.is_some() {
-                settings.set_if_present("set_ftrace_notrace_pid", &list)?;
-            }
+            let settings = Settings { instance: &buffer.instance, journal: &mut self.journal };
+            self.hidden.hide(settings, readers, buffer.plan.tracer.is_some())?;
         }
         Ok(())
     }
@@ -258,8 +260,7 @@ impl Capture {
     /// Puts the machine back, unless the plan says to keep it.
     pub(crate) fn close(mut self) {
         if self.plan.keep {
-            // The readers have gone, and their pids will be somebody else's.
-            let _ = self.hide(&[]);
+            self.hidden.undo();
             self.keep();
         }
     }

@@ -8,6 +8,8 @@ use super::support::answers::{Question, and_more, clipped, indented, observe, pa
 use super::support::table::Column::{Left, Right};
 use super::support::table::{Table, or_dash};
 use crate::analysis::exits::{Exits, ReasonReport, VmReport};
+use crate::analysis::kvm::Nanos;
+use crate::analysis::kvm::stats::grouped;
 
 /// Show why guests exit, what that costs, and what they were doing
 ///
@@ -20,7 +22,7 @@ use crate::analysis::exits::{Exits, ReasonReport, VmReport};
 pub(super) struct Args {
     #[command(flatten)]
     question: Question,
-    /// How many of the costliest places in each guest to name
+    /// How many of the costliest programs and places in each guest to name
     #[arg(long, value_name = "N", default_value_t = 10, conflicts_with = "json")]
     top: usize,
 }
@@ -28,7 +30,7 @@ pub(super) struct Args {
 pub(super) fn run(Args { question, top }: Args) -> Result<ExitCode> {
     let files = question.open()?;
     let scope = question.scope(&files)?;
-    let mut exits = Exits::new(&scope);
+    let mut exits = Exits::default();
     let model = observe(&scope, &mut exits);
     let report = exits.report(&model)?;
     let text = || report.vms.iter().map(|vm| text(vm, top)).collect::<Vec<_>>().join("\n");
@@ -47,9 +49,16 @@ fn text(vm: &VmReport, top: usize) -> String {
         blocks.push(indented(&halts(&vm.halts)));
     }
     if !vm.exits.is_empty() && top > 0 {
+        blocks.extend(programs(&vm.exits, top).map(|programs| indented(&programs)));
         blocks.push(indented(&sites(&vm.exits, top)));
     }
-    paragraph("", &summary) + &blocks.join("\n")
+    let paused: Nanos = vm.exits.iter().chain(&vm.halts).filter_map(|row| row.paused_ns).sum();
+    let paused = if paused > Nanos::ZERO {
+        format!(", and {paused} of its vCPUs' time paused")
+    } else {
+        String::new()
+    };
+    paragraph("", &(summary + &paused)) + &blocks.join("\n")
 }
 
 fn reasons(rows: &[ReasonReport]) -> Table {
@@ -75,6 +84,24 @@ fn halts(rows: &[ReasonReport]) -> Table {
     table
 }
 
+/// Many short-lived tasks of one name have no place that would stand out.
+fn programs(rows: &[ReasonReport], top: usize) -> Option<String> {
+    let all = rows.iter().flat_map(|row| row.programs.iter().flatten().map(move |one| (row, one)));
+    let all = grouped(all, |(_, one)| &one.what.comm, |(_, one)| one.on_cpu_ns);
+    let mut table = Table::new([Left("PROGRAM"), Right("COUNT"), Right("ON CPU"), Left("MOSTLY")]);
+    for (time, own) in all.iter().take(top) {
+        let count: u64 = own.iter().map(|(_, one)| one.count).sum();
+        let (row, one) = own.iter().max_by_key(|(_, one)| one.on_cpu_ns)?;
+        table.row([
+            &one.what.comm,
+            &count.to_string(),
+            &time.to_string(),
+            &clipped(&row.reason, 28),
+        ]);
+    }
+    (!all.is_empty()).then(|| table.to_string() + &and_more(all.len(), top, "programs"))
+}
+
 fn sites(rows: &[ReasonReport], top: usize) -> String {
     let all = rows.iter().flat_map(|row| row.sites.iter().map(move |site| (&row.reason, site)));
     let mut all: Vec<_> = all.collect();
@@ -95,7 +122,7 @@ fn sites(rows: &[ReasonReport], top: usize) -> String {
             counted.count.to_string(),
             counted.on_cpu_ns.to_string(),
             or_dash(site.comm.as_ref().zip(site.pid).map(|(comm, pid)| format!("{comm}-{pid}"))),
-            clipped(site.function.as_ref().unwrap_or(&site.address), 22),
+            clipped(&or_dash(site.function.as_ref().or(site.address.as_ref())), 22),
             site.subject.clone().unwrap_or_default(),
         ]);
     }

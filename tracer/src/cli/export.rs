@@ -15,7 +15,7 @@ use crate::analysis::export::perfetto::{Perfetto, Placement};
 use crate::analysis::export::picture::Picture;
 use crate::analysis::kvm::basis::{self, Basis};
 use crate::analysis::kvm::{Model, Scope};
-use crate::analysis::latency::{Latency, Task, Wakeup};
+use crate::analysis::latency::{Latency, TaskChoice, Wakeup};
 use crate::files::{Destination, Format};
 use crate::format::ids::Ticks;
 
@@ -38,7 +38,7 @@ pub(super) struct Args {
     svg: bool,
     /// Draw the worst wake-up of this guest task, between --from and --to if they are given
     #[arg(long, value_name = "NAME|PID", requires = "svg")]
-    task: Vec<Task>,
+    task: Vec<TaskChoice>,
 }
 
 /// What was written. `docs/latency.md` describes the fields.

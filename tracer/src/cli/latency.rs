@@ -4,11 +4,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::support::answers::{Question, and_more, clipped, indented, moment, observe, paragraph};
+use super::support::answers::{
+    Question, and_more, indented, moment, observe, paragraph, shortened,
+};
 use super::support::table::Column::{Left, Right};
 use super::support::table::Table;
 use crate::analysis::kvm::{Nanos, percent};
-use crate::analysis::latency::{Latency, Report, Task, Wakeup};
+use crate::analysis::latency::{Latency, Report, TaskChoice, Wakeup};
 use crate::format::text::printable;
 
 /// How many parts of a wake-up have a line of their own.
@@ -24,9 +26,9 @@ const MOST_PARTS: usize = 8;
 pub(super) struct Args {
     #[command(flatten)]
     question: Question,
-    /// Only this task, as its guest knows it. May be repeated
+    /// Only this task, by its name or pid in the guest, or as NAME-PID. May be repeated
     #[arg(long, value_name = "NAME|PID")]
-    task: Vec<Task>,
+    task: Vec<TaskChoice>,
     /// How many of the worst wake-ups to explain, up to 1000
     #[arg(long, value_name = "N", default_value_t = 3,
           value_parser = clap::value_parser!(u16).range(..=1000))]
@@ -52,7 +54,7 @@ fn text(report: &Report, top: usize) -> String {
     let figures = ["WAKE-UPS", "MEDIAN", "P99", "MAX"].map(Right);
     let mut table = Table::new([Left("VM"), Left("TASK")].into_iter().chain(figures));
     for row in report.tasks.iter().take(top) {
-        let start = [clipped(&row.vm, 28), row.task.to_string(), row.count.to_string()];
+        let start = [shortened(&row.vm, 28), row.task.to_string(), row.count.to_string()];
         let times = [row.median_ns, row.p99_ns, row.max_ns].map(|time| time.to_string());
         table.row(start.into_iter().chain(times));
     }
@@ -67,7 +69,7 @@ fn explanation(wakeup: &Wakeup) -> String {
 
     let mut table = Table::new([Right("TIME"), Right("SHARE"), Left("WHERE"), Left("CAUSE")]);
     let mut row = |ns: Nanos, side: &str, cause: &str| {
-        table.row([&ns.to_string(), &percent(ns.0, latency.0), side, &clipped(cause, 72)]);
+        table.row([&ns.to_string(), &percent(ns.0, latency.0), side, &shortened(cause, 72)]);
     };
     let (shown, rest) =
         parts.split_at(if parts.len() > MOST_PARTS { MOST_PARTS - 1 } else { parts.len() });

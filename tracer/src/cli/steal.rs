@@ -5,11 +5,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::support::answers::{Question, and_more, clipped, indented, moment, observe, paragraph};
+use super::support::answers::{
+    Question, and_more, indented, moment, observe, paragraph, shortened,
+};
 use super::support::table::Column::{Left, Right};
 use super::support::table::{Table, or_dash};
 use crate::analysis::kvm::{Nanos, percent};
-use crate::analysis::steal::{Report, Steal, Taker, VcpuReport};
+use crate::analysis::steal::{Report, Steal, VcpuReport};
 
 /// Show where each vCPU's time went, and who took it
 ///
@@ -22,7 +24,7 @@ use crate::analysis::steal::{Report, Steal, Taker, VcpuReport};
 pub(super) struct Args {
     #[command(flatten)]
     question: Question,
-    /// How many vCPUs to go into, and how many tasks to name for each
+    /// How many vCPUs to go into, and how many programs, cgroups and threads to name for each
     #[arg(long, value_name = "N", default_value_t = 5, conflicts_with = "json")]
     top: usize,
 }
@@ -52,6 +54,9 @@ fn overview(vcpus: &[VcpuReport]) -> Table {
         vec![("RUNNING", |vcpu| Some(vcpu.running_ns))]
     };
     parts.push(("ASLEEP", |vcpu| Some(vcpu.asleep_ns)));
+    if vcpus.iter().any(|vcpu| vcpu.paused_ns > Nanos::ZERO) {
+        parts.push(("PAUSED", |vcpu| Some(vcpu.paused_ns)));
+    }
     if vcpus.iter().any(|vcpu| vcpu.unknown_ns > Nanos::ZERO) {
         parts.push(("UNKNOWN", |vcpu| Some(vcpu.unknown_ns)));
     }
@@ -69,7 +74,7 @@ fn overview(vcpus: &[VcpuReport]) -> Table {
             or_dash(vcpu.worst_at_ns.map(moment)),
         ];
         table.row(
-            [clipped(&vcpu.label, 28)].into_iter().chain(parts.iter().map(share)).chain(waits),
+            [shortened(&vcpu.label, 24)].into_iter().chain(parts.iter().map(share)).chain(waits),
         );
     }
     table
@@ -86,19 +91,14 @@ fn details(vcpu: &VcpuReport, top: usize) -> String {
         woken.unwrap_or_default()
     );
 
-    let name = |by: &Taker| format!("{}-{}", by.task.comm, by.task.tid);
-    let mut rows: Vec<_> = vcpu.by.iter().map(|by| (by.ns, name(by), role(by))).collect();
-    rows.push((vcpu.throttled_ns, "(throttled)".into(), "its cgroup's CPU limit".into()));
-    rows.push((vcpu.unattributed_ns, "(unknown)".into(), String::new()));
-    rows.retain(|row| row.0 > Nanos::ZERO);
-    rows.sort_by_key(|row| Reverse(row.0));
-    let mut table = Table::new([Left("TAKEN BY"), Right("TIME"), Right("SHARE"), Left("ROLE")]);
-    for (ns, name, role) in rows.iter().take(top) {
-        table.row([name, &ns.to_string(), &percent(ns.0, vcpu.steal_ns.0), &clipped(role, 56)]);
-    }
-
     let mut out = format!("\n{}", paragraph("", &summary));
-    out += &indented(&(table.to_string() + &and_more(rows.len(), top, "tasks")));
+    let tables = if vcpu.by_program.len() == vcpu.by.len() {
+        vec![Some(takers(vcpu, threads(vcpu), top)), cgroups(vcpu, top)]
+    } else {
+        let threads = shares(vcpu, ["THREAD", "threads"], threads(vcpu), top);
+        vec![Some(takers(vcpu, programs(vcpu), top)), cgroups(vcpu, top), Some(threads)]
+    };
+    out += &tables.iter().flatten().map(indented).collect::<Vec<_>>().join("\n");
     let suffered = vcpu.suffered.iter().flatten().take(top);
     let suffered: Vec<_> = suffered.map(|share| format!("{} ({})", share.task, share.ns)).collect();
     if !suffered.is_empty() {
@@ -107,10 +107,69 @@ fn details(vcpu: &VcpuReport, top: usize) -> String {
     out
 }
 
-fn role(by: &Taker) -> String {
-    let role = by.task.role_text().unwrap_or_default();
-    match by.inside.first() {
-        Some(most) => format!("{role}, running {} ({})", most.task, percent(most.ns.0, by.ns.0)),
+/// A time, a name and a role.
+type Row = (Nanos, String, String);
+
+/// A table of the largest of `rows`.
+fn shares(vcpu: &VcpuReport, [heading, what]: [&str; 2], mut rows: Vec<Row>, top: usize) -> String {
+    rows.retain(|row| row.0 > Nanos::ZERO);
+    rows.sort_by_key(|row| Reverse(row.0));
+    let has_roles = rows.iter().any(|row| !row.2.is_empty());
+    let role = has_roles.then_some(Left("ROLE"));
+    let mut table =
+        Table::new([Left(heading), Right("TIME"), Right("SHARE")].into_iter().chain(role));
+    for (ns, name, role) in rows.iter().take(top) {
+        let name = shortened(name, if has_roles { 24 } else { 78 });
+        table.row([name, ns.to_string(), percent(ns.0, vcpu.steal_ns.0), shortened(role, 56)]);
+    }
+    table.to_string() + &and_more(rows.len(), top, what)
+}
+
+/// All of the steal: what `tasks` took, and the rest.
+fn takers(vcpu: &VcpuReport, mut tasks: Vec<Row>, top: usize) -> String {
+    tasks.extend(
+        vcpu.limits.iter().map(|one| (one.ns, "(throttled)".into(), one.limit.to_string())),
+    );
+    tasks.push((vcpu.unattributed_ns, "(unknown)".into(), String::new()));
+    shares(vcpu, ["TAKEN BY", "takers"], tasks, top)
+}
+
+fn programs(vcpu: &VcpuReport) -> Vec<Row> {
+    let rows = vcpu.by_program.iter().map(|by| {
+        let threads = if by.threads > 1 { format!(" ×{}", by.threads) } else { String::new() };
+        let inside = by.inside.first().map(|most| (most.comm.clone(), most.ns));
+        (by.ns, format!("{}{threads}", by.program), role(by.role_text.clone(), inside, by.ns))
+    });
+    rows.collect()
+}
+
+/// Nothing if the takers are all in the topmost cgroup, or in unknown ones.
+fn cgroups(vcpu: &VcpuReport, top: usize) -> Option<String> {
+    let all = vcpu.by_cgroup.as_ref()?;
+    all.iter().find(|by| by.cgroup.as_ref().is_some_and(|path| path != "/"))?;
+    let rows = all
+        .iter()
+        .map(|by| (by.ns, by.cgroup.clone().unwrap_or_else(|| "(unknown)".into()), String::new()));
+    Some(shares(vcpu, ["CGROUP", "cgroups"], rows.collect(), top))
+}
+
+fn threads(vcpu: &VcpuReport) -> Vec<Row> {
+    let rows = vcpu.by.iter().map(|by| {
+        let inside = by.inside.first().map(|most| (most.task.to_string(), most.ns));
+        (
+            by.ns,
+            format!("{}-{}", by.task.comm, by.task.tid),
+            role(by.task.role_text(), inside, by.ns),
+        )
+    });
+    rows.collect()
+}
+
+/// `inside` is what ran most in a guest during `whole`.
+fn role(role: Option<String>, inside: Option<(String, Nanos)>, whole: Nanos) -> String {
+    let role = role.unwrap_or_default();
+    match inside {
+        Some((name, ns)) => format!("{role}, running {name} ({})", percent(ns.0, whole.0)),
         None => role,
     }
 }

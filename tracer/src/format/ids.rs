@@ -33,6 +33,10 @@ id! {
     VcpuId(u32)
 }
 id! {
+    /// The low half of a cgroup's id, which on any kernel is the inode number of its directory.
+    CgroupId(u32)
+}
+id! {
     /// The address of a machine on vsock.
     Cid(u32)
 }

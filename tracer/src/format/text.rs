@@ -23,11 +23,25 @@ pub(crate) fn steers_terminal(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Whether what a user typed is a name, as it is or as it is shown, in any case of letters.
+pub(crate) fn is_same_name(typed: &str, name: &str) -> bool {
+    let is_same = |name: &str| {
+        let letters = |text: &'_ str| text.trim().to_lowercase();
+        typed.eq_ignore_ascii_case(name) || letters(typed) == letters(name)
+    };
+    is_same(name) || is_same(&printable(name))
+}
+
 /// Makes `name` usable as one component of a path, in tracefs too.
 pub(crate) fn path_component(name: &str) -> String {
+    /// In bytes.
     const LONGEST: usize = 100;
-    let keep = |c: char| c.is_ascii_alphanumeric() || "._-+:@".contains(c);
-    let safe: String = name.chars().take(LONGEST).map(|c| if keep(c) { c } else { '_' }).collect();
+    let keep = |c: char| match c.is_ascii() {
+        true => c.is_ascii_alphanumeric() || "._-+:@".contains(c),
+        false => !c.is_whitespace() && !steers_terminal(c),
+    };
+    let mut safe: String = name.chars().map(|c| if keep(c) { c } else { '_' }).collect();
+    safe.truncate(safe.floor_char_boundary(LONGEST));
     if safe.bytes().all(|b| b == b'.') { format!("_{safe}") } else { safe }
 }
 
@@ -45,5 +59,13 @@ mod tests {
         assert_eq!(path_component("../a b"), ".._a_b");
         assert_eq!(path_component(".."), "_..");
         assert_eq!(path_component(""), "_");
+    }
+
+    #[test]
+    fn names_beyond_ascii_stay_apart() {
+        assert_eq!(["数据库", "服务器\u{202e}"].map(path_component), ["数据库", "服务器_"]);
+        assert_eq!(path_component(&"数".repeat(100)).len(), 99);
+        assert!(is_same_name(" ÜBER\r", "über") && !is_same_name("uber", "über"));
+        assert!(is_same_name("a\\x0ab", "a\nb"));
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod bpf;
 pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod command;
+pub(crate) mod cores;
 pub(crate) mod daemon;
 pub(crate) mod features;
 pub(crate) mod kvm;

@@ -92,6 +92,8 @@ pub(crate) struct MachinePlan {
     pub(crate) cmdlines_size: Option<u32>,
     /// `-s`.
     pub(crate) reader_pause: Option<Duration>,
+    /// The first buffer also gets our own events for the throttling of cgroups.
+    pub(crate) trace_throttling: bool,
 }
 
 impl MachinePlan {

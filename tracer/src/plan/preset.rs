@@ -5,6 +5,8 @@ pub(super) const HOST: &[&str] = &[
     "kvm:kvm_entry",
     "kvm:kvm_exit",
     "kvm:kvm_vcpu_wakeup",
+    // When its VMM calls it out, as for a pause.
+    "kvm:kvm_userspace_exit",
     // Which MSR, port or address an exit was about.
     "kvm:kvm_msr",
     "kvm:kvm_pio",
@@ -16,6 +18,10 @@ pub(super) const HOST: &[&str] = &[
     "sched:sched_waking",
     "sched:sched_wakeup",
     "sched:sched_migrate_task",
+    // Which process and which cgroup a task is in, and when a pid becomes another task's.
+    "task:task_newtask",
+    "cgroup:cgroup_attach_task",
+    "cgroup:cgroup_mkdir",
     // Interrupts that take a vCPU's time.
     "irq:irq_handler_entry",
     "irq:irq_handler_exit",
@@ -23,7 +29,13 @@ pub(super) const HOST: &[&str] = &[
     "irq:softirq_exit",
     "irq_vectors:local_timer_entry",
     "irq_vectors:local_timer_exit",
-    // The timer that ends a cgroup's throttling.
+    "irq_vectors:call_function_entry",
+    "irq_vectors:call_function_exit",
+    "irq_vectors:call_function_single_entry",
+    "irq_vectors:call_function_single_exit",
+    "irq_vectors:irq_work_entry",
+    "irq_vectors:irq_work_exit",
+    // The timers that end throttling.
     "timer:hrtimer_expire_entry",
 ];
 

@@ -16,6 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::Recorder;
+use super::census::Census;
 use super::guest::{self, Common, Phase, Standing};
 use super::host::Host;
 use super::store::{MachineNumber, Part, Shelf, Slot};
@@ -23,12 +24,10 @@ use crate::capture::{Checked, Pace, WATCH_PERIOD, packed_symbols};
 use crate::format::dat::FileOption;
 use crate::format::ids::Pid;
 use crate::format::private::recording::Recording;
-use crate::format::private::vms::HostVms;
 use crate::kernel::command::{HeldCommand, RunningCommand};
 use crate::kernel::probes::Probes;
 use crate::kernel::signals::StopSignals;
 use crate::kernel::system;
-use crate::vm;
 
 const TICK: Duration = Duration::from_millis(200);
 /// How long the host records on while a guest is stopping.
@@ -72,7 +71,7 @@ struct Conductor<'a> {
     started: Instant,
     /// For each machine, why its data ends early.
     failures: Vec<Option<String>>,
-    vms: HostVms,
+    census: Option<Census>,
     /// The host's bytes and losses.
     host_counts: (u64, u64),
 }
@@ -109,7 +108,7 @@ pub(super) async fn run(
         audience,
         started: Instant::now(),
         failures,
-        vms: HostVms::default(),
+        census: None,
         host_counts: (0, 0),
     };
     match conductor.set_up(checked, command).await {
@@ -188,23 +187,21 @@ impl Conductor<'_> {
             let mut options = common.timing.options.clone();
             options.push(FileOption::TraceId(common.host_id));
             let pace = if common.live { Pace::LIVE } else { Pace::STEADY };
-            let vms = match (common.plan.kvm, common.plan.guests.is_empty()) {
-                (true, _) => Some(vm::survey()),
-                (false, false) => Some(vm::survey_without_ebpf()),
-                (false, true) => None,
-            };
             let host = Host::new(
                 checked.apply(only)?,
                 options,
-                shelf,
+                shelf.clone(),
                 (!common.plan.flight).then_some(pace),
             )?;
-            anyhow::Ok((host, vms))
+            let (kvm, probed) = (common.plan.kvm, host.capture().traces_throttling);
+            let wanted = kvm || !common.plan.guests.is_empty();
+            let census = wanted.then(|| Census::start(shelf, kvm, probed)).transpose()?;
+            anyhow::Ok((host, census))
         });
         let work = async { Ok((prepare.await??, symbols.await??)) };
-        let ((host, vms), symbols) = self.step(Phase::Prepare, "setting up", work).await?;
+        let ((host, census), symbols) = self.step(Phase::Prepare, "setting up", work).await?;
         self.shelf.put(Part::Symbols(symbols));
-        vms.into_iter().for_each(|vms| self.put_vms(vms));
+        self.census = census;
 
         // The rings of a flight recording are all stored at its end.
         self.shelf.ensure_room(if self.common.plan.flight {
@@ -303,7 +300,7 @@ impl Conductor<'_> {
         }
         let switched = host.capture().switch(false);
         let guests = self.call(Phase::Close);
-        let survey = plan.kvm.then(|| spawn_blocking(vm::survey));
+        let census = self.census.take().map(|census| spawn_blocking(|| census.finish()));
         let finished = spawn_blocking(move || switched.and(host.finish()));
         tokio::pin!(guests);
         loop {
@@ -324,10 +321,10 @@ impl Conductor<'_> {
                 Vec::new()
             }
         };
-        if let Some(survey) = survey
-            && let Ok(vms) = survey.await
+        if let Some(census) = census
+            && let Err(error) = census.await.map_err(Into::into).flatten()
         {
-            self.put_vms(vms);
+            warn!("{error:#}");
         }
         debug!("the host is done after {:.2?}", stopping.elapsed());
         self.note_failures();
@@ -377,14 +374,6 @@ impl Conductor<'_> {
                 .of(MachineNumber(number))
                 .put(Part::Options(Slot::Recording, vec![FileOption::private(&recording)]));
         }
-    }
-
-    /// Stores these VMs, and the earlier ones that have ended.
-    fn put_vms(&mut self, mut now: HostVms) {
-        self.vms.vms.retain(|old| now.vms.iter().all(|new| new.pid != old.pid));
-        self.vms.vms.append(&mut now.vms);
-        self.vms.vms.sort_by_key(|vm| vm.pid);
-        self.shelf.put(Part::Options(Slot::Vms, vec![FileOption::private(&self.vms)]));
     }
 
     fn show(&mut self, phase: &'static str) {

@@ -4,6 +4,7 @@
 //! the host and each guest through the same phases, and puts what arrives into that store. The
 //! [`Spool`] is the store that becomes files.
 
+mod census;
 mod conductor;
 mod contact;
 mod guest;

@@ -148,6 +148,13 @@ impl<'a> Event<'a> {
         }
     }
 
+    /// The task of the next event in its lane.
+    #[inline]
+    pub(crate) fn next_pid(&self) -> Option<Pid> {
+        let next = self.stream.ahead.as_ref()?;
+        Some(next.event(self.streams, self.stream, &self.stream.piece).pid())
+    }
+
     /// The very next event of this buffer, provided that it is on the same CPU.
     pub(crate) fn following(&self) -> Option<Self> {
         let (own, place) = (self.stream.key()?, self.stream.place);

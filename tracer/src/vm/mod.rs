@@ -13,7 +13,7 @@ use anyhow::{Result, bail};
 
 use crate::format::ids::{Cid, Pid};
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
-use crate::format::text::printable;
+use crate::format::text::{is_same_name, printable};
 use crate::kernel::kvm::{self, Probes, Vmm};
 
 /// A running VM.
@@ -103,7 +103,8 @@ pub(crate) fn find(name: &str) -> Result<Vm> {
     Ok(vm)
 }
 
-/// An exact name wins over one that differs in case or in the space around it.
+/// An exact name wins over one that differs in case or in the space around it, and that over
+/// `NAME-PID`.
 fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
     let called = |matches: &dyn Fn(&str) -> bool| -> Vec<&Vm> {
         vms.iter()
@@ -112,13 +113,23 @@ fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
     };
     let mut found = called(&|other| other == name);
     if found.is_empty() {
-        found = called(&|other| other.trim().eq_ignore_ascii_case(name.trim()));
+        found = called(&|other| is_same_name(name, other));
+    }
+    if found.is_empty() {
+        let with_pid = |vm: &&Vm| is_same_name(name, &format!("{}-{}", vm.name, vm.pid));
+        found = vms.iter().filter(with_pid).collect();
     }
     let list = |vms: Vec<&Vm>| vms.iter().map(|vm| vm.to_string()).collect::<Vec<_>>().join(", ");
     let name = printable(name);
     let problem = match found[..] {
         [vm] => return Ok(vm),
-        [_, ..] => format!("several VMs are called {name}: {}", list(found)),
+        [first, ..] => {
+            let example = format!("{}-{}", printable(&first.name), first.pid);
+            bail!(
+                "several VMs are called {name}: {}. Add the pid of one, as in {example}",
+                list(found)
+            )
+        }
         [] if !vms.is_empty() => {
             format!("no VM is called {name}; found {}", list(vms.iter().collect()))
         }
@@ -139,7 +150,7 @@ impl fmt::Display for Vm {
 /// Every VM with every thread, idle vCPUs included: through eBPF if that works.
 pub(crate) fn survey() -> HostVms {
     match Probes::load().and_then(|probes| probes.survey(None)) {
-        Ok(vmms) => host_vms(&vmms),
+        Ok(vmms) => host_vms(&vmms, &kvm::vhost_workers()),
         Err(error) => {
             log::debug!("listing the VMs without eBPF: {error:#}");
             survey_without_ebpf()
@@ -149,11 +160,21 @@ pub(crate) fn survey() -> HostVms {
 
 /// As [`survey`], from debugfs and procfs alone. A vCPU's thread may stay unknown.
 pub(crate) fn survey_without_ebpf() -> HostVms {
-    host_vms(&kvm::survey_without_ebpf())
+    host_vms(&kvm::survey_without_ebpf(), &kvm::vhost_workers())
 }
 
-fn host_vms(vmms: &[Vmm]) -> HostVms {
-    let workers = kvm::vhost_workers();
+/// The same for one process, without a search for its vhost workers.
+pub(crate) fn survey_process(process: Pid) -> HostVms {
+    host_vms(&kvm::survey_process(process), &BTreeMap::new())
+}
+
+/// Whether all vCPUs of a VM are kept out of KVM just now.
+pub(crate) fn is_paused(vm: &HostVm) -> bool {
+    let mut threads = vm.vcpus.iter().filter_map(|vcpu| vcpu.thread).peekable();
+    threads.peek().is_some() && threads.all(|thread| kvm::is_held(vm.pid, thread))
+}
+
+fn host_vms(vmms: &[Vmm], workers: &BTreeMap<Pid, Vec<Pid>>) -> HostVms {
     let vcpus = vmms.iter().flat_map(|vmm| vmm.vcpus.values());
     let vcpu_threads: BTreeSet<_> = vcpus.filter_map(|vcpu| vcpu.thread).collect();
     let describe = |(vmm, vm): (&Vmm, Vm)| {
@@ -161,7 +182,14 @@ fn host_vms(vmms: &[Vmm]) -> HostVms {
         other_threads.retain(|thread| !vcpu_threads.contains(thread));
         other_threads.extend(workers.get(&vm.pid).into_iter().flatten());
         let vcpus = vmm.vcpus.values().map(|vcpu| HostVcpu { id: vcpu.id, thread: vcpu.thread });
-        HostVm { name: vm.name, pid: vm.pid, cid: vm.cid, vcpus: vcpus.collect(), other_threads }
+        HostVm {
+            name: vm.name,
+            pid: vm.pid,
+            cid: vm.cid,
+            vcpus: vcpus.collect(),
+            other_threads,
+            ..HostVm::default()
+        }
     };
     HostVms { vms: vmms.iter().zip(identify_all(vmms)).map(describe).collect() }
 }
@@ -179,7 +207,7 @@ mod tests {
     #[test]
     fn the_closest_spelling_wins() {
         let pid = |name: &str| choose(&vms(), name).unwrap().pid.0;
-        assert_eq!(["web", "Web", " DB\r", "old"].map(pid), [1, 2, 3, 3]);
+        assert_eq!(["web", "Web", " DB\r", "old", "web-2"].map(pid), [1, 2, 3, 3, 2]);
     }
 
     #[test]

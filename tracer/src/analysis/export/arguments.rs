@@ -139,13 +139,14 @@ mod tests {
                 Argument::new(field, name).write(&event, &mut functions, &mut out);
             }
         }
-        let expected: [&[u8]; 6] = [
+        let expected: [&[u8]; 7] = [
             b"\x22\x0d\x08\x05\x38\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01",
             b"\x22\x05\x08\x05\x18\xac\x02",
             b"\x22\x1a\x08\x05\x32\x16sched_cfs_period_timer",
             b"\x22\x04\x08\x05\x18\x09",
             b"\x22\x06\x08\x05\x32\x02t9",
             b"\x22\x04\x08\x05\x18\x00",
+            b"\x22\x04\x08\x05\x18\x78",
         ];
         assert_eq!(out.0, expected.concat());
     }

@@ -102,6 +102,7 @@ enum Label {
     Guest,
     Exit(Option<Reason>),
     Asleep,
+    Paused,
     Steal(Holder),
 }
 
@@ -113,8 +114,9 @@ impl Label {
             State::Guest => Self::Guest,
             State::Host { exit, .. } => Self::Exit(exit),
             State::Asleep { .. } => Self::Asleep,
-            State::Waiting { behind: Holder::Task { pid, .. }, .. } => {
-                Self::Steal(Holder::Task { pid, inside: None })
+            State::Paused { .. } => Self::Paused,
+            State::Waiting { behind: Holder::Task { task, .. }, .. } => {
+                Self::Steal(Holder::Task { task, cgroup: None, inside: None })
             }
             State::Waiting { behind, .. } => Self::Steal(behind),
         })
@@ -129,7 +131,9 @@ impl Label {
             Self::Exit(None) => "on the host".into(),
             Self::Asleep => "asleep".into(),
             Self::Steal(Holder::Idle) => "steal: CPU leaving idle".into(),
-            Self::Steal(Holder::Throttled) => "steal: throttled".into(),
+            Self::Paused => "paused".into(),
+            Self::Steal(Holder::ForcedIdle) => "steal: CPU kept idle by core scheduling".into(),
+            Self::Steal(Holder::Throttled(_)) => "steal: throttled".into(),
             Self::Steal(Holder::Task { .. } | Holder::Unknown) => "steal".into(),
         }
     }
@@ -178,7 +182,9 @@ impl<W: Write> Observer for Perfetto<W> {
         if !self.changes.is_empty() {
             self.write_changes(model);
         }
-        if event.time() >= model.scope.from && event.machine().is_on_time_line(event.buffer()) {
+        if (model.scope.from..=model.scope.to).contains(&event.time())
+            && event.machine().is_on_time_line(event.buffer())
+        {
             self.write_event(event, fact);
         }
         if self.packets.buffer.0.len() >= WRITE_SIZE {
@@ -279,13 +285,13 @@ impl<W: Write> Perfetto<W> {
             match label {
                 None => {}
                 // Tasks come and go, so their names are not interned.
-                Some(Label::Steal(Holder::Task { pid, .. })) => {
+                Some(Label::Steal(Holder::Task { task, .. })) => {
                     self.packets.track_event(time, track, track_event::SLICE_BEGIN, |out| {
                         out.nested(track_event::NAME, |Message(name)| {
                             name.put("steal: ");
-                            name.put(model.host().names.task(pid));
+                            name.put(model.host().tasks.name(task));
                             name.push(b'-');
-                            name.put_signed(pid.0.into());
+                            name.put_signed(task.pid.0.into());
                         });
                     });
                 }

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::svg::{Bar, COLUMNS, Drawing, Group, Paint};
 use crate::analysis::kvm::facts::Fact;
-use crate::analysis::kvm::roles::Roles;
+use crate::analysis::kvm::roles::{GuestTask, Roles};
 use crate::analysis::kvm::roster::VcpuIndex;
 use crate::analysis::kvm::state::{Holder, Slice, State};
+use crate::analysis::kvm::tasks::Task;
 use crate::analysis::kvm::{Model, Nanos, Observer, Scope};
 use crate::analysis::latency::Wakeup;
 use crate::analysis::slot;
-use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::ids::{Cpu, Ticks};
 use crate::timeline::{Event, Outlook, Seconds};
 
 /// How many lanes each group has. Those that matter most are kept.
@@ -29,6 +30,7 @@ const IN_EXIT: Paint = paint("in an exit", "#f0b429", false);
 const ASLEEP: Paint = paint("asleep", "#e4e8ec", false);
 const STEAL: Paint = paint("waiting for a CPU (steal)", "#c8372d", true);
 const THROTTLED: Paint = paint("throttled", "#7b4fb5", true);
+const PAUSED: Paint = paint("paused", "#4a5560", true);
 const RUNNING: Paint = paint("running", "#1b8a6b", true);
 const STALLED: Paint = paint("running, but its vCPU is not", "#b5e0d2", false);
 const LATE: Paint = paint("should be running", "#f6c9c4", false);
@@ -68,9 +70,9 @@ impl<T: Copy + PartialEq> Lane<T> {
 #[derive(Clone, Debug, Default)]
 struct HostCpu {
     /// Its task since a time, unless events have been lost.
-    running: Option<(Pid, Ticks)>,
+    running: Option<(Task, Ticks)>,
     has_events: bool,
-    lane: Lane<Pid>,
+    lane: Lane<Task>,
 }
 
 /// Gathers the lanes for the range of a [`Scope`].
@@ -78,9 +80,9 @@ pub(crate) struct Picture<'a> {
     scope: &'a Scope<'a>,
     cpus: Vec<HostCpu>,
     vcpus: BTreeMap<VcpuIndex, Lane<State>>,
-    /// By machine and pid: whether the task's vCPU was in the guest.
-    tasks: BTreeMap<(usize, Pid), Lane<bool>>,
-    takers: BTreeSet<Pid>,
+    /// By machine and task: whether the task's vCPU was in the guest.
+    tasks: BTreeMap<(usize, Task), Lane<bool>>,
+    takers: BTreeSet<Task>,
 }
 
 impl Observer for Picture<'_> {
@@ -88,21 +90,20 @@ impl Observer for Picture<'_> {
         let columns = self.columns(slice.from, slice.to);
         let roster = &self.scope.roster;
         let is_known = vcpu.get() < roster.len();
-        if columns.0 == columns.1
-            || !self.scope.includes(is_known.then(|| roster[vcpu].vm).flatten())
-        {
+        if columns.0 == columns.1 || is_known && !self.scope.includes(roster[vcpu].vm) {
             return;
         }
         let state = match slice.state {
             State::Host { exit, .. } => State::Host { exit, irq: None },
-            State::Waiting { behind: Holder::Task { pid, .. }, .. } => {
-                self.takers.insert(pid);
-                State::Waiting { woken: false, behind: Holder::Task { pid, inside: None } }
+            State::Waiting { behind: Holder::Task { task, .. }, .. } => {
+                self.takers.insert(task);
+                let behind = Holder::Task { task, cgroup: None, inside: None };
+                State::Waiting { woken: false, behind }
             }
             state => state,
         };
         self.vcpus.entry(vcpu).or_default().add(columns, state);
-        if let Some(task @ Pid(1..)) = slice.guest.task
+        if let Some(task) = slice.guest.task.filter(|&task| task != Task::IDLE)
             && is_known
             && let Some((machine, _)) = roster.guest_cpu(vcpu)
             && state != State::Unknown
@@ -116,12 +117,13 @@ impl Observer for Picture<'_> {
             return;
         }
         let task = model.host().activity(event.cpu()).task;
-        if task.is_none() && event.outlook() != Outlook::Loss {
+        let is_gap = model.host().turns_up_on(event.cpu()).is_some();
+        if task.is_none() && !is_gap && event.outlook() != Outlook::Loss {
             return;
         }
         let cpu = slot(&mut self.cpus, event.cpu().index());
         if !std::mem::replace(&mut cpu.has_events, true) && event.lost().is_none() {
-            cpu.running = Some((event.pid(), model.start));
+            cpu.running = Some((model.host().tasks.current(event.pid()), model.start));
         }
         if cpu.running.map(|running| running.0) != task {
             self.end_turn(event.cpu(), model.now);
@@ -179,26 +181,31 @@ impl<'a> Picture<'a> {
                 drawing.subtitle =
                     format!("Largest part, {}: {}. {}", part.ns, part.text(), drawing.subtitle);
             }
-            let start = if wakeup.timer { "timer due" } else { "woken" };
+            let start = match wakeup {
+                Wakeup { running: true, .. } => "paused",
+                Wakeup { timer: true, .. } => "timer due",
+                _ => "woken",
+            };
             drawing.marks = vec![(wakeup.start_ns, start), (wakeup.end_ns, "runs")];
         }
         drawing.render()
     }
 
     fn host_lanes(&self, model: &Model<'_>) -> Group {
-        let vcpu = |pid| model.roster.find(pid).filter(|vcpu| self.vcpus.contains_key(vcpu));
-        let look = |pid: Pid| match vcpu(pid) {
-            _ if pid == Pid(0) => None,
+        let tasks = &model.host().tasks;
+        let vcpu = |task| model.roster.run_by(task, tasks).filter(|v| self.vcpus.contains_key(v));
+        let look = |task: Task| match vcpu(task) {
+            _ if task == Task::IDLE => None,
             Some(vcpu) => Some((VCPU_THREAD, model.roster.label(vcpu))),
             None => {
-                let paint = if self.takers.contains(&pid) { TAKER } else { OTHER_TASK };
-                Some((paint, format!("{}-{pid}", model.host().names.task(pid))))
+                let paint = if self.takers.contains(&task) { TAKER } else { OTHER_TASK };
+                Some((paint, format!("{}-{}", tasks.name(task), task.pid)))
             }
         };
         let lanes =
             self.cpus.iter().enumerate().filter(|(_, cpu)| cpu.has_events).map(|(number, cpu)| {
-                let weight = 4 * cpu.lane.width(|pid| self.takers.contains(&pid))
-                    + cpu.lane.width(|pid| vcpu(pid).is_some());
+                let weight = 4 * cpu.lane.width(|task| self.takers.contains(&task))
+                    + cpu.lane.width(|task| vcpu(task).is_some());
                 (weight, format!("CPU {number}"), cpu.lane.bars(look))
             });
         group("Host CPUs", lanes.collect())
@@ -214,16 +221,17 @@ impl<'a> Picture<'a> {
                     Some((IN_EXIT, exit.map_or("", |exit| model.reasons.name(exit)).into()))
                 }
                 State::Asleep { .. } => Some((ASLEEP, String::new())),
-                State::Waiting { behind: Holder::Task { pid, .. }, .. } => {
-                    let task = roles.host_task(pid, vcpu);
+                State::Paused { .. } => Some((PAUSED, String::new())),
+                State::Waiting { behind: Holder::Task { task, .. }, .. } => {
+                    let task = roles.host_task(task, vcpu);
                     let role = task.role_text().map(|role| format!(" ({role})"));
                     Some((
                         STEAL,
-                        format!("waits for {}-{pid}{}", task.comm, role.unwrap_or_default()),
+                        format!("waits for {}-{}{}", task.comm, task.tid, role.unwrap_or_default()),
                     ))
                 }
-                State::Waiting { behind: Holder::Throttled, .. } => {
-                    Some((THROTTLED, String::new()))
+                State::Waiting { behind: Holder::Throttled(limit), .. } => {
+                    Some((THROTTLED, roles.limit(limit).to_string()))
                 }
                 State::Waiting { .. } => Some((STEAL, String::new())),
             };
@@ -241,14 +249,14 @@ impl<'a> Picture<'a> {
     }
 
     fn task_lanes(&mut self, model: &Model<'_>, wakeup: Option<&Wakeup>) -> Group {
-        let subject = wakeup.map(|wakeup| (wakeup.machine, wakeup.task.pid));
+        let subject = wakeup.map(|wakeup| (wakeup.machine, wakeup.subject));
         subject.into_iter().for_each(|subject| _ = self.tasks.entry(subject).or_default());
-        let lanes = self.tasks.iter().map(|(&(machine, pid), lane)| {
-            let guest = self.scope.recording.machines()[machine].name();
-            let name = format!("{guest}: {}-{pid}", model.machines[machine].names.task(pid));
+        let lanes = self.tasks.iter().map(|(&(machine, task), lane)| {
+            let guest = model.roster.name_of(machine).unwrap_or_default();
+            let name = format!("{guest}: {}", GuestTask::new(&model.machines[machine].tasks, task));
             let mut bars =
                 lane.bars(|runs| Some((if runs { RUNNING } else { STALLED }, String::new())));
-            let Some(wakeup) = wakeup.filter(|_| subject == Some((machine, pid))) else {
+            let Some(wakeup) = wakeup.filter(|_| subject == Some((machine, task))) else {
                 return (lane.width(|_| true), name, bars);
             };
             let columns = self.columns(wakeup.start_ns, wakeup.end_ns);

@@ -73,7 +73,7 @@ impl Basis {
             "--to is before {path} begins, at {first}"
         );
         ensure!(
-            model.start < model.now || scope.from == Ticks(0),
+            model.start < model.end() || scope.from == Ticks(0),
             "--from is after {path} ends, at {last}"
         );
         let missing: Vec<_> = needed.iter().filter(|w| !w.is_in(host)).map(|w| w.name()).collect();
@@ -90,7 +90,7 @@ impl Basis {
         let lost = host.coverage.lost(file);
         let mut basis = Self {
             from_ns: model.start,
-            to_ns: model.now,
+            to_ns: model.end(),
             lost,
             guests: Vec::new(),
             notes: Vec::new(),
@@ -218,7 +218,10 @@ impl Basis {
 
     /// Says what follows for the chosen VMs whose files are not here.
     pub(crate) fn should_have_guests(&mut self, model: &Model<'_>, or_else: &str) {
-        let absent = chosen_vms(model).filter(|(_, vm)| vm.machine.is_none());
+        let vcpus = model.chosen();
+        let has_vcpus = |vm: usize| vcpus.iter().any(|&vcpu| model.roster[vcpu].vm == Some(vm));
+        let absent =
+            chosen_vms(model).filter(|(index, vm)| vm.machine.is_none() && has_vcpus(*index));
         let absent: Vec<_> = absent.map(|(_, vm)| vm.name.as_str()).collect();
         if !absent.is_empty() {
             let names = absent.join(", ");
@@ -226,10 +229,21 @@ impl Basis {
                 "No guest's file is paired for {names}, so {or_else}. Record with -A."
             ));
         }
-        if model.chosen().iter().any(|&vcpu| model.roster[vcpu].vm.is_none()) {
+        if vcpus.iter().any(|&vcpu| model.roster[vcpu].vm.is_none()) {
             self.note(
                 "The host's file does not say which VM some vCPU threads belong to. `tracer record \
                  --kvm` stores that.",
+            );
+        }
+    }
+
+    /// Says so if a limit may have throttled a vCPU without a trace.
+    pub(crate) fn should_have_throttling(&mut self, model: &Model<'_>) {
+        if model.may_hide_throttling() {
+            self.note(
+                "The host's file does not say when cgroups were throttled, so time under a CPU \
+                 limit may be unknown, or go to the task that ran meanwhile. `tracer record --kvm` \
+                 stores that, on a kernel with kprobes and BTF.",
             );
         }
     }
@@ -241,7 +255,7 @@ impl Basis {
             self.host_should_have(
                 model,
                 wanted,
-                "some waits are put down to the wrong CPU's tasks",
+                "it is not known behind whom a vCPU waited if it moved to another CPU",
             );
         }
     }

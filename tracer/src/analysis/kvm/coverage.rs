@@ -16,6 +16,7 @@ use crate::format::dat::FileOption;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::private;
 use crate::format::private::recording::Recording as Circumstances;
+use crate::format::private::tasks::HostTasks;
 use crate::format::private::vms::HostVms;
 use crate::timeline::{Event, Events, Machine, Outlook};
 
@@ -180,7 +181,10 @@ pub(crate) fn circumstances(machine: &Machine) -> Circumstances {
 /// Why the VMs or the circumstances that a file stores cannot be read, as when it is too new.
 pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = private::Error> {
     let vms = machine.head().private::<HostVms>().find_map(Result::err);
-    vms.into_iter().chain(machine.head().private::<Circumstances>().find_map(Result::err))
+    let tasks = machine.head().private::<HostTasks>().find_map(Result::err);
+    vms.into_iter()
+        .chain(tasks)
+        .chain(machine.head().private::<Circumstances>().find_map(Result::err))
 }
 
 /// The losses in the statistics of each buffer, the top-level one first. Events that a full buffer

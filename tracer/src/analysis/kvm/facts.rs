@@ -4,8 +4,9 @@
 
 use super::subject::Subject;
 use crate::format::event::{Field, Format, Integer};
-use crate::format::ids::{Cpu, Pid, VcpuId};
+use crate::format::ids::{CgroupId, Cpu, Pid, VcpuId};
 use crate::format::private::container::ContainerInfo;
+use crate::format::private::tasks::{PROBE_SYSTEM, Quota, THROTTLED, UNTHROTTLED};
 use crate::timeline::{Event, Machine};
 
 /// A kind of event that the analyses understand.
@@ -14,6 +15,7 @@ pub(crate) enum Kind {
     Entry,
     Exit,
     HaltEnd,
+    UserspaceExit,
     Msr,
     Pio,
     Mmio,
@@ -22,7 +24,14 @@ pub(crate) enum Kind {
     Switch,
     Waking,
     Wakeup,
+    WakeupNew,
     Migrate,
+    NewTask,
+    Fork,
+    Attach,
+    NewCgroup,
+    Throttled,
+    Unthrottled,
     IrqEntry,
     IrqExit,
     VectorEntry,
@@ -42,16 +51,25 @@ impl Kind {
                 (Self::Exit, "exit_reason|esr_ec|scause guest_rip|vcpu_pc|sepc isa|ret")
             }
             ("kvm", "kvm_vcpu_wakeup") => (Self::HaltEnd, "ns"),
+            ("kvm", "kvm_userspace_exit") => (Self::UserspaceExit, "reason errno"),
             ("kvm", "kvm_msr") => (Self::Msr, "ecx write"),
             ("kvm", "kvm_pio") => (Self::Pio, "port rw"),
             ("kvm", "kvm_mmio") => (Self::Mmio, "gpa type"),
             ("kvm", "kvm_fast_mmio") => (Self::FastMmio, "gpa"),
             ("kvm", "kvm_page_fault") => (Self::PageFault, "fault_address"),
-            ("sched", "sched_switch") => {
-                (Self::Switch, "prev_pid prev_state prev_comm next_pid next_prio next_comm")
-            }
-            ("sched", "sched_waking") => (Self::Waking, "pid target_cpu"),
-            ("sched", "sched_wakeup" | "sched_wakeup_new") => (Self::Wakeup, "pid target_cpu"),
+            ("sched", "sched_switch") => (
+                Self::Switch,
+                "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state",
+            ),
+            ("sched", "sched_waking") => (Self::Waking, "pid target_cpu prio"),
+            ("sched", "sched_wakeup") => (Self::Wakeup, "pid target_cpu prio"),
+            ("sched", "sched_wakeup_new") => (Self::WakeupNew, "pid target_cpu prio"),
+            ("sched", "sched_process_fork") => (Self::Fork, "child_pid"),
+            ("task", "task_newtask") => (Self::NewTask, "pid clone_flags"),
+            ("cgroup", "cgroup_attach_task") => (Self::Attach, "dst_root dst_id dst_path pid"),
+            ("cgroup", "cgroup_mkdir") => (Self::NewCgroup, "root id path"),
+            (PROBE_SYSTEM, THROTTLED) => (Self::Throttled, "id target_cpu quota period"),
+            (PROBE_SYSTEM, UNTHROTTLED) => (Self::Unthrottled, "id target_cpu quota period"),
             ("sched", "sched_migrate_task") => (Self::Migrate, "pid dest_cpu"),
             ("irq", "irq_handler_entry") => (Self::IrqEntry, "irq name"),
             ("irq", "irq_handler_exit") => (Self::IrqExit, ""),
@@ -59,7 +77,7 @@ impl Kind {
             ("irq", "softirq_exit") => (Self::SoftirqExit, ""),
             ("irq_vectors", _) if name.ends_with("_entry") => (Self::VectorEntry, ""),
             ("irq_vectors", _) if name.ends_with("_exit") => (Self::IrqExit, ""),
-            ("timer", "hrtimer_start") => (Self::TimerStart, "hrtimer expires"),
+            ("timer", "hrtimer_start") => (Self::TimerStart, "hrtimer expires function"),
             ("timer", "hrtimer_expire_entry") => (Self::TimerEntry, "hrtimer now function"),
             ("timer", "hrtimer_expire_exit") => (Self::TimerExit, ""),
             _ => return None,
@@ -68,7 +86,7 @@ impl Kind {
 }
 
 /// An interrupt, as its machine numbers it.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Irq {
     Device(u32),
     /// One of the processor's own, by the id of its entry event.
@@ -81,6 +99,53 @@ pub(crate) enum Irq {
 pub(crate) struct Side<'a> {
     pub(crate) pid: Pid,
     pub(crate) name: &'a [u8],
+    pub(crate) realtime: bool,
+}
+
+/// Why a task leaves its CPU.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Leaving {
+    Preempted,
+    /// It is still runnable, unless it is frozen: Linux 6.1 to 6.7 show both alike.
+    Yielded,
+    Asleep {
+        interruptible: bool,
+    },
+    /// By `SIGSTOP` or its like.
+    Stopped,
+    /// By a debugger.
+    Traced,
+    Dead,
+}
+
+impl Leaving {
+    #[inline]
+    fn of(prev_state: u64) -> Self {
+        // The low byte says how a task sleeps. Higher bits mark a preemption.
+        match prev_state & 0xff {
+            0 if prev_state == 0 => Self::Yielded,
+            0 => Self::Preempted,
+            0x04 => Self::Stopped,
+            0x08 => Self::Traced,
+            0x10 | 0x20 => Self::Dead,
+            state => Self::Asleep { interruptible: state == 0x01 },
+        }
+    }
+}
+
+/// What a new task shares with the one that made it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Inherits {
+    pub(crate) process: bool,
+    pub(crate) cgroup: bool,
+}
+
+/// A cgroup, as an event names it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NamedCgroup<'a> {
+    pub(crate) hierarchy: u32,
+    pub(crate) id: CgroupId,
+    pub(crate) path: &'a [u8],
 }
 
 /// What an event says.
@@ -99,18 +164,41 @@ pub(crate) enum Fact<'a> {
     HaltEnd {
         length: u64,
     },
+    /// KVM returns to the VMM. `called_out` if that is for a signal, and not for the guest's sake.
+    UserspaceExit {
+        called_out: bool,
+    },
     About(Subject),
     Switch {
         prev: Side<'a>,
-        still_runnable: bool,
+        leaving: Leaving,
         next: Side<'a>,
-        realtime: bool,
     },
     /// `queued` is false while the waker is still choosing a CPU.
     Wake {
         pid: Pid,
         cpu: Cpu,
         queued: bool,
+        realtime: bool,
+        /// It has just been made.
+        is_new: bool,
+    },
+    /// The task of the event has made another.
+    Birth {
+        pid: Pid,
+        inherits: Inherits,
+    },
+    Attach {
+        pid: Pid,
+        to: NamedCgroup<'a>,
+    },
+    NewCgroup(NamedCgroup<'a>),
+    /// `quota` is the cgroup's own, which it need not have if one above it is throttled.
+    Throttle {
+        on: bool,
+        cgroup: CgroupId,
+        cpu: Cpu,
+        quota: Option<Quota>,
     },
     Migrate {
         pid: Pid,
@@ -127,6 +215,7 @@ pub(crate) enum Fact<'a> {
     TimerStart {
         timer: u64,
         expires: u64,
+        function: u64,
     },
     TimerEntry {
         timer: u64,
@@ -137,7 +226,7 @@ pub(crate) enum Fact<'a> {
     Other,
 }
 
-const MOST_FIELDS: usize = 6;
+const MOST_FIELDS: usize = 7;
 
 /// How to read one kind of event.
 struct Recipe {
@@ -220,16 +309,27 @@ impl Recipe {
 
     #[inline]
     fn read<'a>(&self, id: u16, payload: &'a [u8]) -> Option<Fact<'a>> {
-        /// The bits of `prev_state` that say how a task sleeps. Higher ones mark a preemption.
-        const ASLEEP: u64 = 0xff;
         /// The highest `prio` of a real-time task. A deadline task has -1.
         const LAST_REALTIME: i32 = 99;
         const MMIO_WRITE: u64 = 2;
+        const KVM_EXIT_INTR: u64 = 10;
+        const EINTR: i32 = 4;
+        const CLONE_THREAD: u64 = 0x1_0000;
+        const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 
         let number = |at: usize| Some(self.numbers[at].as_ref()?.read(payload)? as u64);
         let text = |at: usize| self.fields[at].as_ref()?.text(payload);
         let pid = |at| number(at).map(|pid| Pid(pid as i32));
         let cpu = |at| number(at).map(|cpu| Cpu(cpu as u32));
+        let realtime = |at| number(at).is_some_and(|prio| prio as i32 <= LAST_REALTIME);
+        let side = |at| {
+            let pid = pid(at)?;
+            Some(Side { pid, name: text(at + 1)?, realtime: pid != Pid(0) && realtime(at + 2) })
+        };
+        let cgroup = || {
+            let (hierarchy, id) = (number(0)? as u32, CgroupId(number(1)? as u32));
+            Some(NamedCgroup { hierarchy, id, path: text(2)? })
+        };
         Some(match self.kind {
             Kind::Entry => Fact::Entry { id: number(0).map(|id| VcpuId(id as u32)) },
             Kind::Exit => Fact::Exit {
@@ -248,15 +348,41 @@ impl Recipe {
             }
             Kind::FastMmio => Fact::About(Subject::Mmio { address: number(0)?, write: true }),
             Kind::PageFault => Fact::About(Subject::Page { address: number(0)? & !0xfff }),
-            Kind::Switch => Fact::Switch {
-                prev: Side { pid: pid(0)?, name: text(2)? },
-                still_runnable: number(1)? & ASLEEP == 0,
-                next: Side { pid: pid(3)?, name: text(5)? },
-                realtime: number(4)? as i32 <= LAST_REALTIME,
+            Kind::UserspaceExit => Fact::UserspaceExit {
+                called_out: match number(1).unwrap_or(0) as i32 {
+                    // With an error, `reason` is left over from an earlier exit.
+                    ..0 => number(1)? as i32 == -EINTR,
+                    _ => number(0)? == KVM_EXIT_INTR,
+                },
             },
-            Kind::Waking | Kind::Wakeup => {
-                Fact::Wake { pid: pid(0)?, cpu: cpu(1)?, queued: self.kind == Kind::Wakeup }
+            Kind::Switch => {
+                Fact::Switch { prev: side(0)?, leaving: Leaving::of(number(6)?), next: side(3)? }
             }
+            Kind::Waking | Kind::Wakeup | Kind::WakeupNew => Fact::Wake {
+                pid: pid(0)?,
+                cpu: cpu(1)?,
+                queued: self.kind != Kind::Waking,
+                realtime: realtime(2),
+                is_new: self.kind == Kind::WakeupNew,
+            },
+            Kind::NewTask => Fact::Birth {
+                pid: pid(0)?,
+                inherits: Inherits {
+                    process: number(1)? & CLONE_THREAD != 0,
+                    cgroup: number(1)? & CLONE_INTO_CGROUP == 0,
+                },
+            },
+            Kind::Fork => Fact::Birth { pid: pid(0)?, inherits: Inherits::default() },
+            Kind::Attach => Fact::Attach { pid: pid(3)?, to: cgroup()? },
+            Kind::NewCgroup => Fact::NewCgroup(cgroup()?),
+            Kind::Throttled | Kind::Unthrottled => Fact::Throttle {
+                on: self.kind == Kind::Throttled,
+                cgroup: CgroupId(number(0)? as u32),
+                cpu: cpu(1)?,
+                // No limit is -1.
+                quota: (number(2)? as i64 > 0)
+                    .then_some(Quota { quota_us: number(2)? / 1000, period_us: number(3)? / 1000 }),
+            },
             Kind::Migrate => Fact::Migrate { pid: pid(0)?, to: cpu(1)? },
             Kind::IrqEntry => Fact::IrqEntry {
                 irq: Irq::Device(number(0)? as u32),
@@ -266,7 +392,11 @@ impl Recipe {
             Kind::SoftirqEntry => Fact::IrqEntry { irq: Irq::Soft(number(0)? as u32), device: b"" },
             Kind::IrqExit => Fact::IrqExit { soft: false },
             Kind::SoftirqExit => Fact::IrqExit { soft: true },
-            Kind::TimerStart => Fact::TimerStart { timer: number(0)?, expires: number(1)? },
+            Kind::TimerStart => Fact::TimerStart {
+                timer: number(0)?,
+                expires: number(1)?,
+                function: number(2).unwrap_or(0),
+            },
             Kind::TimerEntry => Fact::TimerEntry {
                 timer: number(0)?,
                 now: number(1)?,

@@ -2,7 +2,7 @@
 //!
 //! A line is `MICROSECONDS CPU PID EVENT VALUE...`, with a value for the first few of the event's
 //! fields in [`EVENTS`]. `!` before the event marks a loss before it, and `^` a hard interrupt. A
-//! task is called `t` and its pid. The host runs one VM, `web`, on the threads 100 and 101.
+//! task is called `t` and its pid, unless that is written as `7=name`. The host runs one VM, `web`, on the threads 100 and 101.
 
 use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
@@ -13,33 +13,49 @@ use crate::format::bytes::c_integer;
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Guest, Head, Metadata, System};
 use crate::format::dat::{Sample, TimeShift, Version};
 use crate::format::event::IN_HARD_IRQ;
-use crate::format::ids::{Cpu, Pid, Ticks, TraceId};
+use crate::format::ids::{CgroupId, Cpu, Pid, Ticks, TraceId, VcpuId};
 use crate::format::page::{Builder, Lost};
 use crate::format::private::recording::Recording as Circumstances;
+use crate::format::private::tasks::{HostCgroup, HostTasks};
+use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::timeline::{Machine, Recording};
 
 /// Where the host has `sched_cfs_period_timer`.
 pub(crate) const PERIOD_TIMER: u64 = 0x2000;
+/// Where it has `sched_rt_period_timer`.
+pub(crate) const REALTIME_TIMER: u64 = 0x2100;
+/// Where a guest has `hrtimer_wakeup`.
+pub(crate) const SLEEP_TIMER: u64 = 0x2200;
 
-const KALLSYMS: &str = "1000 T native_cpuid\n2000 t sched_cfs_period_timer\n3000 T _etext\n";
+const KALLSYMS: &str = "1000 T native_cpuid\n2000 t sched_cfs_period_timer\n\
+    2100 t sched_rt_period_timer\n2200 t hrtimer_wakeup\n3000 T _etext\n";
 
 /// System, name and fields. One that ends in `comm` is the name of the task in the field before it.
-const EVENTS: [(&str, &str, &str); 15] = [
+const EVENTS: [(&str, &str, &str); 20] = [
     ("kvm", "kvm_entry", "vcpu_id"),
     ("kvm", "kvm_exit", "exit_reason isa guest_rip"),
     ("kvm", "kvm_vcpu_wakeup", "ns"),
     ("kvm", "kvm_msr", "ecx write"),
-    ("sched", "sched_switch", "prev_pid prev_comm prev_state next_pid next_comm next_prio"),
-    ("sched", "sched_waking", "pid comm target_cpu"),
-    ("sched", "sched_wakeup", "pid comm target_cpu"),
+    (
+        "sched",
+        "sched_switch",
+        "prev_pid prev_comm prev_state next_pid next_comm next_prio prev_prio",
+    ),
+    ("sched", "sched_waking", "pid comm target_cpu prio"),
+    ("sched", "sched_wakeup", "pid comm target_cpu prio"),
     ("sched", "sched_migrate_task", "pid dest_cpu"),
     ("irq_vectors", "local_timer_entry", ""),
     ("irq_vectors", "local_timer_exit", ""),
-    ("timer", "hrtimer_start", "hrtimer expires"),
+    ("timer", "hrtimer_start", "hrtimer expires function"),
     ("timer", "hrtimer_expire_entry", "hrtimer now function"),
     ("timer", "hrtimer_expire_exit", ""),
     ("irq", "irq_handler_entry", "irq"),
     ("test", "tick", ""),
+    ("kvm", "kvm_userspace_exit", "reason errno"),
+    ("task", "task_newtask", "pid clone_flags"),
+    ("cgroup", "cgroup_attach_task", "pid dst_id dst_path dst_root"),
+    ("tracer", "cgroup_throttled", "id target_cpu quota period"),
+    ("tracer", "cgroup_unthrottled", "id target_cpu quota period"),
 ];
 
 /// As in the kernel's `kvm_exit`, `isa` chooses between Intel's table and AMD's.
@@ -60,7 +76,7 @@ fn metadata() -> Metadata {
              \tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\n"
         );
         for (offset, field) in (8..).step_by(8).zip(fields.split_whitespace()) {
-            let c = if field.ends_with("comm") {
+            let c = if field.ends_with("comm") || field.ends_with("path") {
                 format!("char {field}[8]")
             } else {
                 format!("u64 {field}")
@@ -79,18 +95,22 @@ fn payload(pid: i32, event: &str, values: &[&str]) -> Vec<u8> {
     let id = EVENTS.iter().position(|known| known.1 == name).expect(name);
     let flags = if event.contains('^') { IN_HARD_IRQ } else { 0 };
     let mut bytes = [&(id as u16 + 1).to_ne_bytes()[..], &[flags, 0], &pid.to_ne_bytes()].concat();
-    let (mut values, mut last) = (values.iter(), 0);
+    let (mut values, mut name) = (values.iter(), String::new());
     for field in EVENTS[id].2.split_whitespace() {
         if field.ends_with("comm") {
-            bytes.extend(format!("t{last:\0<7}").bytes());
+            bytes.extend(format!("{name:\0<8}").bytes());
+        } else if field.ends_with("path") {
+            bytes.extend(format!("{:\0<8}", values.next().expect("a path")).bytes());
         } else {
             let usual = match field {
-                "isa" => 1,
-                "next_prio" => 120,
-                _ => 0,
+                "isa" => "1",
+                _ if field.ends_with("prio") => "120",
+                _ => "0",
             };
-            last = values.next().map_or(usual, |value| c_integer(value).expect(value));
-            bytes.extend(last.to_ne_bytes());
+            let value = values.next().copied().unwrap_or(usual);
+            let (number, given) = value.split_once('=').unwrap_or((value, ""));
+            name = if given.is_empty() { format!("t{number}") } else { given.into() };
+            bytes.extend(c_integer(number).expect(value).to_ne_bytes());
         }
     }
     bytes
@@ -128,6 +148,39 @@ pub(crate) fn host_options() -> Vec<FileOption> {
     let vcpus = vec![(Cpu(0), Pid(100)), (Cpu(1), Pid(101))];
     let guest = Guest { name: "web".into(), trace_id: TraceId(2), vcpus };
     vec![FileOption::TraceId(TraceId(1)), FileOption::Guest(guest)]
+}
+
+/// For a host whose file says that `web` is in the cgroup 3, `/vms/web`, with the threads 99 to
+/// 101, and that the tasks 7 and 8 are in the cgroup 4, `/batch`. `/vms` is 2.
+pub(crate) fn host_options_with(
+    change: impl FnOnce(&mut HostVm, &mut HostTasks),
+) -> Vec<FileOption> {
+    let vcpu = |id: u32| HostVcpu { id: VcpuId(id), thread: Some(Pid(100 + id as i32)) };
+    let mut vm = HostVm {
+        name: "web".into(),
+        pid: Pid(99),
+        vcpus: vec![vcpu(0), vcpu(1)],
+        ..HostVm::default()
+    };
+    let cgroup = |id, path: &str, threads: &[i32]| HostCgroup {
+        id: CgroupId(id),
+        path: path.into(),
+        threads: threads.iter().copied().map(Pid).collect(),
+        ..HostCgroup::default()
+    };
+    let mut tasks = HostTasks {
+        probed: true,
+        cgroups: vec![
+            cgroup(1, "/", &[1]),
+            cgroup(2, "/vms", &[]),
+            cgroup(3, "/vms/web", &[99, 100, 101]),
+            cgroup(4, "/batch", &[7, 8]),
+        ],
+        ..HostTasks::default()
+    };
+    change(&mut vm, &mut tasks);
+    let stored = [FileOption::private(&HostVms { vms: vec![vm] }), FileOption::private(&tasks)];
+    [host_options(), stored.into()].concat()
 }
 
 /// For a host whose recorder was killed.

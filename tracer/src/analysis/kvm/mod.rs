@@ -4,6 +4,7 @@
 //! both into each vCPU's [`state`] over time, which it hands to an analysis as it goes.
 
 pub(crate) mod basis;
+pub(crate) mod cgroups;
 pub(crate) mod coverage;
 pub(crate) mod facts;
 #[cfg(test)]
@@ -11,11 +12,13 @@ pub(crate) mod fixture;
 mod model;
 pub(crate) mod names;
 mod nanos;
+mod pauses;
 pub(crate) mod roles;
 pub(crate) mod roster;
 pub(crate) mod state;
 pub(crate) mod stats;
 pub(crate) mod subject;
+pub(crate) mod tasks;
 mod throttle;
 mod timebase;
 

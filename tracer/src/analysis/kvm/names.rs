@@ -1,14 +1,9 @@
-//! The names of tasks, interrupts and exit reasons, learnt from the events that hold them.
+//! The names of interrupts and exit reasons, learnt from the events that hold them.
 
-use super::facts::{Irq, Side};
-use crate::format::bytes::until_nul;
-use crate::format::ids::Pid;
+use super::facts::Irq;
 use crate::format::number_map::NumberMap;
 use crate::format::print::Symbolic;
-use crate::timeline::{Event, Machine};
-
-/// The kernel's own limit, with the NUL.
-const TASK_NAME: usize = 16;
+use crate::timeline::Event;
 
 /// How many exit reasons, and how many interrupts of a machine, are told apart.
 const MOST_NAMES: usize = 4096;
@@ -16,18 +11,36 @@ const MOST_NAMES: usize = 4096;
 /// What Intel, AMD and arm64 call the exits of a guest that has nothing to do.
 const HALTS: [&str; 5] = ["hlt", "idle-halt", "idle_halt", "wfx", "wfi"];
 
+/// What they call the exits that an interrupt of the host causes, such as the one for a signal.
+const INTERRUPTS: [&str; 3] = ["external_interrupt", "interrupt", "irq"];
+
 /// An exit reason.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Reason {
     index: u16,
     pub(crate) is_halt: bool,
+    pub(super) is_interrupt: bool,
+}
+
+impl Reason {
+    /// KVM left the guest and went back in without a `kvm_exit`. On AMD before Linux 6.5, the
+    /// exits that it handles on its fast path have none.
+    pub(crate) const UNTRACED: Self = Self { index: 0, is_halt: false, is_interrupt: false };
+    /// Stands for the reason of an exit from the moment that a signal has called the vCPU out.
+    pub(crate) const CALLED_OUT: Self = Self { index: 1, ..Self::UNTRACED };
 }
 
 /// The exit reasons that have occurred.
-#[derive(Default)]
 pub(crate) struct Reasons {
     by_code: NumberMap<u64, Reason>,
     names: Vec<String>,
+}
+
+impl Default for Reasons {
+    fn default() -> Self {
+        let names = vec!["(no kvm_exit)".into(), "(called out by a signal)".into()];
+        Self { by_code: NumberMap::default(), names }
+    }
 }
 
 impl Reasons {
@@ -45,12 +58,13 @@ impl Reasons {
     }
 
     fn intern(&mut self, name: String) -> Reason {
-        let is_halt = HALTS.iter().any(|halt| halt.eq_ignore_ascii_case(&name));
+        let is_among = |names: &[&str]| names.iter().any(|known| known.eq_ignore_ascii_case(&name));
+        let (is_halt, is_interrupt) = (is_among(&HALTS), is_among(&INTERRUPTS));
         let index = self.names.iter().rposition(|known| *known == name).unwrap_or_else(|| {
             self.names.push(name);
             self.names.len() - 1
         });
-        Reason { index: index as u16, is_halt }
+        Reason { index: index as u16, is_halt, is_interrupt }
     }
 
     pub(crate) fn name(&self, reason: Reason) -> &str {
@@ -63,9 +77,16 @@ impl Reasons {
 fn reason_name(code: u64, exit: &Event<'_>) -> String {
     symbolic(exit, "ret")
         .filter(|kind| kind != "TRAP")
-        .or_else(|| symbolic(exit, "exit_reason"))
+        .or_else(|| symbolic(exit, "exit_reason").filter(|_| !has_reserved_bits(code)))
         .or_else(|| symbolic(exit, "esr_ec"))
         .unwrap_or_else(|| format!("{:#x}", code as u32))
+}
+
+/// Intel's table names the low half of a reason. Above that are bits that mean nothing, and flags.
+fn has_reserved_bits(code: u64) -> bool {
+    const INTEL: u64 = 1;
+    const RESERVED: u64 = 0x01ff_0000;
+    code >> 32 == INTEL && code & RESERVED != 0
 }
 
 /// What the event's own format calls the value of a field.
@@ -73,32 +94,15 @@ fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
     Some(Symbolic::new(event.format()?, field)?.name(event.payload())?.to_owned())
 }
 
-/// One machine's tasks and interrupts.
-pub(crate) struct Names<'a> {
-    machine: &'a Machine,
-    /// Each with whether it has been switched in since, and so may have renamed itself.
-    tasks: NumberMap<Pid, ([u8; TASK_NAME], bool)>,
-    irqs: NumberMap<Irq, String>,
-}
+/// One machine's interrupts.
+#[derive(Default)]
+pub(crate) struct Irqs(NumberMap<Irq, String>);
 
-impl<'a> Names<'a> {
-    pub(super) fn new(machine: &'a Machine) -> Self {
-        Self { machine, tasks: NumberMap::default(), irqs: NumberMap::default() }
-    }
-
+impl Irqs {
     #[inline]
-    pub(super) fn learn_task(&mut self, Side { pid, name }: Side<'_>, runs: bool) {
-        if pid != Pid(0) {
-            let (mut padded, length) = ([0; TASK_NAME], name.len().min(TASK_NAME));
-            padded[..length].copy_from_slice(&name[..length]);
-            self.tasks.insert(pid, (padded, runs));
-        }
-    }
-
-    #[inline]
-    pub(super) fn learn_irq(&mut self, irq: Irq, device: &[u8], entry: &Event<'_>) {
-        if self.irqs.len() < MOST_NAMES {
-            self.irqs.entry(irq).or_insert_with(|| match irq {
+    pub(super) fn learn(&mut self, irq: Irq, device: &[u8], entry: &Event<'_>) {
+        if self.0.len() < MOST_NAMES {
+            self.0.entry(irq).or_insert_with(|| match irq {
                 Irq::Device(number) => format!("irq {number} {}", String::from_utf8_lossy(device)),
                 Irq::Vector(_) => entry.name().trim_end_matches("_entry").into(),
                 Irq::Soft(number) => {
@@ -108,16 +112,7 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// The name that the task had when it last left a CPU, or else in the file's table.
-    pub(crate) fn task(&self, pid: Pid) -> String {
-        let name = match (self.tasks.get(&pid), self.machine.task_name(pid)) {
-            (Some((name, false)), _) | (Some((name, true)), None) => until_nul(name),
-            (_, stored) => stored.unwrap_or(b"<...>"),
-        };
-        String::from_utf8_lossy(name).into()
-    }
-
-    pub(crate) fn irq(&self, irq: Irq) -> &str {
-        self.irqs.get(&irq).map_or("(other)", String::as_str)
+    pub(crate) fn name(&self, irq: Irq) -> &str {
+        self.0.get(&irq).map_or("(other)", String::as_str)
     }
 }

@@ -1,12 +1,14 @@
 //! The VMs of a recording and their vCPUs: which host thread is which guest's CPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::{Decoder, Fact};
+use super::tasks::{Task, Tasks};
 use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
 use crate::format::number_map::NumberMap;
 use crate::format::private::sync::SyncReport;
 use crate::format::private::vms::HostVms;
+use crate::format::text::is_same_name;
 use crate::timeline::Recording;
 
 /// More vCPUs than any host runs. Threads beyond these are taken for ordinary tasks.
@@ -25,13 +27,16 @@ impl VcpuIndex {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Vm {
+    /// No other VM has the same.
     pub(crate) name: String,
+    /// What it is called, which may be what others are called too.
+    pub(crate) plain_name: String,
     /// The VMM's process.
     pub(crate) pid: Option<Pid>,
     /// The position of its own file among the machines.
     pub(crate) machine: Option<usize>,
-    /// The VMM's threads that run no vCPU.
-    pub(crate) helpers: Vec<Pid>,
+    pub(crate) paused_at_start: bool,
+    pub(crate) paused_at_end: bool,
     /// Whether the host's file lacks some of its threads, so that they were worked out.
     pub(crate) inferred: bool,
 }
@@ -52,6 +57,10 @@ pub(crate) struct Roster {
     pub(crate) vms: Vec<Vm>,
     vcpus: Vec<Vcpu>,
     by_thread: NumberMap<Pid, VcpuIndex>,
+    /// The vCPUs whose threads have ended.
+    retired: NumberMap<Task, VcpuIndex>,
+    /// The VM of each other thread of a VMM, its first thread included.
+    helpers: NumberMap<Pid, usize>,
     /// For each machine, by CPU.
     by_guest_cpu: Vec<NumberMap<Cpu, VcpuIndex>>,
 }
@@ -70,22 +79,57 @@ impl Roster {
                 roster.vcpus[index.get()].vm = Some(roster.vms.len());
                 roster.set_id(index, vcpu.id);
             }
-            let (name, pid, helpers) = (vm.name, Some(vm.pid), vm.other_threads);
-            roster.vms.push(Vm { name, pid, helpers, ..Vm::default() });
+            let position = roster.vms.len();
+            roster.helpers.extend(vm.other_threads.iter().chain([&vm.pid]).map(|&t| (t, position)));
+            roster.vms.push(Vm {
+                plain_name: vm.name,
+                pid: Some(vm.pid),
+                paused_at_start: vm.paused_at_start,
+                paused_at_end: vm.paused_at_end,
+                ..Vm::default()
+            });
         }
+        let surveyed = roster.vms.len();
         for guest in machines[host].guests() {
             let by_thread = guest.vcpus.iter().find_map(|(_, t)| roster[roster.find(*t)?].vm);
-            let by_name = || roster.vms.iter().position(|vm| vm.name == guest.name);
+            let by_name = || {
+                let mut called =
+                    (0..surveyed).filter(|&vm| roster.vms[vm].plain_name == guest.name);
+                called
+                    .next()
+                    .filter(|&vm| called.next().is_none() && roster.vms[vm].machine.is_none())
+            };
             let vm = by_thread.or_else(by_name).unwrap_or(roster.vms.len());
             roster.vms.resize_with(roster.vms.len().max(vm + 1), Vm::default);
-            roster.vms[vm].name.clone_from(&guest.name);
             let mut files = recording.guests_of(host);
             let file = files.find(|(_, file)| file.head().trace_id() == Some(guest.trace_id));
+            let own = &mut roster.vms[vm];
+            if own.pid.is_none_or(|pid| guest.name != format!("{}-{pid}", own.plain_name)) {
+                own.plain_name.clone_from(&guest.name);
+            }
             roster.vms[vm].machine = file.map(|(index, _)| index);
             guest.vcpus.iter().for_each(|&(cpu, thread)| roster.assign(vm, cpu, thread));
         }
+        roster.tell_apart();
         roster.infer(recording, host);
         roster
+    }
+
+    /// Gives VMs of one name their VMM's pid, or else their position, as in `web-4711`.
+    fn tell_apart(&mut self) {
+        let mut counts = BTreeMap::<String, usize>::new();
+        self.vms.iter().for_each(|vm| *counts.entry(vm.plain_name.clone()).or_default() += 1);
+        let mut taken: BTreeSet<String> = counts.keys().cloned().collect();
+        for (position, vm) in self.vms.iter_mut().enumerate() {
+            let is_blank = vm.plain_name.trim().is_empty();
+            vm.name = if is_blank { "unnamed".into() } else { vm.plain_name.clone() };
+            if is_blank || counts[&vm.plain_name] > 1 {
+                vm.name += &format!("-{}", vm.pid.map_or(position as i64, |pid| pid.0.into()));
+                while !taken.insert(vm.name.clone()) {
+                    vm.name += &format!("-{position}");
+                }
+            }
+        }
     }
 
     fn assign(&mut self, vm: usize, cpu: Cpu, thread: Pid) {
@@ -152,6 +196,58 @@ impl Roster {
                 index
             })
         })
+    }
+
+    /// Gives a vCPU that the file does not list to the VM whose VMM has its thread.
+    pub(super) fn find_vm(&mut self, vcpu: VcpuIndex, thread: Task, process: Option<Task>) {
+        self.vcpus[vcpu.get()].vm = self.vm_helped_by(thread, process);
+    }
+
+    /// The VM that a thread of `process` works for, without being a vCPU that the file lists.
+    pub(super) fn vm_helped_by(&self, thread: Task, process: Option<Task>) -> Option<usize> {
+        let listed = |task: Task| self.helpers.get(&task.pid).filter(|_| Tasks::is_first(task));
+        listed(thread).or_else(|| listed(process?)).copied()
+    }
+
+    /// A vCPU's thread has ended, so its pid may become another task's.
+    pub(super) fn retire(&mut self, vcpu: VcpuIndex, thread: Task) {
+        self.by_thread.remove(&thread.pid);
+        self.retired.insert(thread, vcpu);
+    }
+
+    /// The vCPU that a task runs, or ran.
+    pub(crate) fn run_by(&self, task: Task, tasks: &Tasks<'_>) -> Option<VcpuIndex> {
+        let living = || self.find(task.pid).filter(|_| tasks.current(task.pid) == task);
+        self.retired.get(&task).copied().or_else(living)
+    }
+
+    /// The VMs that a user means: by a name or a pid, or by anything that a table prints for one.
+    pub(crate) fn choose(&self, typed: &str) -> Vec<usize> {
+        let is_shown_as = |name: &str| {
+            let ends = typed.split_once('…');
+            is_same_name(typed, name)
+                || ends.is_some_and(|(start, end)| name.starts_with(start) && name.ends_with(end))
+        };
+        let is_called = |vm: &Vm| {
+            let with_pid = vm.pid.map(|pid| format!("{}-{pid}", vm.plain_name));
+            [&vm.name, &vm.plain_name].into_iter().chain(&with_pid).any(|name| is_shown_as(name))
+        };
+        let passing = |test: &dyn Fn(&Vm) -> bool| {
+            let found: Vec<_> = (0..self.vms.len()).filter(|&at| test(&self.vms[at])).collect();
+            Some(found).filter(|found| !found.is_empty())
+        };
+        passing(&|vm| vm.name == typed || vm.plain_name == typed)
+            .or_else(|| passing(&|vm| vm.pid.is_some_and(|pid| typed.parse() == Ok(pid.0))))
+            .or_else(|| passing(&is_called))
+            .unwrap_or_else(|| {
+                let vcpus = self.all().filter(|&vcpu| is_shown_as(&self.label(vcpu)));
+                vcpus.filter_map(|vcpu| self[vcpu].vm).collect()
+            })
+    }
+
+    /// The name of the VM whose file a machine is.
+    pub(crate) fn name_of(&self, machine: usize) -> Option<&str> {
+        self.vms.iter().find(|vm| vm.machine == Some(machine)).map(|vm| vm.name.as_str())
     }
 
     #[inline]

@@ -1,6 +1,7 @@
-//! Summaries whose size does not grow with the length of a recording.
+//! Summaries whose size does not grow with the number of events.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use super::Nanos;
@@ -63,9 +64,6 @@ pub(crate) struct Amount {
     pub(crate) count: u64,
 }
 
-/// How many keys a [`Tally`] holds. One that is full forgets its smaller half.
-const MOST_KEYS: usize = 8192;
-
 /// An [`Amount`] for each key.
 #[derive(Clone, Debug)]
 pub(crate) struct Tally<K>(NumberMap<K, Amount>);
@@ -79,12 +77,15 @@ impl<K> Default for Tally<K> {
 impl<K: Copy + Hash + Ord> Tally<K> {
     #[inline]
     pub(crate) fn add(&mut self, key: K, time: Nanos) {
-        if self.0.len() >= MOST_KEYS {
-            self.0 = self.largest_first().into_iter().take(MOST_KEYS / 2).collect();
-        }
         let amount = self.0.entry(key).or_default();
         amount.time += time;
         amount.count += 1;
+    }
+
+    /// Whether it has the key, or fewer than `most` others.
+    #[inline]
+    pub(crate) fn has_room_for(&self, key: &K, most: usize) -> bool {
+        self.0.len() < most || self.0.contains_key(key)
     }
 
     pub(crate) fn largest_first(&self) -> Vec<(K, Amount)> {
@@ -92,6 +93,24 @@ impl<K: Copy + Hash + Ord> Tally<K> {
         all.sort_unstable_by_key(|&(key, amount)| (Reverse(amount), key));
         all
     }
+}
+
+/// Gathers the items that have the same key. Each group keeps their order, and the groups are in
+/// falling order of their time.
+pub(crate) fn grouped<T, K: Ord>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+    time: impl Fn(&T) -> Nanos,
+) -> Vec<(Nanos, Vec<T>)> {
+    let mut groups = BTreeMap::<K, (Nanos, Vec<T>)>::new();
+    for item in items {
+        let group = groups.entry(key(&item)).or_default();
+        group.0 += time(&item);
+        group.1.push(item);
+    }
+    let mut groups: Vec<_> = groups.into_values().collect();
+    groups.sort_by_key(|group| Reverse(group.0));
+    groups
 }
 
 #[cfg(test)]
@@ -116,18 +135,5 @@ mod tests {
             let truth = values[(values.len() * percent as usize).div_ceil(100) - 1];
             prop_assert!(histogram.percentile(percent).unwrap().0.abs_diff(truth) <= truth / 100);
         }
-    }
-
-    #[test]
-    fn a_full_tally_keeps_what_matters() {
-        let mut tally = Tally::default();
-        for key in 1..100_000u32 {
-            tally.add(key, Nanos(1));
-            if key > 50_000 {
-                tally.add(0, Nanos(1));
-            }
-        }
-        assert!(tally.0.len() <= MOST_KEYS);
-        assert_eq!(tally.largest_first()[0], (0, Amount { time: Nanos(49_999), count: 49_999 }));
     }
 }

@@ -1,5 +1,6 @@
 use super::{exits, has_note, show, show_all};
 use crate::analysis::kvm::fixture::{pair, scope};
+use crate::format::ids::Ticks;
 
 const HOST: &str = "
       0 0 100 kvm_entry 0
@@ -69,4 +70,52 @@ fn the_event_itself_chooses_the_table_of_reasons() {
 fn without_kvm_events_there_is_no_answer() {
     let error = exits(&scope(&pair("1 0 7 sched_switch 7 1 0", ""))).unwrap_err();
     assert!(error.contains("no kvm:kvm_exit") && error.contains("record --kvm"), "{error}");
+}
+
+#[test]
+fn a_reason_with_reserved_bits_is_not_named_by_its_low_half() {
+    let host = "1 0 100 kvm_exit 0x2000a\n3 0 100 kvm_entry 0\n5 0 100 kvm_exit 0x800000a\n6 0 100 kvm_entry 0";
+    let report = exits(&scope(&pair(host, ""))).unwrap();
+    assert_eq!(show_all(&report["vms"][0]["exits"], "reason"), ["0x2000a", "CPUID"]);
+}
+
+#[test]
+fn a_range_cuts_through_an_exit() {
+    let recording = pair(HOST, GUEST);
+    let mut scope = scope(&recording);
+    let fields = "reason count on_cpu_ns off_cpu_ns";
+    (scope.from, scope.to) = (Ticks(30_000), Ticks(74_000));
+    assert_eq!(show_all(&exits(&scope).unwrap()["vms"][0]["exits"], fields), ["CPUID 1 2 42"]);
+    (scope.from, scope.to) = (Ticks(400_000), Ticks(500_000));
+    assert_eq!(show_all(&exits(&scope).unwrap()["vms"][0]["halts"], fields), ["HLT 1 0 100"]);
+}
+
+#[test]
+fn an_exit_begins_before_a_late_event_says_why() {
+    let host = "
+          0 0 100 kvm_entry 0
+         10 0 100 ^local_timer_entry
+         30 0 100 ^local_timer_exit
+         31 0 100 sched_switch 100 256 7
+         81 0   7 sched_switch 7 1 100
+         82 0 100 kvm_exit 1
+         85 0 100 kvm_entry 0
+        100 0 100 kvm_msr 0x6e0 1
+        102 0 100 kvm_entry 0";
+    let report = exits(&scope(&pair(host, ""))).unwrap();
+    assert_eq!(
+        show_all(&report["vms"][0]["exits"], "reason count on_cpu_ns interrupts_ns off_cpu_ns"),
+        ["EXTERNAL_INTERRUPT 1 25 20 50", "(no kvm_exit) 1 2 0 0"]
+    );
+}
+
+#[test]
+fn a_full_list_of_places_loses_no_exit() {
+    let round = |n| {
+        format!("{n}0 0 100 kvm_exit 32 1 0x1004\n{n}1 0 100 kvm_msr {n}\n{n}2 0 100 kvm_entry 0\n")
+    };
+    let report = exits(&scope(&pair(&(1..=70_000).map(round).collect::<String>(), ""))).unwrap();
+    let sites = &report["vms"][0]["exits"][0]["sites"];
+    assert_eq!(show(&sites[0], "count address subject"), "4464 0x1004 null");
+    assert_eq!(sites.as_array().unwrap().len(), 65_537);
 }

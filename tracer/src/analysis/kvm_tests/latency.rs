@@ -1,7 +1,8 @@
 use serde_json::Value;
 
 use super::{has_note, latency, show, show_all};
-use crate::analysis::kvm::fixture::{pair, scope};
+use crate::analysis::kvm::fixture::{SLEEP_TIMER, pair, scope};
+use crate::format::ids::Ticks;
 
 fn worst(host: &str, guest: &str) -> Value {
     latency(&scope(&pair(host, guest)), Vec::new()).unwrap()["worst"][0].clone()
@@ -59,10 +60,11 @@ fn a_timers_wakeup_starts_when_it_was_due() {
 fn tasks_are_chosen_by_name_or_pid() {
     let recording = pair(HOST, GUEST);
     let ask = |task: &str| latency(&scope(&recording), vec![task.parse().unwrap()]);
-    for task in ["21", " T21\r"] {
+    for task in ["21", " T21\r", "t21-21"] {
         assert_eq!(show_all(&ask(task).unwrap()["tasks"], "pid count max_ns"), ["21 1 5080"]);
     }
     assert!(ask("t2").unwrap_err().contains("no guest task named t2"));
+    assert!(ask("other-21").is_err() && ask("t21-22").is_err());
 }
 
 #[test]
@@ -118,9 +120,77 @@ fn no_latency_is_made_up() {
          10 0 21 sched_wakeup 30 0
          50 0 30 sched_switch 30 0 22
         900 0 22 sched_switch 22 1 30";
-    for guest in [never_slept, switch_lost, switch_filtered] {
+    let both_switches_hidden = "
+          5 0 21 sched_switch 21 0 22
+         10 0 22 sched_wakeup 30 0
+         50 0 30 tick
+        900 0 22 sched_switch 22 1 30";
+    for guest in [never_slept, switch_lost, switch_filtered, both_switches_hidden] {
         assert_eq!(worst(host, guest), Value::Null);
     }
     let error = latency(&scope(&pair(host, "1 0 1 tick")), Vec::new()).unwrap_err();
     assert!(error.contains("guest.dat lacks sched:sched_switch"), "{error}");
+}
+
+#[test]
+fn a_second_waking_proves_that_the_task_ran_in_between() {
+    let guest = "
+          10 0 21 sched_waking 30 0
+          11 0 21 sched_wakeup 30 0
+        8000 0 21 sched_waking 30 0
+        8001 0 21 sched_wakeup 30 0
+        8010 0 21 sched_switch 21 0 30";
+    let worst = worst("0 0 100 kvm_entry 0\n9000 0 100 kvm_exit 1", guest);
+    assert_eq!(show(&worst, "start_ns latency_ns"), "8000 10");
+}
+
+#[test]
+fn a_timer_is_late_even_if_its_interrupt_was_hidden() {
+    let host = "0 0 100 kvm_entry 0\n30000 0 100 kvm_exit 1";
+    let guest = |function: u64| {
+        format!(
+            "    5 0 21 ^hrtimer_expire_entry 1 5000
+                 6 0 21 ^hrtimer_expire_exit
+                10 0 21 hrtimer_start 0xabc 1000000 {function}
+                20 0 21 sched_switch 21 1 22
+             20000 0 22 ^sched_waking 21 0
+             20004 0 22 sched_switch 22 0 21"
+        )
+    };
+    assert_eq!(show(&worst(host, &guest(SLEEP_TIMER)), "timer latency_ns"), "true 19004");
+    assert_eq!(show(&worst(host, &guest(0x1000)), "timer latency_ns"), "false 4");
+}
+
+#[test]
+fn a_range_cuts_through_a_wakeup() {
+    let recording = pair(HOST, GUEST);
+    let mut scope = scope(&recording);
+    (scope.from, scope.to) = (Ticks(2_000_000), Ticks(5_000_000));
+    let worst = &latency(&scope, Vec::new()).unwrap()["worst"][0];
+    assert_eq!(show(worst, "comm clipped start_ns latency_ns"), "t21 true 2000 3000");
+    assert_eq!(show_all(&worst["parts"], "kind tid ns"), ["host_task 7 3000"]);
+    (scope.from, scope.to) = (Ticks(0), Ticks(900_000));
+    assert_eq!(latency(&scope, Vec::new()).unwrap()["worst"][0], Value::Null);
+}
+
+#[test]
+fn a_sleep_that_nothing_explains_is_not_slowness_to_wake() {
+    let host: Vec<_> = HOST.lines().filter(|line| !line.contains("sched_wakeup")).collect();
+    assert_eq!(show(&worst(&host.join("\n"), GUEST)["parts"][0], "kind ns"), "unknown 5020");
+}
+
+#[test]
+fn a_host_interrupt_before_a_late_exit_event_is_not_the_guests() {
+    let host = "
+           0 0 100 kvm_entry 0
+         100 0 100 ^local_timer_entry
+        5100 0 100 ^local_timer_exit
+        5105 0 100 kvm_exit 1
+        5110 0 100 kvm_entry 0
+        6000 0 100 kvm_exit 1";
+    let guest = "90 0 21 sched_wakeup 30 0\n5120 0 21 sched_switch 21 0 30";
+    assert_eq!(
+        show_all(&worst(host, guest)["parts"], "kind reason ns"),
+        ["host_interrupt null 5000", "guest_task null 20", "exit EXTERNAL_INTERRUPT 10"]
+    );
 }

@@ -1,17 +1,23 @@
 //! The analyses of a KVM host, on recordings whose every nanosecond is known.
 
 mod check;
+mod contradictions;
+mod culprits;
 mod exits;
 mod latency;
+mod limits;
+mod pauses;
 mod random;
+mod simulation;
 mod steal;
 
 use serde_json::Value;
 
 use super::exits::Exits;
 use super::kvm::{Scope, fixture};
-use super::latency::{Latency, Task};
+use super::latency::{Latency, TaskChoice};
 use super::steal::Steal;
+use crate::format::dat::FileOption;
 
 fn json(report: anyhow::Result<impl serde::Serialize>) -> Result<Value, String> {
     report.map(|report| serde_json::to_value(report).unwrap()).map_err(|error| error.to_string())
@@ -24,15 +30,21 @@ fn steal(scope: &Scope<'_>) -> Result<Value, String> {
 }
 
 fn exits(scope: &Scope<'_>) -> Result<Value, String> {
-    let mut exits = Exits::new(scope);
+    let mut exits = Exits::default();
     let model = fixture::run(scope, &mut exits);
     json(exits.report(&model))
 }
 
-fn latency(scope: &Scope<'_>, tasks: Vec<Task>) -> Result<Value, String> {
+fn latency(scope: &Scope<'_>, tasks: Vec<TaskChoice>) -> Result<Value, String> {
     let mut latency = Latency::new(tasks, 3);
     let model = fixture::run(scope, &mut latency);
     json(latency.report(&model))
+}
+
+/// What `steal` says of the first vCPU of a host.
+fn first_vcpu(host: &str, options: Vec<FileOption>) -> Value {
+    let recording = fixture::open([fixture::file(host, options)]);
+    steal(&fixture::scope(&recording)).unwrap()["vcpus"][0].clone()
 }
 
 /// The named fields of an object, with nanoseconds as microseconds.

@@ -12,7 +12,7 @@ use crate::format::ids::Ticks;
 
 fn script() -> impl Strategy<Value = String> {
     let pid = || prop::sample::select(vec![0, 7, 8, 100, 101, 102]);
-    let line = (0..3000u64, 0..2u32, pid(), pid(), 0..2u32, 0..13usize, 0..40u8);
+    let line = (0..3000u64, 0..2u32, pid(), pid(), 0..2u32, 0..20usize, 0..40u8);
     prop::collection::vec(line, 0..300).prop_map(|lines| {
         let (mut time, mut text) = (0, String::new());
         for (step, cpu, pid, other, bit, kind, luck) in lines {
@@ -29,6 +29,13 @@ fn script() -> impl Strategy<Value = String> {
                 9 => "^local_timer_exit".into(),
                 10 => format!("hrtimer_start {bit} {}", time * 1000 + step),
                 11 => format!("^hrtimer_expire_entry {bit} {} {PERIOD_TIMER}", time * 1000),
+                12 => format!("sched_switch {pid} {} {other} {}", 1 << (step % 9), step % 140),
+                13 => format!("kvm_userspace_exit {}", 10 * bit),
+                14 => format!("task_newtask {other} {}", bit << 16),
+                15 => format!("cgroup_attach_task {other} {} /new", step % 7),
+                16 => format!("cgroup_throttled {} {bit} {step} 9", step % 7),
+                17 => format!("cgroup_unthrottled {} {bit} {step} 9", step % 7),
+                18 => "kvm_msr".into(),
                 _ => format!("^hrtimer_expire_entry {bit} {}", u64::MAX),
             };
             text += &format!("{time} {cpu} {pid} {}{event}\n", if luck == 0 { "!" } else { "" });
@@ -50,14 +57,20 @@ proptest! {
 
     #[test]
     fn the_parts_always_add_up(host in script(), guest in script(), from in 0..99_000_000u64) {
-        let recording = fixture::pair(&host, &guest);
+        let options = fixture::host_options_with(|vm, tasks| {
+            (vm.paused_at_start, tasks.probed) = (from % 3 == 0, from % 2 == 0);
+        });
+        let recording = fixture::open([fixture::file(&host, options), fixture::file(&guest, fixture::guest_options(0))]);
         let mut scope = fixture::scope(&recording);
         (scope.from, scope.to) = (Ticks(from), Ticks(from + 200_000_000));
         for vcpu in items(&steal(&scope).unwrap_or_default(), "vcpus") {
-            let parts = ["running_ns", "asleep_ns", "steal_ns", "unknown_ns"].map(|part| &vcpu[part]);
+            let parts = ["running_ns", "asleep_ns", "paused_ns", "steal_ns", "unknown_ns"].map(|part| &vcpu[part]);
             prop_assert_eq!(sum(parts), sum([&vcpu["total_ns"]]));
             let rest = [&vcpu["throttled_ns"], &vcpu["unattributed_ns"]];
             prop_assert_eq!(sum(items(vcpu, "by").map(|by| &by["ns"]).chain(rest)), sum([&vcpu["steal_ns"]]));
+            let all = |list| sum(items(vcpu, list).map(|by| &by["ns"]));
+            prop_assert_eq!((all("by_program"), all("limits")), (all("by"), sum([&vcpu["throttled_ns"]])));
+            prop_assert!(items(vcpu, "suffered").all(|task| task["pid"] != 0));
         }
         for wakeup in items(&latency(&scope, Vec::new()).unwrap_or_default(), "worst") {
             prop_assert_eq!(sum(items(wakeup, "parts").map(|part| &part["ns"])), sum([&wakeup["latency_ns"]]));

@@ -1,5 +1,5 @@
 use super::{has_note, show, show_all, steal};
-use crate::analysis::kvm::fixture::{self, PERIOD_TIMER, pair, scope};
+use crate::analysis::kvm::fixture::{self, pair, scope};
 use crate::format::dat::FileOption;
 use crate::format::ids::{Pid, Ticks, VcpuId};
 use crate::format::private::container::{ContainerInfo, Task};
@@ -95,7 +95,9 @@ fn what_is_missing_is_named() {
     assert!(without("sched_switch").unwrap_err().contains("no sched:sched_switch events"));
     let report = without("sched_wakeup").unwrap();
     assert!(has_note(&report, "-e sched:sched_wakeup") && report["vcpus"][0]["woken_ns"].is_null());
-    assert!(has_note(&without("migrate").unwrap(), "-e sched:sched_migrate_task"));
+    let report = without("migrate").unwrap();
+    assert!(has_note(&report, "-e sched:sched_migrate_task"));
+    assert_eq!(show_all(&report["vcpus"][0]["by"], "tid ns"), ["7 300"]);
     let report = without("kvm_").unwrap();
     assert!(has_note(&report, "-e kvm:kvm_entry"));
     assert_eq!(show(&report["vcpus"][0], "guest_ns steal_ns"), "null 500");
@@ -131,27 +133,6 @@ fn roles_come_from_the_hosts_file() {
         show_all(&report["vcpus"][0]["by"], "role vm container"),
         ["vmm web null", "other_vm db null", "container null cache", "recorder null null"]
     );
-}
-
-/// The throttled time in one wait for each of `refills`: 80 ms behind `task`, of priority `prio`,
-/// with a period timer that fires so many milliseconds into it.
-fn throttled(task: i32, prio: i32, refills: &[u64]) -> String {
-    let mut host = String::new();
-    for (start, refill) in (0..).step_by(100_000).zip(refills) {
-        host += &format!("{start} 0 100 sched_switch 100 0 {task} {prio}\n");
-        host += &format!("{} 1 0 hrtimer_expire_entry 1 0 {PERIOD_TIMER}\n", start + refill * 1000);
-        host += &format!("{} 0 {task} sched_switch {task} 0 100\n", start + 80_000);
-    }
-    show(&steal(&scope(&pair(&host, ""))).unwrap()["vcpus"][0], "throttled_ns")
-}
-
-#[test]
-fn throttling_is_told_from_preemption() {
-    assert_eq!(throttled(0, 120, &[79]), "79000");
-    assert_eq!(throttled(7, 120, &[78, 77]), "155000");
-    assert_eq!(throttled(7, 120, &[78, 77, 60]), "215000", "it may be slow to get its turn");
-    assert_eq!(throttled(7, 9, &[78, 77]), "0", "a real-time task explains the wait");
-    assert_eq!(throttled(7, 120, &[10, 40, 78, 20]), "0", "another cgroup's timer fired by chance");
 }
 
 #[test]

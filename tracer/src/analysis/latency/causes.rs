@@ -6,25 +6,30 @@ use crate::analysis::kvm::Nanos;
 use crate::analysis::kvm::facts::Irq;
 use crate::analysis::kvm::names::Reason;
 use crate::analysis::kvm::roster::VcpuIndex;
-use crate::analysis::kvm::state::{Holder, Slice, State};
-use crate::format::ids::{Pid, Ticks};
+use crate::analysis::kvm::state::{Holder, Limit, Pauser, Slice, State};
+use crate::analysis::kvm::tasks::Task;
+use crate::format::ids::Ticks;
 use crate::format::number_map::NumberMap;
 
 /// Why a task was not running at some moment.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(super) enum Cause {
-    GuestTask(Pid),
+    GuestTask(Task),
     GuestIrq(Irq),
     /// The guest is still on its way out of its idle task.
     GuestIdle,
     Exit(Option<Reason>),
     HostIrq(Irq),
     HostTask {
-        pid: Pid,
-        inside: Option<Pid>,
+        task: Task,
+        inside: Option<Task>,
     },
-    Throttled,
-    /// The vCPU is halted, or its host CPU is coming out of idle.
+    ForcedIdle,
+    Throttled(Limit),
+    Paused(Option<Pauser>),
+    /// The vCPU's thread is still asleep in a halt.
+    Halted,
+    /// It is coming out of its halt, or its host CPU is coming out of idle.
     SlowToWake,
     Unknown,
 }
@@ -33,19 +38,19 @@ impl Cause {
     fn of(slice: &Slice) -> Self {
         match (slice.state, slice.guest.irq, slice.guest.task) {
             (State::Guest, Some(irq), _) => Self::GuestIrq(irq),
-            (State::Guest, None, Some(Pid(0))) => Self::GuestIdle,
+            (State::Guest, None, Some(Task::IDLE)) => Self::GuestIdle,
             (State::Guest, None, Some(task)) => Self::GuestTask(task),
-            (State::Guest | State::Unknown, ..) => Self::Unknown,
+            (State::Guest | State::Unknown | State::Asleep { exit: None }, ..) => Self::Unknown,
             (State::Host { irq: Some(irq), .. }, ..) => Self::HostIrq(irq),
-            (State::Host { exit, .. } | State::Asleep { exit }, ..) => match exit {
-                Some(reason) if reason.is_halt => Self::SlowToWake,
-                None if slice.state == State::Asleep { exit } => Self::SlowToWake,
-                _ => Self::Exit(exit),
-            },
+            (State::Host { exit: Some(reason), .. }, ..) if reason.is_halt => Self::SlowToWake,
+            (State::Asleep { exit: Some(reason) }, ..) if reason.is_halt => Self::Halted,
+            (State::Host { exit, .. } | State::Asleep { exit }, ..) => Self::Exit(exit),
+            (State::Paused { by }, ..) => Self::Paused(by),
             (State::Waiting { behind, .. }, ..) => match behind {
-                Holder::Task { pid, inside } => Self::HostTask { pid, inside },
+                Holder::Task { task, inside, .. } => Self::HostTask { task, inside },
                 Holder::Idle => Self::SlowToWake,
-                Holder::Throttled => Self::Throttled,
+                Holder::ForcedIdle => Self::ForcedIdle,
+                Holder::Throttled(limit) => Self::Throttled(limit),
                 Holder::Unknown => Self::Unknown,
             },
         }
@@ -69,7 +74,13 @@ impl Parts {
     pub(super) fn add(&mut self, leg: Leg, slices: impl Iterator<Item = Slice>) {
         let slices = slices.take_while(|slice| slice.from < leg.to);
         for slice in slices.filter_map(|slice| slice.within(leg.from, leg.to)) {
-            *self.0.get_or_insert_default().entry(Cause::of(&slice)).or_default() += slice.length();
+            self.charge(Cause::of(&slice), slice.length());
+        }
+    }
+
+    pub(super) fn charge(&mut self, cause: Cause, time: Nanos) {
+        if time > Nanos::ZERO {
+            *self.0.get_or_insert_default().entry(cause).or_default() += time;
         }
     }
 }

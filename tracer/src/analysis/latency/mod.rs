@@ -6,21 +6,24 @@
 //! only for a wake-up that turns out to be among the worst, or that outlasts them.
 
 mod causes;
+mod choice;
 mod report;
 mod timers;
 
-use std::str::FromStr;
+use std::cell::OnceCell;
 
 use super::kvm::facts::{Fact, Kind};
 use super::kvm::roster::VcpuIndex;
-use super::kvm::state::Slice;
+use super::kvm::state::{Pauser, Slice, State};
 use super::kvm::stats::Histogram;
+use super::kvm::tasks::Task;
 use super::kvm::{Model, Nanos, Observer};
 use super::slot;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::number_map::NumberMap;
 use crate::timeline::{Event, Outlook};
-use causes::{History, Leg, Parts};
+use causes::{Cause, History, Leg, Parts};
+pub(crate) use choice::TaskChoice;
 pub(crate) use report::{Report, Wakeup};
 use timers::Timers;
 
@@ -31,43 +34,13 @@ const KEPT_SLICES: usize = 4096;
 /// A wake-up with more legs than this has its earlier ones summed up.
 const MOST_LEGS: usize = 16;
 
-/// The tasks that a user asked about.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) enum Task {
-    Pid(Pid),
-    Name(String),
-}
-
-impl Task {
-    /// Whether a task is one of `wanted`. If none is named, all are wanted.
-    fn any(wanted: &[Self], pid: Pid, comm: &[u8]) -> bool {
-        wanted.is_empty() || wanted.iter().any(|task| task.matches(pid, comm))
-    }
-
-    fn matches(&self, pid: Pid, comm: &[u8]) -> bool {
-        /// The kernel keeps this much of a name.
-        const KEPT: usize = 15;
-        match self {
-            Self::Pid(wanted) => *wanted == pid,
-            Self::Name(name) => {
-                let name = name.as_bytes();
-                comm.eq_ignore_ascii_case(&name[..name.len().min(KEPT)])
-            }
-        }
-    }
-}
-
-impl FromStr for Task {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim() {
-            "" => Err("give a task's name or pid, as its guest knows it"),
-            text => {
-                Ok(text.parse().map_or_else(|_| Self::Name(text.into()), |pid| Self::Pid(Pid(pid))))
-            }
-        }
-    }
+/// What a task's wait is counted from.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Origin {
+    Timer,
+    Waking,
+    /// It was running, until its vCPU was paused.
+    Pause,
 }
 
 /// A wake-up that is under way.
@@ -76,7 +49,7 @@ struct Pending {
     start: Ticks,
     /// The time of its first event.
     woken: Ticks,
-    by_timer: bool,
+    origin: Origin,
     /// Whether the task is on a run queue yet.
     queued: bool,
     /// The last has no end yet.
@@ -86,6 +59,10 @@ struct Pending {
 }
 
 impl Pending {
+    fn new(start: Ticks, origin: Origin, woken: Ticks) -> Self {
+        Self { start, woken, origin, queued: false, legs: Vec::new(), parts: Parts::default() }
+    }
+
     fn move_to(&mut self, vcpu: Option<VcpuIndex>, mut now: Ticks) {
         if let Some(last) = self.legs.last_mut() {
             if last.vcpu == vcpu {
@@ -103,12 +80,14 @@ impl Pending {
 #[derive(Clone, Debug)]
 struct Finished {
     machine: usize,
-    pid: Pid,
+    task: Task,
     cpu: Cpu,
     vcpu: Option<VcpuIndex>,
     start: Ticks,
     latency: Nanos,
-    by_timer: bool,
+    origin: Origin,
+    /// Whether some of it lies outside the range.
+    clipped: bool,
     parts: Parts,
 }
 
@@ -120,22 +99,34 @@ struct Guest {
     pending: NumberMap<Pid, Pending>,
     /// When each task was last switched out.
     left_cpu: NumberMap<Pid, Ticks>,
-    latencies: NumberMap<Pid, Histogram>,
+    latencies: NumberMap<Task, Histogram>,
+    /// The timer function that ends a task's sleep.
+    sleep_function: OnceCell<Option<u64>>,
+    /// The times that it was paused, in order.
+    pauses: Vec<(Ticks, Ticks)>,
 }
 
 /// Gathers the answer.
 pub(crate) struct Latency {
-    tasks: Vec<Task>,
+    tasks: Vec<TaskChoice>,
     how_many: usize,
     guests: Vec<Guest>,
     histories: Vec<History>,
+    /// Paused slices that wait for the model to say whose they are.
+    paused: Vec<(VcpuIndex, Slice, Option<Pauser>)>,
     /// In falling order of latency.
     worst: Vec<Finished>,
 }
 
 impl Observer for Latency {
+    /// A timer that is due in the range shows only when it fires.
+    const OUTLASTS_RANGE: bool = true;
+
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
+        if let State::Paused { by } = slice.state {
+            self.paused.push((vcpu, *slice, by));
+        }
         let history = slot(&mut self.histories, vcpu.get());
         history.0.push_back(*slice);
         if history.0.len() >= 2 * KEPT_SLICES {
@@ -146,6 +137,9 @@ impl Observer for Latency {
     #[inline]
     fn event(&mut self, model: &Model<'_>, event: &Event<'_>, fact: &Fact<'_>) {
         let (machine, now) = (event.machine_index(), model.now);
+        if !self.paused.is_empty() {
+            self.take_pauses(model);
+        }
         if machine == model.scope.host || !model.machines[machine].decoder.accepts(event) {
             return;
         }
@@ -156,7 +150,7 @@ impl Observer for Latency {
         guest.timers.take(event, fact);
         let has_wakeups = || model.machines[machine].decoder.has_seen(Kind::Wakeup);
         match *fact {
-            Fact::Wake { pid, cpu, queued } => self.wake(model, event, (pid, cpu), queued),
+            Fact::Wake { pid, cpu, queued, .. } => self.wake(model, event, (pid, cpu), queued),
             Fact::Migrate { pid, to } => {
                 if let Some(pending) =
                     guest.pending.get_mut(&pid).filter(|p| p.queued || !has_wakeups())
@@ -179,27 +173,56 @@ impl Observer for Latency {
                     guest.pending.remove(&prev.pid);
                 }
                 if let Some(pending) = guest.pending.remove(&next.pid)
-                    && pending.start >= model.start
-                    && Task::any(&self.tasks, next.pid, next.name)
+                    && TaskChoice::any(&self.tasks, next.pid, next.name)
                 {
-                    self.finish(model, event, next.pid, pending);
+                    let task = model.machines[machine].tasks.current(next.pid);
+                    self.finish(model, (machine, event.cpu()), task, pending, now);
                 }
             }
             _ => {}
+        }
+        // A task that turns up without a switch to it has waited for an unknown time.
+        if let Some(next) = model.machines[machine].turns_up_on(event.cpu()) {
+            self.guests[machine].pending.remove(&next);
         }
         // The switch that ends a wake-up may be among the lost events.
         if event.outlook() == Outlook::Loss || event.lost().is_some() {
             let guest = &mut self.guests[machine];
             guest.pending.clear();
-            guest.timers = Timers::default();
+            guest.timers.lose_events();
         }
     }
 }
 
 impl Latency {
     /// Explains the `how_many` worst wake-ups of `tasks`, or of all if there are none.
-    pub(crate) fn new(tasks: Vec<Task>, how_many: usize) -> Self {
-        Self { tasks, how_many, guests: Vec::new(), histories: Vec::new(), worst: Vec::new() }
+    pub(crate) fn new(tasks: Vec<TaskChoice>, how_many: usize) -> Self {
+        let (guests, histories, paused, worst) = Default::default();
+        Self { tasks, how_many, guests, histories, paused, worst }
+    }
+
+    /// A task that is running when its vCPU is paused is as late as one that is woken then.
+    #[cold]
+    fn take_pauses(&mut self, model: &Model<'_>) {
+        for (vcpu, slice, by) in std::mem::take(&mut self.paused) {
+            let Some((machine, cpu)) = model.roster.guest_cpu(vcpu) else { continue };
+            let guest = slot(&mut self.guests, machine);
+            guest.timers.pause(slice.from, slice.to);
+            match guest.pauses.last_mut().filter(|last| last.0 <= slice.to && slice.from <= last.1)
+            {
+                Some(last) => *last = (last.0.min(slice.from), last.1.max(slice.to)),
+                None => guest.pauses.push((slice.from, slice.to)),
+            }
+            let name = |task: Task| model.machines[machine].tasks.name(task);
+            if let Some(task) = slice.guest.task.filter(|&task| task != Task::IDLE)
+                && model.scope.includes_machine(machine)
+                && TaskChoice::any(&self.tasks, task.pid, name(task).as_bytes())
+            {
+                let mut pending = Pending::new(slice.from, Origin::Pause, slice.from);
+                pending.parts.charge(Cause::Paused(by), slice.length());
+                self.finish(model, (machine, cpu), task, pending, slice.to);
+            }
+        }
     }
 
     fn wake(
@@ -212,29 +235,38 @@ impl Latency {
         let (machine, now) = (event.machine_index(), model.now);
         let (state, guest) = (&model.machines[machine], &mut self.guests[machine]);
         let is_last_event = queued || !state.decoder.has_seen(Kind::Wakeup);
-        if state.coverage.is_blind() || is_last_event && state.activity(target).task == Some(pid) {
+        let is_sleep = |function| {
+            let known = guest.sleep_function.get_or_init(|| state.function("hrtimer_wakeup"));
+            known.is_none_or(|known| known == function)
+        };
+        let due = guest.timers.due(event, pid, is_sleep);
+        let runs = state.activity(target).task.is_some_and(|task| task.pid == pid);
+        if state.coverage.is_blind() || is_last_event && runs {
             // It is woken before it has got off its CPU, or its switch might go unseen.
             guest.pending.remove(&pid);
             return;
         }
+        // A task is woken once for each sleep. So it has run since the last time, unseen.
+        if guest.pending.get(&pid).is_some_and(|pending| pending.queued || !queued) {
+            guest.pending.remove(&pid);
+            guest.left_cpu.remove(&pid);
+        }
         let here = model.roster.behind(machine, event.cpu());
         let pending = guest.pending.entry(pid).or_insert_with(|| {
+            let Some(due) = due else {
+                let mut pending = Pending::new(now, Origin::Waking, now);
+                pending.move_to(here, now);
+                return pending;
+            };
             let slept = guest.left_cpu.get(&pid).copied().unwrap_or_default();
-            let due = guest.timers.due(event);
-            let start = due.map_or(now, |due| due.max(slept).min(now));
-            let legs = vec![Leg { vcpu: here, from: start, to: Ticks(u64::MAX) }];
-            Pending {
-                start,
-                woken: now,
-                by_timer: due.is_some(),
-                queued: false,
-                legs,
-                parts: Parts::default(),
-            }
+            let by_guest = due.time.max(slept).min(now);
+            let by_host = Ticks(due.time.0.saturating_sub(due.stopped.0)).max(slept).min(now);
+            let mut pending = Pending::new(by_host, Origin::Timer, now);
+            let stopped = Nanos::between(by_host.max(model.start), by_guest.min(model.scope.to));
+            pending.parts.charge(Cause::Paused(None), stopped);
+            pending.move_to(here, by_guest);
+            pending
         });
-        if pending.queued {
-            return;
-        }
         if queued && pending.legs.last().is_some_and(|leg| leg.vcpu != here) {
             // The waker left it to this CPU to queue the task, and has been waiting for it since.
             pending.move_to(here, pending.woken);
@@ -245,20 +277,54 @@ impl Latency {
         pending.queued = queued;
     }
 
-    fn finish(&mut self, model: &Model<'_>, event: &Event<'_>, pid: Pid, pending: Pending) {
-        let (machine, cpu) = (event.machine_index(), event.cpu());
-        let Pending { start, by_timer, legs, mut parts, .. } = pending;
-        let latency = Nanos::between(start, model.now);
-        self.guests[machine].latencies.entry(pid).or_default().add(latency, 1);
+    /// Counts the part of a wake-up that lies in the range.
+    fn finish(
+        &mut self,
+        model: &Model<'_>,
+        (machine, cpu): (usize, Cpu),
+        task: Task,
+        pending: Pending,
+        end: Ticks,
+    ) {
+        let Pending { origin, legs, mut parts, .. } = pending;
+        let (start, clipped_end) = (pending.start.max(model.start), end.min(model.scope.to));
+        let clipped = (start, clipped_end) != (pending.start, end);
+        if clipped && start >= clipped_end {
+            return;
+        }
+        let latency = Nanos::between(start, clipped_end);
+        self.guests[machine].latencies.entry(task).or_default().add(latency, 1);
         let rank = self.worst.partition_point(|other| other.latency >= latency);
         if rank < self.how_many {
-            legs.into_iter().for_each(|leg| explain(&mut parts, leg, &self.histories, model));
+            for leg in legs {
+                explain(&mut parts, Leg { to: leg.to.min(end), ..leg }, &self.histories, model);
+            }
             let vcpu = model.roster.behind(machine, cpu);
+            let finished =
+                Finished { machine, task, cpu, vcpu, start, latency, origin, clipped, parts };
             self.worst.truncate(self.how_many - 1);
-            self.worst.insert(
-                rank,
-                Finished { machine, pid, cpu, vcpu, start, latency, by_timer, parts },
-            );
+            self.worst.insert(rank, finished);
+        }
+    }
+
+    /// Counts the wake-ups that `--to` cuts through, and that do not end in the recording.
+    fn finish_outlasting(&mut self, model: &Model<'_>) {
+        for machine in 0..self.guests.len() {
+            let (state, end) = (&model.machines[machine], model.machines[machine].coverage.last);
+            if end <= model.scope.to {
+                continue;
+            }
+            let mut all: Vec<_> = self.guests[machine].pending.drain().collect();
+            all.sort_by_key(|&(pid, _)| pid);
+            for (pid, pending) in all {
+                let task = state.tasks.current(pid);
+                let place = pending.legs.last().and_then(|leg| model.roster.guest_cpu(leg.vcpu?));
+                if let Some(place) = place
+                    && TaskChoice::any(&self.tasks, pid, state.tasks.name(task).as_bytes())
+                {
+                    self.finish(model, place, task, pending, end.min(model.now));
+                }
+            }
         }
     }
 

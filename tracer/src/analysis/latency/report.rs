@@ -1,17 +1,24 @@
 //! The answer about wake-ups. `docs/latency.md` describes the fields.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::causes::Cause;
-use super::{Finished, Latency, Task};
+use super::{Finished, Latency, Origin, TaskChoice};
 use crate::analysis::kvm::basis::{self, Basis};
-use crate::analysis::kvm::roles::{GuestTask, HostTask, Roles};
+use crate::analysis::kvm::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
+use crate::analysis::kvm::state::Pauser;
+use crate::analysis::kvm::stats::grouped;
+use crate::analysis::kvm::tasks::Task;
 use crate::analysis::kvm::{Model, Nanos};
-use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::format::ids::{Cpu, Ticks};
 use crate::timeline::Seconds;
+
+/// Where nothing marks the end of a halt, a longer sleep may well have been something else.
+const LONGEST_UNMARKED_HALT: Nanos = Nanos::millis(20);
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Report {
@@ -39,6 +46,8 @@ pub(crate) struct Wakeup {
     pub(crate) task: GuestTask,
     pub(crate) cpu: Cpu,
     pub(crate) timer: bool,
+    pub(crate) running: bool,
+    pub(crate) clipped: bool,
     pub(crate) start_ns: Ticks,
     pub(crate) end_ns: Ticks,
     pub(crate) latency_ns: Nanos,
@@ -47,13 +56,23 @@ pub(crate) struct Wakeup {
     /// The position of its machine.
     #[serde(skip)]
     pub(crate) machine: usize,
+    #[serde(skip)]
+    pub(crate) subject: Task,
 }
 
 impl Wakeup {
     pub(crate) fn headline(&self) -> String {
         let Self { vm, task, cpu, latency_ns: latency, .. } = self;
         let start = if self.timer { "its timer was due" } else { "it was woken" };
-        format!("{task} ran on CPU {cpu} of {vm}, {latency} after {start}")
+        match (self.running, self.clipped) {
+            (true, _) => {
+                format!("{task} was running on CPU {cpu} of {vm}, and was paused for {latency}")
+            }
+            (_, true) => {
+                format!("{task} was late for CPU {cpu} of {vm}, for {latency} of the chosen time")
+            }
+            _ => format!("{task} ran on CPU {cpu} of {vm}, {latency} after {start}"),
+        }
     }
 }
 
@@ -62,6 +81,9 @@ pub(crate) struct Part {
     #[serde(flatten)]
     pub(crate) blame: Blame,
     pub(crate) ns: Nanos,
+    /// If it is behind tasks, how many of one program. The blame names the one with the most time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) threads: Option<usize>,
 }
 
 #[derive(Debug, Serialize)]
@@ -83,7 +105,10 @@ pub(crate) enum Blame {
         task: HostTask,
         inside: Option<GuestTask>,
     },
-    Throttled,
+    Throttled(CpuLimit),
+    Paused {
+        by: Option<Pauser>,
+    },
     SlowToWake,
     Unknown,
 }
@@ -99,8 +124,13 @@ impl Part {
     }
 
     pub(crate) fn text(&self) -> String {
+        let others = self.threads.filter(|&threads| threads > 1);
+        let others = others.map(|all| format!(" and {} more like it", all - 1)).unwrap_or_default();
         match &self.blame {
-            Blame::GuestTask(task) => format!("behind {task}"),
+            Blame::GuestTask(task) => format!("behind {task}{others}"),
+            Blame::HostTask { task, .. } if task.role == Some(Role::ForcedIdle) => {
+                "vCPU's CPU kept idle by core scheduling".into()
+            }
             Blame::GuestInterrupt { name } | Blame::HostInterrupt { name } => {
                 format!("interrupt: {name}")
             }
@@ -114,9 +144,12 @@ impl Part {
                 } else {
                     format!(" ({})", about.join(", "))
                 };
-                format!("vCPU preempted by {}-{}{about}", task.comm, task.tid)
+                format!("vCPU preempted by {}-{}{others}{about}", task.comm, task.tid)
             }
-            Blame::Throttled => "vCPU throttled by its cgroup's CPU limit".into(),
+            Blame::Throttled(limit) => format!("vCPU throttled by {limit}"),
+            Blame::Paused { by: None } => "VM paused".into(),
+            Blame::Paused { by: Some(Pauser::Signal) } => "VM paused by a signal".into(),
+            Blame::Paused { by: Some(Pauser::Debugger) } => "VM paused by a debugger".into(),
             Blame::SlowToWake => "vCPU asleep and slow to wake".into(),
             Blame::Unknown => "unknown".into(),
         }
@@ -124,7 +157,9 @@ impl Part {
 }
 
 impl Latency {
-    pub(crate) fn report(self, model: &Model<'_>) -> Result<Report> {
+    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report> {
+        self.take_pauses(model);
+        self.finish_outlasting(model);
         let mut basis = Basis::new(model, &[])?;
         require_guests(model)?;
         basis.guests_should_have(model, basis::SWITCHES, "it has no wake-ups to show");
@@ -140,16 +175,21 @@ impl Latency {
         basis.host_should_have(
             model,
             basis::WAKEUPS,
-            "a vCPU that waits after a halt seems asleep",
+            "the time until a halted vCPU runs is unknown",
         );
         basis.host_should_have(model, basis::INTERRUPTS, "its interrupts count as exits");
         basis.should_have_migrations(model);
+        basis.should_have_throttling(model);
+
+        self.note_pauses(model, &mut basis);
 
         let mut tasks = Vec::new();
         for (machine, guest) in self.guests.iter().enumerate() {
-            tasks.extend(guest.latencies.iter().map(|(&pid, latencies)| TaskReport {
+            let mut own: Vec<_> = guest.latencies.iter().collect();
+            own.sort_by_key(|(task, _)| **task);
+            tasks.extend(own.into_iter().map(|(&task, latencies)| TaskReport {
                 vm: vm_name(model, machine),
-                task: guest_task(model, machine, pid),
+                task: guest_task(model, machine, task),
                 count: latencies.count(),
                 median_ns: latencies.percentile(50).unwrap_or_default(),
                 p99_ns: latencies.percentile(99).unwrap_or_default(),
@@ -159,16 +199,12 @@ impl Latency {
         tasks.sort_by_cached_key(|row| (Reverse(row.max_ns), row.vm.clone(), row.task.pid));
         let longest = tasks.first().map_or(Nanos::ZERO, |row| row.max_ns);
         let unfinished = self.longest_unfinished(model);
-        if let Some((waited, machine, pid)) = unfinished.filter(|found| found.0 > longest) {
-            let (task, vm) = (guest_task(model, machine, pid), vm_name(model, machine));
+        if let Some((waited, machine, task)) = unfinished.filter(|found| found.0 > longest) {
+            let (task, vm) = (guest_task(model, machine, task), vm_name(model, machine));
             basis
                 .note(format!("At the end, {task} in {vm} had waited {waited} and still not run."));
         } else if tasks.is_empty() && !self.tasks.is_empty() {
-            let name = |task: &Task| match task {
-                Task::Pid(pid) => format!("with pid {pid}"),
-                Task::Name(name) => format!("named {name}"),
-            };
-            let names: Vec<_> = self.tasks.iter().map(name).collect();
+            let names: Vec<_> = self.tasks.iter().map(TaskChoice::to_string).collect();
             bail!(
                 "no guest task {} was woken: without --task, all that were are listed",
                 names.join(" or ")
@@ -179,17 +215,37 @@ impl Latency {
         Ok(Report { tasks, worst, basis })
     }
 
+    /// A pause holds up tasks that have no wake-up to show for it.
+    fn note_pauses(&self, model: &Model<'_>, basis: &mut Basis) {
+        let chosen = |(machine, _): &(usize, _)| model.scope.includes_machine(*machine);
+        for (machine, guest) in self.guests.iter().enumerate().filter(chosen) {
+            let lengths =
+                || guest.pauses.iter().map(|&(from, to)| (Nanos::between(from, to), from));
+            if let Some((longest, at)) = lengths().max() {
+                let (vm, at) = (vm_name(model, machine), Seconds::from_nanos(at).to_micros());
+                let all: Nanos = lengths().map(|(length, _)| length).sum();
+                basis.note(match guest.pauses.len() {
+                    1 => format!("{vm} was paused for {longest}, at {at}."),
+                    count => format!(
+                        "{vm} was paused {count} times, for {all} in all. The longest was {longest}, at {at}."
+                    ),
+                });
+            }
+        }
+    }
+
     /// A wake-up that has not ended has no latency, and yet may be the worst of all.
-    fn longest_unfinished(&self, model: &Model<'_>) -> Option<(Nanos, usize, Pid)> {
-        let all = self.guests.iter().enumerate().flat_map(|(machine, guest)| {
-            let state = &model.machines[machine];
-            let end = state.coverage.last.min(model.now);
-            let wanted = guest.pending.iter().filter(move |&(&pid, pending)| {
-                pending.start >= model.start
-                    && Task::any(&self.tasks, pid, state.names.task(pid).as_bytes())
+    fn longest_unfinished(&self, model: &Model<'_>) -> Option<(Nanos, usize, Task)> {
+        let all =
+            self.guests.iter().enumerate().flat_map(|(machine, guest)| {
+                let state = &model.machines[machine];
+                let end = state.coverage.last.min(model.end());
+                guest.pending.iter().filter_map(move |(&pid, pending)| {
+                    let (task, start) = (state.tasks.current(pid), pending.start.max(model.start));
+                    TaskChoice::any(&self.tasks, pid, state.tasks.name(task).as_bytes())
+                        .then_some((Nanos::between(start, end), machine, task))
+                })
             });
-            wanted.map(move |(&pid, pending)| (Nanos::between(pending.start, end), machine, pid))
-        });
         all.max()
     }
 }
@@ -218,20 +274,21 @@ fn require_guests(model: &Model<'_>) -> Result<()> {
 }
 
 fn vm_name(model: &Model<'_>, machine: usize) -> String {
-    model.scope.recording.machines()[machine].name().into()
+    model.roster.name_of(machine).unwrap_or(model.scope.recording.machines()[machine].name()).into()
 }
 
-fn guest_task(model: &Model<'_>, machine: usize, pid: Pid) -> GuestTask {
-    GuestTask { comm: model.machines[machine].names.task(pid), pid }
+fn guest_task(model: &Model<'_>, machine: usize, task: Task) -> GuestTask {
+    GuestTask::new(&model.machines[machine].tasks, task)
 }
 
-fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool) -> Wakeup {
-    let &Finished { machine, pid, cpu, vcpu, start, latency, by_timer, .. } = wakeup;
-    let blame = |cause: Cause| {
+/// The parts of a wake-up, with the threads of one program as one.
+fn parts(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool) -> Vec<Part> {
+    let &Finished { machine, vcpu, latency, .. } = wakeup;
+    let blame = |cause: Cause, time: Nanos| {
         Some(match cause {
-            Cause::GuestTask(pid) => Blame::GuestTask(guest_task(model, machine, pid)),
+            Cause::GuestTask(task) => Blame::GuestTask(guest_task(model, machine, task)),
             Cause::GuestIrq(irq) => {
-                Blame::GuestInterrupt { name: model.machines[machine].names.irq(irq).into() }
+                Blame::GuestInterrupt { name: model.machines[machine].irqs.name(irq).into() }
             }
             Cause::GuestIdle => Blame::GuestIdle,
             Cause::Exit(_) if !has_kvm => return None,
@@ -239,35 +296,69 @@ fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bo
                 Blame::Exit { reason: reason.map(|reason| model.reasons.name(reason).into()) }
             }
             Cause::HostIrq(irq) => {
-                Blame::HostInterrupt { name: model.host().names.irq(irq).into() }
+                Blame::HostInterrupt { name: model.host().irqs.name(irq).into() }
             }
-            Cause::HostTask { pid, inside } => Blame::HostTask {
-                task: roles.host_task(pid, vcpu?),
-                inside: inside.and_then(|task| roles.task_inside(pid, task)),
+            Cause::HostTask { task, inside } => Blame::HostTask {
+                task: roles.host_task(task, vcpu?),
+                inside: inside.and_then(|inside| roles.task_inside(task, inside)),
             },
-            Cause::Throttled => Blame::Throttled,
-            Cause::SlowToWake => Blame::SlowToWake,
+            Cause::ForcedIdle => Blame::HostTask { task: roles.forced_idle(vcpu?), inside: None },
+            Cause::Throttled(limit) => Blame::Throttled(roles.limit(limit)),
+            Cause::Paused(by) => Blame::Paused { by },
+            Cause::Halted if !basis::WAKEUPS.is_in(model.host()) => return None,
+            Cause::Halted
+                if !basis::HALT_ENDS.is_in(model.host()) && time > LONGEST_UNMARKED_HALT =>
+            {
+                return None;
+            }
+            Cause::Halted | Cause::SlowToWake => Blame::SlowToWake,
             Cause::Unknown => return None,
         })
     };
-    let causes = wakeup.parts.0.iter().flatten();
-    let mut parts: Vec<_> =
-        causes.filter_map(|(&cause, &ns)| Some(Part { blame: blame(cause)?, ns })).collect();
-    let unknown = latency - parts.iter().map(|part| part.ns).sum();
-    parts.extend((unknown > Nanos::ZERO).then_some(Part { blame: Blame::Unknown, ns: unknown }));
+    let mut causes: Vec<_> = wakeup.parts.0.iter().flatten().collect();
+    causes.sort_by_key(|&(&cause, &ns)| (Reverse(ns), cause));
+    let single = |(&cause, &ns)| Some(Part { blame: blame(cause, ns)?, ns, threads: None });
+    let kin = |part: &Part| match &part.blame {
+        Blame::GuestTask(task) => (None, Some(task.comm.clone()), None),
+        Blame::HostTask { task, inside } => {
+            (Some(task.kin()), inside.as_ref().map(|task| task.comm.clone()), None)
+        }
+        _ => (None, None, Some((part.side(), part.text()))),
+    };
+    let merge = |(ns, group): (Nanos, Vec<Part>)| {
+        let threads = group.iter().filter_map(|part| match &part.blame {
+            Blame::GuestTask(task) => Some(task.pid),
+            Blame::HostTask { task, .. } => Some(task.tid),
+            _ => None,
+        });
+        let threads = Some(threads.collect::<BTreeSet<_>>().len()).filter(|&count| count > 0);
+        group.into_iter().next().map(|largest| Part { ns, threads, ..largest })
+    };
+    let groups = grouped(causes.into_iter().filter_map(single), kin, |part| part.ns);
+    let mut parts: Vec<_> = groups.into_iter().filter_map(merge).collect();
+    let ns = latency - parts.iter().map(|part| part.ns).sum();
+    parts.extend((ns > Nanos::ZERO).then_some(Part { blame: Blame::Unknown, ns, threads: None }));
     parts.sort_by_cached_key(|part| (Reverse(part.ns), part.text()));
-    let end = Ticks(start.0 + latency.0);
+    parts
+}
+
+fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool) -> Wakeup {
+    let &Finished { machine, task, cpu, start, latency, origin, clipped, .. } = wakeup;
+    let (parts, end) = (parts(model, roles, wakeup, has_kvm), Ticks(start.0 + latency.0));
     Wakeup {
         vm: vm_name(model, machine),
-        task: guest_task(model, machine, pid),
+        task: guest_task(model, machine, task),
         cpu,
-        timer: by_timer,
+        timer: origin == Origin::Timer,
+        running: origin == Origin::Pause,
+        clipped,
         start_ns: start,
         end_ns: end,
         latency_ns: latency,
         parts,
         command: command(model, machine, start, end),
         machine,
+        subject: task,
     }
 }
 

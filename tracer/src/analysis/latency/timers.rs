@@ -1,14 +1,33 @@
-//! When the timer that a guest CPU is running was due, on the common time line.
+//! When the timer that wakes a guest's task was due, on the common time line.
+//!
+//! A VMM may stop its guest's clock during a pause. A timer then fires on time by that clock, and
+//! late by the host's.
 
+use crate::analysis::kvm::Nanos;
 use crate::analysis::kvm::facts::{Fact, Irq};
 use crate::analysis::slot;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
-use crate::format::ids::Ticks;
+use crate::format::ids::{Pid, Ticks};
 use crate::format::number_map::NumberMap;
 use crate::timeline::Event;
 
 /// Cancelled timers stay in the table, so one that has grown to this size starts afresh.
 const MOST_TIMERS: usize = 1 << 16;
+
+/// Readings above this are of the wall clock.
+const WALL_CLOCK: u64 = 1 << 59;
+
+/// A clock that seems to lose less than this in a pause has kept running.
+const SHORTEST_STOP: Nanos = Nanos::millis(5);
+
+/// When a timer was due.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Due {
+    /// By the guest's clock.
+    pub(super) time: Ticks,
+    /// How long that clock was stopped while the timer ran.
+    pub(super) stopped: Nanos,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct CpuTimers {
@@ -16,15 +35,30 @@ struct CpuTimers {
     interrupted: Option<Ticks>,
     /// What to add to a reading of the timers' clock to get the time, by the latest timer.
     offset: Option<i128>,
-    due: Option<Ticks>,
+    due: Option<Due>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Started {
+    time: Ticks,
+    /// On its own clock, its slack included.
+    expires: u64,
+    function: u64,
 }
 
 /// One guest's timers.
 #[derive(Debug, Default)]
 pub(super) struct Timers {
-    /// When each was started, and when on its own clock it expires, its slack included.
-    started: NumberMap<u64, (Ticks, u64)>,
+    started: NumberMap<u64, Started>,
+    /// The timer that each task started last, since it was last woken.
+    of_task: NumberMap<Pid, u64>,
     cpus: Vec<CpuTimers>,
+    /// As a CPU's, by the latest timer of any CPU that is not on the wall clock.
+    offset: Option<i128>,
+    /// The pauses since that timer.
+    pauses: Vec<(Ticks, Ticks)>,
+    /// When the clock was stopped, and for how long in all until then and with that.
+    stops: Vec<(Ticks, Nanos)>,
 }
 
 impl Timers {
@@ -32,11 +66,14 @@ impl Timers {
     pub(super) fn take(&mut self, event: &Event<'_>, fact: &Fact<'_>) {
         let cpu = slot(&mut self.cpus, event.cpu().index());
         match *fact {
-            Fact::TimerStart { timer, expires } => {
+            Fact::TimerStart { timer, expires, function } => {
                 if self.started.len() >= MOST_TIMERS {
                     self.started.clear();
                 }
-                self.started.insert(timer, (event.time(), expires));
+                self.started.insert(timer, Started { time: event.time(), expires, function });
+                if event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) == 0 {
+                    self.of_task.insert(event.pid(), timer);
+                }
             }
             Fact::TimerEntry { timer, now, .. } => {
                 // The kernel read `now` between the interrupt's start and this event. If the vCPU
@@ -46,9 +83,14 @@ impl Timers {
                 let expected = cpu.offset.map_or(latest, |offset| i128::from(now) + offset);
                 let read_at = expected.clamp(earliest, latest);
                 cpu.offset = Some(read_at - i128::from(now));
-                cpu.due = self.started.remove(&timer).map(|(started, expires)| {
-                    Ticks((read_at as u64).saturating_sub(now.saturating_sub(expires))).max(started)
+                if now < WALL_CLOCK {
+                    self.read_clock(Ticks(read_at as u64), now);
+                }
+                let due = self.started.remove(&timer).map(|started| {
+                    let late = now.saturating_sub(started.expires);
+                    self.due_at(started, Ticks((read_at as u64).saturating_sub(late)))
                 });
+                self.cpus[event.cpu().index()].due = due;
             }
             Fact::IrqEntry { irq: Irq::Device(_) | Irq::Vector(_), .. } => {
                 (cpu.interrupted, cpu.due) = (Some(event.time()), None);
@@ -59,10 +101,62 @@ impl Timers {
         }
     }
 
-    /// When the timer was due whose function caused this event, if one did.
+    /// One of the guest's vCPUs was paused.
+    pub(super) fn pause(&mut self, from: Ticks, to: Ticks) {
+        match self.pauses.last_mut().filter(|last| last.0 <= to && from <= last.1) {
+            Some(last) => *last = (last.0.min(from), last.1.max(to)),
+            None => self.pauses.push((from, to)),
+        }
+    }
+
+    /// The guest's clock showed `reading` at `time`.
     #[inline]
-    pub(super) fn due(&self, event: &Event<'_>) -> Option<Ticks> {
-        let due = self.cpus.get(event.cpu().index())?.due;
-        due.filter(|_| event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) != 0)
+    fn read_clock(&mut self, time: Ticks, reading: u64) {
+        let offset = i128::from(time.0) - i128::from(reading);
+        let before = self.offset.replace(offset);
+        if let Some(&(began, _)) = self.pauses.first().filter(|first| first.0 < time) {
+            let paused = self.pauses.drain(..).map(|(from, to)| Nanos::between(from, to)).sum();
+            let lost = before.and_then(|before| u64::try_from(offset - before).ok());
+            let lost = Nanos(lost.unwrap_or(0)).min(paused);
+            if lost >= SHORTEST_STOP {
+                self.stops.push((began, self.stopped_before(Ticks(u64::MAX)) + lost));
+            }
+        }
+    }
+
+    fn stopped_before(&self, time: Ticks) -> Nanos {
+        let stops = &self.stops[..self.stops.partition_point(|stop| stop.0 < time)];
+        stops.last().map_or(Nanos::ZERO, |stop| stop.1)
+    }
+
+    #[inline]
+    fn due_at(&self, started: Started, time: Ticks) -> Due {
+        let stopped = self.stopped_before(Ticks(u64::MAX)) - self.stopped_before(started.time);
+        let time = time.max(started.time);
+        Due { time, stopped: stopped.min(Nanos::between(started.time, time)) }
+    }
+
+    /// When the timer was due that makes this event wake `pid`, if one does. `is_sleep` says
+    /// whether a timer's function is the one that ends a task's sleep.
+    #[inline]
+    pub(super) fn due(
+        &mut self,
+        event: &Event<'_>,
+        pid: Pid,
+        is_sleep: impl FnOnce(u64) -> bool,
+    ) -> Option<Due> {
+        let (own, cpu) = (self.of_task.remove(&pid), self.cpus.get(event.cpu().index())?);
+        if cpu.due.is_some() || cpu.interrupted.is_some() || event.flags() & IN_HARD_IRQ == 0 {
+            return cpu.due.filter(|_| event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) != 0);
+        }
+        // The interrupt itself was not recorded, as when it lands on a task that a filter hides.
+        let started = *self.started.get(&own?)?;
+        let time = Ticks(u64::try_from(i128::from(started.expires) + self.offset?).ok()?);
+        (time <= event.time() && is_sleep(started.function)).then(|| self.due_at(started, time))
+    }
+
+    /// Forgets what lost events may have changed.
+    pub(super) fn lose_events(&mut self) {
+        (self.started, self.of_task, self.cpus) = Default::default();
     }
 }

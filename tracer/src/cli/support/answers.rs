@@ -91,12 +91,7 @@ impl Question {
         scope.to = self.to.map_or(scope.to, |time| time.ticks(true));
         ensure!(scope.from < scope.to, "--to must be later than --from");
         for wanted in self.vm.iter().map(|name| name.trim()) {
-            let vms = &scope.roster.vms;
-            let chosen = (0..vms.len()).filter(|&vm| {
-                vms[vm].name.eq_ignore_ascii_case(wanted)
-                    || vms[vm].pid.is_some_and(|pid| wanted.parse() == Ok(pid.0))
-            });
-            let chosen: Vec<_> = chosen.collect();
+            let (vms, chosen) = (&scope.roster.vms, scope.roster.choose(wanted));
             let names: Vec<_> = vms.iter().map(|vm| vm.name.as_str()).collect();
             match (chosen.is_empty(), names.is_empty()) {
                 (false, _) => scope.vms.extend(chosen),
@@ -159,6 +154,16 @@ pub(in crate::cli) fn clipped(text: &str, width: usize) -> String {
         return text.into();
     }
     text.chars().take(width - 1).chain(['…']).collect()
+}
+
+/// As [`clipped`], for a name or a path, whose end tells it from others.
+pub(in crate::cli) fn shortened(text: &str, width: usize) -> String {
+    let (length, start) = (text.chars().count(), width / 3);
+    if length <= width {
+        return text.into();
+    }
+    let end = text.chars().skip(length - (width - start - 1));
+    text.chars().take(start).chain(['…']).chain(end).collect()
 }
 
 pub(in crate::cli) fn indented(block: &impl std::fmt::Display) -> String {

@@ -6,6 +6,7 @@
 pub(crate) mod container;
 pub(crate) mod recording;
 pub(crate) mod sync;
+pub(crate) mod tasks;
 pub(crate) mod vms;
 
 use serde::Serialize;
@@ -21,6 +22,8 @@ pub(crate) mod id {
     pub(crate) const CONTAINER: u16 = 0x7402;
     /// In a host's file: the VMs of that host and their threads.
     pub(crate) const VMS: u16 = 0x7403;
+    /// Beside that: the cgroups and processes of the host's tasks.
+    pub(crate) const TASKS: u16 = 0x7408;
     /// How the recording went.
     pub(crate) const RECORDING: u16 = 0x7404;
 }
@@ -31,6 +34,7 @@ pub(crate) fn describe(id: u16, payload: &[u8]) -> Option<(&'static str, &[u8])>
         id::SYNC => "tracer SYNC",
         id::CONTAINER => "tracer CONTAINER",
         id::VMS => "tracer VMS",
+        id::TASKS => "tracer TASKS",
         id::RECORDING => "tracer RECORDING",
         _ => "tracer",
     };

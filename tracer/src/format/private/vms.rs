@@ -23,6 +23,11 @@ pub(crate) struct HostVm {
     /// The VMM's threads that run no vCPU, and its vhost workers even where they are the kernel's.
     #[serde(default)]
     pub(crate) other_threads: Vec<Pid>,
+    /// Whether all its vCPUs were held outside KVM when the recording began.
+    #[serde(default)]
+    pub(crate) paused_at_start: bool,
+    #[serde(default)]
+    pub(crate) paused_at_end: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]

@@ -56,6 +56,13 @@ impl Hierarchies {
         self.0.is_empty()
     }
 
+    /// The top of the hierarchy that has the CPU controller, or would have it.
+    pub(crate) fn with_cpu_controller(self) -> Option<Cgroup> {
+        let is_old =
+            |top: &&Cgroup| top.hierarchy != 0 && top.directory.join("cpu.shares").exists();
+        self.0.iter().find(is_old).or(self.0.iter().find(|top| top.hierarchy == 0)).cloned()
+    }
+
     /// Every cgroup. One that is in several hierarchies comes once for each.
     pub(crate) fn all(&self) -> impl Iterator<Item = Cgroup> {
         self.0.iter().flat_map(Cgroup::tree)

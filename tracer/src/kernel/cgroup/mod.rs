@@ -1,5 +1,6 @@
 //! Control groups of version 1 and 2: which there are, who is in them, and when that changes.
 
+mod cpu;
 mod hierarchy;
 pub(crate) mod task;
 mod watch;
@@ -12,10 +13,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub(crate) use cpu::throttling_probes;
 pub(crate) use hierarchy::Hierarchies;
 pub(crate) use watch::Watch;
 
-use crate::format::ids::Pid;
+use crate::format::ids::{CgroupId, Pid};
 
 /// A cgroup, with all that is nested in it.
 #[derive(Clone, Debug)]
@@ -32,6 +34,14 @@ impl Cgroup {
     /// Its path from the root of its hierarchy.
     pub(crate) fn path(&self) -> &str {
         &self.path
+    }
+
+    pub(crate) fn id(&self) -> CgroupId {
+        CgroupId(self.inode as u32)
+    }
+
+    pub(crate) fn hierarchy(&self) -> u32 {
+        self.hierarchy
     }
 
     pub(crate) fn exists(&self) -> bool {
@@ -59,18 +69,26 @@ impl Cgroup {
 
     /// Every thread that has not begun to exit. A cgroup that is gone has none.
     pub(crate) fn threads(&self) -> Result<BTreeSet<Pid>> {
-        let file = if self.hierarchy == 0 { "cgroup.threads" } else { "tasks" };
         let mut threads = BTreeSet::new();
         if self.exists() {
             for cgroup in self.tree() {
-                let path = cgroup.directory.join(file);
-                let text = fs::read_to_string(&path).or_else(empty_if_removed);
-                let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-                threads.extend(text.lines().filter_map(|line| line.parse().ok()).map(Pid));
+                threads.extend(cgroup.own_threads()?);
             }
         }
+        Ok(threads)
+    }
+
+    /// The same without those of the cgroups below it, in order.
+    pub(crate) fn own_threads(&self) -> Result<Vec<Pid>> {
+        let path =
+            self.directory.join(if self.hierarchy == 0 { "cgroup.threads" } else { "tasks" });
+        let text = fs::read_to_string(&path).or_else(empty_if_removed);
+        let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+        let mut threads: Vec<_> =
+            text.lines().filter_map(|line| line.parse().ok()).map(Pid).collect();
         // A task outside the reader's pid namespace shows as 0, which is the idle task to ftrace.
-        threads.remove(&Pid(0));
+        threads.retain(|&thread| thread != Pid(0));
+        threads.sort();
         Ok(threads)
     }
 }

@@ -1,6 +1,6 @@
 //! What procfs says of tasks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Context, Result};
@@ -46,16 +46,28 @@ pub(crate) fn pids(pid: Pid) -> Option<Vec<Pid>> {
     line.split_whitespace().map(|number| number.parse().ok().map(Pid)).collect()
 }
 
+/// The name of a task.
+pub(crate) fn name(pid: Pid) -> Option<String> {
+    let name = fs::read(format!("/proc/{pid}/task/{pid}/comm")).ok()?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
+}
+
 /// Every thread of the machine.
 pub(crate) fn all() -> Result<BTreeSet<Pid>> {
-    let mut threads = BTreeSet::new();
+    Ok(processes()?.into_values().flatten().collect())
+}
+
+/// Every process of the machine, with its threads.
+pub(crate) fn processes() -> Result<BTreeMap<Pid, Vec<Pid>>> {
+    let mut processes = BTreeMap::new();
     for entry in fs::read_dir("/proc").context("cannot list /proc")?.flatten() {
-        if entry.file_name().to_str().is_some_and(|name| name.parse::<i32>().is_ok()) {
+        if let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
             let tasks = entry.path().join("task");
-            threads.extend(subdirectories(&tasks).filter_map(|name| name.parse().ok()).map(Pid));
+            let threads = subdirectories(&tasks).filter_map(|name| name.parse().ok()).map(Pid);
+            processes.insert(Pid(pid), threads.collect());
         }
     }
-    Ok(threads)
+    Ok(processes)
 }
 
 #[cfg(test)]

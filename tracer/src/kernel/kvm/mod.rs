@@ -6,6 +6,7 @@ mod probes;
 mod process;
 mod scan;
 mod threads;
+mod uevents;
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -16,8 +17,11 @@ use crate::format::ids::{Cid, Pid, VcpuId};
 pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
 pub(crate) use probes::{Change, Moment, Notice, Probes, Watch};
 pub(crate) use process::{Process, process_of};
-pub(crate) use scan::{emulators, sees_every_process, survey_without_ebpf, vcpu_ids, vmms};
-pub(crate) use threads::{activity, vhost_workers, vmm_of_worker};
+pub(crate) use scan::{
+    emulators, sees_every_process, survey_process, survey_without_ebpf, vcpu_ids, vmms,
+};
+pub(crate) use threads::{activity, is_held, vhost_workers, vmm_of_worker};
+pub(crate) use uevents::Creations;
 
 /// Tells a VM from every other that has run since boot, unless one process made both.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]

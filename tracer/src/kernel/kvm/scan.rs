@@ -28,7 +28,16 @@ pub(crate) fn vmms() -> Vec<Vmm> {
 
 /// The VMMs, with all that debugfs and their threads tell.
 pub(crate) fn survey_without_ebpf() -> Vec<Vmm> {
-    let holders = holders();
+    complete(holders())
+}
+
+/// The same for one process that has just created a VM, and may not hold its file yet.
+pub(crate) fn survey_process(process: Pid) -> Vec<Vmm> {
+    let files = kvm_files(process);
+    complete(Vec::from_iter(describe(process, &files).map(|vmm| (vmm, files))))
+}
+
+fn complete(holders: Vec<(Vmm, Files)>) -> Vec<Vmm> {
     let debugfs = Directories::list().inspect_err(|error| log::trace!("{error:#}")).ok();
     let complete = |(mut vmm, files): (Vmm, Files)| {
         if let Some(debugfs) = &debugfs {

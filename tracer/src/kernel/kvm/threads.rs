@@ -66,6 +66,26 @@ pub(super) fn file_being_run(vmm: Pid, thread: Pid) -> Option<u32> {
     (is_ioctl && request == KVM_RUN && !is_worker()).then_some(file)
 }
 
+/// Whether a vCPU's thread is stopped, frozen, or asleep outside KVM.
+pub(crate) fn is_held(vmm: Pid, thread: Pid) -> bool {
+    const FREEZERS: [&str; 3] = ["__refrigerator", "do_freezer_trap", "get_signal"];
+    let is_frozen = || {
+        let function = task_file(vmm, thread, "wchan").unwrap_or_default();
+        FREEZERS.iter().any(|freezer| function.starts_with(freezer))
+    };
+    let is_in_another_call = || {
+        let call = task_file(vmm, thread, "syscall").unwrap_or_default();
+        let number = call.split(' ').next().and_then(|number| number.parse().ok());
+        number.is_some_and(|number: libc::c_long| number >= 0 && number != libc::SYS_ioctl)
+    };
+    match stat(vmm, thread).map(|stat| stat.state) {
+        Some('T' | 't') => true,
+        Some('S') => is_in_another_call() || is_frozen(),
+        Some('D' | 'R') => is_frozen(),
+        _ => false,
+    }
+}
+
 /// The VMM that a vhost worker serves. Since Linux 6.4 a worker is one of the VMM's threads.
 /// Before, it is a kernel thread, named after the thread that made it.
 pub(crate) fn vmm_of_worker(worker: Pid) -> Option<Pid> {

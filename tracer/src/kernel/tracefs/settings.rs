@@ -53,9 +53,22 @@ impl Settings<'_> {
 
     /// Adds a trigger or a function command, which only a `!` takes back.
     pub(crate) fn add_command(&mut self, file: &str, command: &str) -> Result<()> {
+        self.add_line(file, command, &format!("!{command}"))
+    }
+
+    /// Defines a kprobe, on the top-level instance. `event` is `system/name`.
+    pub(crate) fn add_kprobe(&mut self, event: &str, definition: &str) -> Result<()> {
+        self.add_line(
+            "kprobe_events",
+            &format!("p:{event} {definition}\n"),
+            &format!("-:{event}\n"),
+        )
+    }
+
+    fn add_line(&mut self, file: &str, command: &str, undo: &str) -> Result<()> {
         let path = self.instance.path(file);
         let before = commands_at(&path);
-        self.journal.later_append(self.instance, file, &format!("!{command}"))?;
+        self.journal.later_append(self.instance, file, undo)?;
         // If it is refused for being there already, it is not ours to remove.
         self.instance.append(file, command).inspect_err(|_| self.journal.forget_last())?;
         let mut added = commands_at(&path);
@@ -114,6 +127,8 @@ fn as_written(file: &str, text: &str) -> String {
         // A buffer that was never used shows the size that it will get.
         "buffer_size_kb" => between("expanded: ", ")").unwrap_or(text).into(),
         "filter" if text == "none" || text.contains("parse_error:") => "0".into(),
+        // That of a whole system explains itself while it is empty.
+        "filter" if text.starts_with('#') => "0".into(),
         "set_ftrace_filter" | "set_ftrace_notrace" | "set_graph_function" | "set_graph_notrace" => {
             // Commands are not part of the list: emptying it leaves them.
             let names = text.lines().filter(|line| !line.starts_with('#') && !line.contains(':'));

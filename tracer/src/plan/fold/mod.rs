@@ -156,15 +156,18 @@ impl Fold {
     fn finish(self) -> Result<Plan> {
         let Self { mode, mut plan, mut host, guests, key_file, .. } = self;
         plan.version = host.version(None)?;
-        if mode == Mode::Agent {
+        let has_host_preset = if mode == Mode::Agent {
             host.fill_with(preset::GUEST);
+            false
         } else if plan.kvm {
             host.add_preset(preset::HOST);
-        } else if !guests.is_empty() {
-            host.fill_with(preset::HOST);
-        }
+            true
+        } else {
+            !guests.is_empty() && host.fill_with(preset::HOST)
+        };
         plan.host = host.finish(mode, plan.command_only, plan.clock.as_deref())?;
         let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
+        plan.host.trace_throttling = has_host_preset;
         for (number, guest) in guests.into_iter().enumerate() {
             plan.guests.push(guest.finish(number, &plan, key_file.as_ref())?);
         }

@@ -5,7 +5,7 @@ use super::{Model, Observer};
 use crate::analysis::kvm::Nanos;
 use crate::analysis::kvm::facts::{Fact, Irq};
 use crate::analysis::kvm::state::{Activity, Slice, State};
-use crate::format::ids::Pid;
+use crate::analysis::kvm::tasks::Task;
 use crate::timeline::Event;
 
 /// Signs that a recording does not show all there is to know about a vCPU.
@@ -33,7 +33,7 @@ impl Signs {
     #[inline]
     pub(super) fn note_slice(&mut self, slice: &Slice) {
         if slice.state == State::Guest
-            && slice.guest == (Activity { task: Some(Pid(0)), irq: None })
+            && slice.guest == (Activity { task: Some(Task::IDLE), irq: None })
         {
             self.idling += slice.length();
         }
@@ -60,30 +60,40 @@ impl Model<'_> {
         observer: &mut impl Observer,
     ) {
         let (machine, cpu) = (event.machine_index(), event.cpu());
-        let processor = self.machines[machine].processor(cpu);
-        let before = (*processor.task.get_or_insert(event.pid()), (processor.hard, processor.soft));
-        let task = match fact {
-            Fact::Switch { next, .. } => next.pid,
-            _ => event.pid(),
+        let guest = &mut self.machines[machine];
+        let known = guest.processor(cpu).task.filter(|task| task.pid == event.pid());
+        let current = known.unwrap_or_else(|| guest.tasks.current(event.pid()));
+        let task = match *fact {
+            Fact::Switch { prev, leaving, next } => guest.tasks.switch(prev, leaving, next),
+            _ => current,
         };
-        let irqs = processor.irqs_after(event, fact);
+        let gap = guest.shows_other_task(event, task.pid).map(|next| [task.pid, next]);
+        let processor = guest.processor(cpu);
+        if processor.gap.is_none() {
+            processor.task.get_or_insert(current);
+        }
+        let before = (processor.task, (processor.hard, processor.soft));
+        let after = match loses_next || gap.is_some() {
+            true => Default::default(),
+            false => (Some(task), processor.irqs_after(event, fact)),
+        };
 
         if let Some(vcpu) = self.roster.behind(machine, cpu) {
             let track = &mut self.tracks[vcpu.get()];
             if track.phase != Phase::Unknown {
                 track.signs.note_event(fact, track.phase == Phase::Guest);
             }
-            if (task != before.0 || loses_next) && track.is_on_cpu() {
+            if after.0 != before.0 && track.is_on_cpu() {
                 let host_cpu = track.cpu;
                 self.cut_waiters(host_cpu, observer);
             }
-            if (task, irqs) != before || loses_next {
+            if after != before {
                 self.cut(vcpu, observer);
             }
         }
         let processor = self.machines[machine].processor(cpu);
-        (processor.task, (processor.hard, processor.soft)) =
-            if loses_next { Default::default() } else { (Some(task), irqs) };
+        (processor.task, (processor.hard, processor.soft)) = after;
+        processor.gap = gap.filter(|_| !loses_next);
         if self.machines[machine].coverage.is_over() {
             self.end_guest(machine, observer);
         }

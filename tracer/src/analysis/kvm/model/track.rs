@@ -1,17 +1,18 @@
 //! One vCPU's course: its changes of phase, and the cuts between its slices.
 
+use super::exit::OpenExit;
+use super::wait::Wait;
 use super::{Model, Observer, Signs};
 use crate::analysis::kvm::Nanos;
-use crate::analysis::kvm::facts::Kind;
+use crate::analysis::kvm::names::Reason;
+use crate::analysis::kvm::pauses::{self, Call, Pauses};
 use crate::analysis::kvm::roster::VcpuIndex;
-use crate::analysis::kvm::state::{Activity, Exit, Holder, Slice, State};
-use crate::analysis::kvm::throttle::{self, Clues, Refill, Throttle};
-use crate::format::ids::{Cpu, Pid, Ticks};
+use crate::analysis::kvm::state::{Activity, Pauser, Slice, State};
+use crate::analysis::kvm::throttle::Marks;
+use crate::format::ids::{Cpu, Ticks};
 
-/// A wait with more slices than this is judged and reported in parts.
+/// No more slices of a vCPU are held back. A wait that has more is judged and reported in parts.
 const MOST_HELD: usize = 8192;
-
-const PERIOD_TIMER: &[u8] = b"sched_cfs_period_timer";
 
 /// A [`State`] without what the CPUs add to it.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -20,7 +21,9 @@ pub(super) enum Phase {
     Unknown,
     Guest,
     Host,
-    Asleep,
+    Asleep {
+        by: Option<Pauser>,
+    },
     Waiting {
         woken: bool,
     },
@@ -35,23 +38,23 @@ pub(super) struct Track {
     pub(super) inside: Option<(usize, Cpu)>,
     /// No event of it has come or been lost yet, so its first tells how it has been all along.
     pub(super) fresh: bool,
+    pub(super) realtime: bool,
+    /// Where it last entered its guest, if no events have been lost since. It was not throttled there.
+    pub(super) ran_on: Option<Cpu>,
     pub(super) exit: Option<OpenExit>,
-    pub(super) clues: Clues,
+    pub(super) call: Call,
+    pub(super) wait: Wait,
+    pub(super) marks: Marks,
     pub(super) signs: Signs,
-    /// The slices of the current wait, whose cause shows only at its end.
+    /// The slices of the current wait, whose cause shows only at its end. They are not yet clipped.
     pub(super) held: Vec<Slice>,
+    /// The slices of an exit whose reason is yet to come.
+    pub(super) early: Vec<Slice>,
+    /// When its latest phase began.
+    pub(super) since: Ticks,
     last_cut: Ticks,
-    wait_began: Ticks,
-    throttle: Throttle,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct OpenExit {
-    pub(super) so_far: Exit,
-    /// The exit, or the end of its latest halt, with the time on CPU until then.
-    pub(super) before_halt: (Ticks, Nanos),
-    /// The time on CPU until it next fell asleep.
-    pub(super) until_sleep: Option<Nanos>,
+    /// The waiting slices that have been reported since the last other one.
+    reported_wait: Option<(Ticks, Ticks)>,
 }
 
 impl Track {
@@ -74,6 +77,12 @@ impl Track {
             (self.phase, self.cpu) = (phase, cpu);
         }
     }
+
+    /// Whether what it did before `time` depends on events that are yet to come.
+    pub(super) fn is_undecided_at(&self, time: Ticks) -> bool {
+        self.is_waiting() && self.since < time
+            || self.exit.is_some_and(|exit| exit.is_early && exit.so_far.time <= time)
+    }
 }
 
 impl Model<'_> {
@@ -83,34 +92,34 @@ impl Model<'_> {
         place.map(|(machine, cpu)| self.machines[machine].activity(cpu)).unwrap_or_default()
     }
 
-    fn holder(&self, cpu: Cpu) -> Holder {
-        match self.host().activity(cpu).task {
-            None => Holder::Unknown,
-            Some(Pid(0)) => Holder::Idle,
-            Some(pid) => Holder::Task {
-                pid,
-                inside: self.roster.find(pid).and_then(|v| self.inside(v).task),
-            },
-        }
-    }
-
-    /// From the last cut until now, as far as that lies in the range.
+    /// From the last cut until now.
     #[inline(always)]
     pub(super) fn open_slice(&self, vcpu: VcpuIndex) -> Option<Slice> {
         let track = &self.tracks[vcpu.get()];
         let exit = track.exit.as_ref().map(|exit| exit.so_far.reason);
-        let from = track.last_cut.max(self.start);
-        (from < self.now).then(|| Slice {
-            from,
+        let exit = match (track.call, track.phase) {
+            // Its halt has ended. It may be in the next one, or anywhere else.
+            (Call::Certain, _) | (Call::Likely, Phase::Asleep { .. })
+                if exit.is_none_or(|reason| reason.is_halt) =>
+            {
+                None
+            }
+            (Call::Certain, _) => Some(Reason::CALLED_OUT),
+            _ => exit,
+        };
+        (track.last_cut < self.now).then(|| Slice {
+            from: track.last_cut,
             to: self.now,
             state: match track.phase {
                 Phase::Unknown => State::Unknown,
                 Phase::Guest => State::Guest,
                 Phase::Host => State::Host { exit, irq: self.host().activity(track.cpu).irq },
-                Phase::Asleep => State::Asleep { exit },
-                Phase::Waiting { woken } => {
-                    State::Waiting { woken, behind: self.holder(track.cpu) }
-                }
+                Phase::Asleep { by: None } => State::Asleep { exit },
+                Phase::Asleep { by } => State::Paused { by },
+                Phase::Waiting { woken } => match self.holder(vcpu) {
+                    Some(behind) => State::Waiting { woken, behind },
+                    None => State::Unknown,
+                },
             },
             guest: self.inside(vcpu),
         })
@@ -118,39 +127,91 @@ impl Model<'_> {
 
     #[inline]
     pub(super) fn cut(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
-        let slice = self.open_slice(vcpu);
+        let Some(slice) = self.open_slice(vcpu) else { return };
         let track = &mut self.tracks[vcpu.get()];
         track.last_cut = self.now;
-        let Some(slice) = slice else { return };
-        if let Some(OpenExit { so_far: exit, .. }) = &mut track.exit {
-            match slice.state {
-                State::Host { irq, .. } => {
-                    exit.on_cpu += slice.length();
-                    exit.interrupts += irq.map_or(Nanos::ZERO, |_| slice.length());
+        match track.phase {
+            Phase::Waiting { .. } => {
+                track.held.push(slice);
+                if track.held.len() >= MOST_HELD {
+                    self.release(vcpu, false, observer);
                 }
-                State::Asleep { .. } => exit.asleep += slice.length(),
-                State::Waiting { .. } => exit.waiting += slice.length(),
-                State::Unknown | State::Guest => {}
             }
-        }
-        if !track.is_waiting() {
-            track.signs.note_slice(&slice);
-            return observer.slice(vcpu, &slice);
-        }
-        track.held.push(slice);
-        if track.held.len() >= MOST_HELD {
-            self.release(vcpu, false, observer);
+            Phase::Asleep { by: None } => self.report_sleep(vcpu, slice, observer),
+            _ => self.report(vcpu, slice, observer),
         }
     }
 
-    /// Cuts the vCPUs that wait for a host CPU.
+    /// Reports the part of a slice that lies in the range.
     #[inline]
-    pub(super) fn cut_waiters(&mut self, cpu: Cpu, observer: &mut impl Observer) {
-        let host = self.scope.host;
-        for at in 0..self.machines[host].processor(cpu).waiters.len() {
-            let vcpu = self.machines[host].processor(cpu).waiters[at];
-            self.cut(vcpu, observer);
+    pub(super) fn report(&mut self, vcpu: VcpuIndex, slice: Slice, observer: &mut impl Observer) {
+        let Some(slice) = slice.within(self.start, self.scope.to) else { return };
+        let track = &mut self.tracks[vcpu.get()];
+        if slice.holder().is_some() {
+            track.reported_wait.get_or_insert((slice.from, slice.to)).1 = slice.to;
+        } else if let Some((from, to)) = track.reported_wait.take() {
+            observer.wait(vcpu, from, to);
         }
+        track.signs.note_slice(&slice);
+        if let Some(exit) = &mut track.exit {
+            exit.so_far.add(&slice);
+            if exit.is_early {
+                track.early.push(slice);
+                if track.early.len() >= MOST_HELD {
+                    self.report_early(vcpu, observer);
+                }
+                return;
+            }
+        }
+        observer.slice(vcpu, &slice);
+    }
+
+    /// Reports a sleep, with the parts in which its VM was paused marked as that.
+    pub(super) fn report_sleep(
+        &mut self,
+        vcpu: VcpuIndex,
+        mut rest: Slice,
+        observer: &mut impl Observer,
+    ) {
+        while let Some((from, to)) = self.next_pause(vcpu, rest.from).filter(|p| p.0 < rest.to) {
+            let paused = Slice { state: State::Paused { by: None }, ..rest };
+            for part in
+                [rest.within(rest.from, from), paused.within(from, to)].into_iter().flatten()
+            {
+                self.report(vcpu, part, observer);
+            }
+            let Some(after) = rest.within(to, rest.to) else { return };
+            rest = after;
+        }
+        self.report(vcpu, rest, observer);
+    }
+
+    /// The search for pauses takes a pass of its own, so it is made only once a sleep may be one.
+    #[inline]
+    fn next_pause(&self, vcpu: VcpuIndex, after: Ticks) -> Option<(Ticks, Ticks)> {
+        let (vm, track) = (self.roster[vcpu].vm, &self.tracks[vcpu.get()]);
+        let may_be_paused = || {
+            let sibling_was_called = |other: VcpuIndex| {
+                let track = &self.tracks[other.get()];
+                let is_held = other == vcpu || matches!(track.phase, Phase::Asleep { .. });
+                self.roster[other].vm == vm && track.call != Call::None && is_held
+            };
+            let is_plain_halt = track.call == Call::None
+                && track.exit.is_some_and(|exit| exit.so_far.reason.is_halt);
+            Nanos::between(track.since, self.now) >= pauses::SHORTEST
+                && !is_plain_halt
+                && (self
+                    .roster
+                    .vm_of(vcpu)
+                    .is_some_and(|vm| vm.paused_at_start || vm.paused_at_end)
+                    || self.roster.all().any(sibling_was_called))
+        };
+        let pauses = match self.pauses.get() {
+            Some(pauses) => pauses,
+            None if may_be_paused() => self.pauses.get_or_init(|| Pauses::find(self.scope)),
+            None => return None,
+        };
+        pauses.after(self.roster[vcpu].thread, after).first().copied()
     }
 
     /// Changes the phase or the CPU of a vCPU.
@@ -163,77 +224,44 @@ impl Model<'_> {
         observer: &mut impl Observer,
     ) {
         self.cut(vcpu, observer);
+        let (waited, waits) =
+            (self.tracks[vcpu.get()].is_waiting(), matches!(phase, Phase::Waiting { .. }));
+        if waited && !waits {
+            self.release(vcpu, phase != Phase::Unknown, observer);
+            if let Some((from, to)) = self.tracks[vcpu.get()].reported_wait.take() {
+                observer.wait(vcpu, from, to);
+            }
+        }
         let (host, track) = (&mut self.machines[self.scope.host], &mut self.tracks[vcpu.get()]);
-        let waited = track.is_waiting();
         if waited {
             host.processor(track.cpu).waiters.retain(|&waiter| waiter != vcpu);
         }
-        (track.phase, track.cpu, track.fresh) = (phase, cpu, false);
-        if track.is_waiting() {
+        if waits {
             if !waited {
-                (track.wait_began, track.clues) = (self.now, Clues::default());
+                track.wait = Wait::new(self.now);
+            } else if track.cpu != cpu {
+                track.wait.move_on(self.now);
             }
             let processor = host.processor(cpu);
             processor.waiters.push(vcpu);
-            track.clues.realtime |= processor.realtime;
-        } else if waited {
-            let began = track.wait_began.max(self.start);
-            self.release(vcpu, phase != Phase::Unknown, observer);
-            if began < self.now {
-                observer.wait(vcpu, began, self.now);
-            }
+            track.wait.clues.behind_realtime |= processor.realtime;
         }
+        if !(waited && waits) {
+            track.since = self.now;
+        }
+        (track.phase, track.cpu, track.fresh) = (phase, cpu, false);
     }
 
-    /// Reports the slices of a wait, with the part that was throttled marked as that.
-    fn release(&mut self, vcpu: VcpuIndex, is_over: bool, observer: &mut impl Observer) {
-        let began = self.tracks[vcpu.get()].wait_began;
-        let refill = (Nanos::between(began, self.now) >= throttle::SHORTEST)
-            .then(|| if is_over { self.refill_since(began) } else { Refill::Unknown });
-        let Track { held, throttle, clues, .. } = &mut self.tracks[vcpu.get()];
-        let until = refill.and_then(|refill| throttle.until(held, *clues, refill));
-        let until = until.unwrap_or_default();
-        for slice in held.drain(..) {
-            if let (Some(part), State::Waiting { woken, .. }) =
-                (slice.within(Ticks(0), until), slice.state)
-            {
-                let state = State::Waiting { woken, behind: Holder::Throttled };
-                observer.slice(vcpu, &Slice { state, ..part });
-            }
-            if let Some(rest) = slice.within(until, slice.to) {
-                observer.slice(vcpu, &rest);
-            }
+    /// The trace has contradicted the wait or the sleep that a vCPU was thought to be in.
+    #[cold]
+    pub(super) fn retract(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
+        if self.tracks[vcpu.get()].is_waiting() {
+            self.cut(vcpu, observer);
+            self.tracks[vcpu.get()].held.iter_mut().for_each(|slice| slice.state = State::Unknown);
+        } else {
+            self.tracks[vcpu.get()].phase = Phase::Unknown;
         }
-    }
-
-    fn refill_since(&self, time: Ticks) -> Refill {
-        if !self.host().decoder.has_seen(Kind::TimerEntry) {
-            return Refill::Unknown;
-        }
-        let find = || {
-            let mut symbols = self.scope.recording.machines()[self.scope.host].symbols()?.iter();
-            symbols.find(|&(address, name)| name == PERIOD_TIMER && address != 0).map(|s| s.0)
-        };
-        match self.period_timer.get_or_init(find).map(|function| self.timers.get(&function)) {
-            Some(Some(&fired)) if fired > time => Refill::At(fired),
-            Some(_) => Refill::None,
-            None => Refill::Unknown,
-        }
-    }
-
-    /// Reports the open exit. The vCPU must have just been cut.
-    #[inline]
-    pub(super) fn close_exit(
-        &mut self,
-        vcpu: VcpuIndex,
-        complete: bool,
-        observer: &mut impl Observer,
-    ) {
-        if let Some(OpenExit { so_far, .. }) = self.tracks[vcpu.get()].exit.take()
-            && so_far.time >= self.start
-        {
-            observer.exit(vcpu, &Exit { complete, ..so_far });
-        }
+        self.lose_track(vcpu, observer);
     }
 
     /// From now on, nothing is known of a vCPU.

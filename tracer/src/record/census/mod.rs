@@ -1,0 +1,173 @@
+//! Keeps the host's file supplied with what its events do not say: its VMs, and its tasks' cgroups.
+
+mod tasks;
+
+use std::io::{PipeReader, PipeWriter};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::store::{Part, Shelf, Slot};
+use crate::format::dat::FileOption;
+use crate::format::ids::Pid;
+use crate::format::private::vms::{HostVm, HostVms};
+use crate::kernel::kvm::Creations;
+use crate::vm;
+use tasks::TaskCensus;
+
+/// For this long after its creation, a VM may still be starting its vCPUs.
+const YOUTH: Duration = Duration::from_secs(10);
+/// How often such a VM is looked at.
+const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+/// Further VMs stay without a name.
+const MOST_VMS: usize = 16_384;
+
+/// A census that is under way.
+pub(super) struct Census {
+    /// Closing this ends the thread.
+    stop: PipeWriter,
+    thread: JoinHandle<Ledger>,
+}
+
+struct Ledger {
+    shelf: Shelf,
+    survey: fn() -> HostVms,
+    vms: HostVms,
+    tasks: TaskCensus,
+}
+
+impl Census {
+    /// To be called just before tracing goes on. `probed` says whether that will report throttling.
+    pub(super) fn start(shelf: Shelf, with_ebpf: bool, probed: bool) -> Result<Self> {
+        let creations = Creations::listen();
+        let creations =
+            creations.inspect_err(|error| log::debug!("no word of new VMs: {error}")).ok();
+        let survey = if with_ebpf { vm::survey } else { vm::survey_without_ebpf };
+        let mut vms = survey();
+        let tasks = TaskCensus::start(probed);
+        vms.vms.iter_mut().for_each(|vm| vm.paused_at_start = vm::is_paused(vm));
+        let mut ledger = Ledger { shelf, survey, vms, tasks };
+        ledger.store();
+        let (stopped, stop) = std::io::pipe()?;
+        let thread = std::thread::Builder::new().name("tracer-vms".into()).spawn(move || {
+            creations.into_iter().for_each(|creations| ledger.follow(&creations, &stopped));
+            ledger
+        })?;
+        Ok(Self { stop, thread })
+    }
+
+    /// To be called when tracing has gone off.
+    pub(super) fn finish(self) -> Result<()> {
+        drop(self.stop);
+        let mut ledger = self.thread.join().map_err(|_| anyhow!("the census of VMs failed"))?;
+        ledger.vms.vms.iter_mut().for_each(|vm| vm.paused_at_end = vm::is_paused(vm));
+        ledger.tasks.finish();
+        merge(&mut ledger.vms, (ledger.survey)());
+        ledger.store();
+        Ok(())
+    }
+}
+
+impl Ledger {
+    /// Names each new VM at once, since it may be gone before the recording ends.
+    fn follow(&mut self, creations: &Creations, stopped: &PipeReader) {
+        let mut young: Vec<(Pid, Instant)> = Vec::new();
+        loop {
+            let mut waited =
+                [PollFd::new(stopped, PollFlags::IN), PollFd::new(creations, PollFlags::IN)];
+            let _ = poll(&mut waited, (!young.is_empty()).then_some(&LOOK_PERIOD));
+            young.extend(creations.take().into_iter().map(|process| (process, Instant::now())));
+            if !young.is_empty() {
+                let before = self.vms.clone();
+                young.retain(|&(process, created)| {
+                    let found = vm::survey_process(process);
+                    let is_there = !found.vms.is_empty();
+                    merge(&mut self.vms, found);
+                    is_there && created.elapsed() < YOUTH
+                });
+                if self.vms != before {
+                    self.store();
+                }
+            }
+            if !waited[0].revents().is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn store(&self) {
+        let options = [FileOption::private(&self.vms), FileOption::private(&self.tasks.found)];
+        self.shelf.put(Part::Options(Slot::Vms, options.into()));
+    }
+}
+
+/// Adds a later survey. What has ended since the earlier ones stays.
+fn merge(known: &mut HostVms, later: HostVms) {
+    // One process can have several VMs, which then come in the same order each time.
+    for same_process in later.vms.chunk_by(|a, b| a.pid == b.pid) {
+        let mut earlier = known.vms.iter_mut().filter(|vm| vm.pid == same_process[0].pid);
+        let mut new = Vec::new();
+        for vm in same_process {
+            match earlier.next() {
+                Some(earlier) => update(earlier, vm),
+                None => new.push(vm.clone()),
+            }
+        }
+        known.vms.extend(new.into_iter().take(MOST_VMS.saturating_sub(known.vms.len())));
+    }
+    known.vms.sort_by_key(|vm| vm.pid);
+}
+
+/// The name stays, since a process that is ending has no command line to take one from.
+fn update(vm: &mut HostVm, later: &HostVm) {
+    vm.cid = later.cid.or(vm.cid);
+    vm.other_threads.extend(&later.other_threads);
+    for vcpu in &later.vcpus {
+        match vm.vcpus.binary_search_by_key(&vcpu.id, |known| known.id) {
+            Ok(at) if vcpu.thread.is_some() => {
+                vm.other_threads.extend(std::mem::replace(&mut vm.vcpus[at].thread, vcpu.thread));
+            }
+            Ok(_) => {}
+            Err(at) => vm.vcpus.insert(at, *vcpu),
+        }
+    }
+    vm.other_threads.sort();
+    vm.other_threads.dedup();
+    vm.other_threads.retain(|&thread| vm.vcpus.iter().all(|vcpu| vcpu.thread != Some(thread)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::ids::VcpuId;
+    use crate::format::private::vms::HostVcpu;
+
+    fn vm(name: &str, pid: i32, vcpus: &[Option<i32>], others: &[i32]) -> HostVm {
+        let vcpu = |(id, thread): (u32, &Option<i32>)| HostVcpu {
+            id: VcpuId(id),
+            thread: thread.map(Pid),
+        };
+        HostVm {
+            name: name.into(),
+            pid: Pid(pid),
+            vcpus: (0..).zip(vcpus).map(vcpu).collect(),
+            other_threads: others.iter().copied().map(Pid).collect(),
+            ..HostVm::default()
+        }
+    }
+
+    #[test]
+    fn a_later_survey_adds_and_takes_nothing_away() {
+        let ended = vm("old", 5, &[Some(6)], &[5]);
+        let mut known =
+            HostVms { vms: vec![ended.clone(), vm("web", 10, &[Some(11)], &[10, 12, 13])] };
+        let new = vm("new", 2, &[], &[2]);
+        merge(
+            &mut known,
+            HostVms { vms: vec![new.clone(), vm("qemu", 10, &[None, Some(12)], &[10, 14])] },
+        );
+        assert_eq!(known.vms, [new, ended, vm("web", 10, &[Some(11), Some(12)], &[10, 13, 14])]);
+    }
+}

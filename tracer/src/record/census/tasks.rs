@@ -1,0 +1,92 @@
+//! Looks at the host's cgroups and processes, at the start of a recording and at its end.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::format::ids::{CgroupId, Pid};
+use crate::format::private::tasks::{HostCgroup, HostProcess, HostTasks};
+use crate::kernel::cgroup::{Cgroup, Hierarchies, task};
+use crate::kernel::{cores, system};
+
+#[derive(Default)]
+pub(super) struct TaskCensus {
+    pub(super) found: HostTasks,
+    top: Option<Cgroup>,
+    /// Each cgroup's position, and its count of throttled periods at the start.
+    at_start: BTreeMap<CgroupId, (usize, u64)>,
+    processes: BTreeMap<Pid, (String, BTreeSet<Pid>)>,
+    cookies: BTreeMap<u64, BTreeSet<Pid>>,
+}
+
+impl TaskCensus {
+    /// In a pid namespace of its own, a recorder cannot tell which task an event is about.
+    pub(super) fn start(probed: bool) -> Self {
+        let mut census = Self::default();
+        if !system::has_global_pids() {
+            return census;
+        }
+        census.top = Hierarchies::mounted().ok().and_then(Hierarchies::with_cpu_controller);
+        census.found.probed = probed && census.top.is_some();
+        census.found.hierarchy = census.top.as_ref().map_or(0, Cgroup::hierarchy);
+        census.count_processes();
+        for cgroup in census.top.iter().flat_map(Cgroup::tree) {
+            census
+                .at_start
+                .insert(cgroup.id(), (census.found.cgroups.len(), cgroup.times_throttled()));
+            let threads = cgroup.own_threads().unwrap_or_default();
+            census.found.cgroups.push(HostCgroup { threads, ..describe(&cgroup) });
+        }
+        census
+    }
+
+    pub(super) fn finish(&mut self) {
+        for cgroup in self.top.iter().flat_map(Cgroup::tree) {
+            let all = &mut self.found.cgroups;
+            let (position, throttled_before) =
+                self.at_start.get(&cgroup.id()).copied().unwrap_or_else(|| {
+                    all.push(describe(&cgroup));
+                    (all.len() - 1, 0)
+                });
+            let known = &mut all[position];
+            known.quota = cgroup.quota().or(known.quota);
+            known.throttled = Some(cgroup.times_throttled() > throttled_before);
+            known.later_threads = cgroup.own_threads().unwrap_or_default();
+            known.later_threads.retain(|thread| known.threads.binary_search(thread).is_err());
+        }
+        if system::has_global_pids() {
+            self.count_processes();
+        }
+    }
+
+    fn count_processes(&mut self) {
+        let all = task::processes().unwrap_or_default();
+        for (cookie, threads) in cores::cookies(all.values().flatten().copied()) {
+            self.cookies.entry(cookie).or_default().extend(threads);
+        }
+        for (pid, threads) in all.into_iter().filter(|(_, threads)| threads.len() > 1) {
+            let Some(name) = task::name(pid) else { continue };
+            let others = threads.into_iter().filter(|&thread| thread != pid);
+            self.processes.entry(pid).or_insert((name, BTreeSet::new())).1.extend(others);
+        }
+
+        let list = |threads: &BTreeSet<Pid>| threads.iter().copied().collect();
+        let process = |(&pid, (name, threads)): (&Pid, &(String, _))| HostProcess {
+            pid,
+            name: name.clone(),
+            threads: list(threads),
+        };
+        self.found.processes = self.processes.iter().map(process).collect();
+        self.found.cookies = self.cookies.values().map(list).collect();
+        if !self.cookies.is_empty() {
+            self.found.cores = cores::shared_cores();
+        }
+    }
+}
+
+fn describe(cgroup: &Cgroup) -> HostCgroup {
+    HostCgroup {
+        id: cgroup.id(),
+        path: cgroup.path().into(),
+        quota: cgroup.quota(),
+        ..HostCgroup::default()
+    }
+}

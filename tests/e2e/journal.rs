@@ -57,10 +57,11 @@ fn others_trace_on(lab: &Lab) -> Result<()> {
     let left = lab.run(&format!(
         "{TRACEFS}; echo 33 >buffer_percent; rmdir instances/side; mkdir instances/side
          echo '!traceoff' >>{trigger}; echo 'traceoff if prio < -7' >>{trigger}
-         {RECOVER}; cat buffer_percent {trigger} set_event; ls instances
+         {RECOVER}; cat buffer_percent {trigger} set_event events/sched/sched_waking/enable; ls instances
          echo 50 >buffer_percent; rmdir instances/side; echo '!traceoff' >>{trigger}"
     ))?;
-    assert_eq!(left, "33\ntraceoff:unlimited if prio < -7\nside\n");
+    // An event with a trigger is listed although it is off, which its `0*` says.
+    assert_eq!(left, "33\ntraceoff:unlimited if prio < -7\nsched:sched_waking\n0*\nside\n");
     assert_eq!(lab.run(&format!("! ls /run/tracer | grep journal; {STATE}"))?, before);
     Ok(())
 }

@@ -15,6 +15,7 @@ mod lab;
 mod map;
 mod peers;
 mod reader;
+mod real_time;
 mod record;
 mod releases;
 mod strangers;
@@ -29,6 +30,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("hotplug", hotplug::cases()),
         ("files", files::cases()),
         ("journal", journal::cases()),
+        ("real_time", real_time::cases()),
         ("peers", peers::cases()),
         ("strangers", strangers::cases()),
         ("access", access::cases()),

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 
 use crate::container::{self, Container};
-use crate::kernel::system;
 use crate::kernel::tracefs::{Claim, Instance, Journal, Tracefs};
+use crate::kernel::{starvation, system};
 use crate::plan::{self, BufferPlan, EventName, MachinePlan};
 
 /// What the buffers are wanted for.
@@ -63,6 +63,7 @@ impl CheckedBuffer {
 impl Checked {
     pub(crate) fn new(plan: &MachinePlan, purpose: Purpose) -> Result<Self> {
         let tracefs = Tracefs::find()?;
+        starvation::ensure_none()?;
         // Undoing a killed flight recording would empty its rings.
         if purpose != Purpose::Extract {
             Journal::recover()?;

@@ -25,6 +25,7 @@ mod stream;
 mod support;
 mod switch;
 mod top;
+mod watchdog;
 
 use std::process::ExitCode;
 
@@ -68,6 +69,8 @@ enum Command {
     Reset(reset::Args),
     #[command(subcommand, hide = true)]
     Generate(generate::Args),
+    #[command(hide = true)]
+    Watchdog(watchdog::Args),
 }
 
 /// trace-cmd's other subcommands, each with what to do instead.
@@ -121,6 +124,7 @@ pub fn main() -> ExitCode {
         Command::Top(args) => top::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Generate(args) => generate::run(args, Command::command()),
+        Command::Watchdog(args) => Ok(watchdog::run(&args)),
     };
     outcome.unwrap_or_else(|error| {
         if is_closed_pipe(&error) {

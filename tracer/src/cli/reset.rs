@@ -8,6 +8,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::support::buffers::existing;
 use super::support::ordered::{Ordered, Spec};
+use crate::kernel::starvation;
 use crate::kernel::tracefs::{Instance, Journal, Tracefs};
 
 /// Turn all tracing off, and undo what a killed tracer has left
@@ -49,6 +50,7 @@ struct Target {
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tracefs = Tracefs::find()?;
     let targets = targets(&args.flags.matches, &tracefs)?;
+    starvation::ensure_none()?;
     Journal::recover()?;
     // The instances of a killed tracer have just gone.
     let targets: Vec<_> = targets.into_values().filter(|target| target.instance.exists()).collect();

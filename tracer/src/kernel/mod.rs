@@ -14,6 +14,7 @@ pub(crate) mod probes;
 mod program;
 mod runtime;
 pub(crate) mod signals;
+pub(crate) mod starvation;
 pub(crate) mod system;
 pub(crate) mod tracefs;
 

@@ -25,6 +25,8 @@ pub(crate) use rings::Rings;
 pub(crate) use switch::Source;
 pub(crate) use types::{kernel_types, module_types};
 
+use super::starvation;
+
 /// The bytes of the object that `cargo xtask build-ebpf` makes of `tracer-ebpf/src/bin/NAME.rs`.
 macro_rules! embedded {
     ($name:literal) => {
@@ -36,12 +38,17 @@ pub(crate) use embedded;
 /// Fails if it is plain, before any work, that this process cannot use eBPF.
 pub(crate) fn usable() -> Result<()> {
     Source::Ebpf.require()?;
-    let held = rustix::thread::capabilities(None)?.effective;
-    let enough = [CapabilitySet::SYS_ADMIN, CapabilitySet::BPF | CapabilitySet::PERFMON];
-    if !enough.into_iter().any(|set| held.contains(set)) {
+    if !is_permitted() {
         bail!("eBPF needs root, or CAP_BPF and CAP_PERFMON");
     }
     Ok(())
+}
+
+/// Whether this process has the capabilities for eBPF.
+pub(crate) fn is_permitted() -> bool {
+    let enough = [CapabilitySet::SYS_ADMIN, CapabilitySet::BPF | CapabilitySet::PERFMON];
+    let held = rustix::thread::capabilities(None);
+    held.is_ok_and(|held| enough.into_iter().any(|set| held.effective.contains(set)))
 }
 
 /// Where a program runs.
@@ -69,6 +76,11 @@ pub(crate) struct Object {
 
 impl Object {
     pub(crate) fn attach(&mut self, program: &str, hook: Hook<'_>) -> Result<Link> {
+        // Removing a probe can wait for a kernel thread on each CPU.
+        match hook {
+            Hook::Kprobe(_) => starvation::ensure_never()?,
+            _ => starvation::ensure_none()?,
+        }
         macro_rules! attach {
             ($kind:ty, $($place:expr),+) => {{
                 let program: &mut $kind = self.program(program)?.try_into()?;

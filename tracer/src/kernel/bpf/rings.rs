@@ -14,6 +14,7 @@ use rustix::thread::CapabilitySet;
 use super::{Object, explain};
 use crate::format::ids::Cpu;
 use crate::kernel::clock::online_cpus;
+use crate::kernel::starvation;
 
 const PERF_CLOSED: &str = "set kernel.perf_event_paranoid to 2, or grant CAP_SYS_ADMIN";
 
@@ -41,6 +42,7 @@ impl Object {
     /// Gives each online CPU a ring in the map `name`, with room for at least `records` records.
     /// Do this before attaching a program that sends, or its first records count as dropped.
     pub(crate) fn rings<T: Pod>(&mut self, name: &str, records: usize) -> Result<Rings<T>> {
+        starvation::ensure_none()?;
         // The kernel puts 12 bytes before a record and pads the whole to a multiple of 8.
         let bytes = (records + 1) * (size_of::<T>() + 12).next_multiple_of(8);
         let pages = bytes.div_ceil(rustix::param::page_size()).next_power_of_two();

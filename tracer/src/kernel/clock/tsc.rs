@@ -68,6 +68,8 @@ struct PerfPage {
 fn from_perf() -> io::Result<Option<Tsc2Nsec>> {
     const CAP_USER_TIME: u64 = 1 << 3;
     const FLAG_FD_CLOEXEC: libc::c_ulong = 1 << 3;
+    // A machine's first such event waits for a grace period.
+    starvation::ensure_none().map_err(io::Error::other)?;
     // The first version of `struct perf_event_attr`: the software event "dummy", disabled and
     // without the kernel or the hypervisor, which needs no privilege.
     let attributes: [u64; 8] = [1 | 64 << 32, 9, 0, 0, 0, 1 | 1 << 5 | 1 << 6, 0, 0];

@@ -8,6 +8,7 @@ use procfs::process::{FDTarget, Process};
 
 use super::{Instance, Journal, state_dir};
 use crate::format::text::path_component;
+use crate::kernel::starvation;
 
 /// No other tracer uses the buffer while this lives.
 pub(crate) struct Claim {
@@ -28,6 +29,10 @@ impl Instance {
 
     /// Why a recording could not use this buffer now, if it could not. This changes nothing.
     pub(crate) fn obstacle(&self) -> Option<String> {
+        // This comes first, since even a look at /proc/locks waits for a grace period.
+        if let Err(error) = starvation::ensure_none() {
+            return Some(format!("{error:#}"));
+        }
         let unheld = self.ensure_unheld(self.claimant());
         // What a killed tracer has left is undone before the next recording.
         let unused = || if Journal::any_abandoned() { Ok(()) } else { self.ensure_unused() };

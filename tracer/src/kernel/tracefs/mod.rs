@@ -27,6 +27,8 @@ pub(crate) use reset::{FUNCTION_LISTS, PID_LISTS, cpu_mask};
 pub(crate) use ring::{Batch, Ring, Stats};
 pub(crate) use settings::Settings;
 
+use super::starvation;
+
 const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 const TRACEFS_MAGIC: u32 = 0x7472_6163;
 
@@ -51,6 +53,7 @@ impl Tracefs {
 
     /// Finds tracefs if it is mounted, and checks that we may use it.
     pub(crate) fn mounted() -> Result<Option<Self>> {
+        starvation::guard();
         let is_tracefs = |path: &&str| {
             rustix::fs::statfs(*path).is_ok_and(|stat| stat.f_type as u32 == TRACEFS_MAGIC)
         };

@@ -1,0 +1,125 @@
+//! Changes where and how a thread is scheduled.
+
+use std::io;
+
+use crate::format::ids::{Cpu, Pid};
+use crate::kernel::system;
+
+/// The kernel's own limit, where the C library's set of CPUs ends at 1024.
+const MOST_CPUS: usize = 8192;
+/// A boosted thread gets this many nanoseconds of each period: 5%, as Linux 6.12 gives by itself.
+const BOOST_RUNTIME: u64 = 500_000;
+const BOOST_PERIOD: u64 = 10_000_000;
+const HIGHEST_PRIORITY: u32 = 99;
+
+/// The CPUs that a thread may run on.
+#[derive(Clone, Copy)]
+pub(super) struct CpuSet([u64; MOST_CPUS / 64]);
+
+impl CpuSet {
+    pub(super) fn of(thread: Pid) -> io::Result<Self> {
+        let mut mask = [0; MOST_CPUS / 64];
+        // SAFETY: the pointer and the size describe `mask`, and any bytes are a valid mask.
+        let status = unsafe {
+            libc::sched_getaffinity(thread.0, size_of_val(&mask), mask.as_mut_ptr().cast())
+        };
+        checked(status.into()).map(|()| Self(mask))
+    }
+
+    pub(super) fn without(mut self, cpu: Cpu) -> Self {
+        if let Some(word) = self.0.get_mut(cpu.index() / 64) {
+            *word &= !(1 << (cpu.0 % 64));
+        }
+        self
+    }
+
+    /// A thread that waits for another CPU is moved at once. An empty set is refused.
+    pub(super) fn apply_to(&self, thread: Pid) -> io::Result<()> {
+        // SAFETY: the pointer and the size describe the mask, which the call only reads.
+        let status = unsafe {
+            libc::sched_setaffinity(thread.0, size_of_val(&self.0), self.0.as_ptr().cast())
+        };
+        checked(status.into())
+    }
+}
+
+/// The first version of the kernel's `struct sched_attr`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Policy {
+    size: u32,
+    policy: i32,
+    flags: u64,
+    nice: i32,
+    priority: u32,
+    runtime: u64,
+    deadline: u64,
+    period: u64,
+}
+
+impl Policy {
+    fn of(thread: Pid) -> io::Result<Self> {
+        let mut policy = Self::default();
+        // SAFETY: the pointer and the size describe `policy`, which holds only integers.
+        let status = unsafe {
+            libc::syscall(libc::SYS_sched_getattr, thread.0, &raw mut policy, size_of::<Self>(), 0)
+        };
+        checked(status).map(|()| policy)
+    }
+
+    fn fifo(priority: u32) -> Self {
+        Self { policy: libc::SCHED_FIFO, priority, ..Self::default() }
+    }
+
+    fn apply_to(self, thread: Pid) -> io::Result<()> {
+        let policy = Self { size: size_of::<Self>() as u32, ..self };
+        // SAFETY: the pointer is to as many bytes as `size` says, which the call only reads.
+        checked(unsafe { libc::syscall(libc::SYS_sched_setattr, thread.0, &raw const policy, 0) })
+    }
+}
+
+/// For this thread. The kernel wakes a real-time thread on a CPU where it can run, if there is one.
+pub(super) fn make_real_time() -> io::Result<()> {
+    Policy::fifo(1).apply_to(system::this_thread())
+}
+
+/// Puts a thread ahead of real-time tasks, until this is dropped.
+pub(super) struct Boost {
+    thread: Pid,
+    before: Policy,
+}
+
+impl Boost {
+    pub(super) fn new(thread: Pid) -> io::Result<Self> {
+        let mut before = Policy::of(thread)?;
+        if before.policy == libc::SCHED_DEADLINE || before.priority == HIGHEST_PRIORITY {
+            // Somebody else is boosting it, and knows what to put back.
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        // Since Linux 6.12 this is an ordinary thread's time slice, and 0 stands for the default.
+        before.runtime = 0;
+        let limited = Policy {
+            policy: libc::SCHED_DEADLINE,
+            // Without this, `kthreadd` could not fork meanwhile.
+            flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
+            runtime: BOOST_RUNTIME,
+            deadline: BOOST_PERIOD,
+            period: BOOST_PERIOD,
+            ..Policy::default()
+        };
+        // Unless `sched_rt_runtime_us` is -1, a thread of one CPU cannot have a deadline.
+        limited.apply_to(thread).or_else(|_| Policy::fifo(HIGHEST_PRIORITY).apply_to(thread))?;
+        Ok(Self { thread, before })
+    }
+}
+
+impl Drop for Boost {
+    fn drop(&mut self) {
+        // This fails only if the thread has ended.
+        let _ = self.before.apply_to(self.thread);
+    }
+}
+
+fn checked(status: libc::c_long) -> io::Result<()> {
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -25,6 +25,7 @@ pub(crate) struct Case {
     body: Body,
     kernels: Vec<Kernel>,
     guests: u8,
+    unstable_tsc: bool,
     slow: bool,
     clean: bool,
 }
@@ -41,7 +42,15 @@ impl Case {
     }
 
     fn new(name: &'static str, body: Body) -> Self {
-        Self { name, body, kernels: vec![Kernel::default()], guests: 1, slow: false, clean: false }
+        Self {
+            name,
+            body,
+            kernels: vec![Kernel::default()],
+            guests: 1,
+            unstable_tsc: false,
+            slow: false,
+            clean: false,
+        }
     }
 
     /// Runs only with `--full`.
@@ -62,6 +71,11 @@ impl Case {
     /// Has this many guests running at its start.
     pub(crate) fn guests(self, guests: u8) -> Self {
         Self { guests, ..self }
+    }
+
+    /// Has a host whose kernel takes its TSC for unstable.
+    pub(crate) fn unstable_tsc(self) -> Self {
+        Self { unstable_tsc: true, ..self }
     }
 
     /// Promises to leave nothing running and nothing changed but files in `/tmp` and `/out`, so
@@ -120,6 +134,7 @@ pub(crate) fn run(topics: impl IntoIterator<Item = (&'static str, Vec<Case>)>) -
                         kernel,
                         guests: case.guests,
                         kvm: is_set(KVM),
+                        unstable_tsc: case.unstable_tsc,
                         ..Config::default()
                     };
                     runs.push((format!("{topic}::{}{suffix}", case.name), config, case.clone()));

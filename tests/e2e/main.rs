@@ -21,6 +21,7 @@ mod releases;
 mod strangers;
 mod support;
 mod sync;
+mod unstable_tsc;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     harness::run([
@@ -40,6 +41,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("container", container::cases()),
         ("map", map::cases()),
         ("sync", sync::cases()),
+        ("unstable_tsc", unstable_tsc::cases()),
         ("answers", answers::cases()),
         ("releases", releases::cases()),
         ("install", install::cases()),

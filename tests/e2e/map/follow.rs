@@ -21,7 +21,7 @@ impl<'a> Follower<'a> {
     pub(super) fn start(lab: &'a Lab, launcher: &str, options: &str) -> Result<Self> {
         lab.run(&format!(
             "spawn follow {launcher} tracer map --follow --json {options}
-             wait_for grep -qE 'following|error' follow.log
+             wait_for grep -qE 'following|error:' follow.log
              grep -q following follow.log || {{ cat follow.log >&2; exit 1; }}"
         ))?;
         Ok(Self(lab))
@@ -196,6 +196,21 @@ pub(super) fn polling(lab: &Lab) -> Result<()> {
     tiny.kill()?;
     follower.expect(1, "vm_stopped.*tiny-vm")?;
     follower.stop()
+}
+
+/// KVM gives a vCPU a new offset each time that it wakes, which is no news.
+pub(super) fn unstable_tsc(lab: &Lab) -> Result<()> {
+    for launcher in ["", "env TRACER_DISABLE=ebpf"] {
+        let follower = Follower::start(lab, launcher, "")?;
+        let before = true_vcpus(lab)?;
+        lab.guest_run(1, "for cpu in 0 1; do taskset -c $cpu sleep 1; done")?;
+        assert_ne!(true_vcpus(lab)?, before, "the offsets are stable");
+        follower.stop()?;
+        let kinds: Vec<_> = follower.events()?.iter().map(|event| event["event"].clone()).collect();
+        assert_eq!(kinds, ["vm_started", "vcpu_mapped", "vcpu_mapped"]);
+        assert_eq!(follower.messages()?.matches("the TSC is unstable").count(), 1);
+    }
+    Ok(())
 }
 
 /// A service may start before KVM's modules are loaded.

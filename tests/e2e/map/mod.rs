@@ -19,6 +19,9 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("late_modules", follow::late_modules).full(),
         Case::lab("metrics", operators::metrics).clean(),
         Case::lab("service", operators::service).all_kernels().clean(),
+        Case::lab("service_without_btf", operators::service_without_btf).clean(),
+        Case::lab("service_before_kvm", operators::service_before_kvm).full(),
+        Case::lab("unstable_tsc", follow::unstable_tsc).unstable_tsc().full(),
         Case::lab("top", operators::top).clean(),
     ]
 }

@@ -8,6 +8,7 @@ use xtask::process::capture;
 
 use super::follow::Follower;
 use super::{MOUNT_DEBUGFS, Tiny, UNMOUNT_DEBUGFS};
+use crate::support::expect;
 
 const SCRAPE: &str = "wget -qO page http://127.0.0.1:9823/metrics; cat page";
 const UNIT: &str = include_str!("../../../tracer/systemd/tracer-map.service");
@@ -53,19 +54,24 @@ pub(super) fn metrics(lab: &Lab) -> Result<()> {
     follower.stop()
 }
 
+fn setting(key: &str) -> &'static str {
+    UNIT.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("")
+}
+
+/// Runs what follows as a user with the unit's capabilities, but for the one named.
+fn launcher(without: &str) -> String {
+    let kept = setting("AmbientCapabilities=").split(' ').filter(|&name| name != without);
+    let list: String = kept.map(|name| format!(",+{}", name[4..].to_lowercase())).collect();
+    format!(
+        "/usr/local/bin/setpriv --reuid 1000 --regid 1000 --clear-groups --no-new-privs \
+         --bounding-set -all{list} --inh-caps -all{list} --ambient-caps -all{list}"
+    )
+}
+
 /// The unit's command works as a user with the unit's capabilities, and with none fewer.
 pub(super) fn service(lab: &Lab) -> Result<()> {
-    let setting = |key: &str| UNIT.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("");
     assert_eq!(setting("AmbientCapabilities="), setting("CapabilityBoundingSet="));
     let all: Vec<_> = setting("AmbientCapabilities=").split(' ').collect();
-    let launcher = |without: &str| {
-        let kept = all.iter().filter(|&&name| name != without);
-        let list: String = kept.map(|name| format!(",+{}", name[4..].to_lowercase())).collect();
-        format!(
-            "/usr/local/bin/setpriv --reuid 1000 --regid 1000 --clear-groups --no-new-privs \
-             --bounding-set -all{list} --inh-caps -all{list} --ambient-caps -all{list}"
-        )
-    };
     let (_, options) = setting("ExecStart=").split_once("tracer map ").context("no command")?;
     let options = options.replace("--follow --json", "");
 
@@ -88,6 +94,45 @@ pub(super) fn service(lab: &Lab) -> Result<()> {
         assert!(said.contains("without eBPF"), "{name} is not needed");
     }
     lab.run("sysctl -w kernel.perf_event_paranoid=3").map(drop)
+}
+
+/// Without eBPF the service's user sees no VM, which is not the same as there being none.
+pub(super) fn service_without_btf(lab: &Lab) -> Result<()> {
+    let service = launcher("");
+    lab.run("mkdir btf; cp /sys/kernel/btf/vmlinux .; mount --bind btf /sys/kernel/btf")?;
+    for options in ["--json", "--follow --json --metrics 9823"] {
+        let output = lab.sh(&format!("timeout 60 {service} tracer map {options}"))?;
+        expect(&output, 1, &["cannot see this host's VMs", "no BTF", "CAP_SYS_PTRACE"])?;
+        assert_eq!(output.stdout, "");
+    }
+    let cured = service.replace("-all,", "-all,+sys_ptrace,+dac_read_search,");
+    assert!(lab.run(&format!("{cured} tracer map"))?.contains("vm1"));
+
+    // Some kernels describe KVM's types themselves, and then the module's BTF is not needed.
+    let output = lab.sh(&format!("cp vmlinux btf/; {service} tracer map"))?;
+    match output.status {
+        0 => expect(&output, 0, &["vm1"])?,
+        _ => expect(&output, 1, &["the kvm module has no BTF"])?,
+    }
+    lab.run("umount /sys/kernel/btf").map(drop)
+}
+
+/// The service starts before KVM is loaded, on a host that keeps it from attaching probes.
+pub(super) fn service_before_kvm(lab: &Lab) -> Result<()> {
+    let unload = "wait_for rmmod kvm_amd; rmmod kvm";
+    let load = "insmod /modules/*-kvm.ko; insmod /modules/*-kvm-amd.ko";
+    lab.run(&format!("signal vm1 KILL; {unload}; sysctl -w kernel.perf_event_paranoid=3"))?;
+    let follower = Follower::start(lab, &launcher(""), "")?;
+    lab.run(load)?;
+    let tiny = Tiny::start(lab, "tiny", "-name new vm vcpus=1")?;
+    follower.expect(1, "vcpu_mapped.*\"new\"")?;
+    tiny.kill().and(follower.stop())?;
+
+    // With no KVM there is truly no VM. Once it comes without BTF, nobody can tell.
+    lab.run(&format!("{unload}; mkdir btf; mount --bind btf /sys/kernel/btf"))?;
+    Follower::start(lab, &launcher(""), "")?;
+    let output = lab.sh(&format!("{load}; await follow || {{ cat follow.log; exit 1; }}"))?;
+    expect(&output, 1, &["cannot see this host's VMs"])
 }
 
 pub(super) fn top(lab: &Lab) -> Result<()> {

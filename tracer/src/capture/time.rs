@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use log::{info, warn};
 
 use crate::format::dat::{FileOption, Tsc2Nsec};
 use crate::kernel::clock::{self, TSC};
@@ -20,16 +21,27 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    /// Without `-C`, guests get the TSC, on which the sync is exact, and a machine by itself keeps
-    /// the clock of its `first` buffer.
+    /// Without `-C`, guests get [`clock::for_guests`], and a machine by itself keeps the clock of
+    /// its `first` buffer.
     pub(crate) fn choose(plan: &Plan, first: &Instance) -> Result<Self> {
-        let has_tsc = first.clocks()?.iter().any(|clock| clock == TSC);
-        let prefers_tsc = has_tsc && plan.clock.is_none() && !plan.guests.is_empty();
-        let clock = match &plan.clock {
-            Some(clock) => clock.clone(),
-            None if prefers_tsc => TSC.into(),
+        let is_ours_to_choose = plan.clock.is_none() && !plan.guests.is_empty();
+        let preferred = clock::for_guests(&first.clocks()?).filter(|_| is_ours_to_choose);
+        let prefers_tsc = preferred == Some(TSC);
+        let clock = match plan.clock.as_deref().or(preferred) {
+            Some(clock) => clock.into(),
             None => first.setting("trace_clock")?,
         };
+        if let Some(why) = clock::tsc_instability().filter(|_| !plan.guests.is_empty()) {
+            ensure!(
+                plan.sync != SyncChoice::Kvm,
+                "--tsync kvm cannot be exact, since {why}: leave it out"
+            );
+            if clock == TSC {
+                warn!("{why}, so times on {TSC} may be wrong: leave out -C");
+            } else if is_ours_to_choose {
+                info!("{why}: recording with the clock {clock}");
+            }
+        }
         ensure!(
             !plan.tsc_to_ns || clock == TSC,
             "--tsc2nsec needs -C {TSC}, and the clock is {clock}"

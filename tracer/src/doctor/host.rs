@@ -188,32 +188,29 @@ fn clock(top: Option<&Instance>, wanted: Option<&str>) -> (Finding, Option<Strin
     let Some(top) = top else { return (Finding::new(CHECK, Skipped, "this needs tracefs"), None) };
     let clocks = top.clocks().unwrap_or_default();
     let has = |name: &str| clocks.iter().any(|clock| clock == name);
-    let name = match wanted {
-        Some(wanted) => wanted.to_owned(),
-        None if has(TSC) => TSC.to_owned(),
+    let name = match wanted.or(clock::for_guests(&clocks)) {
+        Some(name) => name.to_owned(),
         None => top.setting("trace_clock").unwrap_or_default(),
     };
     if !has(&name) {
         let finding = Finding::new(CHECK, Failed, format!("this kernel has no clock {name}"));
         return (finding.cure(format!("Give -C one of {}.", clocks.join(", "))), None);
     }
-    let finding = if name == TSC { tsc() } else { Finding::new(CHECK, Fine, &name) };
+    let finding = match clock::tsc_instability() {
+        Some(why) if name == TSC => Finding::new(CHECK, Warning, why).cure("Leave out -C."),
+        Some(why) if wanted.is_none() => Finding::new(CHECK, Warning, format!("{name}, since {why}"))
+            .cure("Recordings take -C mono by themselves, and a sync that is not exact. dmesg may say why."),
+        None if name == TSC => tsc(),
+        _ => Finding::new(CHECK, Fine, &name),
+    };
     (finding, Some(name))
 }
 
 fn tsc() -> Finding {
     const CHECK: &str = "clock";
-    // A host that is itself a guest keeps time by way of the TSC, under one of the other names.
-    let rests_on_tsc = |source: &String| source.contains("tsc") || source == "kvm-clock";
-    match (clock::tsc_hz(), features::clock_source().filter(|source| !rests_on_tsc(source))) {
-        (Err(error), _) => {
-            Finding::new(CHECK, Failed, format!("cannot tell the TSC's rate: {error:#}"))
-                .cure("Record with -C mono.")
-        }
-        (_, Some(source)) => {
-            let detail = format!("the kernel keeps time with {source}, so the TSC may be unstable");
-            Finding::new(CHECK, Warning, detail).cure("Record with -C mono.")
-        }
-        (Ok(hertz), None) => Finding::new(CHECK, Fine, format!("{TSC}, at {:.0} MHz", hertz / 1e6)),
+    match clock::tsc_hz() {
+        Ok(hertz) => Finding::new(CHECK, Fine, format!("{TSC}, at {:.0} MHz", hertz / 1e6)),
+        Err(error) => Finding::new(CHECK, Failed, format!("cannot tell the TSC's rate: {error:#}"))
+            .cure("Record with -C mono."),
     }
 }

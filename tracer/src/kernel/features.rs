@@ -14,12 +14,6 @@ pub(crate) fn has_driver(device: &str) -> bool {
     Path::new("/sys/class/misc").join(device).exists()
 }
 
-/// What the kernel keeps time with, such as `tsc`.
-pub(crate) fn clock_source() -> Option<String> {
-    let path = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
-}
-
 /// Whether lockdown would show, if it were on.
 pub(crate) fn shows_lockdown() -> bool {
     !has_file_system("securityfs") || Path::new("/sys/kernel/security/lsm").exists()

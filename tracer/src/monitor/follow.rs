@@ -17,9 +17,9 @@ use super::source::Source;
 use super::state::{Map, SETTLING};
 use super::view::View;
 use crate::format::ids::Pid;
-use crate::kernel;
 use crate::kernel::kvm::{Change, Moment, Notice};
 use crate::kernel::signals::StopSignals;
+use crate::kernel::{self, clock};
 
 /// How often drops are looked for and, without notices, the host is polled.
 const TICK: Duration = Duration::from_millis(400);
@@ -96,6 +96,7 @@ impl Follower {
             warned: None,
             audited: Moment::now(),
         };
+        follower.watch_tsc();
         follower.survey(None)?;
         Ok(follower)
     }
@@ -155,20 +156,43 @@ impl Follower {
         pids.into_iter().try_for_each(|pid| self.survey(Some(pid)))
     }
 
+    /// Changes over to a better source, if there is one by now.
+    fn renew(&mut self) -> Result<()> {
+        let Some(mut better) = self.source.renewed() else { return Ok(()) };
+        // While both were attached, both got the same notices.
+        better.notices();
+        self.take_notices()?;
+        let (had_probes, has_polled) = (self.source.has_probes(), self.source.watch().is_none());
+        (self.ready, self.source, self.dropped_here) = (readiness(&better)?, better, 0);
+        self.survey(None)?;
+        if has_polled && self.source.watch().is_some() {
+            info!("eBPF works now, so the polling stops");
+        } else if had_probes {
+            info!("vhost_vsock has been loaded, so CIDs are seen now");
+        } else {
+            info!("eBPF works now, though changes are still polled for");
+        }
+        Ok(())
+    }
+
+    /// The kernel can give up on the TSC at any time, and never takes that back.
+    fn watch_tsc(&mut self) {
+        if !self.map.ignores_offsets
+            && let Some(why) = clock::tsc_instability()
+        {
+            info!("{why}, so offsets change at each wake-up of a vCPU, and are not followed");
+            self.map.ignores_offsets = true;
+        }
+        if self.map.ignores_offsets {
+            self.source.ignore_tsc();
+        }
+    }
+
     fn tick(&mut self) -> Result<()> {
         self.count_drops()?;
-        if let Some(mut better) = self.source.renewed() {
-            // While both were attached, both got the same notices.
-            better.notices();
-            self.take_notices()?;
-            let has_polled = self.source.watch().is_none();
-            (self.ready, self.source, self.dropped_here) = (readiness(&better)?, better, 0);
-            self.survey(None)?;
-            match has_polled {
-                true => info!("eBPF works now, so the polling stops"),
-                false => info!("vhost_vsock has been loaded, so CIDs are seen now"),
-            }
-        }
+        self.renew()?;
+        self.watch_tsc();
+        self.map.tell_settled_offsets(Moment::now());
         let now = Moment::now();
         if self.source.watch().is_none() {
             self.survey(None)
@@ -208,6 +232,7 @@ impl Follower {
 
     fn metrics(&mut self) -> Result<String> {
         self.count_drops()?;
+        self.renew()?;
         self.health.polling = self.source.watch().is_none();
         if self.health.polling || self.damaged.is_some() {
             self.survey(None)?;

@@ -14,6 +14,10 @@ use crate::vm::Namer;
 
 /// How long the kernel may take over a change that it has given notice of.
 pub(super) const SETTLING: Duration = Duration::from_millis(500);
+/// KVM keeps changing the offset of a vCPU whose TSC it cannot make run at the right rate. Of
+/// changes that follow each other within [`OFFSET_REST`], this many are told, and then the last.
+const OFFSETS_IN_A_ROW: u32 = 8;
+const OFFSET_REST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Map {
@@ -21,6 +25,8 @@ pub(super) struct Map {
     /// When each VM that has just gone did so.
     gone: BTreeMap<VmKey, Moment>,
     events: Vec<Event>,
+    /// A new TSC offset is no event.
+    pub(super) ignores_offsets: bool,
 }
 
 struct Entry {
@@ -30,6 +36,8 @@ struct Entry {
     vmm: Vmm,
     /// When the last notice of each fact came.
     noticed: BTreeMap<Fact, Moment>,
+    /// For each vCPU whose offset has not come to rest: when it last changed, and how often.
+    restless: BTreeMap<VcpuId, (Moment, u32)>,
 }
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
@@ -53,9 +61,23 @@ impl Map {
         std::mem::take(&mut self.events)
     }
 
+    /// Tells the offsets that were held back, once they have come to rest.
+    pub(super) fn tell_settled_offsets(&mut self, now: Moment) {
+        for entry in self.vms.values_mut() {
+            let settled =
+                entry.restless.extract_if(.., |_, (last, _)| now.since(*last) >= OFFSET_REST);
+            for (id, (last, count)) in settled {
+                if let Some(vcpu) = entry.vmm.vcpus.get(&id).filter(|_| count > OFFSETS_IN_A_ROW) {
+                    let kind = EventKind::TscChanged { id, tsc: vcpu.tsc.into() };
+                    self.events.push(Event::new(kind, last, &entry.identity));
+                }
+            }
+        }
+    }
+
     /// Takes notices in the order of their times.
     pub(super) fn notice(&mut self, notices: Vec<Notice>) {
-        let namer = Namer::default();
+        let (namer, ignores_offsets) = (Namer::default(), self.ignores_offsets);
         for Notice { time, change } in notices {
             let (vmm, vcpu) = match change {
                 Change::Created(vmm) => (vmm, None),
@@ -80,7 +102,7 @@ impl Map {
             };
             entry.noticed.insert(fact, time);
             if let Some(vcpu) = vcpu {
-                entry.update(vcpu, time, events);
+                entry.update(vcpu, time, ignores_offsets, events);
             }
         }
     }
@@ -100,7 +122,7 @@ impl Map {
             self.stop(key, now);
         }
 
-        let namer = Namer::default();
+        let (namer, ignores_offsets) = (Namer::default(), self.ignores_offsets);
         for vmm in survey {
             if is_recent(self.gone.get(&vmm.key)) && !self.vms.contains_key(&vmm.key) {
                 continue;
@@ -119,7 +141,7 @@ impl Map {
             for (id, mut vcpu) in vmm.vcpus {
                 vcpu.thread = vcpu.thread.filter(|_| is_settled(Fact::Thread(id)));
                 vcpu.tsc = vcpu.tsc.filter(|_| is_settled(Fact::Tsc(id)));
-                entry.update(vcpu, now, events);
+                entry.update(vcpu, now, ignores_offsets, events);
             }
             entry.noticed = noticed;
         }
@@ -134,7 +156,13 @@ impl Map {
             let vm = namer.identify(&vmm_alone);
             let identity = Identity { name: vm.name, pid: vm.pid, index, cid: vmm.cid.or(vm.cid) };
             self.events.push(Event::new(EventKind::VmStarted, time, &identity));
-            Entry { identity, claimed_cid: vm.cid, vmm: vmm_alone, noticed: BTreeMap::new() }
+            Entry {
+                identity,
+                claimed_cid: vm.cid,
+                vmm: vmm_alone,
+                noticed: BTreeMap::new(),
+                restless: BTreeMap::new(),
+            }
         });
         (entry, &mut self.events)
     }
@@ -162,14 +190,22 @@ impl Map {
 
 impl Entry {
     /// Takes what `seen` knows, and keeps the rest.
-    fn update(&mut self, seen: Vcpu, time: Moment, events: &mut Vec<Event>) {
+    fn update(&mut self, seen: Vcpu, time: Moment, ignores_offsets: bool, events: &mut Vec<Event>) {
         let id = seen.id;
         let known = self.vmm.vcpus.entry(id).or_insert_with(|| Vcpu { id, ..Vcpu::default() });
         let mut tell = |kind: EventKind| events.push(Event::new(kind, time, &self.identity));
         if let Some(tsc) = seen.tsc
-            && known.tsc.replace(tsc).is_some_and(|old| old != tsc)
+            && let Some(old) = known.tsc.replace(tsc).filter(|&old| old != tsc)
         {
-            tell(EventKind::TscChanged { id, tsc: known.tsc.into() });
+            let mut is_told = old.ratio != tsc.ratio;
+            if !ignores_offsets {
+                let (last, count) = self.restless.entry(id).or_default();
+                (*last, *count) = (time, count.saturating_add(1));
+                is_told |= *count <= OFFSETS_IN_A_ROW;
+            }
+            if is_told {
+                tell(EventKind::TscChanged { id, tsc: known.tsc.into() });
+            }
         }
         if let Some(tid) = seen.thread
             && known.thread.replace(tid) != Some(tid)
@@ -226,6 +262,20 @@ mod tests {
         map.reconcile(None, vec![vm("a", 1, 1, &[vcpu(Some(8), 6)])], at(5000));
         tell(&mut map, 6000, [Change::Gone(VmObject(1)), Change::Gone(VmObject(1))]);
         assert_eq!(story(&mut map), "+a tid=7 tsc=6 tid=8 -a");
+    }
+
+    #[test]
+    fn an_offset_that_keeps_changing_is_told_when_it_rests() {
+        let (mut map, a) = (Map::default(), vm("a", 1, 1, &[]));
+        for offset in 0..=100 {
+            tell(&mut map, 100 * offset, [Change::Vcpu(a.clone(), vcpu(None, offset as i64))]);
+            map.tell_settled_offsets(at(100 * offset));
+        }
+        assert_eq!(story(&mut map), "+a tsc=1 tsc=2 tsc=3 tsc=4 tsc=5 tsc=6 tsc=7 tsc=8");
+        map.tell_settled_offsets(at(12_000));
+        tell(&mut map, 13_000, [Change::Vcpu(a, vcpu(None, 7))]);
+        map.tell_settled_offsets(at(20_000));
+        assert_eq!(story(&mut map), "tsc=100 tsc=7");
     }
 
     #[test]

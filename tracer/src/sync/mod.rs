@@ -46,9 +46,15 @@ struct Reading {
     host: Bracket,
 }
 
+/// Whether KVM's TSC offsets tie this host's `clock` to its guests' for longer than a moment.
+fn has_exact_offsets(clock: &str) -> bool {
+    clock == TSC && clock::tsc_instability().is_none()
+}
+
 /// The names of the protocols that the host offers.
 pub(crate) fn offer(choice: SyncChoice, clock: &str) -> Vec<String> {
-    let exact = || clock == TSC && (bpf::usable().is_ok() || kvm::debugfs_usable().is_ok());
+    let exact =
+        || has_exact_offsets(clock) && (bpf::usable().is_ok() || kvm::debugfs_usable().is_ok());
     let stock: &[&str] = match choice {
         _ if !tells_time(clock) => &[],
         SyncChoice::Auto if exact() => &[KVM, PTP],
@@ -82,11 +88,11 @@ pub(crate) fn serve(link: Link, protocol: &str, clock: &str) -> Result<()> {
 /// not a better one. This changes nothing.
 pub(crate) fn expected(clock: &str, our_agent: bool) -> (Method, Option<String>) {
     let why = |error: anyhow::Error| format!("{error:#}");
-    let inexact = match (clock == TSC).then(probes::could_read_vcpus) {
+    let inexact = match has_exact_offsets(clock).then(probes::could_read_vcpus) {
         Some(Ok(())) => return (Method::Kvm, None),
         Some(Err(_)) if kvm::debugfs_usable().is_ok() => return (Method::Kvm, None),
         Some(Err(error)) => why(error),
-        None => format!("the kvm method needs the clock {TSC}"),
+        None => clock::tsc_instability().unwrap_or(format!("the kvm method needs the clock {TSC}")),
     };
     match bpf::usable() {
         _ if !our_agent => {

@@ -156,7 +156,7 @@ impl Rounds {
         }
         let (dialect, route) = self.agent().map(|agent| (agent.dialect, agent.wire.route()))?;
         let fits = |method: &Method| match method {
-            Method::Kvm => clock == TSC && dialect != Dialect::Ptp,
+            Method::Kvm => super::has_exact_offsets(&clock) && dialect != Dialect::Ptp,
             Method::Cpuid => speaks_ours,
             Method::Vsock => speaks_ours && matches!(route, Route::Vsock { .. }),
             Method::Ptp | Method::Derived => true,

@@ -185,8 +185,9 @@ fn hardware(config: &Config) -> Vec<String> {
         if config.kvm { ("kvm", "host") } else { ("tcg,thread=multi", "max,la57=off") };
     let megabytes = (2048 + 512 * u32::from(config.guests)).to_string();
     // Emulated time is uneven, and without tsc=reliable the kernel drops the TSC as a clock.
+    let tsc = if config.unstable_tsc { "unstable" } else { "reliable" };
     let kernel = format!(
-        "console=ttyS0 quiet mitigations=off panic=-1 tsc=reliable cryptomgr.notests \
+        "console=ttyS0 quiet mitigations=off panic=-1 tsc={tsc} cryptomgr.notests \
          GUESTS={} VCPUS={}",
         config.guests, config.vcpus
     );

@@ -42,11 +42,14 @@ pub struct Config {
     /// Use hardware virtualisation, which must allow nesting
     #[arg(long)]
     pub kvm: bool,
+    /// Have the host's kernel take its TSC for unstable
+    #[arg(long)]
+    pub unstable_tsc: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { kernel: Kernel::default(), guests: 1, vcpus: 2, kvm: false }
+        Self { kernel: Kernel::default(), guests: 1, vcpus: 2, kvm: false, unstable_tsc: false }
     }
 }
 

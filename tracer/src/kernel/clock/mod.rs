@@ -8,13 +8,20 @@ use anyhow::Result;
 use rustix::time::{ClockId, DynamicClockId, clock_gettime, clock_gettime_dynamic};
 
 pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, online_cpus, pin};
-pub(crate) use tsc::{tsc_hz, tsc_to_ns};
+pub(crate) use tsc::{tsc_hz, tsc_instability, tsc_to_ns};
 
 use crate::format::ids::Ticks;
 use crate::timeline::estimate::{Anchor, Bracket};
 
 /// The name of the trace clock that counts the TSC.
 pub(crate) const TSC: &str = "x86-tsc";
+
+/// The clock for a recording with guests, of those that the host has. On the TSC the sync is exact.
+/// Where that is unstable, `mono` is the same on all CPUs, which the kernel's default is not.
+pub(crate) fn for_guests(clocks: &[String]) -> Option<&'static str> {
+    let has_tsc = clocks.iter().any(|clock| clock == TSC);
+    has_tsc.then(|| if tsc_instability().is_some() { "mono" } else { TSC })
+}
 
 /// Whether a trace clock follows real time closely enough to be held against another.
 pub(crate) fn tells_time(clock: &str) -> bool {

@@ -1,8 +1,8 @@
-//! How fast the TSC ticks.
+//! How fast the TSC ticks, and whether it can be relied on.
 
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
-use std::{io, ptr, thread};
+use std::{fs, io, ptr, thread};
 
 use anyhow::{Result, ensure};
 use log::debug;
@@ -11,6 +11,34 @@ use rustix::time::ClockId;
 
 use super::{Reader, TSC, nanoseconds};
 use crate::format::dat::Tsc2Nsec;
+use crate::kernel::starvation;
+
+/// Why the TSC may differ between CPUs or change its rate, if the kernel gives reason to think so.
+/// KVM then gives a vCPU a new TSC offset each time that its thread gets a CPU.
+pub(crate) fn tsc_instability() -> Option<String> {
+    let read = |name: &str| {
+        fs::read_to_string(format!("/sys/devices/system/clocksource/clocksource0/{name}")).ok()
+    };
+    if !cfg!(target_arch = "x86_64") {
+        return None;
+    }
+    instability(read("current_clocksource")?.trim(), &read("available_clocksource")?)
+}
+
+/// The kernel lists its clock sources best first. It leaves an unstable TSC out, or puts it last.
+fn instability(current: &str, available: &str) -> Option<String> {
+    let mut above_jiffies =
+        available.split_whitespace().take_while(|name| !name.contains("jiffies"));
+    let is_offered = above_jiffies.any(|name| name == "tsc" || name == "tsc-early");
+    let is_stable = match current {
+        // Hyper-V's page of TSC corrections is one of these, and KVM relies on it too.
+        _ if current.contains("tsc") => true,
+        // A machine that is itself a guest may prefer its host's clock to a good TSC.
+        "kvm-clock" | "xen" => is_offered,
+        _ => false,
+    };
+    (!is_stable).then(|| format!("the TSC is unstable (the kernel keeps time with {current})"))
+}
 
 /// The kernel's own conversion from cycles to nanoseconds, or a measured one where perf gives none.
 pub(crate) fn tsc_to_ns() -> Result<Tsc2Nsec> {
@@ -95,6 +123,21 @@ fn from_perf() -> io::Result<Option<Tsc2Nsec>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_clock_sources_tell_whether_the_tsc_is_stable() {
+        for (current, available, is_stable) in [
+            ("tsc", "tsc hpet acpi_pm \n", true),
+            ("kvm-clock", "kvm-clock tsc acpi_pm \n", true),
+            ("hyperv_clocksource_tsc_page", "hyperv_clocksource_tsc_page acpi_pm \n", true),
+            ("hpet", "hpet acpi_pm \n", false),
+            ("hpet", "tsc hpet acpi_pm \n", false),
+            ("kvm-clock", "kvm-clock acpi_pm \n", false),
+            ("kvm-clock", "kvm-clock refined-jiffies jiffies tsc \n", false),
+        ] {
+            assert_eq!(instability(current, available).is_none(), is_stable, "{available}");
+        }
+    }
 
     #[test]
     fn a_slow_tsc_keeps_its_multiplier_positive_for_stock_readers() {

@@ -1,8 +1,9 @@
 //! Looks up, in the running kernel's BTF, the offsets that the `map` programs read at.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use tracer_common::map::{ABSENT, Layout};
 
 use super::EXIT_COUNTERS;
@@ -15,7 +16,10 @@ pub(super) const MODULES: [&str; 2] = ["kvm", "vhost_vsock"];
 pub(super) fn look_up(kernel: &Arc<Btf>) -> Result<Layout> {
     let [kvm, vsock] = MODULES.map(|module| module_types(kernel, module));
     let (kvm, vsock) = (kvm?, vsock?);
-    ensure!(kvm.offset("kvm", "mm").is_ok(), "the kvm module is not loaded, or has no BTF");
+    if kvm.offset("kvm", "mm").is_err() {
+        ensure!(Path::new("/sys/module/kvm").exists(), "the kvm module is not loaded");
+        bail!("the kvm module has no BTF (CONFIG_DEBUG_INFO_BTF_MODULES)");
+    }
     let task = |member: &str| kernel.offset("task_struct", member);
     let vcpu = |member: &str| kvm.offset("kvm_vcpu", member);
     // The `l1_` members stay as they are while a guest runs guests. Older kernels lack them.

@@ -21,13 +21,12 @@ const ROOM: usize = 16_000;
 const ROOM_PER_CPU: (usize, usize) = (180, 2900);
 
 /// The ends come first, so that no VM is seen to start without being seen to stop.
-const HOOKS: [(&str, Hook<'_>); 5] = [
+const HOOKS: [(&str, Hook<'_>); 4] = [
     // The VMM's address space goes, even if a child of its keeps the VM's file open.
     ("map_vm_gone", Hook::Kprobe("kvm_arch_flush_shadow_all")),
     ("map_vm_gone", Hook::Kprobe("kvm_arch_destroy_vm")),
     ("map_vm_created", Hook::Kprobe("kvm_arch_init_vm")),
     ("map_new_thread", Hook::Kprobe("get_task_pid")),
-    ("map_tsc_written", Hook::RawTracepoint("kvm_write_tsc_offset")),
 ];
 
 /// A reading of `CLOCK_MONOTONIC`.
@@ -122,7 +121,10 @@ impl Probes {
         let rings =
             self.object.rings("CHANGES", (ROOM / cpus).clamp(ROOM_PER_CPU.0, ROOM_PER_CPU.1))?;
         let links = HOOKS.iter().map(|&(program, hook)| self.object.attach(program, hook));
-        Ok(Watch { _links: links.collect::<Result<_>>()?, rings, early: Vec::new() })
+        let links = links.collect::<Result<_>>()?;
+        let tsc =
+            self.object.attach("map_tsc_written", Hook::RawTracepoint("kvm_write_tsc_offset"))?;
+        Ok(Watch { _links: links, tsc: Some(tsc), rings, early: Vec::new() })
     }
 
     pub(crate) fn flush_log(&mut self) {
@@ -133,6 +135,7 @@ impl Probes {
 /// The probes at work. As a file descriptor, this polls as readable when notices arrive.
 pub(crate) struct Watch {
     _links: Vec<Link>,
+    tsc: Option<Link>,
     rings: Rings<Record>,
     /// Records made during the last drain. An earlier one may have been missed on another CPU.
     early: Vec<Record>,
@@ -155,6 +158,11 @@ impl Watch {
             Notice { time: time(record), change }
         };
         records.iter().map(notice).collect()
+    }
+
+    /// Ends the notices of TSC offsets.
+    pub(crate) fn ignore_tsc(&mut self) {
+        self.tsc = None;
     }
 
     /// How many notices have been lost so far.

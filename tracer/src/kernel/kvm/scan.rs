@@ -18,7 +18,11 @@ type Files = BTreeMap<u32, Option<VcpuId>>;
 /// Whether procfs shows us the files of other users' processes.
 pub(crate) fn sees_every_process() -> bool {
     let held = rustix::thread::capabilities(None);
-    held.is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_PTRACE))
+    // The one capability reads the links, and either of the others lists their directory.
+    let lists = CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE;
+    held.is_ok_and(|held| {
+        held.effective.contains(CapabilitySet::SYS_PTRACE) && held.effective.intersects(lists)
+    })
 }
 
 /// The VMMs in the order of their pids, with the ids of their vCPUs and no more.

@@ -21,6 +21,7 @@ mod releases;
 mod strangers;
 mod support;
 mod sync;
+mod task_names;
 mod unstable_tsc;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
@@ -36,6 +37,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("strangers", strangers::cases()),
         ("access", access::cases()),
         ("flags", flags::cases()),
+        ("task_names", task_names::cases()),
         ("doctor", doctor::cases()),
         ("reader", reader::cases()),
         ("container", container::cases()),

@@ -9,11 +9,11 @@ use super::check::{Checked, CheckedBuffer, Purpose, option_file};
 use super::{Capture, hotplug};
 use crate::container::{self, Follower};
 use crate::format::ids::{Cpu, Pid};
-use crate::kernel::tracefs::{FUNCTION_LISTS, Instance, Journal, PID_LISTS, Settings, cpu_mask};
+use crate::kernel::tracefs::{
+    FUNCTION_LISTS, Instance, Journal, NameTable, PID_LISTS, Settings, cpu_mask,
+};
 use crate::plan::{BufferPlan, EventChoice, EventName};
 
-/// Old kernels remember 128 task names. With this many, none is forgotten between our readings.
-const LEAST_NAMES: u32 = 4096;
 /// Readers wake when a ring is this full, in percent. The rest is their time to get there.
 const WAKE_AT: &str = "20";
 
@@ -24,12 +24,9 @@ impl Checked {
         let top = tracefs.top();
         let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
         let probes = capture.define_throttling_probes(purpose);
-        let Capture { followers, journal, plan, buffers, cpus, warnings, .. } = &mut capture;
-        let remembered: u32 = top.setting("saved_cmdlines_size")?.parse()?;
-        let too_few = purpose == Purpose::Record && remembered < LEAST_NAMES;
-        if let Some(size) = plan.cmdlines_size.or(too_few.then_some(2 * LEAST_NAMES)) {
-            Settings { instance: &top, journal }.set("saved_cmdlines_size", &size.to_string())?;
-        }
+        let (size, enlarge) = (capture.plan.cmdlines_size, purpose == Purpose::Record);
+        capture.name_table = Some(NameTable::join(&capture.tracefs, size, enlarge)?);
+        let Capture { followers, journal, buffers, cpus, warnings, .. } = &mut capture;
         for buffer in buffers.iter() {
             let instance = &buffer.instance;
             if buffer.plan.remove {

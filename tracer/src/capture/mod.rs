@@ -31,7 +31,7 @@ use crate::container::Follower;
 use crate::format::dat::{FileOption, Head};
 use crate::format::ids::{Cpu, Pid};
 use crate::kernel::system;
-use crate::kernel::tracefs::{Claim, Instance, Journal, Settings, Stats, Tracefs};
+use crate::kernel::tracefs::{Claim, Instance, Journal, NameTable, Settings, Stats, Tracefs};
 use crate::plan::{EventName, MachinePlan};
 use check::CheckedBuffer;
 use hide::Hidden;
@@ -45,6 +45,7 @@ pub(crate) const WATCH_PERIOD: Duration = Duration::from_millis(20);
 pub(crate) struct Capture {
     followers: Vec<Follower>,
     journal: Journal,
+    name_table: Option<NameTable>,
     _claims: Vec<Claim>,
     tracefs: Tracefs,
     plan: MachinePlan,
@@ -75,6 +76,7 @@ impl Capture {
         Ok(Self {
             followers,
             journal,
+            name_table: None,
             _claims: claims,
             tracefs,
             plan,
@@ -255,6 +257,10 @@ impl Capture {
     /// Leaves the machine as it is set up now.
     pub(crate) fn keep(&mut self) {
         self.journal.keep();
+        if let Some(table) = self.name_table.as_ref().filter(|_| self.plan.cmdlines_size.is_some())
+        {
+            table.keep();
+        }
     }
 
     /// Puts the machine back, unless the plan says to keep it.

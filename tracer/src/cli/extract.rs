@@ -8,7 +8,7 @@ use log::warn;
 
 use super::support::recording::{Flags, PARTIAL, StatusLine, exit_status};
 use crate::capture::{Checked, Purpose};
-use crate::kernel::tracefs::{Journal, Tracefs};
+use crate::kernel::tracefs::{Journal, NameTable, Tracefs};
 use crate::plan::{BufferPlan, Mode};
 use crate::record::{self, Spool};
 
@@ -53,6 +53,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             instance.quieten()?;
         }
     }
+    NameTable::recover(&tracefs)?;
     Ok(status)
 }
 

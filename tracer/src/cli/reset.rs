@@ -9,7 +9,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use super::support::buffers::existing;
 use super::support::ordered::{Ordered, Spec};
 use crate::kernel::starvation;
-use crate::kernel::tracefs::{Instance, Journal, Tracefs};
+use crate::kernel::tracefs::{Instance, Journal, NameTable, Tracefs};
 
 /// Turn all tracing off, and undo what a killed tracer has left
 ///
@@ -71,6 +71,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     // What a killed tracer left in a buffer that somebody else was using can be undone now.
     Journal::recover()?;
     tracefs.remove_dynamic_events();
+    NameTable::recover(&tracefs)?;
     Ok(ExitCode::SUCCESS)
 }
 

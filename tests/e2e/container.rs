@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 use xtask::lab::Lab;
 use xtask::lab::marks::{self, EVENT, Mark, field, pid_of};
 
 use crate::harness::Case;
+use crate::support::expect;
 
 const HASH: &str = "4f1c9be0a7d35e2c8b6f90d1e3a5c7b9f2d4e6a8c0b1d3f5e7a9c2b4d6f8e0a1";
 const WEB: &str = "container-web";
@@ -47,6 +49,10 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("reused_pid", reused_pid).full(),
         Case::lab("crowd_and_storm", crowd_and_storm).full(),
         Case::lab("births_during_writes", births_during_writes).full(),
+        Case::lab("restart", |lab| restart(lab, "")).all_kernels(),
+        Case::lab("restart_without_ebpf", |lab| restart(lab, "export TRACER_DISABLE=ebpf")).full(),
+        Case::lab("losses", |lab| losses(lab, "")).all_kernels().full(),
+        Case::lab("losses_without_ebpf", |lab| losses(lab, "export TRACER_DISABLE=ebpf")).full(),
         Case::lab("with_a_guest", with_a_guest).full(),
         Case::lab("engines", engines).full(),
     ]
@@ -303,6 +309,87 @@ fn births_during_writes(lab: &Lab) -> Result<()> {
     )?;
     assert_eq!(tally(&marks::parse(&stock_report(lab)?)?, WEB), [(1, 3000)].into());
     Ok(())
+}
+
+/// The container comes back in a cgroup of the same path, and then in another.
+fn restart(lab: &Lab, setup: &str) -> Result<()> {
+    run(
+        lab,
+        &format!(
+            "{setup}
+             start_container web /web marker await go mark 1 touch marked await never
+             spawn outsider marker tick {OUTSIDE} await never
+             record --container web -e {EVENT}
+             touch go; wait_for test -e marked
+             again() {{
+               crun delete --force web; rm marked go
+               start_container web $1 marker await go storm $2 5 touch marked await never
+               wait_for settled /sys/fs/cgroup$1/cgroup.threads
+               touch go; wait_for test -e marked
+             }}
+             again /web 2
+             again /elsewhere 3
+             spawn moved marker join /sys/fs/cgroup/elsewhere/cgroup.procs touch moved await late mark 4
+             wait_for test -s moved; wait_for listed moved
+             touch late; await moved
+             finish"
+        ),
+    )?;
+    let marks = marks::parse(&stock_report(lab)?)?;
+    assert_eq!(tally(&marks, WEB), [(1, 1), (2, 5), (3, 5), (4, 1)].into());
+    let log = lab.native.run("cat record.log")?;
+    assert_eq!(log.matches("web has started again").count(), 2, "{log}");
+    assert!(log.contains("traced late") && !log.contains("warning"), "{log}");
+    Ok(())
+}
+
+/// Each child leaves one mark, so the marks that are missing are the children that were missed.
+fn losses(lab: &Lab, setup: &str) -> Result<()> {
+    const CHILDREN: usize = 1500;
+    let record = |script: &str| -> Result<(String, Value, usize)> {
+        let log = run(
+            lab,
+            &format!(
+                "{setup}
+                 top=/sys/fs/cgroup; rm -f go over in
+                 start_container web /web marker await go storm 1 {CHILDREN} touch over await never
+                 record --fail-on-loss -b 8000 --container web -e {EVENT} -e sched_waking
+                 {script}
+                 touch off; await record && status=0 || status=$?
+                 crun delete --force web; cp trace.dat /out/; cat record.log; echo status $status"
+            ),
+        )?;
+        let check = lab.native.sh("tracer check --json trace.dat")?;
+        let marks = marks::parse(&stock_report(lab)?)?;
+        Ok((log, serde_json::from_str(&check.stdout)?, tally(&marks, WEB).values().sum()))
+    };
+
+    let (log, check, marks) = record("touch go; wait_for test -e over")?;
+    assert!(log.contains(", 0 lost") && log.contains("status 0"), "{log}");
+    assert_eq!((&check["host"]["lost"], marks), (&0.into(), CHILDREN), "{check}");
+
+    // Each visitor forks ten children before it can be listed, and makes tracer write the list.
+    let (log, check, marks) = record(
+        "touch go; visits=0
+         until [ -e over ] && [ $visits -ge 3 ]; do
+           marker join $top/web/cgroup.procs storm 2 10 touch in await leave \
+             join $top/cgroup.procs await off &
+           wait_for test -s in; wait_for listed in
+           touch leave; wait_for unlisted in
+           rm in leave; visits=$((visits + 1))
+         done
+         echo $visits >visits",
+    )?;
+    let visits: usize = lab.run("cat visits")?.trim().parse()?;
+    let missing = CHILDREN + 10 * visits - marks;
+    let lost = check["host"]["lost"].as_u64().unwrap_or(0) as usize;
+    println!("{visits} visitors, {missing} children missing, {lost} tasks counted");
+    assert!(log.contains(&format!(", {lost} lost")) && log.contains("status 4"), "{log}");
+    // A child that is listed late may still leave its mark: at most four of a storm live at once.
+    let most = missing + visits * 25;
+    assert!((missing + visits..=most).contains(&lost), "{missing} + {visits}: {log}");
+    expect(&lab.native.sh("tracer report trace.dat >/dev/null")?, 0, &["traced late"])?;
+    expect(&lab.native.sh("tracer check trace.dat")?, 1, &["container-web lost events of"])
 }
 
 /// After `-A`, `--container` leads back to the host, as `-B` does.

@@ -1,7 +1,8 @@
 //! Keeps an instance on a container's tasks, from a thread of its own.
 //!
 //! The cgroup's own listing is the truth. A [`Watch`] only says when to look at it again. It
-//! starts before the first listing, so no task can cross unseen in between.
+//! starts before the first listing, so no task can cross unseen in between. A container that is
+//! started again has a new cgroup, to which all this moves on.
 
 use std::collections::BTreeSet;
 use std::io::{PipeReader, PipeWriter};
@@ -14,10 +15,12 @@ use log::{debug, info, warn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Container;
-use super::pid_list::PidList;
+use super::missed::Audit;
+use super::pid_list::{PidList, Update};
+use super::restart::Search;
 use super::roster::{MOST_TASKS, Roster};
 use crate::format::ids::{Pid, Ticks};
-use crate::format::private::container::ContainerInfo;
+use crate::format::private::container::{ContainerInfo, Missed};
 use crate::kernel::cgroup::{Watch, task};
 use crate::kernel::tracefs::Instance;
 
@@ -27,6 +30,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How often the pids of new members are collected.
 const TICK: Duration = Duration::from_millis(100);
+/// How often the cgroup of a stopped container is looked for.
+const STOPPED_TICK: Duration = Duration::from_millis(20);
 /// A pause is at least this many times as long as a check that found nothing, so that a huge
 /// container costs a small share of a CPU.
 const THRIFT: u32 = 50;
@@ -39,9 +44,9 @@ pub(crate) fn seed(container: &Container, instance: &Instance) -> Result<()> {
 
 /// Follows a container until it is finished or dropped.
 pub(crate) struct Follower {
-    /// All but the tasks.
+    /// All but the tasks and those that were missed.
     identity: ContainerInfo,
-    roster: Shared,
+    shared: Shared,
     /// Closing the pipe ends the thread.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
@@ -56,7 +61,7 @@ impl Follower {
     ) -> Result<Self> {
         let pid_level = pid_level(&container.cgroup.threads()?);
         let watch = Watch::start(&container.cgroup, pid_level)?;
-        let roster = Shared::default();
+        let shared = Shared::default();
         let mut work = Work {
             events: PidList::for_events(instance, &container.cgroup)?,
             functions: None,
@@ -64,10 +69,13 @@ impl Follower {
             instance: instance.clone(),
             watch,
             pid_level,
-            roster: roster.clone(),
+            shared: shared.clone(),
             members: BTreeSet::new(),
+            enrolled: BTreeSet::new(),
+            audit: Audit::default(),
+            has_news: false,
             clock: Ticks(0),
-            stopped: false,
+            stopped: None,
         };
         if with_tracer {
             work.functions = PidList::for_functions(instance, &container.cgroup)?;
@@ -81,21 +89,27 @@ impl Follower {
             id: container.id.clone(),
             name: container.name.clone(),
             cgroup: container.cgroup.path().into(),
-            tasks: Vec::new(),
+            ..ContainerInfo::default()
         };
         let thread = thread.context("cannot start a thread to follow the container")?;
-        Ok(Self { identity, roster, running: Some((stopper, thread)) })
+        Ok(Self { identity, shared, running: Some((stopper, thread)) })
     }
 
     /// What is known so far, in case of a crash. A long list of tasks may lack the newest.
     pub(crate) fn snapshot(&self) -> ContainerInfo {
-        ContainerInfo { tasks: self.roster.lock().checkpoint(), ..self.identity.clone() }
+        let Findings { roster, missed } = &mut *self.shared.lock();
+        ContainerInfo {
+            tasks: roster.checkpoint(),
+            missed: missed.clone(),
+            ..self.identity.clone()
+        }
     }
 
     /// Stops following. The lists stay as they are.
     pub(crate) fn finish(mut self) -> ContainerInfo {
         self.stop();
-        ContainerInfo { tasks: self.roster.lock().tasks(), ..self.identity.clone() }
+        let Findings { roster, missed } = &*self.shared.lock();
+        ContainerInfo { tasks: roster.tasks(), missed: missed.clone(), ..self.identity.clone() }
     }
 
     fn stop(&mut self) {
@@ -113,11 +127,18 @@ impl Drop for Follower {
     }
 }
 
+/// What the thread has found out for the file.
+#[derive(Default)]
+struct Findings {
+    roster: Roster,
+    missed: Missed,
+}
+
 #[derive(Clone, Default)]
-struct Shared(Arc<Mutex<Roster>>);
+struct Shared(Arc<Mutex<Findings>>);
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Roster> {
+    fn lock(&self) -> MutexGuard<'_, Findings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -139,23 +160,40 @@ struct Work {
     functions: Option<PidList>,
     watch: Watch,
     pid_level: usize,
-    roster: Shared,
+    shared: Shared,
     /// As last listed, with the arrivals since.
     members: BTreeSet<Pid>,
+    /// Those of them whose pids inside are in the roster.
+    enrolled: BTreeSet<Pid>,
+    audit: Audit,
+    /// Whether a task may have crossed since the last check began.
+    has_news: bool,
     /// The instance's clock, from before the arrivals were last collected.
     clock: Ticks,
-    stopped: bool,
+    /// For as long as the container has no task.
+    stopped: Option<Search>,
 }
 
 impl Work {
     fn run(mut self, stop: &PipeReader) {
         // Without eBPF, only a listing finds the pids of new members.
-        let longest = if self.watch.sees_arrivals() { LONGEST_PAUSE } else { TICK };
+        let longest = if self.watch.sees_pids_inside() { LONGEST_PAUSE } else { TICK };
         let (mut pause, mut checked) = (SHORTEST_PAUSE, Instant::now());
         let mut warned = false;
-        while self.wait(stop, pause.saturating_sub(checked.elapsed()).min(TICK)) {
-            self.collect_arrivals();
-            let news = self.watch.has_news(|pid| self.members.contains(&pid));
+        loop {
+            let tick = if self.stopped.is_some() { STOPPED_TICK } else { TICK };
+            let limit = pause.saturating_sub(checked.elapsed()).min(tick);
+            if !self.wait(stop, if self.has_news { Duration::ZERO } else { limit }) {
+                break;
+            }
+            self.collect_news();
+            if self.stopped.is_none() && !self.container.cgroup.exists() {
+                self.enrol(BTreeSet::new());
+            }
+            if let Some(next) = self.stopped.as_mut().and_then(|s| s.successor(&self.container)) {
+                self.move_on(next);
+            }
+            let news = std::mem::take(&mut self.has_news);
             if !news && checked.elapsed() < pause {
                 continue;
             }
@@ -175,16 +213,50 @@ impl Work {
             };
             checked = Instant::now();
         }
-        self.collect_arrivals();
+        self.finish();
+    }
+
+    /// Takes stock for the last time, just after tracing has gone off.
+    fn finish(&mut self) {
+        self.collect_news();
         if let Ok(members) = self.container.cgroup.threads() {
+            if let Ok(update) = self.events.compare(&members) {
+                self.audit.settle(&members, update, Some(&mut self.shared.lock().missed));
+            }
             self.enrol(members);
         }
-        if self.roster.lock().is_full() {
+        if self.shared.lock().roster.is_full() {
             warn!(
                 "the file has the pids inside {} of its first {MOST_TASKS} tasks only",
                 self.container
             );
         }
+    }
+
+    /// Follows the container in its new cgroup.
+    fn move_on(&mut self, next: Container) {
+        let (cgroup, pid_level) = (next.cgroup.clone(), self.pid_level);
+        self.container = next;
+        self.events.follow(&cgroup);
+        self.functions.iter_mut().for_each(|list| list.follow(&cgroup));
+        // A watch is slow to start, and the container does not wait for it.
+        let started = thread::scope(|scope| {
+            let starting = scope.spawn(|| Watch::start(&cgroup, pid_level));
+            // An error comes again at the next check, which reports it.
+            while !starting.is_finished() && self.check().is_ok() {
+                thread::sleep(SHORTEST_PAUSE);
+            }
+            starting.join()
+        });
+        match started {
+            Ok(Ok(watch)) => self.watch = watch,
+            Ok(Err(error)) => {
+                warn!("tasks that enter {} are found late: {error:#}", self.container)
+            }
+            // The panic has been printed.
+            Err(_) => {}
+        }
+        self.has_news = true;
     }
 
     /// Waits for news, for `limit` at most. Returns false when it is time to end.
@@ -203,45 +275,64 @@ impl Work {
         if self.functions.is_none() && self.instance.read("current_tracer")?.trim() != "nop" {
             self.functions = PidList::for_functions(&self.instance, &self.container.cgroup)?;
         }
-        let changed = match &mut self.functions {
+        let is_recording = self.instance.is_on()?;
+        let update = match &mut self.functions {
             // Each write waits for every CPU, so they had better wait together.
             Some(functions) => thread::scope(|scope| {
                 let other = scope.spawn(|| functions.update(&members));
-                let changed = self.events.update(&members)?;
-                anyhow::Ok(changed | other.join().unwrap_or(Ok(false))?)
+                let update = self.events.update(&members)?;
+                anyhow::Ok(update.and(other.join().unwrap_or(Ok(Update::default()))?))
             })?,
             None => self.events.update(&members)?,
         };
+        let changed = update.wrote;
         if changed {
             debug!("{} now has {} tasks", self.container, members.len());
         }
-        self.collect_arrivals();
+        self.audit.settle(&members, update, is_recording.then_some(&mut self.shared.lock().missed));
+        let arrivals = self.collect_news();
         self.enrol(members);
+        self.members.extend(arrivals);
         Ok(changed)
     }
 
-    fn collect_arrivals(&mut self) {
+    /// Returns the new members.
+    fn collect_news(&mut self) -> Vec<Pid> {
         let now = self.read_clock();
-        let mut roster = self.roster.lock();
-        for (pid, inside) in self.watch.arrivals() {
-            self.members.insert(pid);
+        let news = self.watch.news(&self.members);
+        let (mut new, mut findings) = (Vec::new(), self.shared.lock());
+        for (pid, inside) in news.arrivals {
+            if self.members.insert(pid) {
+                new.push(pid);
+            }
             if let Some(inside) = inside {
-                roster.note(pid, inside, self.clock);
+                findings.roster.note(pid, inside, self.clock);
+                self.enrolled.insert(pid);
             }
         }
+        self.audit.note(new.iter().copied(), &news.crossings);
+        self.has_news |= news.is_incomplete || !news.crossings.is_empty();
+        if let Some(search) = self.stopped.as_mut().filter(|_| news.any_moved) {
+            search.note_move();
+        }
         self.clock = now.unwrap_or(self.clock);
+        new
     }
 
     /// Takes a new listing, and looks up the pids of those in it that are new.
     fn enrol(&mut self, members: BTreeSet<Pid>) {
-        if members.is_empty() && !std::mem::replace(&mut self.stopped, true) {
+        if members.is_empty() && self.stopped.is_none() {
             info!("the container {} has stopped", self.container);
+            self.stopped = Some(Search::new());
+        } else if !members.is_empty() && self.stopped.take().is_some() {
+            info!("the container {} has started again", self.container);
         }
-        for &pid in members.difference(&self.members) {
+        for &pid in members.difference(&self.enrolled) {
             if let Some(&inside) = task::pids(pid).unwrap_or_default().get(self.pid_level) {
-                self.roster.lock().note(pid, inside, self.clock);
+                self.shared.lock().roster.note(pid, inside, self.clock);
             }
         }
+        self.enrolled.clone_from(&members);
         self.members = members;
     }
 

@@ -6,7 +6,9 @@
 mod find;
 mod follower;
 mod layout;
+mod missed;
 mod pid_list;
+mod restart;
 mod roster;
 mod runtimes;
 

@@ -5,7 +5,7 @@
 //!
 //! - A write builds a copy of the list and swaps it in, so a fork or an exit during the write is
 //!   lost. The list is therefore read back and compared, never remembered. Such a child goes
-//!   untraced until then, and ftrace has no way to change a list in place.
+//!   untraced until then, and is counted: ftrace has no way to change a list in place.
 //! - A pid can be taken off only by emptying the list, and an empty list traces everyone. So all
 //!   the outsiders first go on the opposite list, of tasks not to trace, which follows forks too.
 //!   That keeps them out while the list is empty, and the members are traced all along.
@@ -49,6 +49,27 @@ const FUNCTIONS: Kind = Kind {
     follow_forks: "options/function-fork",
 };
 
+/// What an update has found and done.
+#[derive(Default)]
+pub(super) struct Update {
+    /// The tasks that were on the list before it.
+    pub(super) listed: BTreeSet<Pid>,
+    /// The members that had run without being traced.
+    pub(super) late: BTreeSet<Pid>,
+    pub(super) wrote: bool,
+}
+
+impl Update {
+    /// That of two lists together.
+    pub(super) fn and(self, other: Self) -> Self {
+        Self {
+            listed: &self.listed & &other.listed,
+            late: &self.late | &other.late,
+            wrote: self.wrote || other.wrote,
+        }
+    }
+}
+
 pub(super) struct PidList {
     kind: Kind,
     instance: Instance,
@@ -78,20 +99,47 @@ impl PidList {
         Ok(list)
     }
 
-    /// Mends the list, given a fresh listing of the cgroup. Returns whether it had to.
-    pub(super) fn update(&mut self, members: &BTreeSet<Pid>) -> Result<bool> {
+    /// Moves on to a restarted container's cgroup.
+    pub(super) fn follow(&mut self, cgroup: &Cgroup) {
+        self.cgroup = cgroup.clone();
+    }
+
+    /// Holds the list against a fresh listing of the cgroup, and changes nothing.
+    pub(super) fn compare(&self, members: &BTreeSet<Pid>) -> Result<Update> {
         let listed = self.read(self.kind.traced)?;
-        let added = self.add(self.kind.traced, members.difference(&listed), &[State::Alive])?;
-        if !self.fenced && !self.has_outsider(&listed - members)? {
-            return Ok(added);
+        // A child is in its cgroup a moment before ftrace lists it, but does not run until then.
+        let is_running = |pid: &Pid| task::has_run(*pid) && task::state(*pid) == State::Alive;
+        let mut late: BTreeSet<_> =
+            members.difference(&listed).copied().filter(is_running).collect();
+        if !late.is_empty() {
+            late = &late - &self.read(self.kind.traced)?;
+            late.retain(|&pid| task::state(pid) != State::Gone);
+        }
+        Ok(Update { listed, late, wrote: false })
+    }
+
+    /// Mends the list, given a fresh listing of the cgroup.
+    pub(super) fn update(&mut self, members: &BTreeSet<Pid>) -> Result<Update> {
+        let mut update = self.add_missing(members)?;
+        if !self.fenced && !self.has_outsider(&update.listed - members)? {
+            return Ok(update);
         }
         self.fenced = true;
         let exiting = self.fence()?;
-        self.replace(exiting)?;
+        update.late.extend(self.add_missing(&self.cgroup.threads()?)?.late);
+        update.late.extend(self.replace(exiting)?);
+        // These have entered since they were fenced off.
+        update.late.extend(&self.cgroup.threads()? & &self.read(self.kind.untraced)?);
         self.instance.write(self.kind.untraced, "")?;
         self.fenced = false;
         self.vacant.clear();
-        Ok(true)
+        Ok(Update { wrote: true, ..update })
+    }
+
+    fn add_missing(&self, members: &BTreeSet<Pid>) -> Result<Update> {
+        let update = self.compare(members)?;
+        let wrote = self.add(self.kind.traced, update.late.iter(), &[State::Alive])?;
+        Ok(Update { wrote, ..update })
     }
 
     /// Whether one of `suspects`, which are listed but were not members, has to come off the list.
@@ -139,8 +187,8 @@ impl PidList {
     }
 
     /// Makes the list the members, and those of `exiting` that are still there. Everyone that is
-    /// not fenced off is traced meanwhile.
-    fn replace(&self, mut exiting: BTreeSet<Pid>) -> Result<()> {
+    /// not fenced off is traced meanwhile. Returns the members that were left out for a moment.
+    fn replace(&self, mut exiting: BTreeSet<Pid>) -> Result<BTreeSet<Pid>> {
         let traced = self.kind.traced;
         // This takes a while, so the listing comes after it.
         self.instance.write(traced, "")?;
@@ -151,8 +199,7 @@ impl PidList {
         }
         self.instance.append(traced, &lines(pids.iter()))?;
         // Those that were born during the write.
-        let members = self.cgroup.threads()?;
-        self.add(traced, members.difference(&self.read(traced)?), &[State::Alive]).map(drop)
+        Ok(self.add_missing(&self.cgroup.threads()?)?.late)
     }
 
     /// Appends those of `pids` that are in one of `states`. Returns whether there were any.

@@ -19,6 +19,7 @@ use crate::analysis::report::{Printer, Style};
 use crate::capture::{Sink, parse_names, unpack_symbols};
 use crate::format::dat::{FileOption, Head};
 use crate::format::ids::{Cpu, Ticks};
+use crate::format::private::container::MissedTasks;
 use crate::plan::Plan;
 use crate::timeline::{Events, Machine, Recording};
 
@@ -191,6 +192,7 @@ fn print(
         events: recording.events(),
         printer: Printer::new(&recording, style),
         arrivals: VecDeque::new(),
+        missed: Vec::new(),
         out,
     };
     loop {
@@ -202,7 +204,9 @@ fn print(
             }
             Ok(Update::Part(machine, part)) => merge.learn(machine, part),
             Ok(Update::End) | Err(RecvTimeoutError::Disconnected) => {
-                return merge.print_until(Ticks(u64::MAX));
+                merge.print_until(Ticks(u64::MAX))?;
+                merge.missed.iter().for_each(|missed| log::warn!("{missed}"));
+                return Ok(());
             }
             _ => {}
         }
@@ -220,6 +224,7 @@ struct Merge<'a, W> {
     printer: Printer<'a>,
     /// When each run of sub-buffers came, with the time of its last event and its size.
     arrivals: VecDeque<(Instant, Ticks, usize)>,
+    missed: Vec<MissedTasks>,
     out: W,
 }
 
@@ -230,6 +235,9 @@ impl<W: Write> Merge<'_, W> {
                 for (pid, name) in parse_names(&lines) {
                     self.printer.learn(machine.0, pid, name);
                 }
+            }
+            Part::Options(Slot::Containers, options) => {
+                self.missed = MissedTasks::of(&Head { options, ..Head::default() });
             }
             Part::Options(Slot::Sync, options) => {
                 if let Some(shift) = (Head { options, ..Head::default() }).time_shift() {

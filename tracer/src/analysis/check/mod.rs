@@ -14,6 +14,7 @@ use super::kvm::facts::{Decoder, Fact, Kind};
 use super::kvm::roster::Roster;
 use super::kvm::{Nanos, Progress, percent};
 use crate::format::ids::{Cpu, Ticks};
+use crate::format::private::container::MissedTasks;
 use crate::format::private::sync::{Method, SyncReport, Unsynced};
 use crate::timeline::{self, Machine, Recording};
 use losses::Losses;
@@ -233,10 +234,18 @@ fn gather(
 /// What can be wrong with any one file.
 fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
     let mut remarks = Remarks::default();
-    let lost = tallies.losses.count(machine).max(tallies.coverage.lost(machine));
+    let mut lost = tallies.losses.count(machine).max(tallies.coverage.lost(machine));
     if lost > 0 {
         let problem = format!("at least {lost} events were lost: record with a larger buffer (-b)");
         remarks.problems.push(problem);
+    }
+    for missed in MissedTasks::of(machine.head()) {
+        if circumstances(machine).newest_only {
+            remarks.notes.push(format!("{missed}, perhaps before the oldest event that is kept"));
+        } else {
+            lost = lost.saturating_add(missed.count());
+            remarks.problems.push(missed.to_string());
+        }
     }
     if let Some(failure) = circumstances(machine).failure {
         remarks.problems.push(format!("its recording ended early: {failure}"));

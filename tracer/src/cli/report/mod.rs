@@ -16,7 +16,7 @@ use crate::analysis::report::{Printer, Selection};
 use crate::format::dat::{StoredData, Unpacker};
 use crate::format::ids::Ticks;
 use crate::format::number_map::NumberMap;
-use crate::format::private::container::ContainerInfo;
+use crate::format::private::container::{ContainerInfo, MissedTasks};
 use crate::timeline::{Adjustments, Event, Machine, Recording, Seconds};
 
 /// How far past `--to` the files are read, in case a CPU's time steps back.
@@ -33,6 +33,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         !style.container_pids || machines.iter().any(has_container),
         "--container-pids needs a recording of a container: `tracer record --container` makes one"
     );
+    for missed in machines.iter().flat_map(|machine| MissedTasks::of(machine.head())) {
+        warn!("{missed}");
+    }
     let mut selection = Selection::new(&recording, args.wishes())?;
     let range = Seconds::range(args.choice.from, args.choice.to, machines[0].in_nanoseconds());
     let json = style.json;

@@ -10,6 +10,7 @@ use indicatif::HumanBytes;
 
 use super::messages;
 use super::ordered::{Ordered, Spec};
+use crate::format::private::container::MissedTasks;
 use crate::plan::{self, Mode, Plan};
 use crate::record::{Finished, Spool, Status, Summary};
 
@@ -106,9 +107,13 @@ pub(in crate::cli) fn exit_status(finished: &Finished, plan: &Plan) -> ExitCode 
     if plan.fail_on_loss && lost > 0 {
         log::error!("{lost} events were lost: give a larger -b, or trace less");
     }
+    let missed: u64 = summaries.iter().flat_map(|s| &s.missed).map(MissedTasks::count).sum();
+    if plan.fail_on_loss && missed > 0 {
+        log::error!("events of {missed} task(s) were lost as tasks entered or left a container");
+    }
     ExitCode::from(match () {
         () if is_partial => PARTIAL,
-        () if plan.fail_on_loss && lost > 0 => LOSSY,
+        () if plan.fail_on_loss && (lost > 0 || missed > 0) => LOSSY,
         () => 0,
     })
 }
@@ -122,7 +127,8 @@ impl Drop for StatusLine {
 /// The rings of a flight recording are meant to overrun.
 fn describe(summary: &Summary, is_flight: bool) -> Vec<String> {
     let Summary { guest, path, size, events, lost, recording, .. } = summary;
-    let total = lost.values().fold(0, |sum: u64, &count| sum.saturating_add(count));
+    let missed = summary.missed.iter().filter(|_| !is_flight).map(MissedTasks::count).sum();
+    let total = lost.values().fold(missed, |sum: u64, &count| sum.saturating_add(count));
     let fate = if is_flight { "overwritten" } else { "lost" };
     let content = match summary.has_report {
         true if *events == 0 => "a latency report".into(),
@@ -135,6 +141,7 @@ fn describe(summary: &Summary, is_flight: bool) -> Vec<String> {
         let within = if buffer.is_empty() { String::new() } else { format!(" of {buffer}") };
         lines.push(format!("  CPU {cpu}{within} lost {count}"));
     }
+    lines.extend(summary.missed.iter().map(|missed| format!("  {missed}")));
     lines.extend(summary.remark.iter().map(|remark| format!("  {remark}")));
     if let Some(reach) =
         summary.reach.filter(|_| recording.newest_only || recording.trigger.is_some())

@@ -1,9 +1,14 @@
 //! Which container an instance traced, and the pids that its tasks had inside.
 
+use std::collections::BTreeSet;
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
+use crate::format::dat::Head;
 use crate::format::ids::{Pid, Ticks};
+use crate::format::text::printable;
 
 /// How many digits of an id the runtimes themselves show.
 pub(crate) const SHORT_ID: usize = 12;
@@ -18,6 +23,55 @@ pub(crate) struct ContainerInfo {
     pub(crate) cgroup: String,
     /// Sorted by `pid`, then by `since`.
     pub(crate) tasks: Vec<Task>,
+    #[serde(default)]
+    pub(crate) missed: Missed,
+}
+
+/// The members that ftrace may not have traced all along, by their pids in the events.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Missed {
+    /// They had run before they were put on ftrace's list.
+    pub(crate) late: BTreeSet<Pid>,
+    /// They came while the list may have been incomplete, and were gone before it was read back.
+    pub(crate) unconfirmed: BTreeSet<Pid>,
+}
+
+/// How many tasks of one container have events missing, in part or altogether.
+pub(crate) struct MissedTasks {
+    instance: String,
+    late: usize,
+    unconfirmed: usize,
+}
+
+impl MissedTasks {
+    /// For each of a file's containers that has missed any.
+    pub(crate) fn of(head: &Head) -> Vec<Self> {
+        let count = |ContainerInfo { instance, missed, .. }| Self {
+            instance,
+            late: missed.late.len(),
+            unconfirmed: missed.unconfirmed.difference(&missed.late).count(),
+        };
+        head.private().flatten().map(count).filter(|missed| missed.count() > 0).collect()
+    }
+
+    /// The kernel does not count a missed task's events, so each task stands for one.
+    pub(crate) fn count(&self) -> u64 {
+        (self.late + self.unconfirmed) as u64
+    }
+}
+
+impl fmt::Display for MissedTasks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} lost events of tasks that ran before ftrace could be told of them: {} traced \
+             late, up to {} not at all",
+            printable(&self.instance),
+            self.late,
+            self.unconfirmed
+        )
+    }
 }
 
 /// A thread that was a member.
@@ -83,6 +137,7 @@ mod tests {
             name: Some("shop/front-0/web".into()),
             cgroup: "/kubepods/pod1/4f1c9be0".into(),
             tasks: vec![task(500, 1, None), task(501, 2, None), task(501, 9, Some(100))],
+            missed: Missed { late: [Pid(501)].into(), unconfirmed: [Pid(502)].into() },
         }
     }
 

@@ -3,6 +3,7 @@
 mod cpu;
 mod hierarchy;
 pub(crate) mod task;
+mod tracepoints;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -46,6 +47,12 @@ impl Cgroup {
 
     pub(crate) fn exists(&self) -> bool {
         fs::metadata(&self.directory).is_ok_and(|found| found.ino() == self.inode)
+    }
+
+    /// The cgroup that has been made in this one's place since this one was removed.
+    pub(crate) fn successor(&self) -> Option<Self> {
+        let inode = fs::metadata(&self.directory).ok()?.ino();
+        (inode != self.inode).then(|| Self { inode, ..self.clone() })
     }
 
     /// The cgroup `name` just below this one.

@@ -26,6 +26,13 @@ pub(crate) fn state(pid: Pid) -> State {
     }
 }
 
+/// False for a task that is still being forked, or waits for its first turn on a CPU. True where
+/// the kernel keeps no such count.
+pub(crate) fn has_run(pid: Pid) -> bool {
+    let is_zero = |path: &str| fs::read(path).is_ok_and(|text| text.ends_with(b" 0\n"));
+    !is_zero(&format!("/proc/{pid}/task/{pid}/schedstat")) || is_zero("/proc/thread-self/schedstat")
+}
+
 /// When the task was born, in clock ticks since the boot.
 pub(crate) fn birth(pid: Pid) -> Option<u64> {
     Some(stat(pid)?.starttime)

@@ -1,5 +1,6 @@
 //! Notices tasks that cross a cgroup's border, with eBPF or else with the cgroup tracepoints.
 
+use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions};
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,16 +12,29 @@ use log::info;
 use tracer_common::container::{Arrival, Crossing, Offsets, Watched};
 
 use super::Cgroup;
+use super::tracepoints::{self, Line};
 use crate::format::ids::Pid;
 use crate::kernel::bpf::{self, Hook, Link, Loader, Rings, Source, embedded};
 use crate::kernel::tracefs::{PrivateInstance, Tracefs};
 
 /// Records for each CPU. Losing some does no harm, since any one leads to a whole new listing.
 const RING_RECORDS: usize = 256;
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// What has happened since the last look.
+#[derive(Default)]
+pub(crate) struct News {
+    /// The tasks that were born in the cgroup or moved there, in order, each with its pid inside
+    /// if that is known.
+    pub(crate) arrivals: Vec<(Pid, Option<Pid>)>,
+    /// The tasks that ftrace's own following of forks may now have on the wrong side.
+    pub(crate) crossings: Vec<Pid>,
+    /// Something has happened that could not be read.
+    pub(crate) is_incomplete: bool,
+    /// Some task of the machine has changed its cgroup.
+    pub(crate) any_moved: bool,
+}
 
 /// As a file descriptor, it polls as readable when a task may have crossed.
-#[expect(clippy::large_enum_variant, reason = "there is one for each container")]
 pub(crate) enum Watch {
     Ebpf {
         crossings: Rings<Crossing>,
@@ -30,16 +44,17 @@ pub(crate) enum Watch {
     },
     Ftrace {
         pipe: File,
+        cgroup: Cgroup,
         _instance: PrivateInstance,
     },
 }
 
 impl Watch {
-    /// `pid_level` is the depth of the pid namespace that [`arrivals`](Self::arrivals) speaks of.
+    /// `pid_level` is the depth of the pid namespace that [`News::arrivals`] speaks of.
     pub(crate) fn start(cgroup: &Cgroup, pid_level: usize) -> Result<Self> {
         Self::with_ebpf(cgroup, pid_level).or_else(|why| {
             info!("following {} with the cgroup tracepoints: {why:#}", cgroup.path);
-            Self::with_ftrace().context("cannot follow a container's tasks")
+            Self::with_ftrace(cgroup).context("cannot follow a container's tasks")
         })
     }
 
@@ -63,53 +78,79 @@ impl Watch {
         })
     }
 
-    fn with_ftrace() -> Result<Self> {
+    fn with_ftrace(cgroup: &Cgroup) -> Result<Self> {
         Source::Ftrace.require()?;
         let instance = Tracefs::find()?.private_instance("container")?;
-        instance.write("buffer_size_kb", "16")?;
+        instance.write("buffer_size_kb", "256")?;
+        // A new instance inherits these from the top level.
+        for (option, value) in [("context-info", "1"), ("latency-format", "0"), ("raw", "0")] {
+            instance.write(&format!("options/{option}"), value)?;
+        }
         if instance.has("buffer_percent") {
             instance.write("buffer_percent", "0")?;
         }
-        let filter = format!("clone_flags & {CLONE_INTO_CGROUP}");
-        instance.write("events/task/task_newtask/filter", &filter)?;
         instance.write("set_event", "task:task_newtask cgroup:cgroup_attach_task\n")?;
         let mut options = OpenOptions::new();
         let pipe =
             options.read(true).custom_flags(libc::O_NONBLOCK).open(instance.path("trace_pipe"));
-        Ok(Self::Ftrace { pipe: pipe.context("cannot open trace_pipe")?, _instance: instance })
+        let pipe = pipe.context("cannot open trace_pipe")?;
+        Ok(Self::Ftrace { pipe, cgroup: cgroup.clone(), _instance: instance })
     }
 
-    /// Whether [`arrivals`](Self::arrivals) reports anything.
-    pub(crate) fn sees_arrivals(&self) -> bool {
+    /// Whether [`News::arrivals`] has the pids inside.
+    pub(crate) fn sees_pids_inside(&self) -> bool {
         matches!(self, Self::Ebpf { .. })
     }
 
-    /// The tasks that were born in the cgroup or moved there since the last call, in order, each
-    /// with its pid inside if it has one.
-    pub(crate) fn arrivals(&mut self) -> Vec<(Pid, Option<Pid>)> {
-        let Self::Ebpf { arrivals, .. } = self else { return Vec::new() };
-        // No more than fit, or a storm of forks could keep us here.
-        let most = arrivals.capacity() as usize;
-        let records = std::iter::from_fn(|| arrivals.pop(0).ok()).take(most).map(bytemuck::cast);
-        records
-            .map(|Arrival { pid, inside }| (Pid(pid), (inside > 0).then_some(Pid(inside))))
-            .collect()
-    }
-
-    /// Whether a task may have crossed since the last call.
-    pub(crate) fn has_news(&mut self, was_member: impl Fn(Pid) -> bool) -> bool {
+    /// `members` are those that the caller knows of.
+    pub(crate) fn news(&mut self, members: &BTreeSet<Pid>) -> News {
+        let (mut news, mut arrived) = (News::default(), BTreeSet::new());
         match self {
-            Self::Ebpf { crossings, .. } => {
-                let matters = |c: &Crossing| c.maybe_stranger == 0 || was_member(Pid(c.pid));
-                crossings.drain().iter().any(matters)
+            Self::Ebpf { crossings, arrivals, .. } => {
+                // In this order, a task that has entered is never in the crossings alone.
+                let crossings = crossings.drain();
+                // No more than fit, or a storm of forks could keep us here.
+                let most = arrivals.capacity() as usize;
+                for record in std::iter::from_fn(|| arrivals.pop(0).ok()).take(most) {
+                    let Arrival { pid, inside } = bytemuck::cast(record);
+                    news.arrivals.push((Pid(pid), (inside > 0).then_some(Pid(inside))));
+                    arrived.insert(Pid(pid));
+                }
+                news.any_moved = !crossings.is_empty();
+                for Crossing { pid, maybe_stranger } in crossings {
+                    let pid = Pid(pid);
+                    if maybe_stranger == 0 || members.contains(&pid) || arrived.contains(&pid) {
+                        news.crossings.push(pid);
+                    }
+                }
             }
-            Self::Ftrace { pipe, .. } => {
+            Self::Ftrace { pipe, cgroup, .. } => {
                 let mut text = Vec::new();
                 // This ends with the error that there is no more for now.
-                let _ = pipe.take(1 << 20).read_to_end(&mut text);
-                !text.is_empty()
+                let _ = pipe.take(4 << 20).read_to_end(&mut text);
+                for line in text.split_inclusive(|&byte| byte == b'\n') {
+                    let parsed = tracepoints::parse(line, cgroup.hierarchy, &cgroup.path);
+                    let (task, is_inside, has_moved) = match parsed {
+                        Some(Line::Fork { parent, child, into_other_cgroup }) => {
+                            let of_member = members.contains(&parent) || arrived.contains(&parent);
+                            (child, of_member && !into_other_cgroup, into_other_cgroup)
+                        }
+                        Some(Line::Move { task, is_inside }) => (task, is_inside, true),
+                        None => {
+                            news.is_incomplete = true;
+                            continue;
+                        }
+                    };
+                    if is_inside {
+                        news.arrivals.push((task, None));
+                        arrived.insert(task);
+                    }
+                    news.crossings.extend(has_moved.then_some(task));
+                    news.any_moved |= has_moved;
+                }
             }
         }
+        news
     }
 }
 

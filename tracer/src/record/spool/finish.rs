@@ -19,6 +19,7 @@ use crate::capture::{merge_names, unpack_symbols};
 use crate::files::{Destination, Draft, Inputs, directory_of};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
 use crate::format::ids::Cpu;
+use crate::format::private::container::MissedTasks;
 use crate::format::private::recording::Recording;
 use crate::kernel::clock::{TSC, tells_time};
 use crate::kernel::tracefs::Stats;
@@ -37,6 +38,8 @@ pub(crate) struct Summary {
     pub(crate) has_report: bool,
     /// By buffer and CPU, for those that lost any.
     pub(crate) lost: BTreeMap<(String, Cpu), u64>,
+    /// For the containers that missed any.
+    pub(crate) missed: Vec<MissedTasks>,
     /// How far back from the last event the data of every CPU goes, if the clock tells time.
     pub(crate) reach: Option<Duration>,
     /// About a guest's map and sync.
@@ -220,6 +223,7 @@ impl Spool {
             events: all().map(|tally| tally.events).sum(),
             has_report,
             lost: losses(&head, &tallies),
+            missed: MissedTasks::of(&head),
             reach: reach(&head, all()),
             remark: remark.map(|text| String::from_utf8_lossy(&text).into()),
             recording: head.private().flatten().next().unwrap_or_default(),
@@ -275,6 +279,9 @@ impl Spool {
         omissions.extend(
             unread.iter().map(|name| format!("the spool's {name}, of an unknown buffer or CPU")),
         );
+        for buffer in buffers.iter().enumerate() {
+            self.confirm_tasks(machine, &mut head, buffer)?;
+        }
         let cpus = || (0..head.cpus).map(|cpu| (Cpu(cpu), Tally::default())).collect();
         let tallies = buffers.into_iter().map(|info| (info, cpus())).collect();
         Ok((head, tallies))

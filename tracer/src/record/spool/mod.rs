@@ -14,6 +14,7 @@
 
 mod directory;
 mod finish;
+mod missed;
 mod space;
 mod tally;
 

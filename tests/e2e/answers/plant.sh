@@ -185,14 +185,14 @@ still_work() {
 
 # The freezer of cgroup version 1.
 frozen() {
-  use_cgroup_v1
-  mkdir /sys/fs/cgroup/freezer/cold
-  cat /run/vm1.pid >/sys/fs/cgroup/freezer/cold/cgroup.procs
+  mkdir /tmp/freezer && mount -t cgroup -o freezer cgroup /tmp/freezer
+  mkdir /tmp/freezer/cold
+  cat /run/vm1.pid >/tmp/freezer/cold/cgroup.procs
   record frozen --kvm
 }
 
 frozen_work() {
-  local state=/sys/fs/cgroup/freezer/cold/freezer.state
+  local state=/tmp/freezer/cold/freezer.state
   hold frozen "echo FROZEN >$state" "echo THAWED >$state"
 }
 

@@ -27,7 +27,8 @@ work() {
 echo counter >$tracing/trace_clock
 echo 300 >$tracing/buffer_size_kb
 echo 0 >$tracing/options/overwrite
-echo 0 >$tracing/options/hash-ptr
+# With true pointers, 6.1 garbles its own text: it loses the first %s of each event.
+uname -r | grep -q '^6\.1\.' || echo 0 >$tracing/options/hash-ptr
 echo 0 >$tracing/tracing_on
 echo 1 >$tracing/events/enable
 for round in 1 2 3 4; do

@@ -173,7 +173,8 @@ pub(super) fn wakeups(native: &Native) -> Result<()> {
 
 pub(super) fn as_the_kernel_prints(lab: &Lab) -> Result<()> {
     lab.run(include_str!("fire.sh"))?;
-    let spelling = Spelling::new(&lab.native.run("tracer dump --events 1.dat")?)?;
+    let hashed = lab.run("cat /sys/kernel/tracing/options/hash-ptr")?.trim() == "1";
+    let spelling = Spelling::new(&lab.native.run("tracer dump --events 1.dat")?, hashed)?;
     let (mut compared, mut raw, mut differences) =
         (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
     for round in lab.native.run("basename -s .txt *.txt")?.lines() {
@@ -235,13 +236,15 @@ struct Spelling {
     word: Regex,
     /// The events with a table whose keys are names that the file does not define.
     lacking_keys: BTreeSet<String>,
+    /// Whether the kernel prints a hash in place of a pointer.
+    hashed: bool,
 }
 
 impl Spelling {
     const UNKNOWN_POINTER: &str = "(____ptrval____)";
 
     /// `formats` is the text of all the kernel's formats.
-    fn new(formats: &str) -> Result<Self> {
+    fn new(formats: &str, hashed: bool) -> Result<Self> {
         let undefined_key = Regex::new(r#"\{[^,"{}]*[ (][A-Z_][A-Z0-9_]+[^,"{}]*, *""#)?;
         let lacking = formats.split("\nname: ").filter(|format| undefined_key.is_match(format));
         Ok(Self {
@@ -249,6 +252,7 @@ impl Spelling {
             cpu_mask: Regex::new("cpumask=([0-9a-f,-]+)")?,
             word: Regex::new(r"\(nil\)|\(____ptrval____\)|[0-9A-Za-z_|]+|(?s:.)")?,
             lacking_keys: lacking.filter_map(|f| f.lines().next()).map(String::from).collect(),
+            hashed,
         })
     }
 
@@ -273,14 +277,17 @@ impl Spelling {
                 && ours.rsplit('|').next().is_some_and(|last| last.starts_with("0x"))
         };
         kernels.len() == ours.len()
-            && kernels.iter().zip(ours).all(|(a, b)| Self::same(a, b) || number_for_name(a, b))
+            && kernels.iter().zip(ours).all(|(a, b)| self.same(a, b) || number_for_name(a, b))
     }
 
-    fn same(kernels: &str, ours: &str) -> bool {
+    fn same(&self, kernels: &str, ours: &str) -> bool {
         let pointer = u64::from_str_radix(kernels, 16).ok().filter(|_| kernels.len() == 16);
         match pointer {
             _ if kernels == ours => true,
             Some(0) => ours == "(nil)" || ours == Self::UNKNOWN_POINTER,
+            Some(1..0x1_0000_0000) if self.hashed => {
+                ours.starts_with("0x") || ours == Self::UNKNOWN_POINTER
+            }
             Some(address) => ours == format!("{address:#x}") || ours == Self::UNKNOWN_POINTER,
             None => (kernels, ours) == ("0x0", "0"),
         }

@@ -245,7 +245,7 @@ impl Spelling {
 
     /// `formats` is the text of all the kernel's formats.
     fn new(formats: &str, hashed: bool) -> Result<Self> {
-        let undefined_key = Regex::new(r#"\{[^,"{}]*[ (][A-Z_][A-Z0-9_]+[^,"{}]*, *""#)?;
+        let undefined_key = Regex::new(r#"\{[^,"{}]*(?-u:\b)[A-Z_][A-Z0-9_]+[^,"{}]*, *""#)?;
         let lacking = formats.split("\nname: ").filter(|format| undefined_key.is_match(format));
         Ok(Self {
             left_out: Regex::new(r"(\+0x[0-9a-f]+)/0x[0-9a-f]+| \[[a-z][a-z0-9_]*\]")?,

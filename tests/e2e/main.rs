@@ -18,6 +18,7 @@ mod reader;
 mod real_time;
 mod record;
 mod releases;
+mod starved;
 mod strangers;
 mod support;
 mod sync;
@@ -33,6 +34,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("files", files::cases()),
         ("journal", journal::cases()),
         ("real_time", real_time::cases()),
+        ("starved", starved::cases()),
         ("peers", peers::cases()),
         ("strangers", strangers::cases()),
         ("access", access::cases()),

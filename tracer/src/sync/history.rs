@@ -16,6 +16,8 @@ pub(super) struct History {
     track: Option<Track>,
     /// The host times of the first and the latest observation.
     observed: Option<(Ticks, Ticks)>,
+    observations: u64,
+    was_offline: bool,
     /// The CPU had no events before this host time.
     since: Ticks,
     /// Nor after this one, if it is offline.
@@ -45,6 +47,7 @@ impl History {
     }
 
     pub(super) fn note_online(&mut self, online: bool, now: Ticks) {
+        self.was_offline |= !online;
         if online {
             self.until = None;
         } else if self.observed.is_none() {
@@ -69,6 +72,7 @@ impl History {
         Hiatus::keep_likeliest(&mut self.hiatuses);
         self.track.get_or_insert_with(blank).push(seen, past);
         self.observed.get_or_insert((now, now)).1 = now;
+        self.observations += 1;
     }
 
     /// The curve, with a bound that holds up to the host time `end`.
@@ -77,5 +81,24 @@ impl History {
         let end = self.until.map_or(end, |until| until.min(end));
         let (before, after) = (first.0.saturating_sub(self.since.0), end.0.saturating_sub(last.0));
         self.track.as_ref()?.curve(before, after)
+    }
+}
+
+/// For a clock that is the same on all CPUs: gives those that have missed rounds the curve of one
+/// that has not, where that is tighter. A jump is placed by its own vCPU's pause, and is not shared.
+pub(super) fn share_curve(histories: &[History], curves: &mut [Option<Curve>]) {
+    let complete = histories.iter().zip(&*curves).filter(|(history, _)| !history.was_offline);
+    let best = complete.max_by_key(|(history, _)| history.observations);
+    let Some((donor, Some(best))) = best.map(|(history, curve)| (history, curve.clone())) else {
+        return;
+    };
+    if best.jumps > 0 || !best.unsynced.is_empty() {
+        return;
+    }
+    for (history, curve) in histories.iter().zip(curves) {
+        let is_wider = curve.as_ref().map_or(!history.was_offline, |own| own.bound > best.bound);
+        if history.observations < donor.observations && is_wider {
+            *curve = Some(best.clone());
+        }
     }
 }

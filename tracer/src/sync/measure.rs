@@ -76,13 +76,13 @@ impl Agent {
         }
     }
 
-    /// Has the agent run on `cpu`, and gives its APIC id if the agent tells. `None` if it cannot.
-    pub(super) fn visit(&mut self, cpu: Cpu) -> Result<Option<(Option<VcpuId>, Reading)>> {
+    /// Has the agent run on `cpu`, and gives its APIC id if the agent tells, and a reading if it can.
+    pub(super) fn visit(&mut self, cpu: Cpu) -> Result<(Option<VcpuId>, Option<Reading>)> {
         let (wire, reader) = (&mut self.wire, &mut self.reader);
         match self.dialect {
             Dialect::Own => own::visit(wire, reader, cpu),
-            Dialect::Kvm => Ok(Some((None, stock::kvm_exchange(wire, reader, cpu)?))),
-            Dialect::Ptp => Ok(Some((None, stock::ptp_exchange(wire, reader, cpu)?))),
+            Dialect::Kvm => Ok((None, Some(stock::kvm_exchange(wire, reader, cpu)?))),
+            Dialect::Ptp => Ok((None, Some(stock::ptp_exchange(wire, reader, cpu)?))),
         }
     }
 
@@ -120,7 +120,7 @@ impl Agent {
         thread: Option<Pid>,
         model: &Model,
     ) -> Result<Option<Measurement>> {
-        let Some((_, mut reading)) = self.visit(cpu)? else { return Ok(None) };
+        let Some(mut reading) = self.visit(cpu)?.1 else { return Ok(None) };
         match self.dialect {
             Dialect::Ptp => return reading.measurement(stock::STOCK_PROBES, model).map(Some),
             // The guest's rate is not known, so one trip has to do by itself.
@@ -138,6 +138,9 @@ impl Agent {
             match &result {
                 Err(error) if !self.wire.is_broken() => debug!("CPU {cpu}: {error:#}; once more"),
                 _ => break,
+            }
+            if self.visit(cpu)?.1.is_none() {
+                return Ok(None);
             }
             result = self.exchange(method, thread, model);
         }

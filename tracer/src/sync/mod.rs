@@ -25,6 +25,7 @@ pub(crate) use session::{Session, Setup};
 use crate::format::ids::Ticks;
 use crate::format::private::sync::Method;
 use crate::kernel::clock::{self, Reader, TSC, tells_time};
+use crate::kernel::starvation::Visitor;
 use crate::kernel::{bpf, kvm, probes};
 use crate::plan::SyncChoice;
 use crate::timeline::estimate::Bracket;
@@ -77,9 +78,10 @@ pub(crate) fn serve(link: Link, protocol: &str, clock: &str) -> Result<()> {
     clock::hurry();
     let mut reader = Reader::open(clock)?;
     let mut wire = Wire::to_host(link);
+    let mut visitor = Visitor::new()?;
     let served = match protocol {
-        OWN => own::guest::serve(&mut wire, &mut reader),
-        _ => stock::serve(&mut wire, &mut reader, protocol),
+        OWN => own::guest::serve(&mut wire, &mut reader, &mut visitor),
+        _ => stock::serve(&mut wire, &mut reader, &mut visitor, protocol),
     };
     if wire.is_closed() { Ok(()) } else { served }
 }

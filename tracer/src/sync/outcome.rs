@@ -15,6 +15,8 @@ pub(crate) struct Outcome {
     pub(crate) vcpus: usize,
     /// The last source that the map had to fall back on.
     pub(crate) mapped_by: Option<&'static str>,
+    /// The online CPUs whose clocks could not be reached.
+    pub(crate) unbounded: Vec<Cpu>,
     pub(crate) time_shift: Option<TimeShift>,
     pub(crate) report: Option<SyncReport>,
 }
@@ -71,7 +73,14 @@ impl Outcome {
         };
         let jumps = counted(report.jumps as usize, "clock jump");
         let spans = counted(report.unsynced.len(), "unsynced span");
-        format!("{map}, clock sync {} {bound}{jumps}{spans}", report.method)
+        let cpus: Vec<_> = self.unbounded.iter().map(Cpu::to_string).collect();
+        let but = match cpus.is_empty() {
+            true => String::new(),
+            false => {
+                format!(", no bound on CPU {}, where the agent could not run", cpus.join(", "))
+            }
+        };
+        format!("{map}, clock sync {} {bound}{jumps}{spans}{but}", report.method)
     }
 }
 

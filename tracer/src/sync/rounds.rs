@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use log::{Level, debug, log_enabled, warn};
 
-use super::history::History;
+use super::history::{History, share_curve};
 use super::locate::{Place, Search};
 use super::measure::{Agent, Dialect, Measurement, Offsets};
 use super::wire::{OUTER, OUTER_STOP, Wire};
@@ -15,7 +15,7 @@ use crate::format::dat::Tsc2Nsec;
 use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::private::sync::Method;
 use crate::kernel::bpf::Source;
-use crate::kernel::clock::{TSC, tells_time};
+use crate::kernel::clock::{TSC, is_same_on_all_cpus, tells_time};
 use crate::kernel::probes::{Attached, Hooks};
 use crate::plan::SyncChoice;
 use crate::timeline::estimate::{Anchor, Bridge, Model, Observation, Track};
@@ -26,7 +26,7 @@ use crate::transport::Route;
 enum Visit {
     NotYet,
     Made(Reading),
-    /// It is online, but not the agent's to use.
+    /// It is online, but a cpuset or a real-time task kept the agent off it. Later rounds try again.
     Refused,
 }
 
@@ -206,13 +206,14 @@ impl Rounds {
         if agent.dialect != Dialect::Own && search.vcpu_count().is_some_and(|count| cpu >= count) {
             return Ok(());
         }
-        let Some((id, reading)) = agent.visit(Cpu(cpu as u32))? else {
-            warn!("{name}: the agent may not run on CPU {cpu}, so that CPU's sync has no bound");
+        let (id, reading) = agent.visit(Cpu(cpu as u32))?;
+        self.places[cpu].id = id;
+        let Some(reading) = reading else {
+            debug!("{name}: the agent cannot run on CPU {cpu}");
             self.visits[cpu] = Visit::Refused;
             return Ok(());
         };
         self.visits[cpu] = Visit::Made(reading);
-        self.places[cpu].id = id;
         search.look();
         match marks.then(|| agent.identify()) {
             Some(Ok((thread, process))) => {
@@ -276,9 +277,13 @@ impl Rounds {
         let mut result = Ok(());
         for (cpu, &online) in online.iter().enumerate() {
             self.histories[cpu].note_online(online, anchor.clock.to);
-            let Visit::Made(reading) = self.visits[cpu] else {
-                self.histories[cpu].note_online(false, anchor.clock.to);
-                continue;
+            let reading = match self.visits[cpu] {
+                Visit::Made(reading) => Some(reading),
+                Visit::Refused => None,
+                Visit::NotYet => {
+                    self.histories[cpu].note_online(false, anchor.clock.to);
+                    continue;
+                }
             };
             self.histories[cpu].listen(&probes, self.places[cpu].thread.map(|it| it.0));
             result = result.and(match method {
@@ -295,16 +300,22 @@ impl Rounds {
     }
 
     /// The `kvm` method. `first` is what the guest read when the agent was first on this CPU.
-    fn read_offset(&mut self, cpu: usize, first: Reading, offsets: &Offsets<'_>) -> Result<()> {
+    fn read_offset(
+        &mut self,
+        cpu: usize,
+        first: Option<Reading>,
+        offsets: &Offsets<'_>,
+    ) -> Result<()> {
         let is_first = !self.histories[cpu].has_begun();
         let agent = self.agent.as_mut().context("no agent")?;
         let exact = match offsets.of(self.places[cpu]) {
             // A stock agent does not say that a CPU is offline, and its vCPU never runs.
             Err(_) if cpu > 0 && is_first && agent.dialect != Dialect::Own => return Ok(()),
+            Err(_) if is_first && first.is_none() => return Ok(()),
             exact => exact?,
         };
         let now = agent.reader.now()?;
-        if is_first && self.count == 1 {
+        if let Some(first) = first.filter(|_| is_first && self.count == 1) {
             ensure!(first.fits(exact.tsc), "the guest's TSC on CPU {cpu} is not what KVM says");
         }
         let bridge = Bridge(self.anchors[0], self.anchors[1]);
@@ -324,13 +335,15 @@ impl Rounds {
         Ok(())
     }
 
-    fn estimate(&mut self, method: Method, cpu: usize, first: Reading) -> Result<()> {
+    fn estimate(&mut self, method: Method, cpu: usize, first: Option<Reading>) -> Result<()> {
         let (model, thread) = (self.model, self.places[cpu].thread.map(|it| it.0));
         let (is_first, is_tsc) = (self.count == 1, self.setup.clock == TSC);
         let agent = self.agent()?;
         let measured = match agent.dialect {
             // The visit was a whole exchange, and those are slow.
-            Dialect::Ptp if is_first => Some(first.measurement(stock::STOCK_PROBES, &model)?),
+            Dialect::Ptp if is_first => {
+                first.map(|first| first.measurement(stock::STOCK_PROBES, &model)).transpose()?
+            }
             _ => agent.measure(method, Cpu(cpu as u32), thread, &model)?,
         };
         let Some(Measurement { seen, probes, thread }) = measured else { return Ok(()) };
@@ -381,7 +394,14 @@ impl Rounds {
             ..Outcome::default()
         };
         if let Some(method) = self.method {
-            let curves: Vec<_> = self.histories.iter().map(|history| history.curve(end)).collect();
+            let mut curves: Vec<_> =
+                self.histories.iter().map(|history| history.curve(end)).collect();
+            if is_same_on_all_cpus(&self.setup.clock) {
+                share_curve(&self.histories, &mut curves);
+            }
+            let cpus = (0..).map(Cpu).zip(self.visits.iter().zip(&curves));
+            let lacking = cpus.filter(|(_, it)| matches!(it, (Visit::Refused, None)));
+            outcome.unbounded = lacking.map(|(cpu, _)| cpu).collect();
             outcome.set_curves(&curves, (method, self.count), self.setup.host_id, self.setup.tsc);
         }
         outcome

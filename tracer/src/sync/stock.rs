@@ -14,7 +14,8 @@ use log::debug;
 use super::wire::{OUTER, OUTER_PROBE, OUTER_STOP, Wire};
 use super::{KVM, PTP, Reading};
 use crate::format::ids::{Cpu, Ticks};
-use crate::kernel::clock::{self, Reader};
+use crate::kernel::clock::Reader;
+use crate::kernel::starvation::Visitor;
 use crate::timeline::estimate::Bracket;
 
 const KVM_REQUEST: u32 = 1;
@@ -103,7 +104,12 @@ pub(super) fn ptp_exchange(wire: &mut Wire, reader: &mut Reader, cpu: Cpu) -> Re
 }
 
 /// The guest's half of both, until the host says stop.
-pub(super) fn serve(wire: &mut Wire, reader: &mut Reader, protocol: &str) -> Result<()> {
+pub(super) fn serve(
+    wire: &mut Wire,
+    reader: &mut Reader,
+    visitor: &mut Visitor,
+    protocol: &str,
+) -> Result<()> {
     for series in 1.. {
         let said = wire.receive()?;
         let cpu = match (said.protocol.as_str(), said.number, said.payload.as_slice()) {
@@ -112,7 +118,7 @@ pub(super) fn serve(wire: &mut Wire, reader: &mut Reader, protocol: &str) -> Res
             _ => return Err(wire.out_of_turn(&said)),
         };
         // The host drops all samples unless it has one for every CPU, offline ones too.
-        clock::pin(cpu).unwrap_or_else(|error| debug!("cannot run on CPU {cpu}: {error}"));
+        visitor.go_to(cpu).unwrap_or_else(|error| debug!("cannot run on CPU {cpu}: {error}"));
         if protocol == KVM {
             let request = [reader.now()?.0, 0, 0, 0].map(u64::to_ne_bytes);
             wire.send(KVM, KVM_REQUEST, request.as_flattened())?;

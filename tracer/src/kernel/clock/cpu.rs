@@ -46,6 +46,14 @@ pub(crate) fn apic_id() -> Option<VcpuId> {
     Some(VcpuId(if extended { x2apic } else { cpuid(1, 0)?[1] >> 24 }))
 }
 
+/// The same for any online CPU, as the kernel lists it.
+pub(crate) fn listed_apic_id(cpu: Cpu) -> Option<VcpuId> {
+    let info = <procfs::CpuInfo as procfs::Current>::current().ok()?;
+    let number = |entry: usize, field: &str| info.get_field(entry, field)?.parse::<u32>().ok();
+    let entry = (0..info.num_cores()).find(|&entry| number(entry, "processor") == Some(cpu.0))?;
+    number(entry, "apicid").map(VcpuId)
+}
+
 pub(crate) fn current_cpu() -> Cpu {
     Cpu(rustix::thread::sched_getcpu() as u32)
 }

@@ -7,7 +7,7 @@ mod tsc;
 use anyhow::Result;
 use rustix::time::{ClockId, DynamicClockId, clock_gettime, clock_gettime_dynamic};
 
-pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, online_cpus, pin};
+pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, listed_apic_id, online_cpus, pin};
 pub(crate) use tsc::{tsc_hz, tsc_instability, tsc_to_ns};
 
 use crate::format::ids::Ticks;
@@ -26,6 +26,11 @@ pub(crate) fn for_guests(clocks: &[String]) -> Option<&'static str> {
 /// Whether a trace clock follows real time closely enough to be held against another.
 pub(crate) fn tells_time(clock: &str) -> bool {
     !matches!(clock, "counter" | "uptime")
+}
+
+/// Whether the kernel has a trace clock show the same time on all CPUs.
+pub(crate) fn is_same_on_all_cpus(clock: &str) -> bool {
+    matches!(clock, "mono" | "mono_raw" | "boot" | "tai")
 }
 
 /// Reads one trace clock.

@@ -13,6 +13,7 @@
 mod guard;
 mod sched;
 mod tasks;
+mod visitor;
 mod watchdog;
 
 use std::collections::BTreeMap;
@@ -25,6 +26,7 @@ use anyhow::{Result, bail};
 use rustix::thread::CapabilitySet;
 
 pub(crate) use guard::guard;
+pub(crate) use visitor::Visitor;
 pub(crate) use watchdog::watch_parent;
 
 use super::system;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use procfs::FromRead;
-use procfs::process::{Stat, StatFlags};
+use procfs::process::{Stat, StatFlags, Status};
 
 use crate::format::ids::{Cpu, Pid};
 use crate::format::text::printable;
@@ -61,6 +61,18 @@ impl Task {
     pub(super) fn holds(&self, cpu: Cpu) -> bool {
         self.is_real_time && self.state == State::Runnable && self.cpu == cpu
     }
+
+    /// How often it has gone to sleep.
+    fn sleeps(&self) -> Option<u64> {
+        Status::from_file(format!("/proc/{0}/task/{0}/status", self.id))
+            .ok()?
+            .voluntary_ctxt_switches
+    }
+
+    /// Whether it still wants the same CPU, and has not slept since its count was `sleeps`.
+    pub(super) fn still_holds(&self, sleeps: u64) -> bool {
+        Self::read(self.id).is_some_and(|now| now.holds(self.cpu)) && self.sleeps() == Some(sleeps)
+    }
 }
 
 /// The threads of a process, even of one that is exiting.
@@ -98,4 +110,14 @@ pub(super) fn real_time_holder(cpu: Cpu) -> Option<Task> {
         Task::read(task.id).is_some_and(|now| now.holds(cpu) && now.ticks > task.ticks)
     };
     wanting.into_iter().find(runs)
+}
+
+/// The real-time tasks that want a CPU all the time, each with its count of sleeps.
+pub(super) fn sleepless_real_time_tasks() -> Vec<(Task, u64)> {
+    let tasks = task::all().into_iter().flatten().filter_map(Task::read);
+    let wanting = tasks.filter(|task| task.holds(task.cpu));
+    let mut found: Vec<_> = wanting.filter_map(|task| task.sleeps().map(|n| (task, n))).collect();
+    thread::sleep(HOLD_TIME);
+    found.retain(|(task, sleeps)| task.still_holds(*sleeps));
+    found
 }

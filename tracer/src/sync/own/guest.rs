@@ -10,20 +10,27 @@ use super::{MARK, MOST_PROBES, ONLINE, PING, PREPARE, Packets, RATE, TRIPS, VISI
 use crate::format::ids::Cpu;
 use crate::kernel::clock::{self, Reader};
 use crate::kernel::probes::{Attached, Hooks, Probes};
+use crate::kernel::starvation::Visitor;
 use crate::sync::OWN;
 use crate::sync::wire::{OUTER, OUTER_STOP, Wire};
 use crate::timeline::estimate::{Bracket, Bridge};
 
 /// Answers the host until it says stop.
-pub(in crate::sync) fn serve(wire: &mut Wire, reader: &mut Reader) -> Result<()> {
+pub(in crate::sync) fn serve(
+    wire: &mut Wire,
+    reader: &mut Reader,
+    visitor: &mut Visitor,
+) -> Result<()> {
     let mut stamper: Option<Stamper> = None;
     loop {
         let said = wire.receive()?;
-        let answer = match (said.protocol.as_str(), said.number, &words(&said.payload)[..]) {
+        let mut answer = match (said.protocol.as_str(), said.number, &words(&said.payload)[..]) {
             (OUTER, OUTER_STOP, _) => return Ok(()),
             (OWN, ONLINE, _) => online()?,
             (OWN, RATE, _) => vec![clock::tsc_hz()? as u64],
-            (OWN, VISIT, &[cpu, ..]) => visit(reader, Cpu(cpu.try_into().unwrap_or(u32::MAX)))?,
+            (OWN, VISIT, &[cpu, ..]) => {
+                visit(visitor, reader, Cpu(cpu.try_into().unwrap_or(u32::MAX)))?
+            }
             (OWN, MARK, &[nonce, count @ ..=MOST_PROBES, ..]) => mark(reader, nonce, count)?,
             (OWN, TRIPS, &[count @ ..=MOST_PROBES, 0, ..]) => flat(trips(wire, reader, count)?),
             (OWN, TRIPS, &[count @ ..=MOST_PROBES, 1, ..]) => {
@@ -39,6 +46,10 @@ pub(in crate::sync) fn serve(wire: &mut Wire, reader: &mut Reader) -> Result<()>
             }
             _ => return Err(wire.out_of_turn(&said)),
         };
+        // Readings from another CPU would pass for those of the one that was visited.
+        if matches!(said.number, MARK | TRIPS) && visitor.has_left() {
+            answer.clear();
+        }
         send(wire, said.number, &answer)?;
     }
 }
@@ -56,10 +67,10 @@ fn online() -> Result<Vec<u64>> {
     Ok(bitmap)
 }
 
-fn visit(reader: &mut Reader, cpu: Cpu) -> Result<Vec<u64>> {
-    if let Err(error) = clock::pin(cpu) {
+fn visit(visitor: &mut Visitor, reader: &mut Reader, cpu: Cpu) -> Result<Vec<u64>> {
+    if let Err(error) = visitor.go_to(cpu) {
         debug!("cannot run on CPU {cpu}: {error}");
-        return Ok(Vec::new());
+        return Ok(Vec::from_iter(clock::listed_apic_id(cpu).map(|id| id.0.into())));
     }
     Ok(vec![clock::apic_id().map_or(u64::MAX, |id| id.0.into()), reader.now()?.0])
 }

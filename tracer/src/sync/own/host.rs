@@ -43,15 +43,16 @@ pub(in crate::sync) fn tsc_hz(wire: &mut Wire) -> Result<f64> {
     }
 }
 
-/// Moves the guest to `cpu`, and gives that CPU's APIC id. `None` if it cannot run there.
+/// Moves the guest to `cpu`. Gives that CPU's APIC id, and a reading unless it cannot run there.
 pub(in crate::sync) fn visit(
     wire: &mut Wire,
     reader: &mut Reader,
     cpu: Cpu,
-) -> Result<Option<(Option<VcpuId>, Reading)>> {
+) -> Result<(Option<VcpuId>, Option<Reading>)> {
     let (host, answer) = reader.around(|| ask(wire, VISIT, &[cpu.0.into()]))?;
-    let [apic, guest, ..] = answer?[..] else { return Ok(None) };
-    Ok(Some((apic.try_into().ok().map(VcpuId), Reading { guest: Ticks(guest), host })))
+    let answer = answer?;
+    let id = answer.first().and_then(|&id| id.try_into().ok()).map(VcpuId);
+    Ok((id, answer.get(1).map(|&guest| Reading { guest: Ticks(guest), host })))
 }
 
 /// What marked `cpuid`s have shown.
@@ -75,6 +76,7 @@ pub(in crate::sync) fn marks(
     let before = reader.anchor()?;
     let inside = brackets(&ask(wire, MARK, &[nonce.into(), count as u64])?);
     let bridge = Bridge(before, reader.anchor()?);
+    ensure!(inside.len() >= count, "the agent had to leave that CPU");
     let exits = exits.take().0;
     let last = exits.last().context("KVM on this host sees none of the guest's cpuid exits")?;
     let facts = exits.iter().filter(|exit| exit.to != 0).filter_map(|exit| {

@@ -20,9 +20,10 @@ use crate::transport::Route;
 const ONLINE: u32 = 1;
 /// How fast does the TSC tick? Hertz.
 const RATE: u32 = 2;
-/// Move to this CPU. Its APIC id or all ones, and the clock; or nothing if the CPU is out of reach.
+/// Move to this CPU. Its APIC id or all ones, and the clock unless the CPU is out of reach.
 const VISIT: u32 = 3;
-/// With this nonce, run this many marked `cpuid`s. The clock before and after each.
+/// With this nonce, run this many marked `cpuid`s. The clock before and after each. Like
+/// `TRIPS`, nothing if the guest has had to leave the CPU.
 const MARK: u32 = 4;
 /// Make this many round trips, stamped by eBPF if the second word is 1. For each, when it left and
 /// when it was back; then when each doorbell began and ended.

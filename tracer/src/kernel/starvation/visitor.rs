@@ -1,0 +1,103 @@
+//! Takes a thread from CPU to CPU, but not to one that a real-time task holds.
+//!
+//! To go ahead of that task would cause the very latency that the user is looking for.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::STARVED_AFTER;
+use super::sched::CpuSet;
+use super::tasks::{self, State, Task};
+use crate::format::ids::{Cpu, Pid};
+use crate::kernel::{clock, system};
+
+/// After a move that takes this long, it is worth looking who holds the CPUs.
+const SLOW_MOVE: Duration = Duration::from_millis(200);
+/// How often the rescuer looks at the thread.
+const PERIOD: Duration = Duration::from_millis(400);
+
+/// Moves the thread that has made it. Dropping it gives that thread its CPUs back.
+pub(crate) struct Visitor {
+    thread: Pid,
+    home: CpuSet,
+    /// Where the thread should be.
+    cpu: Option<Cpu>,
+    /// The real-time tasks that have not slept since they were found, with their counts of sleeps.
+    holders: Vec<(Task, u64)>,
+    /// Its end is that of the rescuer.
+    _alive: Sender<()>,
+}
+
+impl Visitor {
+    pub(crate) fn new() -> io::Result<Self> {
+        let thread = system::this_thread();
+        let (home, (alive, ended)) = (CpuSet::of(thread)?, mpsc::channel());
+        let rescuer = thread::Builder::new().name("tracer-rescue".into());
+        rescuer.spawn(move || rescue(thread, &home, &ended))?;
+        Ok(Self { thread, home, cpu: None, holders: Vec::new(), _alive: alive })
+    }
+
+    /// Moves to `cpu`, and stays there for as long as the thread gets to run.
+    pub(crate) fn go_to(&mut self, cpu: Cpu) -> io::Result<()> {
+        self.cpu = None;
+        self.ensure_free(cpu)?;
+        let started = Instant::now();
+        clock::pin(cpu)?;
+        let has_arrived = clock::current_cpu() == cpu;
+        if started.elapsed() >= SLOW_MOVE {
+            // This fails if it is our only CPU, and then we wait our turn.
+            let _ = self.home.without(cpu).apply_to(self.thread);
+            self.holders = tasks::sleepless_real_time_tasks();
+            self.ensure_free(cpu)?;
+            if has_arrived {
+                clock::pin(cpu)?;
+            }
+        }
+        if clock::current_cpu() != cpu {
+            return Err(io::Error::other("it has no time for ordinary tasks"));
+        }
+        self.cpu = Some(cpu);
+        Ok(())
+    }
+
+    /// Whether the thread is not where it last went, as when that CPU has been starved or gone offline.
+    pub(crate) fn has_left(&self) -> bool {
+        self.cpu != Some(clock::current_cpu())
+    }
+
+    fn ensure_free(&mut self, cpu: Cpu) -> io::Result<()> {
+        self.holders.retain(|(task, sleeps)| task.cpu != cpu || task.still_holds(*sleeps));
+        match self.holders.iter().find(|(task, _)| task.cpu == cpu) {
+            Some((Task { name, id, .. }, _)) => {
+                Err(io::Error::other(format!("the real-time task {name} (pid {id}) holds it")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Visitor {
+    fn drop(&mut self) {
+        // This fails only if all those CPUs are offline.
+        let _ = self.home.apply_to(self.thread);
+    }
+}
+
+/// Moves `thread` off any CPU on which it is starved, which it cannot do by itself.
+fn rescue(thread: Pid, home: &CpuSet, ended: &Receiver<()>) {
+    let mut waiting: Option<(Task, Instant)> = None;
+    while ended.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
+        let now = Task::read(thread).filter(|task| task.state == State::Runnable);
+        match &waiting {
+            Some((before, since)) if Some(before) == now.as_ref() => {
+                if since.elapsed() >= STARVED_AFTER {
+                    // With no other CPU, there is nowhere to go.
+                    let _ = home.without(before.cpu).apply_to(thread);
+                }
+            }
+            _ => waiting = now.map(|task| (task, Instant::now())),
+        }
+    }
+}

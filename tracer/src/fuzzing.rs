@@ -4,15 +4,16 @@
 use std::io::Cursor;
 use std::sync::Arc;
 
-use crate::analysis::report::{Printer, Style};
+use crate::base::ids::Cpu;
+use crate::base::time::Timestamp;
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Head};
 use crate::format::event::Format;
 use crate::format::filter::{Filter, Subject};
-use crate::format::ids::{Cpu, Ticks};
 use crate::format::page::{Builder, Layout, Page, Walker};
 use crate::format::print::{NoKernel, PackedProgram, Program, RawProgram, Symbolic, flag_names};
 use crate::format::protocol::{HEADER_SIZE, Message};
+use crate::report::{Printer, Style};
 use crate::timeline::{Machine, Recording};
 
 /// A small file can hold any number of events, by compression or by overlap.
@@ -65,7 +66,7 @@ pub fn page(bytes: &[u8]) {
     events.iter().for_each(|(time, data)| builder.push(&mut packed, *time, lost.take(), data));
     builder.flush(&mut packed);
     let pages = packed.chunks(bytes.len()).map(|page| Page::new(layout, page).expect("a header"));
-    assert_eq!(pages.flatten().collect::<Result<Vec<(Ticks, &[u8])>, _>>(), Ok(events));
+    assert_eq!(pages.flatten().collect::<Result<Vec<(Timestamp, &[u8])>, _>>(), Ok(events));
 }
 
 /// An event's `format` text, a NUL, and a payload. The text also serves as a `trace_printk`'s.

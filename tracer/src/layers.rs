@@ -1,19 +1,41 @@
-//! Keeps the layers of `docs/architecture.md` in order.
+//! Which folder of `src` may use which. `docs/architecture.md` says what each is for.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
-/// The rows of the manual's table, each with its modules.
-fn layers() -> Vec<Vec<String>> {
-    let manual =
-        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/architecture.md"))
-            .unwrap();
-    let rows = manual.lines().skip_while(|line| !line.starts_with("| In `tracer/src`")).skip(2);
-    let cells = rows.map_while(|row| row.strip_prefix("| ")?.split(" |").next());
-    cells.map(|cell| cell.split(", ").map(|name| name.trim_matches('`').into()).collect()).collect()
-}
+/// Every layer may use these two.
+const SHARED: [&str; 2] = ["base", "format"];
+
+/// Each layer, with the others that it uses. None uses one that comes after it.
+const EDGES: &[(&str, &str)] = &[
+    ("base", ""),
+    ("format", ""),
+    ("files", ""),
+    // The reading stack.
+    ("timeline", ""),
+    ("report", "timeline"),
+    ("model", "timeline"),
+    ("analysis", "timeline model"),
+    ("export", "timeline model analysis"),
+    // The recording stack.
+    ("plan", ""),
+    ("kernel", "plan"),
+    ("transport", ""),
+    ("vm", "kernel"),
+    ("container", "kernel"),
+    ("timesync", "plan kernel transport vm"),
+    ("capture", "plan kernel transport container"),
+    ("record", "files timeline report plan kernel transport vm timesync capture"),
+    ("agent", "plan kernel transport timesync capture"),
+    ("map", "kernel vm"),
+    ("doctor", "plan kernel transport vm timesync record"),
+];
+
+/// The one layer that uses all others, and that none uses.
+const TOP: &str = "cli";
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
@@ -22,32 +44,52 @@ fn sources(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-#[test]
-fn each_layer_uses_only_those_above_it() {
-    let (root, layers) = (Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src")), layers());
-    let rank = |name: &str| layers.iter().position(|row| row.iter().any(|module| module == name));
-    let import = Regex::new(r"\bcrate::(\w+|\{[^;]*)").unwrap();
-    let first_words = Regex::new(r"(?:^|[{,]\s*)(\w+)").unwrap();
-    let mut wrong = Vec::new();
-    for entry in
-        fs::read_dir(root).unwrap().map(Result::unwrap).filter(|entry| entry.path().is_dir())
-    {
-        let layer = entry.file_name().into_string().unwrap();
-        let own = rank(&layer).unwrap_or_else(|| panic!("the manual's table lacks {layer}"));
-        for file in
-            sources(&entry.path()).iter().filter(|file| file.extension().is_some_and(|e| e == "rs"))
-        {
-            let text = fs::read_to_string(file).unwrap();
-            let code: Vec<_> =
-                text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-            for found in import.captures_iter(&code.join("\n")) {
-                for word in first_words.captures_iter(&found[1]) {
-                    if word[1] != layer && rank(&word[1]).is_some_and(|used| used >= own) {
-                        wrong.push(format!("{} uses {}", file.display(), &word[1]));
-                    }
-                }
+/// The other layers that the code in a layer's folder names. Its files of tests may use any.
+fn used_by(layer: &str, root: &Path) -> BTreeSet<String> {
+    let path = Regex::new(r"\bcrate::(\w*)").unwrap();
+    let mut used = BTreeSet::new();
+    for file in sources(&root.join(layer)) {
+        let within = file.strip_prefix(root).unwrap();
+        if within.iter().any(|part| part == "tests" || part == "tests.rs") {
+            continue;
+        }
+        let text = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
+        for line in text.lines().filter(|line| !line.trim_start().starts_with("//")) {
+            for found in path.captures_iter(line) {
+                assert!(!found[1].is_empty(), "{}: import one layer at a time", file.display());
+                used.insert(found[1].to_owned());
             }
         }
     }
-    assert!(layers.len() > 5 && wrong.is_empty(), "{wrong:#?}");
+    used.remove(layer);
+    used
+}
+
+#[test]
+fn each_layer_uses_exactly_the_listed_ones() {
+    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src"));
+    let mut earlier = BTreeSet::new();
+    for (layer, allowed) in EDGES {
+        let mut used = used_by(layer, root);
+        assert!(used.is_subset(&earlier), "{layer} uses a later layer: {used:?}");
+        used.retain(|name| !SHARED.contains(&name.as_str()));
+        let allowed = allowed.split_whitespace().map(String::from).collect();
+        assert_eq!(used, allowed, "what {layer} uses");
+        earlier.insert(layer.to_string());
+    }
+    let entries = fs::read_dir(root).unwrap().map(Result::unwrap);
+    let folders: BTreeSet<_> = entries
+        .filter(|entry| entry.path().is_dir() && entry.file_name() != TOP)
+        .map(|entry| entry.file_name().into_string().unwrap())
+        .collect();
+    assert_eq!(folders, earlier);
+}
+
+#[test]
+fn the_manual_describes_every_layer() {
+    let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/architecture.md");
+    let manual = fs::read_to_string(manual).unwrap();
+    for layer in EDGES.iter().map(|(layer, _)| *layer).chain([TOP]) {
+        assert!(manual.contains(&format!("| `{layer}` |")), "{layer}");
+    }
 }

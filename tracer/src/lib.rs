@@ -2,7 +2,8 @@
 //!
 //! The library reads trace.dat files. A [`Recording`] opens any number of them and pairs hosts with
 //! their guests. Its [`Events`] come in order of corrected time, in memory that does not grow with
-//! the files.
+//! the files. With `default-features = false`, the crate leaves out the recorder, and with it
+//! aya, tokio and ratatui.
 //!
 //! ```
 //! # std::env::set_current_dir("../tests/fixtures/reader")?;
@@ -20,30 +21,54 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod agent;
-mod analysis;
-mod capture;
+// `format`, `base` and `files` also serve the recorder, which alone uses some of what they have.
+#![cfg_attr(not(feature = "recording"), allow(dead_code, unused_imports))]
+
+mod base;
 mod cli;
-mod container;
-mod doctor;
 mod files;
 mod format;
+
+// The reading stack.
+mod analysis;
+mod export;
+mod model;
+mod report;
+mod timeline;
+
+// The recording stack.
+#[cfg(feature = "recording")]
+mod agent;
+#[cfg(feature = "recording")]
+mod capture;
+#[cfg(feature = "recording")]
+mod container;
+#[cfg(feature = "recording")]
+mod doctor;
+#[cfg(feature = "recording")]
+mod kernel;
+#[cfg(feature = "recording")]
+mod map;
+#[cfg(feature = "recording")]
+mod plan;
+#[cfg(feature = "recording")]
+mod record;
+#[cfg(feature = "recording")]
+mod timesync;
+#[cfg(feature = "recording")]
+mod transport;
+#[cfg(feature = "recording")]
+mod vm;
+
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
-mod kernel;
 #[cfg(test)]
 mod layers;
-mod monitor;
-mod plan;
-mod record;
-mod sync;
-mod timeline;
-mod transport;
-mod vm;
 
+pub use base::ids::{Cpu, Pid};
+pub use base::time::Ticks;
 pub use format::event::Value;
-pub use format::ids::{Cpu, Pid, Ticks};
 pub use format::page::Lost;
 pub use format::tables::Symbol;
 pub use timeline::{Error, Event, Events, Machine, Recording};

@@ -12,18 +12,19 @@ use tokio::task::JoinSet;
 use super::Agent;
 use super::admission::Admitted;
 use super::host::{Host, shortened};
+use crate::base::clock::Clock;
+use crate::base::ids::TraceId;
 use crate::capture::{
     Capture, Checked, Names, Pace, Pumps, Purpose, Timing, WATCH_PERIOD, merge_names,
     packed_symbols, unpack_symbols,
 };
 use crate::format::dat::{Compression, FileOption, Head, Version};
-use crate::format::ids::TraceId;
 use crate::format::protocol::private::{BulkKind, Note, Wishes};
 use crate::format::protocol::{Message, Request, Response};
 use crate::kernel::system;
 use crate::kernel::tracefs::{Stats, Tracefs};
 use crate::plan::{Mode, Plan};
-use crate::sync;
+use crate::timesync;
 use crate::transport::{Closer, Link, Listener, Proof};
 
 /// How long to wait for the recording before this one to clear up.
@@ -119,9 +120,9 @@ impl Session {
         let mut plan = Plan::from_words(&request.arguments, Mode::Agent)?;
         let clock = match &plan.clock {
             Some(clock) => clock.clone(),
-            None => Tracefs::find()?.top().setting("trace_clock")?,
+            None => Tracefs::find()?.top().clock()?,
         };
-        let mut ports = self.open_ports(agent, sync::choose(&request.sync_offers, &clock))?;
+        let mut ports = self.open_ports(agent, timesync::choose(&request.sync_offers, &clock))?;
         let wishes = if self.host.is_ours() {
             match self.host.receive().await? {
                 Message::Note(Note::Record(wishes)) => wishes,
@@ -239,14 +240,14 @@ impl Session {
         &mut self,
         mut connection: Connections,
         protocol: String,
-        clock: String,
+        clock: Clock,
     ) -> Result<()> {
         let link = self.host.during(connection.all()).await??.pop().context("no sync port")?;
         self.closers.push(link.closer());
         let (done, ended) = oneshot::channel();
         // A thread of its own, since it pins itself to one CPU after another.
         std::thread::Builder::new().name("tracer-sync".into()).spawn(move || {
-            if let Err(error) = sync::serve(link, &protocol, &clock) {
+            if let Err(error) = timesync::serve(link, &protocol, &clock) {
                 warn!("clock sync has ended: {error:#}");
             }
             drop(done);

@@ -3,18 +3,19 @@
 use std::cmp::Reverse;
 
 use anyhow::Result;
+use foldhash::HashMap;
 use serde::Serialize;
 
-use super::kvm::basis::{self, Basis};
-use super::kvm::names::Reason;
-use super::kvm::roles::GuestTask;
-use super::kvm::state::Exit;
-use super::kvm::stats::{Amount, Histogram, Tally, grouped};
-use super::kvm::subject::Subject;
-use super::kvm::tasks::Task;
-use super::kvm::{Model, Nanos, Observer};
-use crate::format::ids::Pid;
-use crate::format::number_map::NumberMap;
+use crate::base::ids::Pid;
+use crate::base::time::Nanos;
+use crate::model::basis::{self, Basis};
+use crate::model::names::Reason;
+use crate::model::roles::GuestTask;
+use crate::model::state::Exit;
+use crate::model::stats::{Amount, Histogram, Tally, grouped};
+use crate::model::subject::Subject;
+use crate::model::tasks::Task;
+use crate::model::{Model, Observer};
 
 /// How many places one reason of one VM tells apart. Further ones are counted without their subject,
 /// and after as many again, without their address.
@@ -105,7 +106,7 @@ struct Account {
 /// Gathers the answer.
 #[derive(Default)]
 pub(crate) struct Exits {
-    accounts: NumberMap<(Option<usize>, Reason), Account>,
+    accounts: HashMap<(Option<usize>, Reason), Account>,
 }
 
 impl Observer for Exits {

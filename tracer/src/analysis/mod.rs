@@ -1,20 +1,8 @@
-//! Consumers of the merged event stream.
+//! Questions about a recording, answered from the model.
 
 pub(crate) mod check;
 pub(crate) mod exits;
-pub(crate) mod export;
-pub(crate) mod kvm;
-#[cfg(test)]
-mod kvm_tests;
 pub(crate) mod latency;
-pub(crate) mod report;
 pub(crate) mod steal;
-
-/// An entry of a table that grows as it is used.
-#[inline]
-fn slot<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
-    if index >= table.len() {
-        table.resize_with(index + 1, T::default);
-    }
-    &mut table[index]
-}
+#[cfg(test)]
+mod tests;

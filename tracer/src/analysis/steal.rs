@@ -1,19 +1,20 @@
 //! Where each vCPU's time went, and who took the part that it spent waiting.
 
 use anyhow::Result;
+use foldhash::HashMap;
 use serde::Serialize;
 
-use super::kvm::basis::{self, Basis};
-use super::kvm::cgroups::CgroupIndex;
-use super::kvm::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
-use super::kvm::roster::VcpuIndex;
-use super::kvm::state::{Holder, Limit, Slice, State};
-use super::kvm::stats::{Amount, Tally, grouped};
-use super::kvm::tasks::Task;
-use super::kvm::{Model, Nanos, Observer};
-use super::slot;
-use crate::format::ids::{Cpu, Pid, Ticks, VcpuId};
-use crate::format::number_map::NumberMap;
+use crate::base::ids::{Cpu, Pid, VcpuId};
+use crate::base::slot;
+use crate::base::time::{Nanos, Ticks};
+use crate::model::basis::{self, Basis};
+use crate::model::cgroups::CgroupIndex;
+use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
+use crate::model::roster::VcpuIndex;
+use crate::model::state::{Holder, Limit, Slice, State};
+use crate::model::stats::{Amount, Tally, grouped};
+use crate::model::tasks::Task;
+use crate::model::{Model, Observer};
 
 /// The answer. `docs/latency.md` describes the fields.
 #[derive(Debug, Serialize)]
@@ -266,7 +267,7 @@ impl Steal {
 }
 
 fn takers(account: &Account, victim: VcpuIndex, roles: &Roles<'_>) -> Vec<Taker> {
-    let mut inside = NumberMap::<Task, Vec<Share>>::default();
+    let mut inside = HashMap::<Task, Vec<Share>>::default();
     for ((thread, task), amount) in account.inside_takers.largest_first() {
         let share = roles.task_inside(thread, task).map(|task| Share { task, ns: amount.time });
         inside.entry(thread).or_default().extend(share);

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, anyhow};
 
 use super::check::{Checked, CheckedBuffer, Purpose, option_file};
 use super::{Capture, hotplug};
+use crate::base::ids::{Cpu, Pid};
 use crate::container::{self, Follower};
-use crate::format::ids::{Cpu, Pid};
 use crate::kernel::tracefs::{
     FUNCTION_LISTS, Instance, Journal, NameTable, PID_LISTS, Settings, cpu_mask,
 };
@@ -220,7 +220,7 @@ impl<'a> Setup<'a> {
             })?;
         }
         if let Some(clock) = &plan.clock {
-            self.settings.set("trace_clock", clock)?;
+            self.settings.set("trace_clock", clock.name())?;
         }
         if self.purpose == Purpose::Record {
             self.settings.set_if_present("buffer_percent", WAKE_AT)?;

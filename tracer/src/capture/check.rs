@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
+use crate::base::clock::Clock;
 use crate::container::{self, Container};
 use crate::kernel::tracefs::{Claim, Instance, Journal, Tracefs};
 use crate::kernel::{starvation, system};
@@ -97,9 +98,9 @@ impl Checked {
     }
 
     /// Gives this clock to the buffers that have none of their own.
-    pub(crate) fn default_clock(&mut self, clock: &str) {
+    pub(crate) fn default_clock(&mut self, clock: &Clock) {
         for buffer in &mut self.buffers {
-            buffer.plan.clock.get_or_insert_with(|| clock.into());
+            buffer.plan.clock.get_or_insert_with(|| clock.clone());
         }
     }
 
@@ -121,7 +122,8 @@ impl Checked {
             one_of("tracer", tracer, &top.words("available_tracers")?)?;
         }
         if let Some(clock) = &plan.clock {
-            one_of("clock", clock, &top.clocks()?)?;
+            let known: Vec<_> = top.clocks()?.into_iter().map(String::from).collect();
+            one_of("clock", clock.name(), &known)?;
         }
         if let Some(option) = plan.options.iter().find(|option| option_file(&top, option).is_none())
         {

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::apply::lines;
+use crate::base::ids::Pid;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
-use crate::format::ids::Pid;
 use crate::format::private::tasks::PROBE_SYSTEM;
 use crate::kernel::tracefs::{Instance, Settings};
 use crate::plan::EventName;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::check::CheckedBuffer;
 use super::reader::Pump;
-use crate::format::ids::Cpu;
+use crate::base::ids::Cpu;
 use crate::kernel::tracefs::{Ring, Stats};
 
 /// How long a new ring may go unread. If it overruns meanwhile, the kernel counts that.

@@ -27,9 +27,9 @@ pub(crate) use sink::{Sink, splice_all};
 pub(crate) use symbols::{pack_symbols, packed_symbols, unpack_symbols};
 pub(crate) use time::Timing;
 
+use crate::base::ids::{Cpu, Pid};
 use crate::container::Follower;
 use crate::format::dat::{FileOption, Head};
-use crate::format::ids::{Cpu, Pid};
 use crate::kernel::system;
 use crate::kernel::tracefs::{Claim, Instance, Journal, NameTable, Settings, Stats, Tracefs};
 use crate::plan::{EventName, MachinePlan};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::kernel::tracefs::Instance;
 
 /// Follows the kernel's `saved_cmdlines`.

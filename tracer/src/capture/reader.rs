@@ -11,7 +11,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use tokio::sync::watch;
 
 use super::Sink;
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::kernel::system;
 use crate::kernel::tracefs::Ring;
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use log::debug;
 
 use super::{Capture, Purpose};
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::format::private::tasks::PROBE_SYSTEM;
 use crate::kernel::cgroup::throttling_probes;
 use crate::kernel::tracefs::Settings;

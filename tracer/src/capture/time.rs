@@ -5,15 +5,16 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use log::{info, warn};
 
+use crate::base::clock::Clock;
 use crate::format::dat::{FileOption, Tsc2Nsec};
-use crate::kernel::clock::{self, TSC};
+use crate::kernel::clock;
 use crate::kernel::tracefs::Instance;
 use crate::plan::{Plan, SyncChoice};
 
 /// The clock of a recording.
 #[derive(Clone)]
 pub(crate) struct Timing {
-    pub(crate) clock: String,
+    pub(crate) clock: Clock,
     /// The rate of the clock, if that is the TSC.
     pub(crate) tsc: Option<Tsc2Nsec>,
     /// For the file of every machine: a reader takes a guest's times to the host's clock first.
@@ -26,31 +27,31 @@ impl Timing {
     pub(crate) fn choose(plan: &Plan, first: &Instance) -> Result<Self> {
         let is_ours_to_choose = plan.clock.is_none() && !plan.guests.is_empty();
         let preferred = clock::for_guests(&first.clocks()?).filter(|_| is_ours_to_choose);
-        let prefers_tsc = preferred == Some(TSC);
-        let clock = match plan.clock.as_deref().or(preferred) {
-            Some(clock) => clock.into(),
-            None => first.setting("trace_clock")?,
+        let prefers_tsc = preferred == Some(Clock::Tsc);
+        let clock = match plan.clock.clone().or(preferred) {
+            Some(clock) => clock,
+            None => first.clock()?,
         };
         if let Some(why) = clock::tsc_instability().filter(|_| !plan.guests.is_empty()) {
             ensure!(
                 plan.sync != SyncChoice::Kvm,
                 "--tsync kvm cannot be exact, since {why}: leave it out"
             );
-            if clock == TSC {
-                warn!("{why}, so times on {TSC} may be wrong: leave out -C");
+            if clock == Clock::Tsc {
+                warn!("{why}, so times on x86-tsc may be wrong: leave out -C");
             } else if is_ours_to_choose {
                 info!("{why}: recording with the clock {clock}");
             }
         }
         ensure!(
-            !plan.tsc_to_ns || clock == TSC,
-            "--tsc2nsec needs -C {TSC}, and the clock is {clock}"
+            !plan.tsc_to_ns || clock == Clock::Tsc,
+            "--tsc2nsec needs -C x86-tsc, and the clock is {clock}"
         );
         ensure!(
-            plan.sync != SyncChoice::Kvm || clock == TSC,
-            "--tsync kvm needs the clock {TSC}, not {clock}: leave out -C, or choose another method"
+            plan.sync != SyncChoice::Kvm || clock == Clock::Tsc,
+            "--tsync kvm needs the clock x86-tsc, not {clock}: leave out -C, or choose another method"
         );
-        let tsc = (clock == TSC)
+        let tsc = (clock == Clock::Tsc)
             .then(clock::tsc_to_ns)
             .transpose()
             .context("cannot tell the TSC's rate: try -C mono")?;
@@ -65,9 +66,9 @@ impl Timing {
 }
 
 /// The microseconds from a trace clock to the wall clock, from the quickest of a few tries.
-fn date_offset(name: &str, tsc: Option<Tsc2Nsec>) -> Result<i64> {
-    ensure!(clock::tells_time(name), "--date needs a clock that tells time, not {name}");
-    let mut reader = clock::Reader::open(name)?;
+fn date_offset(clock: &Clock, tsc: Option<Tsc2Nsec>) -> Result<i64> {
+    ensure!(clock.tells_time(), "--date needs a clock that tells time, not {clock}");
+    let mut reader = clock::Reader::open(clock)?;
     let mut tries = Vec::new();
     for _ in 0..8 {
         let before = SystemTime::UNIX_EPOCH.elapsed()?;

@@ -8,14 +8,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap_complete::Shell;
 
-/// Writes the man pages or the shell completions.
+/// Write the man pages or the shell completions
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  tracer generate completions bash")]
 pub(super) enum Args {
-    /// Writes a man page for tracer and for each subcommand
+    /// Write a man page for tracer and for each subcommand
     #[command(after_help = "Example:\n  tracer generate man /usr/local/share/man/man1")]
     Man { directory: PathBuf },
-    /// Prints the completions for a shell
+    /// Print the completions for a shell
     #[command(after_help = "Example:\n  tracer generate completions zsh")]
     Completions { shell: Shell },
 }

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use clap::{CommandFactory, Parser};
+use clap::Parser;
 
-use super::Command;
+use super::{Command, command_line, help};
 
 /// Each `tracer` command in some lines of shell, without what pipes or redirects it.
 fn commands(text: &str) -> Vec<Vec<String>> {
@@ -32,11 +32,7 @@ fn commands(text: &str) -> Vec<Vec<String>> {
 /// Parses a command line as far as that goes without touching the machine.
 fn assert_parses(words: &[String], source: &str) {
     let outcome = match Command::try_parse_from(words) {
-        Ok(Command::Record(args)) => args.flags.plan().map(drop),
-        Ok(Command::Stream(args)) => args.flags.plan().map(drop),
-        Ok(Command::Start(args)) => args.flags.plan().map(drop),
-        Ok(Command::Set(args)) => args.flags.plan().map(drop),
-        Ok(Command::Extract(args)) => args.flags.plan().map(drop),
+        Ok(Command::Recording(command)) => command.check_flags(),
         Err(error) if error.use_stderr() => Err(error.into()),
         _ => Ok(()),
     };
@@ -45,8 +41,8 @@ fn assert_parses(words: &[String], source: &str) {
 
 #[test]
 fn every_help_has_an_example_that_parses() {
-    Command::command().debug_assert();
-    let mut top = Command::command();
+    command_line().debug_assert();
+    let mut top = command_line();
     let mut helps = vec![("tracer".to_owned(), top.render_long_help())];
     let subcommands =
         top.get_subcommands_mut().filter(|subcommand| subcommand.get_name() != "help");
@@ -59,6 +55,25 @@ fn every_help_has_an_example_that_parses() {
         assert!(!examples.is_empty(), "{name} --help has no example");
         examples.iter().for_each(|words| assert_parses(words, &name));
     }
+}
+
+#[test]
+fn the_help_lists_every_command_once_as_an_order_that_fits_a_line() {
+    let mut tracer = command_line();
+    let help = tracer.render_help().to_string();
+    let shown = tracer.get_subcommands().filter(|command| !command.is_hide_set());
+    let mut count = 0;
+    for command in shown.filter(|command| command.get_name() != "help") {
+        let (name, about) = (command.get_name(), command.get_about().unwrap().to_string());
+        let lines: Vec<_> =
+            help.lines().filter(|line| line.starts_with(&format!("  {name} "))).collect();
+        assert!(lines.len() == 1 && lines[0].ends_with(&about), "{name}: {lines:?}");
+        assert!(lines[0].len() <= 80, "{}", lines[0]);
+        let verb = about.split([' ', ',']).next().unwrap();
+        assert!(!verb.ends_with('s'), "{name}: {about}");
+        count += 1;
+    }
+    assert_eq!(count, help::GROUPS.iter().map(|(_, names)| names.len()).sum::<usize>());
 }
 
 #[test]

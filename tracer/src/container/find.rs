@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::runtimes::Runtimes;
 use super::{Container, Runtime, layout};
+use crate::base::text::printable;
 use crate::format::private::container::{is_named, starts_id};
-use crate::format::text::printable;
 use crate::kernel::cgroup::{Cgroup, Hierarchies};
 use crate::kernel::system;
 

@@ -19,7 +19,8 @@ use super::missed::Audit;
 use super::pid_list::{PidList, Update};
 use super::restart::Search;
 use super::roster::{MOST_TASKS, Roster};
-use crate::format::ids::{Pid, Ticks};
+use crate::base::ids::Pid;
+use crate::base::time::Timestamp;
 use crate::format::private::container::{ContainerInfo, Missed};
 use crate::kernel::cgroup::{Watch, task};
 use crate::kernel::tracefs::Instance;
@@ -74,7 +75,7 @@ impl Follower {
             enrolled: BTreeSet::new(),
             audit: Audit::default(),
             has_news: false,
-            clock: Ticks(0),
+            clock: Timestamp(0),
             stopped: None,
         };
         if with_tracer {
@@ -169,7 +170,7 @@ struct Work {
     /// Whether a task may have crossed since the last check began.
     has_news: bool,
     /// The instance's clock, from before the arrivals were last collected.
-    clock: Ticks,
+    clock: Timestamp,
     /// For as long as the container has no task.
     stopped: Option<Search>,
 }
@@ -337,10 +338,10 @@ impl Work {
     }
 
     /// Clocks that count nanoseconds are shown as seconds with six decimals, others as they are.
-    fn read_clock(&self) -> Option<Ticks> {
+    fn read_clock(&self) -> Option<Timestamp> {
         let stats = self.instance.read("per_cpu/cpu0/stats").ok()?;
         let now = stats.lines().find_map(|line| line.strip_prefix("now ts:"))?.trim();
         let scale = if now.contains('.') { 1000 } else { 1 };
-        now.replace('.', "").parse::<u64>().ok()?.checked_mul(scale).map(Ticks)
+        now.replace('.', "").parse::<u64>().ok()?.checked_mul(scale).map(Timestamp)
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use super::pid_list::Update;
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::format::private::container::Missed;
 use crate::kernel::cgroup::task::{self, State};
 

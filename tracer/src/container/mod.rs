@@ -18,8 +18,8 @@ pub(crate) use find::{find, running};
 pub(crate) use follower::{Follower, seed};
 pub(crate) use layout::Runtime;
 
+use crate::base::text::path_component;
 use crate::format::private::container::SHORT_ID;
-use crate::format::text::path_component;
 use crate::kernel::cgroup::Cgroup;
 
 /// A running container. Its texts come from whoever made it.

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::kernel::cgroup::Cgroup;
 use crate::kernel::cgroup::task::{self, State};
 use crate::kernel::tracefs::Instance;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::format::ids::{Pid, Ticks};
+use crate::base::ids::Pid;
+use crate::base::time::Timestamp;
 use crate::format::private::container::Task;
 
 /// How many tasks are kept: some 25 MB in memory, and as much in the file.
@@ -11,14 +12,14 @@ pub(super) const MOST_TASKS: usize = 1 << 20;
 #[derive(Default)]
 pub(super) struct Roster {
     /// The pid inside, by the machine's pid and [`Task::since`].
-    tasks: BTreeMap<(Pid, Option<Ticks>), Pid>,
+    tasks: BTreeMap<(Pid, Option<Timestamp>), Pid>,
     checkpoint: Vec<Task>,
 }
 
 impl Roster {
     /// Notes that the member `pid` is `inside`. If it has taken the pid over from another member,
     /// that was after `not_before`.
-    pub(super) fn note(&mut self, pid: Pid, inside: Pid, not_before: Ticks) {
+    pub(super) fn note(&mut self, pid: Pid, inside: Pid, not_before: Timestamp) {
         let since = match self.inside(pid) {
             Some(known) if known == inside => return,
             known => known.map(|_| not_before),
@@ -30,7 +31,7 @@ impl Roster {
 
     /// The pid inside of the last member that had `pid`.
     pub(super) fn inside(&self, pid: Pid) -> Option<Pid> {
-        let mut holders = self.tasks.range((pid, None)..=(pid, Some(Ticks(u64::MAX))));
+        let mut holders = self.tasks.range((pid, None)..=(pid, Some(Timestamp(u64::MAX))));
         holders.next_back().map(|(_, &inside)| inside)
     }
 
@@ -60,9 +61,9 @@ mod tests {
     fn only_a_new_holder_of_a_pid_is_dated() {
         let mut roster = Roster::default();
         for (pid, inside, time) in [(9, 1, 10), (5, 2, 20), (9, 1, 30), (5, 3, 40), (5, 3, 50)] {
-            roster.note(Pid(pid), Pid(inside), Ticks(time));
+            roster.note(Pid(pid), Pid(inside), Timestamp(time));
         }
         let tasks: Vec<_> = roster.tasks().iter().map(|t| (t.pid.0, t.inside.0, t.since)).collect();
-        assert_eq!(tasks, [(5, 2, None), (5, 3, Some(Ticks(40))), (9, 1, None)]);
+        assert_eq!(tasks, [(5, 2, None), (5, 3, Some(Timestamp(40))), (9, 1, None)]);
     }
 }

@@ -2,10 +2,10 @@
 
 use super::Status::{Failed, Ok as Fine, Skipped, Warning};
 use super::{Finding, Intent};
-use crate::format::ids::Cid;
+use crate::base::clock::Clock;
+use crate::base::ids::Cid;
 use crate::format::private::sync::Method;
 use crate::format::protocol::private::Description;
-use crate::kernel::clock::tells_time;
 use crate::plan::{Address, Target};
 use crate::record::Contact;
 use crate::transport::Peer;
@@ -32,7 +32,7 @@ pub(super) fn name(target: &Target) -> String {
 pub(super) async fn examine(
     target: &Target,
     intent: &Intent<'_>,
-    clock: Option<&str>,
+    clock: Option<&Clock>,
 ) -> Vec<Finding> {
     let contact = match Contact::find(target, intent.key_file.as_ref(), intent.timeout) {
         Ok(contact) => contact,
@@ -151,28 +151,28 @@ fn buffer(guest: &Description) -> Finding {
     }
 }
 
-fn guest_clock(guest: &Description, clock: Option<&str>) -> Finding {
+fn guest_clock(guest: &Description, clock: Option<&Clock>) -> Finding {
     const CHECK: &str = "clock";
     let clocks: Vec<_> = guest.clocks.iter().map(|word| word.trim_matches(['[', ']'])).collect();
     match clock {
         None => Finding::new(CHECK, Skipped, "the host's clock is not known"),
-        Some(clock) if clocks.contains(&clock) => Finding::new(CHECK, Fine, clock),
+        Some(clock) if clocks.contains(&clock.name()) => Finding::new(CHECK, Fine, clock.name()),
         Some(clock) => Finding::new(CHECK, Failed, format!("the guest has no clock {clock}"))
             .cure(format!("Give -C one of {}.", short(&clocks.join(", ")))),
     }
 }
 
 /// Without an agent, this is what one of ours would get.
-pub(super) fn sync(clock: Option<&str>, agent: Option<Agent>) -> Finding {
+pub(super) fn sync(clock: Option<&Clock>, agent: Option<Agent>) -> Finding {
     const CHECK: &str = "sync";
     let Some(clock) = clock else {
         return Finding::new(CHECK, Skipped, "the host's clock is not known");
     };
-    if !tells_time(clock) {
+    if !clock.tells_time() {
         return Finding::new(CHECK, Warning, format!("none: the clock {clock} does not tell time"))
             .cure("Choose another with -C.");
     }
-    let (method, why) = crate::sync::expected(clock, agent != Some(Agent::Stock));
+    let (method, why) = crate::timesync::expected(clock, agent != Some(Agent::Stock));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
     match method {
         Method::Kvm => Finding::new(CHECK, Fine, "kvm, which is exact"),
@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_clock_that_only_counts_has_no_sync() {
-        let finding = sync(Some("counter"), Some(Agent::Ours));
+        let finding = sync(Some(&Clock::Counter), Some(Agent::Ours));
         assert_eq!(finding.status, Warning);
         assert!(finding.detail.starts_with("none"), "{}", finding.detail);
     }

@@ -8,7 +8,8 @@ use rustix::thread::CapabilitySet;
 
 use super::Status::{Failed, Ok as Fine, Skipped, Warning};
 use super::{Finding, Intent};
-use crate::kernel::clock::{self, TSC};
+use crate::base::clock::Clock;
+use crate::kernel::clock;
 use crate::kernel::kvm::Probes;
 use crate::kernel::tracefs::{Instance, Journal, Tracefs};
 use crate::kernel::{bpf, features, system};
@@ -20,7 +21,7 @@ const WITHOUT_EBPF: &str = "Without eBPF, recordings work, but clock sync may be
                             `tracer map` has to poll.";
 
 /// The findings, and the clock that a recording with guests would use, if that is known.
-pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<String>) {
+pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<Clock>) {
     let mounted = Tracefs::mounted();
     let top = mounted.as_ref().ok().and_then(|tracefs| Some(tracefs.as_ref()?.top()));
     let privileges = privileges(top.as_ref());
@@ -30,7 +31,7 @@ pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<String>) {
     let mut findings = vec![privileges, lockdown(), tracefs, buffer(usable.as_ref()), directory()];
     findings.extend([pids(), btf(), ebpf(), kvm(), vsock(), clock_finding]);
     if intent.guests.is_empty() {
-        findings.push(super::guest::sync(clock.as_deref(), None));
+        findings.push(super::guest::sync(clock.as_ref(), None));
     }
     (findings, clock)
 }
@@ -183,25 +184,24 @@ fn vsock() -> Finding {
         .cure("modprobe vhost_vsock. Firecracker, Cloud Hypervisor and TCP do without.")
 }
 
-fn clock(top: Option<&Instance>, wanted: Option<&str>) -> (Finding, Option<String>) {
+fn clock(top: Option<&Instance>, wanted: Option<&Clock>) -> (Finding, Option<Clock>) {
     const CHECK: &str = "clock";
     let Some(top) = top else { return (Finding::new(CHECK, Skipped, "this needs tracefs"), None) };
     let clocks = top.clocks().unwrap_or_default();
-    let has = |name: &str| clocks.iter().any(|clock| clock == name);
-    let name = match wanted.or(clock::for_guests(&clocks)) {
-        Some(name) => name.to_owned(),
-        None => top.setting("trace_clock").unwrap_or_default(),
+    let name = match wanted.cloned().or(clock::for_guests(&clocks)) {
+        Some(name) => name,
+        None => top.clock().unwrap_or_default(),
     };
-    if !has(&name) {
+    if !clocks.contains(&name) {
         let finding = Finding::new(CHECK, Failed, format!("this kernel has no clock {name}"));
-        return (finding.cure(format!("Give -C one of {}.", clocks.join(", "))), None);
+        return (finding.cure(format!("Give -C one of {}.", Clock::list(&clocks))), None);
     }
     let finding = match clock::tsc_instability() {
-        Some(why) if name == TSC => Finding::new(CHECK, Warning, why).cure("Leave out -C."),
+        Some(why) if name == Clock::Tsc => Finding::new(CHECK, Warning, why).cure("Leave out -C."),
         Some(why) if wanted.is_none() => Finding::new(CHECK, Warning, format!("{name}, since {why}"))
             .cure("Recordings take -C mono by themselves, and a sync that is not exact. dmesg may say why."),
-        None if name == TSC => tsc(),
-        _ => Finding::new(CHECK, Fine, &name),
+        None if name == Clock::Tsc => tsc(),
+        _ => Finding::new(CHECK, Fine, name.name()),
     };
     (finding, Some(name))
 }
@@ -209,7 +209,7 @@ fn clock(top: Option<&Instance>, wanted: Option<&str>) -> (Finding, Option<Strin
 fn tsc() -> Finding {
     const CHECK: &str = "clock";
     match clock::tsc_hz() {
-        Ok(hertz) => Finding::new(CHECK, Fine, format!("{TSC}, at {:.0} MHz", hertz / 1e6)),
+        Ok(hertz) => Finding::new(CHECK, Fine, format!("x86-tsc, at {:.0} MHz", hertz / 1e6)),
         Err(error) => Finding::new(CHECK, Failed, format!("cannot tell the TSC's rate: {error:#}"))
             .cure("Record with -C mono."),
     }

@@ -10,13 +10,14 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::base::clock::Clock;
 use crate::kernel;
 use crate::plan::{KeyFile, Target};
 
 /// The recording that is planned.
 pub(crate) struct Intent<'a> {
     pub(crate) guests: &'a [Target],
-    pub(crate) clock: Option<&'a str>,
+    pub(crate) clock: Option<&'a Clock>,
     pub(crate) key_file: Option<KeyFile>,
     pub(crate) timeout: Duration,
 }
@@ -71,7 +72,7 @@ pub(crate) fn examine(
     show(Chart { guest: None, findings })?;
     let runtime = kernel::runtime()?;
     for target in intent.guests {
-        let findings = runtime.block_on(guest::examine(target, intent, clock.as_deref()));
+        let findings = runtime.block_on(guest::examine(target, intent, clock.as_ref()));
         show(Chart { guest: Some(guest::name(target)), findings })?;
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::format::text::path_component;
+use crate::base::text::path_component;
 
 /// The directory that `path` is in.
 pub(crate) fn directory_of(path: &Path) -> &Path {

@@ -7,9 +7,9 @@
 use regex::bytes::{Regex, RegexBuilder};
 
 use super::event::{Field, Format, Shape};
-use super::ids::Cpu;
 use super::print;
 use super::print::syntax::{self, Binary, Expr, Unary};
+use crate::base::ids::Cpu;
 
 /// The most memory that one compiled regular expression may take.
 const REGEX_SIZE: usize = 1 << 20;

@@ -10,7 +10,7 @@
 use std::ops::Range;
 
 use super::bytes::Endian;
-use super::ids::Ticks;
+use crate::base::time::Timestamp;
 
 const LENGTH_MASK: u64 = (1 << 27) - 1;
 const LOST_COUNT_STORED: u64 = 1 << 30;
@@ -87,7 +87,7 @@ impl Layout {
 /// An event's place in its sub-buffer, and its uncorrected time.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct Entry {
-    pub(crate) time: Ticks,
+    pub(crate) time: Timestamp,
     pub(crate) payload: Range<usize>,
 }
 
@@ -137,7 +137,7 @@ impl Walker {
             match self.step(page) {
                 Some(payload) if self.at <= self.end => {
                     if let Some(payload) = payload {
-                        return Ok(Some(Entry { time: Ticks(self.time), payload }));
+                        return Ok(Some(Entry { time: Timestamp(self.time), payload }));
                     }
                 }
                 _ => {
@@ -221,7 +221,7 @@ impl<'a> Page<'a> {
 }
 
 impl<'a> Iterator for Page<'a> {
-    type Item = Result<(Ticks, &'a [u8]), Error>;
+    type Item = Result<(Timestamp, &'a [u8]), Error>;
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
@@ -248,7 +248,13 @@ impl Builder {
 
     /// Adds an event, and appends to `out` the sub-buffer that this completes, if any. The payload
     /// must fit a sub-buffer.
-    pub(crate) fn push(&mut self, out: &mut Vec<u8>, time: Ticks, lost: Option<Lost>, data: &[u8]) {
+    pub(crate) fn push(
+        &mut self,
+        out: &mut Vec<u8>,
+        time: Timestamp,
+        lost: Option<Lost>,
+        data: &[u8],
+    ) {
         let length = data.len().next_multiple_of(4);
         let largest_short = if self.layout.ancient { 7 } else { LARGEST_SHORT_EVENT };
         let short = (1..=largest_short as usize).contains(&(length / 4));
@@ -343,9 +349,9 @@ mod tests {
             let bytes = page(base, 0, &[TIME_STAMP | 9 << 5, 0, 1, 0xaa]);
             Page::new(LAYOUT, &bytes).unwrap().next().unwrap().unwrap().0
         };
-        assert_eq!(after((4 << 59) - 5), Ticks((4 << 59) + 9));
-        assert_eq!(after((1 << 59) - 5), Ticks((1 << 59) + 9));
-        assert_eq!(after((3 << 59) + 20), Ticks((3 << 59) + 9));
+        assert_eq!(after((4 << 59) - 5), Timestamp((4 << 59) + 9));
+        assert_eq!(after((1 << 59) - 5), Timestamp((1 << 59) + 9));
+        assert_eq!(after((3 << 59) + 20), Timestamp((3 << 59) + 9));
     }
 
     #[test]

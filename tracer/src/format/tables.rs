@@ -1,8 +1,9 @@
 //! The kernel's lookup tables that a file carries as text: symbols, task names, constant strings.
 
+use foldhash::HashMap;
+
 use super::bytes::Endian;
-use super::ids::Pid;
-use super::number_map::NumberMap;
+use crate::base::ids::Pid;
 
 /// A symbol, and how far into it an address lies.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -130,7 +131,7 @@ fn hex_prefix(text: &[u8]) -> Option<(u64, &[u8])> {
 }
 
 /// Reads `saved_cmdlines`.
-pub(crate) fn task_names(text: &[u8]) -> NumberMap<Pid, Vec<u8>> {
+pub(crate) fn task_names(text: &[u8]) -> HashMap<Pid, Vec<u8>> {
     let entry = |line: &[u8]| {
         let (pid, name) = line.split_at(memchr::memchr(b' ', line)?);
         let name = Some(name.trim_ascii_start()).filter(|name| !name.is_empty())?;
@@ -140,7 +141,7 @@ pub(crate) fn task_names(text: &[u8]) -> NumberMap<Pid, Vec<u8>> {
 }
 
 /// Reads `printk_formats`. Escapes stay as they are, but for a closing `\n`, which is dropped.
-pub(crate) fn constant_strings(text: &[u8]) -> NumberMap<u64, Vec<u8>> {
+pub(crate) fn constant_strings(text: &[u8]) -> HashMap<u64, Vec<u8>> {
     let entry = |line: &[u8]| {
         let (address, rest) = hex_prefix(line.strip_prefix(b"0x").unwrap_or(line))?;
         let string = rest.trim_ascii_start().strip_prefix(b": ")?;

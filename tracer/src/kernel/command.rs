@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::daemon;
 use super::program::{Kind, Program};
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// A command that never runs unless it is released. It gets `SIGTERM` when tracer ends.
 pub(crate) struct HeldCommand {

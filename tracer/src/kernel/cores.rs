@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use crate::format::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid};
 
 /// The threads that have each cookie. Empty where the kernel has no core scheduling, or no use for it.
 pub(crate) fn cookies(threads: impl IntoIterator<Item = Pid>) -> BTreeMap<u64, Vec<Pid>> {

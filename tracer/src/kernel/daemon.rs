@@ -83,7 +83,7 @@ impl PidFile {
         let shown = path.display();
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let mut file = options.open(path).with_context(|| format!("cannot write {shown}"))?;
-        let other = fs::read_to_string(path)?.trim().parse().map(crate::format::ids::Pid);
+        let other = fs::read_to_string(path)?.trim().parse().map(crate::base::ids::Pid);
         // trace-cmd takes no lock.
         let is_stock = |pid| {
             fs::read_to_string(format!("/proc/{pid}/comm"))

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 
-use crate::format::ids::{Pid, TraceId};
+use crate::base::ids::{Pid, TraceId};
 
 /// System, node, release and machine, as a file's `UNAME` option has them.
 pub(crate) fn uname() -> String {

@@ -17,17 +17,12 @@ pub(crate) use flags::{Mode, add_flags};
 pub(crate) use select::{EventName, select_some};
 pub(crate) use target::{Address, KeyFile, Target};
 
+use crate::base::clock::Clock;
+use crate::base::ids::Pid;
 use crate::format::dat::Version;
-use crate::format::ids::Pid;
 
 /// How long a silent peer is waited for, unless `--timeout` says otherwise.
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The kernel's name for the clock of a `-C`. `tsc2nsec` is `x86-tsc` with a stored factor.
-pub(crate) fn kernel_clock(name: &str) -> String {
-    let name = name.trim().to_ascii_lowercase();
-    if name == "tsc2nsec" { "x86-tsc".into() } else { name }
-}
 
 /// One run of `record` or one of its relatives.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +32,7 @@ pub(crate) struct Plan {
     pub(crate) output: PathBuf,
     pub(crate) version: Version,
     /// The first `-C`: the clock of the guests, and of buffers without one of their own.
-    pub(crate) clock: Option<String>,
+    pub(crate) clock: Option<Clock>,
     /// Store the factor that turns cycles into nanoseconds.
     pub(crate) tsc_to_ns: bool,
     pub(crate) date: bool,
@@ -123,7 +118,7 @@ pub(crate) struct BufferPlan {
     pub(crate) cpu_mask: Option<String>,
     pub(crate) size_kb: Option<u64>,
     pub(crate) sub_buffer_kb: Option<u32>,
-    pub(crate) clock: Option<String>,
+    pub(crate) clock: Option<Clock>,
     /// `set -v -B name`.
     pub(crate) remove: bool,
 }

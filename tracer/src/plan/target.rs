@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use crate::format::ids::Cid;
+use crate::base::ids::Cid;
 use crate::format::protocol::DEFAULT_PORT;
 
 /// Where a guest's agent is.

@@ -1,7 +1,8 @@
 use super::select::{nearest, select};
 use super::*;
+use crate::base::clock::Clock;
+use crate::base::ids::Cid;
 use crate::format::dat::Compression;
-use crate::format::ids::Cid;
 
 fn plan_for(mode: Mode, line: &str) -> anyhow::Result<Plan> {
     Plan::from_words(&shlex::split(line).unwrap(), mode)
@@ -35,7 +36,7 @@ fn flags_of_the_whole_run_work_after_a_guest() {
     let plan = plan("-A 3 -e irq -o x.dat --tsync-int 50 -C MONO --compression none");
     assert_eq!(plan.output.to_str(), Some("x.dat"));
     assert_eq!(plan.sync_interval, Some(Duration::from_millis(50)));
-    assert_eq!(plan.host.buffers[0].clock.as_deref(), Some("mono"));
+    assert_eq!(plan.host.buffers[0].clock, Some(Clock::Mono));
     assert_eq!(plan.guests[0].arguments, ["-e", "irq"]);
     assert_eq!(plan.guests[0].version, Version::V7(Compression::None));
     assert_eq!(plan.version, Version::V7(Compression::Zstd));
@@ -53,7 +54,7 @@ fn a_machine_with_nothing_to_trace_gets_its_preset() {
 fn the_top_level_is_left_alone_unless_it_is_asked_for() {
     let plan = plan("-C mono -B one -e sched");
     let [one] = &plan.host.buffers[..] else { panic!("{:?}", plan.host.buffers) };
-    assert_eq!((one.name.as_str(), one.clock.as_deref()), ("one", Some("mono")));
+    assert_eq!((one.name.as_str(), &one.clock), ("one", &Some(Clock::Mono)));
 }
 
 #[test]

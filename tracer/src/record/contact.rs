@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::warn;
 
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::format::protocol::private::{BulkKind, Description, Note};
 use crate::format::protocol::{Message, Request, Response, Token, VERSION};
 use crate::kernel::system;

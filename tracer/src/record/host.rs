@@ -7,9 +7,9 @@ use anyhow::Result;
 use log::warn;
 
 use super::store::{BufferInfo, Part, Shelf, Slot};
+use crate::base::ids::Pid;
 use crate::capture::{Capture, Names, Pace, Pumps};
 use crate::format::dat::{FileOption, Head};
-use crate::format::ids::Pid;
 use crate::kernel::system;
 
 /// How often the store gets the names and counters, which it would lack if we were killed.
@@ -66,7 +66,7 @@ impl Host {
         head.options.extend(self.options.iter().cloned());
         let mut buffers = Vec::new();
         for instance in self.capture.instances() {
-            let (name, clock) = (instance.name().into(), instance.setting("trace_clock")?);
+            let (name, clock) = (instance.name().into(), instance.clock()?);
             buffers.push(BufferInfo { name, clock, page_size: instance.sub_buffer_size() as u32 });
         }
         self.shelf.put(Part::Head(Box::new(head), buffers));

@@ -15,12 +15,13 @@ use anyhow::{Result, anyhow};
 
 use super::store::{BufferInfo, MachineNumber, Part, Slot, Store};
 use super::{Audience, Status};
-use crate::analysis::report::{Printer, Style};
+use crate::base::ids::Cpu;
+use crate::base::time::Ticks;
 use crate::capture::{Sink, parse_names, unpack_symbols};
 use crate::format::dat::{FileOption, Head};
-use crate::format::ids::{Cpu, Ticks};
 use crate::format::private::container::MissedTasks;
 use crate::plan::Plan;
+use crate::report::{Printer, Style};
 use crate::timeline::{Events, Machine, Recording};
 
 /// Several times the period in which every CPU is flushed.

@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::clock::Clock;
+use crate::base::ids::Cpu;
 use crate::capture::Sink;
 use crate::format::dat::{FileOption, Head};
-use crate::format::ids::Cpu;
 use crate::kernel::tracefs::Stats;
 
 /// A machine's position in a recording: the host, then the guests in the order of their `-A`.
@@ -24,7 +25,7 @@ impl MachineNumber {
 pub(crate) struct BufferInfo {
     /// Empty for the top level.
     pub(crate) name: String,
-    pub(crate) clock: String,
+    pub(crate) clock: Clock,
     pub(crate) page_size: u32,
 }
 

@@ -3,8 +3,9 @@
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::{Builder, Scope};
 
+use foldhash::HashMap;
+
 use crate::format::dat::{self, Chunks, Unpacker};
-use crate::format::number_map::NumberMap;
 
 /// A piece that has been read, and the position after it.
 pub(super) struct Piece<'a> {
@@ -18,7 +19,7 @@ pub(super) struct Piece<'a> {
 pub(super) struct ReadAhead<'a> {
     orders: Sender<(Chunks<'a>, Vec<u8>, SyncSender<Piece<'a>>)>,
     /// By lane.
-    awaited: NumberMap<u64, Receiver<Piece<'a>>>,
+    awaited: HashMap<u64, Receiver<Piece<'a>>>,
 }
 
 impl<'a> ReadAhead<'a> {
@@ -29,7 +30,7 @@ impl<'a> ReadAhead<'a> {
     {
         std::thread::available_parallelism().ok().filter(|cpus| cpus.get() > 1)?;
         let (orders, queue) = mpsc::channel();
-        let ahead = Self { orders, awaited: NumberMap::default() };
+        let ahead = Self { orders, awaited: HashMap::default() };
         let serve = move || {
             let mut unpacker = Unpacker::default();
             for (mut chunks, mut bytes, reply) in queue {

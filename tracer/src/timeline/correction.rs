@@ -5,8 +5,9 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use crate::base::ids::Cpu;
+use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{FileOption, Head, Sample, TimeShift, Tsc2Nsec};
-use crate::format::ids::{Cpu, Ticks};
 
 pub(crate) const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
@@ -65,7 +66,7 @@ impl Correction {
     }
 
     #[inline]
-    pub(super) fn apply(&self, raw: Ticks) -> Ticks {
+    pub(super) fn apply(&self, raw: Timestamp) -> Ticks {
         let mut time = match self.samples.as_slice() {
             [] => raw.0,
             [only] => raw.0.wrapping_add_signed(only.offset),
@@ -81,7 +82,7 @@ impl Correction {
 
     /// Uses the two samples around `raw`, or the nearest two. The products have 128 bits, where
     /// trace-cmd's overflow.
-    fn shift(&self, raw: Ticks) -> u64 {
+    fn shift(&self, raw: Timestamp) -> u64 {
         let after = self.samples.partition_point(|sample| sample.time <= raw);
         let after = after.clamp(1, self.samples.len() - 1);
         let (a, b) = (self.samples[after - 1], self.samples[after]);
@@ -174,14 +175,14 @@ mod tests {
     use super::*;
 
     fn guest(interpolate: bool, samples: &[(u64, i64)], more: &[FileOption]) -> Head {
-        let samples = samples.iter().map(|&(time, offset)| Sample::new(Ticks(time), offset));
+        let samples = samples.iter().map(|&(time, offset)| Sample::new(Timestamp(time), offset));
         let shift =
             TimeShift { interpolate, cpus: vec![samples.collect()], ..TimeShift::default() };
         Head { options: [&[FileOption::TimeShift(shift)], more].concat(), ..Head::default() }
     }
 
     fn corrected(head: &Head, raw: u64) -> u64 {
-        Correction::new(head, Adjustments::default(), Cpu(0)).apply(Ticks(raw)).0
+        Correction::new(head, Adjustments::default(), Cpu(0)).apply(Timestamp(raw)).0
     }
 
     #[test]

@@ -2,8 +2,9 @@
 
 use super::Machine;
 use super::stream::Stream;
+use crate::base::ids::{Cpu, Pid};
+use crate::base::time::{Ticks, Timestamp};
 use crate::format::event::{Format, Value};
-use crate::format::ids::{Cpu, Pid, Ticks};
 use crate::format::page::Lost;
 
 /// One event. It borrows from [`super::Events`], so it lasts until the next is read.
@@ -12,7 +13,7 @@ pub struct Event<'a> {
     pub(super) streams: &'a [Stream<'a>],
     pub(super) stream: &'a Stream<'a>,
     pub(super) time: Ticks,
-    pub(super) raw_time: Ticks,
+    pub(super) raw_time: Timestamp,
     pub(super) lost: Option<Lost>,
     pub(super) payload: &'a [u8],
     /// The id, the flags, the preemption count and the pid, from the lowest bits up.
@@ -100,7 +101,7 @@ impl<'a> Event<'a> {
 
     /// The time as it is stored.
     #[inline]
-    pub(crate) fn raw_time(&self) -> Ticks {
+    pub(crate) fn raw_time(&self) -> Timestamp {
         self.raw_time
     }
 

@@ -8,10 +8,11 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
+use foldhash::HashMap;
+
 use super::stream::Place;
 use super::{Event, Machine};
 use crate::format::dat::{self, Buffer, BufferData, Head};
-use crate::format::number_map::NumberMap;
 use crate::format::page::Builder;
 
 /// How much of one CPU's data is held before it goes to the spool.
@@ -21,7 +22,7 @@ const BATCH: usize = 64 << 10;
 pub(crate) struct Extract {
     /// Runs of sub-buffers of all lanes, as they filled up.
     spool: File,
-    lanes: NumberMap<u64, Lane>,
+    lanes: HashMap<u64, Lane>,
 }
 
 struct Lane {
@@ -35,7 +36,7 @@ struct Lane {
 impl Extract {
     /// `spool` is an empty scratch file.
     pub(crate) fn new(spool: File) -> Self {
-        Self { spool, lanes: NumberMap::default() }
+        Self { spool, lanes: HashMap::default() }
     }
 
     pub(crate) fn add(&mut self, event: &Event<'_>) -> io::Result<()> {

@@ -9,14 +9,16 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use foldhash::HashMap;
+
 use super::correction::Adjustments;
 use super::{Error, Events, names};
+use crate::base::clock::Clock;
+use crate::base::ids::{Cpu, Pid};
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
 use crate::format::dat::{Buffer, BufferData, ChunksReader, Guest, StoredData};
 use crate::format::event::{self, Field, Format};
-use crate::format::ids::{Cpu, Pid};
-use crate::format::number_map::NumberMap;
 use crate::format::page::Layout;
 use crate::format::tables::{self, Symbol, Symbols};
 
@@ -31,8 +33,8 @@ pub struct Machine {
     /// By event id.
     formats: Vec<Option<Box<FormatSlot>>>,
     pub(super) common: Common,
-    tasks: OnceLock<NumberMap<Pid, Vec<u8>>>,
-    strings: OnceLock<NumberMap<u64, Vec<u8>>>,
+    tasks: OnceLock<HashMap<Pid, Vec<u8>>>,
+    strings: OnceLock<HashMap<u64, Vec<u8>>>,
     symbols: OnceLock<Symbols>,
     /// The first fault in the blocks that are read only when they are needed.
     block_fault: OnceLock<String>,
@@ -187,15 +189,11 @@ impl Machine {
 
     /// Whether times are nanoseconds. If not, they are cycles or plain counts.
     pub fn in_nanoseconds(&self) -> bool {
-        let timed = |clock: &str| {
-            matches!(clock, "local" | "global" | "uptime" | "perf" | "tai" | "tsc2nsec")
-                || clock.starts_with("mono")
-        };
         let head = self.head();
         !self.adjustments.raw
             && (self.adjustments.hertz.is_some()
                 || head.tsc2nsec().is_some()
-                || head.clock().is_none_or(timed))
+                || head.clock().is_none_or(|clock| clock.is_shown_in_seconds()))
     }
 
     /// The name that the file has for a task. Pid 0 is `<idle>`.
@@ -213,7 +211,7 @@ impl Machine {
         Events::new(std::slice::from_ref(self))
     }
 
-    pub(crate) fn tasks(&self) -> &NumberMap<Pid, Vec<u8>> {
+    pub(crate) fn tasks(&self) -> &HashMap<Pid, Vec<u8>> {
         self.tasks.get_or_init(|| tables::task_names(&self.head().metadata.cmdlines))
     }
 
@@ -253,7 +251,7 @@ impl Machine {
     }
 
     /// The constant strings that events refer to by address.
-    pub(crate) fn strings(&self) -> &NumberMap<u64, Vec<u8>> {
+    pub(crate) fn strings(&self) -> &HashMap<u64, Vec<u8>> {
         self.strings.get_or_init(|| tables::constant_strings(&self.head().metadata.printk))
     }
 
@@ -289,23 +287,19 @@ impl Machine {
 
     /// The clock that a guest's `TIME_SHIFT` starts from: that of its top-level buffer. A file that
     /// has only instances names it in an option.
-    fn synced_clock(&self) -> &str {
+    fn synced_clock(&self) -> Clock {
         let top = &self.buffers()[0];
         match self.head().clock() {
             Some(clock) if top.cpus().next().is_none() => clock,
-            _ => &top.clock,
+            _ => top.clock.clone(),
         }
     }
 
     /// Whether a buffer's times can be corrected. Those of a guest's instance cannot if it has
     /// another clock than the one that was synced.
     pub(crate) fn is_on_time_line(&self, buffer: usize) -> bool {
-        let (own, synced) = (self.buffers()[buffer].clock.as_str(), self.synced_clock());
-        // trace-cmd calls the TSC `tsc2nsec` where it has stored the rate.
-        let is_tsc = |clock| matches!(clock, "x86-tsc" | "tsc2nsec");
         buffer == 0
-            || own == synced
-            || (is_tsc(own) && is_tsc(synced))
+            || self.buffers()[buffer].clock.in_kernel() == self.synced_clock().in_kernel()
             || self.head().time_shift().is_none()
     }
 

@@ -11,8 +11,9 @@ use std::thread::Scope;
 use super::ahead::ReadAhead;
 use super::stream::{Feed, Place, Shared, Stream};
 use super::{Error, Event, Machine};
+use crate::base::ids::Cpu;
+use crate::base::time::Ticks;
 use crate::format::dat::TimeShift;
-use crate::format::ids::{Cpu, Ticks};
 
 /// A pass over the events of a [`super::Recording`].
 pub struct Events<'a> {

@@ -5,7 +5,6 @@
 
 mod ahead;
 mod correction;
-pub(crate) mod estimate;
 mod event;
 mod extract;
 mod machine;

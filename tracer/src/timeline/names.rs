@@ -68,8 +68,8 @@ fn in_file_name(host: &Path, guest: &Path) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::ids::{Cpu, Pid, TraceId, VcpuId};
     use crate::format::dat::FileOption;
-    use crate::format::ids::{Cpu, Pid, TraceId, VcpuId};
     use crate::format::private::vms::HostVcpu;
 
     /// Guest N has the thread 101 + N. The host's list has only the first, as `listed` with pid 100.

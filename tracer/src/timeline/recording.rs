@@ -6,8 +6,8 @@
 use std::path::Path;
 
 use super::{Error, Events, Machine, names};
+use crate::base::ids::TraceId;
 use crate::format::dat::Guest;
-use crate::format::ids::TraceId;
 
 /// One or more trace.dat files, read together.
 pub struct Recording {

@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::ahead::ReadAhead;
 use super::correction::Correction;
 use super::{Error, Event, Machine};
+use crate::base::ids::Cpu;
+use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Chunks, Problem, Unpacker, limit};
-use crate::format::ids::{Cpu, Ticks};
 use crate::format::page::{self, Lost, Walker};
 
 /// Reading ahead doubles what is held, so it stops where that is this much already.
@@ -29,7 +30,7 @@ pub(super) enum Feed<'a> {
 /// An event that has been found in a stream's piece.
 pub(super) struct Found {
     pub(super) time: Ticks,
-    raw_time: Ticks,
+    raw_time: Timestamp,
     pub(super) lost: Option<Lost>,
     payload: Range<usize>,
 }

@@ -9,12 +9,13 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::base::ids::{Cpu, Pid, TraceId};
+use crate::base::time::{Ticks, Timestamp};
 use crate::format::bytes::Endian;
 use crate::format::dat::{
     self, Buffer, BufferData, Compression, FileOption, Guest, Head, Metadata, Sample, TimeShift,
     Version,
 };
-use crate::format::ids::{Cpu, Pid, Ticks, TraceId};
 use crate::format::page::{Builder, Lost};
 
 const VERSIONS: [Version; 4] = [
@@ -27,7 +28,7 @@ const BUFFERS: [&str; 2] = ["", "instance"];
 const CPUS: u32 = 3;
 
 /// Buffer, CPU, raw time, mark and payload.
-type Record = (usize, Cpu, Ticks, Option<Lost>, Vec<u8>);
+type Record = (usize, Cpu, Timestamp, Option<Lost>, Vec<u8>);
 
 fn records() -> impl Strategy<Value = Vec<Record>> {
     let step = prop_oneof![8 => 0..1000u64, 1 => 0..1u64 << 40, 1 => Just(1 << 55)];
@@ -37,7 +38,7 @@ fn records() -> impl Strategy<Value = Vec<Record>> {
         let mut time = 0;
         let records = list.into_iter().map(|(buffer, cpu, step, lost, words)| {
             time += step;
-            (buffer, Cpu(cpu), Ticks(time), lost.map(|count| Lost { count }), words.concat())
+            (buffer, Cpu(cpu), Timestamp(time), lost.map(|count| Lost { count }), words.concat())
         });
         records.collect()
     })
@@ -181,7 +182,7 @@ fn every_fuzz_seed_passes() {
 
 /// A host with the id 1 that names the guest `names`, after a guest with the id 2 that names `host`.
 fn pair(names: u64, host: u64) -> Recording {
-    let shift = vec![vec![Sample::new(Ticks(0), 500)]];
+    let shift = vec![vec![Sample::new(Timestamp(0), 500)]];
     let options = [
         (
             2,
@@ -203,7 +204,8 @@ fn pair(names: u64, host: u64) -> Recording {
     let machines = options.map(|(id, option)| {
         let options = vec![FileOption::TraceId(TraceId(id)), option];
         let head = Head { cpus: CPUS, options, ..Head::default() };
-        machine(encode(&head, Version::V6, &[(0, Cpu(0), Ticks(id), None, vec![0; 4])])).unwrap()
+        machine(encode(&head, Version::V6, &[(0, Cpu(0), Timestamp(id), None, vec![0; 4])]))
+            .unwrap()
     });
     Recording::new(machines.into())
 }

@@ -23,7 +23,7 @@ use tokio::net::UnixListener;
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 
 use super::{Endpoint, Peer, Socket, Stream};
-use crate::format::ids::Cid;
+use crate::base::ids::Cid;
 use crate::format::protocol::{Credentials, Token};
 
 /// The highest vsock port that takes `CAP_NET_BIND_SERVICE`.

@@ -12,7 +12,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_vsock::{VsockAddr, VsockStream};
 
 use super::{Key, Route, Stream, tunnel};
-use crate::format::ids::{Cid, Pid};
+use crate::base::ids::{Cid, Pid};
 
 /// A machine that runs an agent.
 #[derive(Clone, Debug, Eq, PartialEq)]

@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 
 use super::{Handshakes, Key, Stream};
-use crate::format::ids::Cid;
+use crate::base::ids::Cid;
 use crate::format::protocol::Token;
 
 /// How long a peer has to show its key or token.

@@ -29,7 +29,7 @@ pub(crate) use link::{Closer, Link};
 pub(crate) use listen::{Admission, Listener, PROOF_TIMEOUT, Proof, own_cid};
 pub(crate) use tunnel::{Key, Opening, is_key_refused};
 
-use crate::format::ids::{Cid, Pid};
+use crate::base::ids::{Cid, Pid};
 
 /// What a connection runs over, as far as that helps to find the VM at its other end.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -3,7 +3,7 @@
 //! A VMM's program may have any name, so each is known by its options.
 
 use super::{Claims, qemu};
-use crate::format::ids::Cid;
+use crate::base::ids::Cid;
 
 /// Gives the text of a file that the command line names.
 pub(super) type ReadFile<'a> = &'a dyn Fn(&str) -> Option<String>;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use roxmltree::{Document, Node};
 
 use super::{Claims, qemu};
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// The system's drivers for QEMU and Cloud Hypervisor. A user's own session names its VMs on
 /// their command lines.
@@ -44,7 +44,7 @@ fn descend<'a>(from: Node<'a, 'a>, path: &[&str]) -> Option<Node<'a, 'a>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::ids::Cid;
+    use crate::base::ids::Cid;
 
     #[test]
     fn a_status_file_gives_the_pid_name_and_cid() {

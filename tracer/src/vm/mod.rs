@@ -11,9 +11,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use crate::format::ids::{Cid, Pid};
+use crate::base::ids::{Cid, Pid};
+use crate::base::text::{is_same_name, printable};
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
-use crate::format::text::{is_same_name, printable};
 use crate::kernel::kvm::{self, Probes, Vmm};
 
 /// A running VM.

@@ -2,7 +2,7 @@
 
 use super::Claims;
 use super::command_line::ReadFile;
-use crate::format::ids::Cid;
+use crate::base::ids::Cid;
 
 const CID: &str = "guest-cid";
 

@@ -1,7 +1,7 @@
 //! Counts what a machine lost in all of its buffers, those that no analysis reads included.
 
-use crate::analysis::kvm::coverage::{circumstances, counted_by_kernel, lost_before};
-use crate::analysis::slot;
+use crate::base::slot;
+use crate::model::coverage::{circumstances, counted_by_kernel, lost_before};
 use crate::timeline::{Event, Machine};
 
 #[derive(Default)]

@@ -9,13 +9,14 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::kvm::coverage::{Coverage, circumstances, unreadable_options};
-use super::kvm::facts::{Decoder, Fact, Kind};
-use super::kvm::roster::Roster;
-use super::kvm::{Nanos, Progress, percent};
-use crate::format::ids::{Cpu, Ticks};
+use crate::base::ids::Cpu;
+use crate::base::time::{Nanos, Ticks, percent};
 use crate::format::private::container::MissedTasks;
 use crate::format::private::sync::{Method, SyncReport, Unsynced};
+use crate::model::Progress;
+use crate::model::coverage::{Coverage, circumstances, unreadable_options};
+use crate::model::facts::{Decoder, Fact, Kind};
+use crate::model::roster::Roster;
 use crate::timeline::{self, Machine, Recording};
 use losses::Losses;
 use windows::{Edge, Findings, Judge};
@@ -182,7 +183,7 @@ fn gather(
     let mut all: Vec<_> = recording.machines().iter().enumerate().map(start).collect();
     let mut judges = vec![Judge::default(); roster.len()];
     for count in 0u64.. {
-        if count.is_multiple_of(super::kvm::PROGRESS_STEP) {
+        if count.is_multiple_of(crate::model::PROGRESS_STEP) {
             progress(events.progress());
         }
         let Some(event) = events.next_event()? else { break };

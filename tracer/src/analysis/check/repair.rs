@@ -6,14 +6,15 @@ use std::io::{Seek, Write};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::fit::{Fit, Interval, Segment};
-use crate::analysis::kvm::coverage::Coverage;
-use crate::analysis::kvm::facts::{Decoder, Fact};
-use crate::analysis::kvm::roster::Roster;
-use crate::analysis::kvm::{Nanos, Progress};
+use crate::base::ids::Cpu;
+use crate::base::time::{Nanos, Ticks, Timestamp};
 use crate::format::dat::{self, FileOption, Sample};
-use crate::format::ids::{Cpu, Ticks};
 use crate::format::private::id;
 use crate::format::private::sync::{Method, SyncReport};
+use crate::model::Progress;
+use crate::model::coverage::Coverage;
+use crate::model::facts::{Decoder, Fact};
+use crate::model::roster::Roster;
 use crate::timeline::{Machine, Recording};
 
 /// How far from the stored offsets the true ones are sought, in turn.
@@ -128,7 +129,7 @@ impl<'a> Repair<'a> {
         for (samples, segments) in shift.cpus.iter_mut().zip(&self.cpus) {
             let ends = segments.iter().flat_map(|segment| {
                 [segment.times.low, segment.times.high]
-                    .map(|time| Sample::new(Ticks(time as u64), segment.offset as i64))
+                    .map(|time| Sample::new(Timestamp(time as u64), segment.offset as i64))
             });
             if !segments.is_empty() {
                 *samples = ends.collect();
@@ -218,7 +219,7 @@ fn attempt(
         }
         fits[cpu].add_event(time, offsets);
         events += 1;
-        if events.is_multiple_of(crate::analysis::kvm::PROGRESS_STEP) {
+        if events.is_multiple_of(crate::model::PROGRESS_STEP) {
             progress(host_events.progress());
         }
     }

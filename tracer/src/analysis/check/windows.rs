@@ -4,9 +4,8 @@
 //! even if it ends with another: Linux 6.1 on AMD records no exit that takes the fast path. A guest
 //! event in any other stretch is misplaced by at least its distance to the nearer end.
 
-use crate::analysis::kvm::Nanos;
-use crate::analysis::kvm::stats::Histogram;
-use crate::format::ids::Ticks;
+use crate::base::time::{Nanos, Ticks};
+use crate::model::stats::Histogram;
 
 /// How many times of one stretch are kept. Beyond that they are sampled, and the count stays exact.
 const MOST_KEPT: usize = 4096;

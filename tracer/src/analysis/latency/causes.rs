@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use crate::analysis::kvm::Nanos;
-use crate::analysis::kvm::facts::Irq;
-use crate::analysis::kvm::names::Reason;
-use crate::analysis::kvm::roster::VcpuIndex;
-use crate::analysis::kvm::state::{Holder, Limit, Pauser, Slice, State};
-use crate::analysis::kvm::tasks::Task;
-use crate::format::ids::Ticks;
-use crate::format::number_map::NumberMap;
+use foldhash::HashMap;
+
+use crate::base::time::{Nanos, Ticks};
+use crate::model::facts::Irq;
+use crate::model::names::Reason;
+use crate::model::roster::VcpuIndex;
+use crate::model::state::{Holder, Limit, Pauser, Slice, State};
+use crate::model::tasks::Task;
 
 /// Why a task was not running at some moment.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -67,7 +67,7 @@ pub(super) struct Leg {
 
 /// The time for each cause so far.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Parts(pub(super) Option<NumberMap<Cause, Nanos>>);
+pub(super) struct Parts(pub(super) Option<HashMap<Cause, Nanos>>);
 
 impl Parts {
     /// Adds what `slices`, which are in order, say about a leg.

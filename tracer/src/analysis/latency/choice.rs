@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::format::ids::Pid;
-use crate::format::text::is_same_name;
+use crate::base::ids::Pid;
+use crate::base::text::is_same_name;
 
 /// A pid, a name, or both as a table prints them: `cyclictest-228`.
 #[derive(Clone, Debug, Eq, PartialEq)]

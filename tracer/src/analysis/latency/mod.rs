@@ -12,15 +12,17 @@ mod timers;
 
 use std::cell::OnceCell;
 
-use super::kvm::facts::{Fact, Kind};
-use super::kvm::roster::VcpuIndex;
-use super::kvm::state::{Pauser, Slice, State};
-use super::kvm::stats::Histogram;
-use super::kvm::tasks::Task;
-use super::kvm::{Model, Nanos, Observer};
-use super::slot;
-use crate::format::ids::{Cpu, Pid, Ticks};
-use crate::format::number_map::NumberMap;
+use foldhash::HashMap;
+
+use crate::base::ids::{Cpu, Pid};
+use crate::base::slot;
+use crate::base::time::{Nanos, Ticks};
+use crate::model::facts::{Fact, Kind};
+use crate::model::roster::VcpuIndex;
+use crate::model::state::{Pauser, Slice, State};
+use crate::model::stats::Histogram;
+use crate::model::tasks::Task;
+use crate::model::{Model, Observer};
 use crate::timeline::{Event, Outlook};
 use causes::{Cause, History, Leg, Parts};
 pub(crate) use choice::TaskChoice;
@@ -96,10 +98,10 @@ struct Guest {
     /// Whether the user asked about it, once that has been looked up.
     chosen: Option<bool>,
     timers: Timers,
-    pending: NumberMap<Pid, Pending>,
+    pending: HashMap<Pid, Pending>,
     /// When each task was last switched out.
-    left_cpu: NumberMap<Pid, Ticks>,
-    latencies: NumberMap<Task, Histogram>,
+    left_cpu: HashMap<Pid, Ticks>,
+    latencies: HashMap<Task, Histogram>,
     /// The timer function that ends a task's sleep.
     sleep_function: OnceCell<Option<u64>>,
     /// The times that it was paused, in order.

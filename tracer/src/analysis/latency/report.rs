@@ -8,13 +8,14 @@ use serde::Serialize;
 
 use super::causes::Cause;
 use super::{Finished, Latency, Origin, TaskChoice};
-use crate::analysis::kvm::basis::{self, Basis};
-use crate::analysis::kvm::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
-use crate::analysis::kvm::state::Pauser;
-use crate::analysis::kvm::stats::grouped;
-use crate::analysis::kvm::tasks::Task;
-use crate::analysis::kvm::{Model, Nanos};
-use crate::format::ids::{Cpu, Ticks};
+use crate::base::ids::Cpu;
+use crate::base::time::{Nanos, Ticks};
+use crate::model::Model;
+use crate::model::basis::{self, Basis};
+use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
+use crate::model::state::Pauser;
+use crate::model::stats::grouped;
+use crate::model::tasks::Task;
 use crate::timeline::Seconds;
 
 /// Where nothing marks the end of a halt, a longer sleep may well have been something else.

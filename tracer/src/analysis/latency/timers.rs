@@ -3,12 +3,13 @@
 //! A VMM may stop its guest's clock during a pause. A timer then fires on time by that clock, and
 //! late by the host's.
 
-use crate::analysis::kvm::Nanos;
-use crate::analysis::kvm::facts::{Fact, Irq};
-use crate::analysis::slot;
+use foldhash::HashMap;
+
+use crate::base::ids::Pid;
+use crate::base::slot;
+use crate::base::time::{Nanos, Ticks};
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
-use crate::format::ids::{Pid, Ticks};
-use crate::format::number_map::NumberMap;
+use crate::model::facts::{Fact, Irq};
 use crate::timeline::Event;
 
 /// Cancelled timers stay in the table, so one that has grown to this size starts afresh.
@@ -49,9 +50,9 @@ struct Started {
 /// One guest's timers.
 #[derive(Debug, Default)]
 pub(super) struct Timers {
-    started: NumberMap<u64, Started>,
+    started: HashMap<u64, Started>,
     /// The timer that each task started last, since it was last woken.
-    of_task: NumberMap<Pid, u64>,
+    of_task: HashMap<Pid, u64>,
     cpus: Vec<CpuTimers>,
     /// As a CPU's, by the latest timer of any CPU that is not on the wall clock.
     offset: Option<i128>,

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use crate::format::text::printable;
+use crate::base::text::printable;
 
 /// trace-cmd's `--verbose[=LEVEL]`.
 #[derive(clap::Args)]

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use crate::analysis::report::escape_for_terminal;
+use crate::report::escape_for_terminal;
 
 /// What a pipe holds by default.
 const BATCH: usize = 64 << 10;

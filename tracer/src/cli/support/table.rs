@@ -4,7 +4,7 @@ use std::fmt;
 
 use ratatui::text::Span;
 
-use crate::format::text::printable;
+use crate::base::text::printable;
 
 const GAP: &str = "  ";
 

@@ -23,9 +23,10 @@ pub(crate) use sections::Section;
 pub(crate) use write::{Buffer, BufferData, read_fully, write};
 
 use super::bytes::Endian;
-use super::ids::TraceId;
 use super::page::Layout;
 use super::private::{self, PrivateOption};
+use crate::base::clock::Clock;
+use crate::base::ids::TraceId;
 
 pub(crate) const MAGIC: &[u8] = b"\x17\x08\x44tracing";
 const OPTIONS_TAG: &[u8] = b"options  \0";
@@ -179,7 +180,7 @@ impl Head {
     }
 
     /// The name of the clock that was in use.
-    pub(crate) fn clock(&self) -> Option<&str> {
+    pub(crate) fn clock(&self) -> Option<Clock> {
         self.options.iter().rev().find_map(|option| match option {
             FileOption::TraceClock(text) => active_clock(text),
             _ => None,
@@ -203,7 +204,7 @@ impl Head {
 }
 
 /// The bracketed name in the text of a `trace_clock` file.
-fn active_clock(text: &str) -> Option<&str> {
+fn active_clock(text: &str) -> Option<Clock> {
     let name = text.split_once('[')?.1.split_once(']')?.0;
-    (name.len() as u64 <= limit::NAME).then_some(name)
+    (name.len() as u64 <= limit::NAME).then(|| name.into())
 }

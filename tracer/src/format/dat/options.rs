@@ -1,8 +1,9 @@
 //! A file's options: `u16` id, `u32` length, payload.
 
 use super::input::{Error, Input, limit};
+use crate::base::ids::{Cpu, Pid, TraceId};
+use crate::base::time::Timestamp;
 use crate::format::bytes::{Endian, c_integer, until_nul};
-use crate::format::ids::{Cpu, Pid, Ticks, TraceId};
 use crate::format::private::PrivateOption;
 
 /// Ids of options, and of the sections that some of them point to.
@@ -80,7 +81,7 @@ pub(crate) struct TimeShift {
 /// From guest time `time` on, host time is `(guest * scaling >> fraction) + offset`.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Sample {
-    pub(crate) time: Ticks,
+    pub(crate) time: Timestamp,
     pub(crate) offset: i64,
     pub(crate) scaling: u64,
     pub(crate) fraction: u64,
@@ -88,7 +89,7 @@ pub(crate) struct Sample {
 
 impl Sample {
     /// A sample without scaling, which is the only kind that trace-cmd applies correctly.
-    pub(crate) fn new(time: Ticks, offset: i64) -> Self {
+    pub(crate) fn new(time: Timestamp, offset: i64) -> Self {
         Self { time, offset, scaling: 1, fraction: 0 }
     }
 }
@@ -208,7 +209,7 @@ impl TimeShift {
         endian.put_u64(&mut out, self.host.0);
         endian.put_u32(&mut out, self.interpolate.into());
         endian.put_u32(&mut out, self.cpus.len() as u32);
-        let unchanged = [Sample::new(Ticks(0), 0)];
+        let unchanged = [Sample::new(Timestamp(0), 0)];
         for samples in &self.cpus {
             // trace-cmd reads out of bounds on an empty list.
             let samples = if samples.is_empty() { &unchanged } else { samples.as_slice() };
@@ -227,9 +228,9 @@ impl TimeShift {
         let mut cpus = Vec::new();
         for _ in 0..input.count("the CPU count", limit::CPUS)? {
             let count = input.count("the sample count", input.left() / 24)?;
-            let mut samples = vec![Sample::new(Ticks(0), 0); count as usize];
+            let mut samples = vec![Sample::new(Timestamp(0), 0); count as usize];
             for sample in &mut samples {
-                sample.time = Ticks(input.u64()?);
+                sample.time = Timestamp(input.u64()?);
             }
             for sample in &mut samples {
                 sample.offset = input.u64()? as i64;

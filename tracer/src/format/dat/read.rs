@@ -11,8 +11,9 @@ use super::sections::section;
 use super::{
     FLYRECORD_TAG, Head, LATENCY_TAG, MAGIC, Metadata, OPTIONS_TAG, System, Version, active_clock,
 };
+use crate::base::clock::Clock;
+use crate::base::ids::Cpu;
 use crate::format::bytes::Endian;
-use crate::format::ids::Cpu;
 
 /// A run of stored bytes.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -27,7 +28,7 @@ pub(crate) struct Extent {
 pub(crate) struct StoredBuffer {
     /// Empty for the top-level buffer.
     pub(crate) name: String,
-    pub(crate) clock: String,
+    pub(crate) clock: Clock,
     pub(crate) page_size: u32,
     pub(crate) data: StoredData,
 }
@@ -87,7 +88,7 @@ pub(crate) struct Contents {
     /// The metadata sections, by id.
     blocks: BTreeMap<u16, Extent>,
     /// The head's clock, kept so that each buffer need not search all the options for it.
-    clock: Option<String>,
+    clock: Option<Clock>,
     /// The position of the last `TraceClock` among the head's options.
     clock_option: Option<usize>,
     option_count: u64,
@@ -161,7 +162,7 @@ impl Contents {
     /// Stands for a recording in progress. `instances` has names and sub-buffer sizes.
     pub(crate) fn without_data(head: Head, instances: &[(String, u32)]) -> Self {
         let top = (String::new(), head.metadata.page_size);
-        let mut contents = Self { clock: head.clock().map(Into::into), head, ..Self::default() };
+        let mut contents = Self { clock: head.clock(), head, ..Self::default() };
         for (name, page_size) in std::iter::once(top).chain(instances.iter().cloned()) {
             let buffer = contents.buffer(name, StoredData::Pages(Vec::new()));
             contents.buffers.push(StoredBuffer { page_size, ..buffer });
@@ -171,7 +172,7 @@ impl Contents {
 
     /// A buffer with the file's own clock and sub-buffer size.
     pub(super) fn buffer(&self, name: String, data: StoredData) -> StoredBuffer {
-        let clock = self.clock.as_deref().unwrap_or("local").into();
+        let clock = self.clock.clone().unwrap_or_default();
         StoredBuffer { name, clock, page_size: self.head.metadata.page_size, data }
     }
 
@@ -253,10 +254,10 @@ impl Contents {
             && let Ok(text) = String::from_utf8(input.bytes(length).unwrap_or_default())
             && let Some(clock) = active_clock(&text)
         {
-            buffer.clock = clock.into();
+            buffer.clock = clock.clone();
             self.clock_after_table.get_or_insert_with(|| text.clone());
-            if buffer.name.is_empty() && self.clock.as_deref() != Some(clock) {
-                self.clock = Some(clock.into());
+            if buffer.name.is_empty() && self.clock.as_ref() != Some(&clock) {
+                self.clock = Some(clock);
                 self.head.options[option] = FileOption::TraceClock(text);
             }
         }
@@ -355,7 +356,7 @@ impl Contents {
     }
 
     fn buffer_7(&mut self, file: Input<'_>, id: u16, mut payload: Input<'_>) -> Result<(), Error> {
-        let (offset, name, clock) = (payload.u64()?, payload.name()?, payload.name()?);
+        let (offset, name, clock) = (payload.u64()?, payload.name()?, payload.name()?.into());
         let body = section(file.to(offset, "a buffer"), id).unwrap_or_else(|error| {
             self.damage.push(error);
             Extent { offset, size: 0, compressed: self.version.compression() != Compression::None }
@@ -390,7 +391,7 @@ impl Contents {
         };
         if let FileOption::TraceClock(text) = &option {
             self.clock_option = Some(self.head.options.len());
-            self.clock = active_clock(text).map(Into::into).or(self.clock.take());
+            self.clock = active_clock(text).or(self.clock.take());
         }
         self.head.options.push(option);
     }
@@ -528,7 +529,7 @@ mod tests {
         let mut contents = Contents::default();
         let mut clock_after = |text: &str| {
             contents.plain_option(id::TRACECLOCK, format!("{text}\0").as_bytes(), 0);
-            contents.buffer(String::new(), StoredData::Pages(Vec::new())).clock
+            contents.buffer(String::new(), StoredData::Pages(Vec::new())).clock.to_string()
         };
         assert_eq!(clock_after("none is active"), "local");
         assert_eq!(clock_after("local [mono] boot"), "mono");

@@ -7,7 +7,8 @@
 use super::input::{Error, Input, Problem, Source, limit};
 use super::options::{FileOption, id};
 use super::read::{Contents, Extent, StoredData};
-use crate::format::ids::{Cpu, Ticks};
+use crate::base::ids::Cpu;
+use crate::base::time::Timestamp;
 use crate::format::page::{Layout, Page};
 
 impl Contents {
@@ -97,7 +98,7 @@ fn past_chunks(mut input: Input<'_>) -> Result<u64, Error> {
 
 /// Nothing marks the end of plain data, but the next CPU's starts at an earlier time.
 fn past_pages(mut input: Input<'_>, layout: Layout, page: u64, end: u64) -> Result<u64, Error> {
-    let (mut latest, mut bytes) = (Ticks(0), Vec::new());
+    let (mut latest, mut bytes) = (Timestamp(0), Vec::new());
     while input.at < end {
         let start = input.at;
         input.fill(&mut bytes, page.min(end - start))?;

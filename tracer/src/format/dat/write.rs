@@ -11,8 +11,9 @@ use super::{
     FLYRECORD_TAG, Head, LATENCY_TAG, MAGIC, Metadata, OPTIONS_TAG, SECTION_COMPRESSED,
     SECTION_HEADER_SIZE, Version,
 };
+use crate::base::clock::Clock;
+use crate::base::ids::Cpu;
 use crate::format::bytes::Endian;
-use crate::format::ids::Cpu;
 
 /// One full zstd block. Larger chunks hardly compress better, and a reader holds one for each CPU.
 const CHUNK_SIZE: usize = 128 << 10;
@@ -22,7 +23,7 @@ pub(crate) struct Buffer<'a> {
     /// The instance's name; empty for the top-level buffer.
     pub(crate) name: String,
     /// The clock's name, without brackets.
-    pub(crate) clock: String,
+    pub(crate) clock: Clock,
     pub(crate) page_size: u32,
     pub(crate) data: BufferData<'a>,
 }
@@ -84,7 +85,7 @@ fn prepare<'a>(
     let page_size = head.metadata.page_size;
     buffers.sort_by_key(|buffer| !buffer.name.is_empty());
     if buffers.first().is_none_or(|first| !first.name.is_empty()) {
-        let clock = head.clock().unwrap_or("local").into();
+        let clock = head.clock().unwrap_or_default();
         buffers.insert(
             0,
             Buffer { name: String::new(), clock, page_size, data: BufferData::Pages(Vec::new()) },
@@ -263,7 +264,7 @@ impl<'a> Encoder<'a> {
         if self.version == Version::V6 {
             return (id::BUFFER, out);
         }
-        put_name(&mut out, &buffer.clock);
+        put_name(&mut out, buffer.clock.name());
         if let BufferData::Latency(_) = buffer.data {
             return (id::BUFFER_TEXT, out);
         }
@@ -299,7 +300,8 @@ impl<'a> Encoder<'a> {
             self.endian.put_u64(&mut out, entry.map_or(0, |entry| entry.2));
         }
         // This overrides the option, and `tsc2nsec` is no clock of the kernel's.
-        let own = self.head.clock().filter(|_| buffer.name.is_empty()).unwrap_or(&buffer.clock);
+        let own =
+            self.head.clock().filter(|_| buffer.name.is_empty()).unwrap_or(buffer.clock.clone());
         put_sized(&mut out, self.endian, 8, format!("[{own}]").as_bytes());
         out
     }

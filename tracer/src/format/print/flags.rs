@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 
+use foldhash::HashMap;
+
 use super::out::{Out, Snippet};
-use crate::format::number_map::NumberMap;
 
 /// A table has dozens of names, but a kernel uses few combinations of them.
 const MOST_REMEMBERED: usize = 256;
@@ -13,7 +14,7 @@ pub(super) struct Flags {
     separator: String,
     pub(super) table: Vec<(u64, String)>,
     /// The texts of the values that have been seen.
-    remembered: RefCell<NumberMap<u64, Snippet>>,
+    remembered: RefCell<HashMap<u64, Snippet>>,
 }
 
 impl Flags {

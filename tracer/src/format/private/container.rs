@@ -6,9 +6,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
+use crate::base::ids::Pid;
+use crate::base::text::printable;
+use crate::base::time::Timestamp;
 use crate::format::dat::Head;
-use crate::format::ids::{Pid, Ticks};
-use crate::format::text::printable;
 
 /// How many digits of an id the runtimes themselves show.
 pub(crate) const SHORT_ID: usize = 12;
@@ -84,7 +85,7 @@ pub(crate) struct Task {
     /// If an earlier member had the same `pid`: an uncorrected reading of the instance's clock,
     /// from just before this one was born.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) since: Option<Ticks>,
+    pub(crate) since: Option<Timestamp>,
 }
 
 impl PrivateOption for ContainerInfo {
@@ -103,7 +104,11 @@ impl ContainerInfo {
 
     /// The pid inside of the member that had `pid` at some moment. `has_passed` says whether an
     /// uncorrected reading of the instance's clock is from before that moment.
-    pub(crate) fn pid_inside(&self, pid: Pid, has_passed: impl Fn(Ticks) -> bool) -> Option<Pid> {
+    pub(crate) fn pid_inside(
+        &self,
+        pid: Pid,
+        has_passed: impl Fn(Timestamp) -> bool,
+    ) -> Option<Pid> {
         let first = self.tasks.partition_point(|task| task.pid < pid);
         let holders = self.tasks[first..].iter().take_while(|task| task.pid == pid);
         Some(holders.filter(|task| task.since.is_none_or(&has_passed)).last()?.inside)
@@ -129,7 +134,7 @@ mod tests {
         let task = |pid, inside, since: Option<u64>| Task {
             pid: Pid(pid),
             inside: Pid(inside),
-            since: since.map(Ticks),
+            since: since.map(Timestamp),
         };
         ContainerInfo {
             instance: "web-4f1c9be0".into(),

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// In the file of each machine.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

@@ -5,7 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
-use crate::format::ids::{Cpu, Ticks};
+use crate::base::ids::Cpu;
+use crate::base::time::Timestamp;
 
 /// Where the offsets came from.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -64,9 +65,9 @@ impl PrivateOption for SyncReport {
 pub(crate) struct Unsynced {
     pub(crate) cpu: Cpu,
     /// The first such time, on the guest's raw clock.
-    pub(crate) from: Ticks,
+    pub(crate) from: Timestamp,
     /// The last.
-    pub(crate) to: Ticks,
+    pub(crate) to: Timestamp,
     pub(crate) cause: Cause,
 }
 

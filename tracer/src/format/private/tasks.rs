@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
-use crate::format::ids::{CgroupId, Cpu, Pid};
+use crate::base::ids::{CgroupId, Cpu, Pid};
 
 /// The system of the events that a recorder adds to the kernel's own.
 pub(crate) const PROBE_SYSTEM: &str = "tracer";

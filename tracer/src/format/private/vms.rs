@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
-use crate::format::ids::{Cid, Pid, VcpuId};
+use crate::base::ids::{Cid, Pid, VcpuId};
 
 /// Every VM that ran on the host, in the order of their pids.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]

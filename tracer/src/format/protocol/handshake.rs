@@ -1,7 +1,7 @@
 //! The two messages that open a recording.
 
 use super::{Error, Words, frame, id, padded_name};
-use crate::format::ids::TraceId;
+use crate::base::ids::TraceId;
 
 /// Starts the part of either message that only a tracer reads. A version follows it.
 const MAGIC: [u8; 8] = *b"tracer\0\0";

@@ -4,7 +4,7 @@ use proptest::test_runner::RngSeed;
 
 use super::private::Wishes;
 use super::*;
-use crate::format::ids::TraceId;
+use crate::base::ids::TraceId;
 
 fn words(words: &[&str]) -> Vec<String> {
     words.iter().map(|word| word.to_string()).collect()

@@ -9,8 +9,8 @@ use aya::programs::{Iter, ProgramFd};
 use bytemuck::Pod;
 
 use super::{Object, refusal};
+use crate::base::ids::Pid;
 use crate::format::btf::{self, Btf};
-use crate::format::ids::Pid;
 
 const TARGET: &str = "bpf_iter_task_file";
 const BPF_LINK_CREATE: libc::c_int = 28;

@@ -12,7 +12,7 @@ use rustix::event::epoll;
 use rustix::thread::CapabilitySet;
 
 use super::{Object, explain};
-use crate::format::ids::Cpu;
+use crate::base::ids::Cpu;
 use crate::kernel::clock::online_cpus;
 use crate::kernel::starvation;
 

@@ -105,7 +105,7 @@ fn descend(top: &Cgroup, path: &Path) -> Option<Cgroup> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::ids::Pid;
+    use crate::base::ids::Pid;
 
     /// A hybrid machine with the cgroup `/a/b` in each hierarchy.
     fn hybrid(root: &Path) -> Hierarchies {

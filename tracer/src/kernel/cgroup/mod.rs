@@ -18,7 +18,7 @@ pub(crate) use cpu::throttling_probes;
 pub(crate) use hierarchy::Hierarchies;
 pub(crate) use watch::Watch;
 
-use crate::format::ids::{CgroupId, Pid};
+use crate::base::ids::{CgroupId, Pid};
 
 /// A cgroup, with all that is nested in it.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
 
 use super::subdirectories;
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// A task's stage of life. One that is exiting has left its cgroup's lists but still has events.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

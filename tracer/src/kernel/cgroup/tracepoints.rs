@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// A line starts with its task's name, padded to 16 bytes, and a dash.

@@ -13,7 +13,7 @@ use tracer_common::container::{Arrival, Crossing, Offsets, Watched};
 
 use super::Cgroup;
 use super::tracepoints::{self, Line};
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 use crate::kernel::bpf::{self, Hook, Link, Loader, Rings, Source, embedded};
 use crate::kernel::tracefs::{PrivateInstance, Tracefs};
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::format::ids::{Cpu, VcpuId};
+use crate::base::ids::{Cpu, VcpuId};
 
 /// The TSC, read after all that came before and before all that follows.
 #[cfg(target_arch = "x86_64")]

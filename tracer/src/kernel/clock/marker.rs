@@ -8,11 +8,12 @@ use std::io::{ErrorKind, Read, Write};
 use anyhow::{Context, Result, bail};
 
 use super::current_cpu;
+use crate::base::clock::Clock;
+use crate::base::ids::Cpu;
+use crate::base::time::{Bracket, Timestamp};
 use crate::format::bytes::Endian;
-use crate::format::ids::{Cpu, Ticks};
 use crate::format::page::{Layout, Page};
 use crate::kernel::tracefs::{PrivateInstance, Tracefs};
-use crate::timeline::estimate::Bracket;
 
 pub(super) struct Marker {
     file: File,
@@ -26,11 +27,11 @@ pub(super) struct Marker {
 }
 
 impl Marker {
-    pub(super) fn open(clock: &str) -> Result<Self> {
+    pub(super) fn open(clock: &Clock) -> Result<Self> {
         let tracefs = Tracefs::find()?;
         let instance = tracefs.private_instance("clock")?;
         instance
-            .write("trace_clock", clock)
+            .write("trace_clock", clock.name())
             .with_context(|| format!("this kernel has no trace clock \"{clock}\""))?;
         // A new instance inherits the top level's options, and this one may be off there.
         instance.write("options/markers", "1")?;
@@ -74,7 +75,7 @@ impl Marker {
         &mut self,
         cpu: Cpu,
         tokens: &[[u8; 8]; 2],
-        times: &mut [Option<Ticks>; 2],
+        times: &mut [Option<Timestamp>; 2],
     ) -> Result<()> {
         let pipe = match self.pipes.entry(cpu) {
             Entry::Occupied(pipe) => pipe.into_mut(),

@@ -9,7 +9,8 @@ use log::debug;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::time::ClockId;
 
-use super::{Reader, TSC, nanoseconds};
+use super::{Reader, nanoseconds};
+use crate::base::clock::Clock;
 use crate::format::dat::Tsc2Nsec;
 use crate::kernel::starvation;
 
@@ -42,7 +43,7 @@ fn instability(current: &str, available: &str) -> Option<String> {
 
 /// The kernel's own conversion from cycles to nanoseconds, or a measured one where perf gives none.
 pub(crate) fn tsc_to_ns() -> Result<Tsc2Nsec> {
-    ensure!(cfg!(target_arch = "x86_64"), "only x86 has the {TSC} clock");
+    ensure!(cfg!(target_arch = "x86_64"), "only x86 has the x86-tsc clock");
     match from_perf() {
         Ok(Some(conversion)) => return Ok(conversion),
         Ok(None) => debug!("perf does not know the TSC's rate; measuring it"),
@@ -62,7 +63,7 @@ pub(crate) fn tsc_hz() -> Result<f64> {
 }
 
 fn measure(period: Duration) -> Result<f64> {
-    let mut reader = Reader::open(TSC)?;
+    let mut reader = Reader::open(&Clock::Tsc)?;
     let mut pair = || -> Result<(u64, u64)> {
         let (cycles, time) = reader.tightest(|| nanoseconds(ClockId::MonotonicRaw))?;
         Ok((cycles.from.0.midpoint(cycles.to.0), time))

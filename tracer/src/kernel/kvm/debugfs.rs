@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::process::process_of;
 use super::{EXIT_COUNTERS, Exits, Tsc, Vcpu, total_exits};
-use crate::format::ids::{Pid, VcpuId};
+use crate::base::ids::{Pid, VcpuId};
 use crate::kernel::bpf::Source;
 use crate::kernel::system;
 

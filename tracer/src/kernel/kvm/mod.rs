@@ -6,13 +6,14 @@ mod probes;
 mod process;
 mod scan;
 mod threads;
+mod tsc;
 mod uevents;
 
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::sync::LazyLock;
 
-use crate::format::ids::{Cid, Pid, VcpuId};
+use crate::base::ids::{Cid, Pid, VcpuId};
 
 pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
 pub(crate) use probes::{Change, Moment, Notice, Probes, Watch};
@@ -21,6 +22,7 @@ pub(crate) use scan::{
     emulators, sees_every_process, survey_process, survey_without_ebpf, vcpu_ids, vmms,
 };
 pub(crate) use threads::{activity, is_held, vhost_workers, vmm_of_worker};
+pub(crate) use tsc::GuestTsc;
 pub(crate) use uevents::Creations;
 
 /// Tells a VM from every other that has run since boot, unless one process made both.

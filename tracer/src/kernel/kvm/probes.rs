@@ -11,7 +11,7 @@ use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
 
 use super::process::Process;
 use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout, total_exits};
-use crate::format::ids::{Cid, Pid, VcpuId};
+use crate::base::ids::{Cid, Pid, VcpuId};
 use crate::kernel::bpf::{self, FileIterator, Hook, Link, Loader, Object, Rings, embedded};
 use crate::kernel::system;
 

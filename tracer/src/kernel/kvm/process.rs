@@ -11,7 +11,7 @@ use procfs::process::Stat;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// The most that is read of a command line, or of a file that one names.
 const LONGEST_FILE: u64 = 1 << 20;

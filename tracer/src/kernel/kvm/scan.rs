@@ -9,7 +9,7 @@ use super::debugfs::Directories;
 use super::process::{Process, number, numbered, stat};
 use super::threads::{file_being_run, named_vcpu_threads};
 use super::{Vcpu, VmKey, VmObject, Vmm};
-use crate::format::ids::{Pid, VcpuId};
+use crate::base::ids::{Pid, VcpuId};
 use crate::kernel::bpf::Source;
 
 /// A process's KVM files by descriptor: a vCPU's id, or `None` for the VM itself.

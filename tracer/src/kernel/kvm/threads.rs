@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::process::{numbered, process_of, stat, task_file};
-use crate::format::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid};
 use crate::kernel::bpf::Source;
 
 const KVM_RUN: u32 = 0xae80;

@@ -7,7 +7,7 @@ use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use super::process_of;
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// The multicast group of the kernel's own messages.
 const FROM_KERNEL: u32 = 1;

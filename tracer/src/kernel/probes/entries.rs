@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use log::debug;
 
 use super::event_format;
+use crate::base::ids::{Pid, VcpuId};
 use crate::format::bytes::Endian;
 use crate::format::event::Field;
-use crate::format::ids::{Pid, VcpuId};
 use crate::format::page::{Layout, Page};
 use crate::kernel::bpf::Source;
 use crate::kernel::tracefs::{PrivateInstance, Tracefs};

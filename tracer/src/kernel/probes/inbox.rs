@@ -9,9 +9,9 @@ use log::debug;
 use tracer_common::sync::{Record, Topic, kind};
 
 use super::{Probes, lock};
-use crate::format::ids::{Pid, VcpuId};
+use crate::base::ids::{Pid, VcpuId};
 use crate::kernel::bpf::{Object, Rings};
-use crate::timeline::estimate::GuestTsc;
+use crate::kernel::kvm::GuestTsc;
 
 /// 64 KiB for each CPU, which is room for the exchanges of several guests at once.
 const RING_RECORDS: usize = 800;

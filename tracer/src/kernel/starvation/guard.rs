@@ -11,7 +11,7 @@ use log::{debug, info, warn};
 
 use super::tasks::{self, State, Task};
 use super::{is_real_time_unlimited, obstacle_to_boosting, sched};
-use crate::format::ids::Pid;
+use crate::base::ids::Pid;
 
 /// How often the need for a watchdog is looked for, while there is none.
 const PERIOD: Duration = Duration::from_secs(1);

@@ -30,7 +30,7 @@ pub(crate) use visitor::Visitor;
 pub(crate) use watchdog::watch_parent;
 
 use super::system;
-use crate::format::ids::Cpu;
+use crate::base::ids::Cpu;
 use sched::CpuSet;
 use tasks::Task;
 

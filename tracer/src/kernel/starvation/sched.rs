@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::format::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid};
 use crate::kernel::system;
 
 /// The kernel's own limit, where the C library's set of CPUs ends at 1024.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags, Status};
 
-use crate::format::ids::{Cpu, Pid};
-use crate::format::text::printable;
+use crate::base::ids::{Cpu, Pid};
+use crate::base::text::printable;
 use crate::kernel::cgroup::task;
 use crate::kernel::system;
 

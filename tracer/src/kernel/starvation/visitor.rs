@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::STARVED_AFTER;
 use super::sched::CpuSet;
 use super::tasks::{self, State, Task};
-use crate::format::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid};
 use crate::kernel::{clock, system};
 
 /// After a move that takes this long, it is worth looking who holds the CPUs.

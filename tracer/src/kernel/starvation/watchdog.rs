@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::STARVED_AFTER;
 use super::sched::{Boost, CpuSet};
 use super::tasks::{self, State, Task};
-use crate::format::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid};
 
 /// How often the threads are looked at.
 const PERIOD: Duration = Duration::from_millis(250);

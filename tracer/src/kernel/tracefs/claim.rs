@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use procfs::process::{FDTarget, Process};
 
 use super::{Instance, Journal, state_dir};
-use crate::format::text::path_component;
+use crate::base::text::path_component;
 use crate::kernel::starvation;
 
 /// No other tracer uses the buffer while this lives.

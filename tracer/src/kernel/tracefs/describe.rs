@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::{Instance, Tracefs};
+use crate::base::clock::Clock;
 use crate::format::dat::{Metadata, System};
 use crate::format::protocol::private::Description;
 use crate::plan::EventName;
@@ -95,8 +96,13 @@ impl Instance {
         files.filter_map(|file| file.file_name().into_string().ok()).map(spell).collect()
     }
 
-    /// The names of the trace clocks.
-    pub(crate) fn clocks(&self) -> Result<Vec<String>> {
+    /// The clock that stamps its events.
+    pub(crate) fn clock(&self) -> Result<Clock> {
+        Ok(self.setting("trace_clock")?.into())
+    }
+
+    /// The clocks that it could use.
+    pub(crate) fn clocks(&self) -> Result<Vec<Clock>> {
         let words = self.words("trace_clock")?;
         Ok(words.iter().map(|word| word.trim_matches(['[', ']']).into()).collect())
     }

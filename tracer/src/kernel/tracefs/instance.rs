@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::read_file;
-use crate::format::ids::Cpu;
+use crate::base::ids::Cpu;
 use crate::kernel::clock::online_cpus;
 
 /// The top-level buffer, or a named instance. Files are named relative to its directory.

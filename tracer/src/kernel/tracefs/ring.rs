@@ -10,7 +10,7 @@ use rustix::pipe::{SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, splice};
 use serde::{Deserialize, Serialize};
 
 use super::Instance;
-use crate::format::ids::Cpu;
+use crate::base::ids::Cpu;
 
 /// The most to move at a time. It is the largest pipe that needs no privilege.
 const BATCH: usize = 1 << 20;

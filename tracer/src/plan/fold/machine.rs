@@ -5,10 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::{number, positive};
+use crate::base::clock::Clock;
+use crate::base::ids::Pid;
 use crate::format::dat::{Compression, Version};
-use crate::format::ids::Pid;
 use crate::plan::flags::{Given, Mode};
-use crate::plan::{BufferPlan, EventChoice, MachinePlan, kernel_clock};
+use crate::plan::{BufferPlan, EventChoice, MachinePlan};
 
 pub(super) struct Machine {
     /// Its first buffer is the top-level one, in use or not.
@@ -83,7 +84,7 @@ impl Machine {
             "-M" => buffer.cpu_mask = Some(cpu_mask(text)?),
             "-b" => buffer.size_kb = Some(positive(given)?),
             "--subbuf-size" => buffer.sub_buffer_kb = Some(positive(given)?),
-            "-C" => buffer.clock = Some(kernel_clock(text)),
+            "-C" => buffer.clock = Some(Clock::from_flag(text)),
             "--stop-on" => buffer.stop_on.push(text.parse()?),
             "-i" => self.plan.ignore_missing = true,
             "-a" => self.plan.all_formats = true,
@@ -139,7 +140,7 @@ impl Machine {
         self,
         mode: Mode,
         command_only: bool,
-        clock: Option<&str>,
+        clock: Option<&Clock>,
     ) -> Result<MachinePlan> {
         let mut plan = self.plan;
         for buffer in &plan.buffers {
@@ -179,7 +180,7 @@ impl Machine {
             "--container chooses its own tasks: give -F a buffer of its own, with an -e or -p"
         );
         for buffer in &mut plan.buffers {
-            buffer.clock = buffer.clock.take().or(clock.map(String::from));
+            buffer.clock = buffer.clock.take().or(clock.cloned());
         }
         Ok(plan)
     }

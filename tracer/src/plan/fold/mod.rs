@@ -12,10 +12,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgMatches, ValueEnum};
 
 use super::flags::{self, Given, Mode, Scope};
-use super::{
-    BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target, kernel_clock, preset,
-};
-use crate::format::text::path_component;
+use super::{BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target, preset};
+use crate::base::clock::Clock;
+use crate::base::text::path_component;
 use machine::Machine;
 
 struct Guest {
@@ -79,8 +78,8 @@ impl Fold {
     }
 
     fn take_clock(&mut self, given: &Given) -> Result<()> {
-        self.plan.tsc_to_ns |= given.text()?.eq_ignore_ascii_case("tsc2nsec");
-        let clock = kernel_clock(given.text()?);
+        self.plan.tsc_to_ns |= given.text()?.eq_ignore_ascii_case(Clock::TscWithRate.name());
+        let clock = Clock::from_flag(given.text()?);
         let first = self.plan.clock.get_or_insert_with(|| clock.clone());
         ensure!(
             !self.in_guest || *first == clock,
@@ -165,7 +164,7 @@ impl Fold {
         } else {
             !guests.is_empty() && host.fill_with(preset::HOST)
         };
-        plan.host = host.finish(mode, plan.command_only, plan.clock.as_deref())?;
+        plan.host = host.finish(mode, plan.command_only, plan.clock.as_ref())?;
         let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
         plan.host.trace_throttling = has_host_preset;
         for (number, guest) in guests.into_iter().enumerate() {

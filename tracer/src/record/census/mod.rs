@@ -10,8 +10,8 @@ use anyhow::{Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::store::{Part, Shelf, Slot};
+use crate::base::ids::Pid;
 use crate::format::dat::FileOption;
-use crate::format::ids::Pid;
 use crate::format::private::vms::{HostVm, HostVms};
 use crate::kernel::kvm::Creations;
 use crate::vm;
@@ -141,7 +141,7 @@ fn update(vm: &mut HostVm, later: &HostVm) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::ids::VcpuId;
+    use crate::base::ids::VcpuId;
     use crate::format::private::vms::HostVcpu;
 
     fn vm(name: &str, pid: i32, vcpus: &[Option<i32>], others: &[i32]) -> HostVm {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::format::ids::{CgroupId, Pid};
+use crate::base::ids::{CgroupId, Pid};
 use crate::format::private::tasks::{HostCgroup, HostProcess, HostTasks};
 use crate::kernel::cgroup::{Cgroup, Hierarchies, task};
 use crate::kernel::{cores, system};

@@ -6,11 +6,11 @@ use anyhow::Result;
 use tokio::task::JoinHandle;
 
 use super::Common;
+use crate::base::ids::{Cpu, Pid, TraceId};
 use crate::format::dat::{self, FileOption};
-use crate::format::ids::{Cpu, Pid, TraceId};
 use crate::kernel::probes::Probes;
 use crate::record::store::{MachineNumber, Part, Shelf, Slot};
-use crate::sync::{Outcome, Session, Setup};
+use crate::timesync::{Outcome, Session, Setup};
 use crate::transport::Link;
 
 /// Files what the sync finds out about a guest.

@@ -10,7 +10,7 @@ use crate::format::protocol::Message;
 use crate::format::protocol::private::{BulkKind, Note};
 use crate::kernel::tracefs::Stats;
 use crate::record::store::{Part, Shelf};
-use crate::sync;
+use crate::timesync;
 
 /// Bytes of metadata, as sent. A distribution's kernel with every event has 20 MiB uncompressed.
 const MOST_METADATA: usize = 64 << 20;
@@ -130,7 +130,7 @@ impl Inbox {
         let before = self.lost();
         self.stats = serde_json::from_slice(json).context("its counters are malformed")?;
         // Those after its ports' are of CPUs that it could not send.
-        self.stats.truncate(sync::MOST_CPUS as usize);
+        self.stats.truncate(timesync::MOST_CPUS as usize);
         self.stats.iter_mut().for_each(|stats| stats.0.retain(|c| c == '\n' || !c.is_control()));
         if self.lost() != before {
             self.put_stats(shelf);

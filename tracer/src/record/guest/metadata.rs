@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::base::ids::TraceId;
 use crate::capture::{Timing, pack_symbols};
 use crate::format::dat::{FileOption, Head};
-use crate::format::ids::TraceId;
 use crate::record::store::{BufferInfo, Part, Shelf};
 
 /// Bytes in one sub-buffer of every CPU, all of which we hold at once.

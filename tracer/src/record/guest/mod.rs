@@ -14,14 +14,14 @@ use tokio::sync::watch;
 
 use super::contact::{Call, Contact, SLOW, dial};
 use super::store::Shelf;
+use crate::base::ids::{Cpu, Pid, TraceId};
 use crate::capture::{Pumps, Timing};
-use crate::format::ids::{Cpu, Pid, TraceId};
 use crate::format::protocol::private::{Note, Wishes};
 use crate::format::protocol::{Message, Request, Response, Token};
 use crate::kernel::probes::Probes;
 use crate::kernel::system;
 use crate::plan::{GuestPlan, Plan};
-use crate::sync::{self, Session};
+use crate::timesync::{self, Session};
 use crate::transport::{Broken, Closer, Conversation, Endpoint, Link};
 use clock::{Clerk, ClockSync, Terms};
 use inbox::Inbox;
@@ -141,8 +141,8 @@ fn request(common: &Common, index: usize) -> Request {
     let flags = common.plan.guests[index].arguments.iter().cloned();
     Request {
         trace_id: common.host_id,
-        arguments: ["-C".into(), clock.clone()].into_iter().chain(flags).collect(),
-        sync_offers: sync::offer(common.plan.sync, clock),
+        arguments: ["-C".into(), clock.to_string()].into_iter().chain(flags).collect(),
+        sync_offers: timesync::offer(common.plan.sync, clock),
         ..Request::default()
     }
 }
@@ -232,7 +232,7 @@ impl Guest {
             self.inbox.is_ours || !needs_ours,
             "trace-cmd's agent cannot do --flight or --stop-on: run `tracer agent` in the guest"
         );
-        let offers = sync::offer(common.plan.sync, &common.timing.clock);
+        let offers = timesync::offer(common.plan.sync, &common.timing.clock);
         if let Some(protocol) = protocol.as_ref().filter(|&name| !offers.contains(name)) {
             bail!("the agent chose the clock sync \"{protocol}\", which was not offered");
         }

@@ -15,13 +15,12 @@ use super::directory::older;
 use super::space::Bounded;
 use super::tally::{Counted, Tally};
 use super::{BALLAST, Spool, data_file, file, part_of, paths};
+use crate::base::ids::Cpu;
 use crate::capture::{merge_names, unpack_symbols};
 use crate::files::{Destination, Draft, Inputs, directory_of};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
-use crate::format::ids::Cpu;
 use crate::format::private::container::MissedTasks;
 use crate::format::private::recording::Recording;
-use crate::kernel::clock::{TSC, tells_time};
 use crate::kernel::tracefs::Stats;
 use crate::record::store::{BufferInfo, MachineNumber};
 
@@ -327,7 +326,7 @@ fn reach<'a>(head: &Head, tallies: impl Iterator<Item = &'a Tally>) -> Option<Du
     let ticks = end.0.saturating_sub(start.0);
     match (head.tsc2nsec(), head.clock()?) {
         (Some(tsc), _) => Some(Duration::from_nanos(tsc.nanoseconds(ticks))),
-        (None, TSC | "ppc-tb") => None,
-        (None, clock) => tells_time(clock).then(|| Duration::from_nanos(ticks)),
+        (None, clock) if clock.counts_cycles() => None,
+        (None, clock) => clock.tells_time().then(|| Duration::from_nanos(ticks)),
     }
 }

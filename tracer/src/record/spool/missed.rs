@@ -3,9 +3,9 @@
 use std::io::{self, BufReader};
 
 use super::{Spool, data_file};
+use crate::base::ids::{Cpu, Pid};
 use crate::format::dat::{FileOption, Head, read_fully};
 use crate::format::event::name_and_id;
-use crate::format::ids::{Cpu, Pid};
 use crate::format::page::Page;
 use crate::format::private::PrivateOption;
 use crate::format::private::container::ContainerInfo;

@@ -30,10 +30,10 @@ use log::warn;
 use serde::{Deserialize, Serialize};
 
 use super::store::{MachineNumber, Part, Slot, Store};
+use crate::base::ids::Cpu;
 use crate::capture::Sink;
 use crate::files::{Destination, Format, Inputs, machine_paths};
 use crate::format::dat::{Compression, Head, Version, limit};
-use crate::format::ids::Cpu;
 use crate::plan::Plan;
 use directory::{Directory, Events, Growing};
 pub(crate) use finish::{Finished, Summary};

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::base::time::Timestamp;
 use crate::format::dat::read_fully;
-use crate::format::ids::Ticks;
 use crate::format::page::{Layout, Walker};
 
 #[derive(Clone, Debug, Default)]
@@ -15,7 +15,7 @@ pub(super) struct Tally {
     /// By the marks in the sub-buffers. One without a count stands for at least one event.
     pub(super) lost: u64,
     /// The times of the first and the last event.
-    pub(super) span: Option<(Ticks, Ticks)>,
+    pub(super) span: Option<(Timestamp, Timestamp)>,
     /// Older events have made way for these.
     pub(super) has_wrapped: bool,
     /// Sub-buffers that were left out.

@@ -1,8 +1,8 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use super::*;
+use crate::base::time::Timestamp;
 use crate::format::dat::{FileOption, Metadata};
-use crate::format::ids::Ticks;
 use crate::format::page::{Builder, Lost};
 use crate::record::store::BufferInfo;
 
@@ -16,7 +16,7 @@ fn plan(directory: &Path) -> Plan {
 fn pages(times: impl IntoIterator<Item = u64>, lost: Option<u64>) -> Vec<u8> {
     let (mut builder, mut out) = (Builder::new(Metadata::default().layout(), PAGE), Vec::new());
     for time in times {
-        builder.push(&mut out, Ticks(time), lost.map(|n| Lost { count: Some(n) }), &[1; 8]);
+        builder.push(&mut out, Timestamp(time), lost.map(|n| Lost { count: Some(n) }), &[1; 8]);
         builder.flush(&mut out);
     }
     out

@@ -1,0 +1,93 @@
+//! Events in any order, with any losses: nothing panics, and the parts still add up.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::Value;
+
+use super::{exits, latency, steal};
+use crate::base::time::Ticks;
+use crate::export::perfetto::Perfetto;
+use crate::export::picture::Picture;
+use crate::model::fixture::{self, PERIOD_TIMER};
+
+fn script() -> impl Strategy<Value = String> {
+    let pid = || prop::sample::select(vec![0, 7, 8, 100, 101, 102]);
+    let line = (0..3000u64, 0..2u32, pid(), pid(), 0..2u32, 0..20usize, 0..40u8);
+    prop::collection::vec(line, 0..300).prop_map(|lines| {
+        let (mut time, mut text) = (0, String::new());
+        for (step, cpu, pid, other, bit, kind, luck) in lines {
+            time += step;
+            let event = match kind {
+                0 => "kvm_entry 0".into(),
+                1 => format!("kvm_exit {}", 10 + 2 * bit),
+                2 => format!("kvm_vcpu_wakeup {}", step * 5000),
+                3 | 4 => format!("sched_switch {pid} {bit} {other}"),
+                5 => format!("^sched_waking {other} {bit}"),
+                6 => format!("^sched_wakeup {other} {}", if luck == 1 { u32::MAX } else { bit }),
+                7 => format!("sched_migrate_task {other} {bit}"),
+                8 => "^local_timer_entry".into(),
+                9 => "^local_timer_exit".into(),
+                10 => format!("hrtimer_start {bit} {}", time * 1000 + step),
+                11 => format!("^hrtimer_expire_entry {bit} {} {PERIOD_TIMER}", time * 1000),
+                12 => format!("sched_switch {pid} {} {other} {}", 1 << (step % 9), step % 140),
+                13 => format!("kvm_userspace_exit {}", 10 * bit),
+                14 => format!("task_newtask {other} {}", bit << 16),
+                15 => format!("cgroup_attach_task {other} {} /new", step % 7),
+                16 => format!("cgroup_throttled {} {bit} {step} 9", step % 7),
+                17 => format!("cgroup_unthrottled {} {bit} {step} 9", step % 7),
+                18 => "kvm_msr".into(),
+                _ => format!("^hrtimer_expire_entry {bit} {}", u64::MAX),
+            };
+            text += &format!("{time} {cpu} {pid} {}{event}\n", if luck == 0 { "!" } else { "" });
+        }
+        text
+    })
+}
+
+fn items<'a>(report: &'a Value, list: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    report[list].as_array().into_iter().flatten()
+}
+
+fn sum<'a>(values: impl IntoIterator<Item = &'a Value>) -> u64 {
+    values.into_iter().map(|value| value.as_u64().unwrap()).sum()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..Default::default() })]
+
+    #[test]
+    fn the_parts_always_add_up(host in script(), guest in script(), from in 0..99_000_000u64) {
+        let options = fixture::host_options_with(|vm, tasks| {
+            (vm.paused_at_start, tasks.probed) = (from % 3 == 0, from % 2 == 0);
+        });
+        let recording = fixture::open([fixture::file(&host, options), fixture::file(&guest, fixture::guest_options(0))]);
+        let mut scope = fixture::scope(&recording);
+        (scope.from, scope.to) = (Ticks(from), Ticks(from + 200_000_000));
+        for vcpu in items(&steal(&scope).unwrap_or_default(), "vcpus") {
+            let parts = ["running_ns", "asleep_ns", "paused_ns", "steal_ns", "unknown_ns"].map(|part| &vcpu[part]);
+            prop_assert_eq!(sum(parts), sum([&vcpu["total_ns"]]));
+            let rest = [&vcpu["throttled_ns"], &vcpu["unattributed_ns"]];
+            prop_assert_eq!(sum(items(vcpu, "by").map(|by| &by["ns"]).chain(rest)), sum([&vcpu["steal_ns"]]));
+            let all = |list| sum(items(vcpu, list).map(|by| &by["ns"]));
+            prop_assert_eq!((all("by_program"), all("limits")), (all("by"), sum([&vcpu["throttled_ns"]])));
+            prop_assert!(items(vcpu, "suffered").all(|task| task["pid"] != 0));
+        }
+        for wakeup in items(&latency(&scope, Vec::new()).unwrap_or_default(), "worst") {
+            prop_assert_eq!(sum(items(wakeup, "parts").map(|part| &part["ns"])), sum([&wakeup["latency_ns"]]));
+        }
+        for row in items(&exits(&scope).unwrap_or_default(), "vms").flat_map(|vm| items(vm, "exits")) {
+            prop_assert_eq!(sum(items(row, "sites").map(|site| &site["count"])), sum([&row["count"]]));
+        }
+
+        let mut perfetto = Perfetto::new(&scope, std::io::sink()).unwrap();
+        let model = fixture::run(&scope, &mut perfetto);
+        let events: u64 = perfetto.finish(&model).unwrap().iter().map(|machine| machine.events).sum();
+        let times = host.lines().chain(guest.lines()).filter_map(|line| line.split(' ').next()?.parse().ok());
+        let in_range = times.filter(|time: &u64| (scope.from..=scope.to).contains(&Ticks(time * 1000)));
+        prop_assert_eq!(events, in_range.count() as u64);
+
+        let mut picture = Picture::new(&scope);
+        let model = fixture::run(&scope, &mut picture);
+        prop_assert!(roxmltree::Document::parse(&picture.draw(&model, None)).is_ok());
+    }
+}

@@ -1,0 +1,46 @@
+//! The commands that read files. They need no root, socket or kernel.
+
+mod answers;
+mod check;
+mod convert;
+mod dump;
+mod exits;
+mod export;
+mod input;
+mod latency;
+mod report;
+mod split;
+mod steal;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub(super) enum ReadingCommand {
+    Report(Box<report::Args>),
+    Dump(dump::Args),
+    Convert(convert::Args),
+    Split(split::Args),
+    Check(check::Args),
+    Steal(steal::Args),
+    Exits(exits::Args),
+    Latency(latency::Args),
+    Export(export::Args),
+}
+
+impl ReadingCommand {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Report(args) => report::run(*args),
+            Self::Dump(args) => dump::run(args),
+            Self::Convert(args) => convert::run(args),
+            Self::Split(args) => split::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Steal(args) => steal::run(args),
+            Self::Exits(args) => exits::run(args),
+            Self::Latency(args) => latency::run(args),
+            Self::Export(args) => export::run(args),
+        }
+    }
+}

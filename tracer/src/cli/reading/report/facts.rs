@@ -1,0 +1,172 @@
+//! What `tracer report` can print about a file in place of its events.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use log::warn;
+
+use super::flags::Facts;
+use crate::base::ids::Cpu;
+use crate::base::time::Ticks;
+use crate::cli::support::output::Output;
+use crate::format::bytes::Endian;
+use crate::format::dat::{Extent, FileOption, StoredData, Unpacker};
+use crate::format::event::Format;
+use crate::format::print::{NoKernel, Program};
+use crate::report::Printer;
+use crate::timeline::{Machine, Recording};
+
+/// `EINVAL`, which trace-cmd exits with.
+const BAD_FORMATS: u8 = 22;
+
+/// Returns `None` if the flags ask for the events after all.
+pub(super) fn print(
+    facts: &Facts,
+    recording: &Recording,
+    printer: &Printer<'_>,
+    output: &mut Output,
+) -> Result<Option<ExitCode>> {
+    let (machines, mut status) = (recording.machines(), ExitCode::SUCCESS);
+    let (metadata, mut events) = (&machines[0].head().metadata, recording.events());
+    if facts.page_size {
+        let (file, host) = (metadata.page_size, rustix::param::page_size());
+        output.put_untrusted(format!("file page size is {file}, and host page size is {host}\n"));
+    } else if facts.endian {
+        let [file, host] = [metadata.endian, Endian::NATIVE]
+            .map(|endian| if endian == Endian::Big { "big" } else { "little" });
+        output.put_untrusted(format!("file is {file} endian and host is {host} endian\n"));
+    } else if facts.event_names {
+        let mut names: Vec<_> = machines.iter().flat_map(Machine::event_names).collect();
+        names.sort();
+        names.dedup_by_key(|(system, name, _)| (*system, *name));
+        names
+            .iter()
+            .for_each(|(system, name, _)| output.put_untrusted(format!("{system}:{name}\n")));
+    } else if facts.check_events {
+        if machines.iter().map(unusable_formats).sum::<usize>() > 0 {
+            status = BAD_FORMATS.into();
+        }
+    } else if facts.cpus || facts.first_event || facts.last_event {
+        let mut spans = vec![BTreeMap::new(); machines.len()];
+        while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+            // As in trace-cmd, instances do not count, unless they are all there is.
+            if event.buffer() > 0 && event.machine().buffers()[0].cpus().next().is_some() {
+                continue;
+            }
+            let span = spans[event.machine_index()].entry(event.cpu());
+            span.or_insert([event.time(); 2])[1] = event.time();
+        }
+        for (machine, spans) in machines.iter().zip(spans) {
+            output.put_untrusted(cpus(facts, machine, spans));
+        }
+    } else if facts.stat || facts.uname || facts.version {
+        for (index, machine) in machines.iter().enumerate() {
+            printer.header(index, &mut output.text);
+            output.put_untrusted(if facts.stat {
+                statistics(machine)
+            } else {
+                origin(facts, machine)
+            });
+        }
+    } else {
+        return Ok(None);
+    }
+    output.flush()?;
+    events.finish()?;
+    Ok(Some(status))
+}
+
+fn unusable_formats(machine: &Machine) -> usize {
+    let layout = machine.layout();
+    let faults =
+        machine.head().metadata.formats().filter_map(|(system, text)| {
+            match Format::parse(system, text, layout.endian, layout.long_size) {
+                Err(error) => Some(error.to_string()),
+                Ok(format) => {
+                    let error = Program::compile(&format, &NoKernel).err()?;
+                    Some(format!(
+                        "cannot use the print format of {system}:{}: {error}",
+                        format.name
+                    ))
+                }
+            }
+        });
+    faults.inspect(|fault| warn!("{}: {fault}", machine.path().display())).count()
+}
+
+fn cpus(facts: &Facts, machine: &Machine, spans: BTreeMap<Cpu, [Ticks; 2]>) -> String {
+    let mut text = format!("List of CPUs in {} with data:\n", machine.path().display());
+    for (cpu, [first, last]) in spans {
+        text += &format!("  {cpu}");
+        let ends = [(facts.first_event, "First", first), (facts.last_event, "Last", last)];
+        for (_, name, time) in ends.into_iter().filter(|end| end.0) {
+            let micros = time.0.saturating_add(500) / 1000;
+            text += &match machine.in_nanoseconds() {
+                true => {
+                    format!("\t{name} event:{:5}.{:06}", micros / 1_000_000, micros % 1_000_000)
+                }
+                false => format!("\t{name} event:{time:12}"),
+            };
+        }
+        text.push('\n');
+    }
+    text
+}
+
+fn origin(facts: &Facts, machine: &Machine) -> String {
+    let (mut uname, mut version) =
+        (" uname was not recorded in this file", " version was not recorded in this file");
+    for option in &machine.head().options {
+        match option {
+            FileOption::Uname(text) => uname = text,
+            FileOption::Version(text) => version = text,
+            _ => {}
+        }
+    }
+    if facts.uname { format!("{uname}\n{version}\n") } else { format!("{version}\n") }
+}
+
+fn statistics(machine: &Machine) -> String {
+    // Scripts find their way by trace-cmd's heading.
+    let mut text = String::from(
+        "\nKernel buffer statistics:\n  Note: \"entries\" are the entries left in the kernel ring \
+         buffer and are not\n        recorded in the trace data. They should all be zero.\n\n",
+    );
+    let counts = machine.head().options.iter().filter_map(|option| match option {
+        FileOption::CpuStat(counts) => Some(format!("{counts}\n")),
+        _ => None,
+    });
+    let counts: String = counts.collect();
+    text += if counts.is_empty() { " No stats in this file" } else { &counts };
+    text.push('\n');
+    let top = &machine.buffers()[0];
+    let StoredData::Pages(cpus) = &top.data else { return text };
+    // trace-cmd gives the places that compressed data would have in a file of nothing else.
+    let mut next = u64::from(top.page_size);
+    let last = cpus.last().map_or(0, |(cpu, _)| cpu.0 + 1);
+    for cpu in (0..last).map(Cpu) {
+        let (offset, size) = match cpus.iter().find(|entry| entry.0 == cpu) {
+            None => (0, 0),
+            Some((_, extent)) if !extent.compressed => (extent.offset, extent.size),
+            Some((_, extent)) => {
+                let size = decompressed_size(machine, *extent);
+                next += size;
+                (next - size, size)
+            }
+        };
+        text +=
+            &format!("CPU{cpu} data recorded at offset=0x{offset:x}\n    {size} bytes in size\n");
+    }
+    text
+}
+
+/// Up to the first damage.
+fn decompressed_size(machine: &Machine, extent: Extent) -> u64 {
+    let (mut chunks, mut unpacker) = (machine.chunks(extent, 1), Unpacker::default());
+    let (mut piece, mut size) = (Vec::new(), 0);
+    while let Ok(true) = chunks.next(&mut unpacker, &mut piece) {
+        size += piece.len() as u64;
+    }
+    size
+}

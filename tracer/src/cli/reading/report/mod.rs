@@ -1,0 +1,127 @@
+//! `tracer report`.
+
+mod facts;
+mod flags;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
+use log::warn;
+
+pub(super) use flags::Args;
+
+use super::input;
+use crate::base::time::Ticks;
+use crate::cli::support::output::Output;
+use crate::format::dat::{StoredData, Unpacker};
+use crate::format::private::container::{ContainerInfo, MissedTasks};
+use crate::report::{Printer, Selection};
+use crate::timeline::{Adjustments, Event, Machine, Recording, Seconds};
+
+/// How far past `--to` the files are read, in case a CPU's time steps back.
+const LOOK_PAST: u64 = 1_000_000_000;
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    args.check()?;
+    let mut output = Output::new();
+    let style = args.style(output.is_terminal())?;
+    let recording = open(&args)?;
+    let machines = recording.machines();
+    let has_container = |machine: &Machine| machine.head().private::<ContainerInfo>().count() > 0;
+    ensure!(
+        !style.container_pids || machines.iter().any(has_container),
+        "--container-pids needs a recording of a container: `tracer record --container` makes one"
+    );
+    for missed in machines.iter().flat_map(|machine| MissedTasks::of(machine.head())) {
+        warn!("{missed}");
+    }
+    let mut selection = Selection::new(&recording, args.wishes())?;
+    let range = Seconds::range(args.choice.from, args.choice.to, machines[0].in_nanoseconds());
+    let json = style.json;
+    let mut printer = Printer::new(&recording, style);
+    if let Some(status) = facts::print(&args.facts, &recording, &printer, &mut output)? {
+        return Ok(status);
+    }
+    for (index, machine) in machines.iter().enumerate() {
+        if !json {
+            printer.header(index, &mut output.text);
+        }
+        latency_text(machine, json, &mut output)?;
+    }
+    let mut latest = args.times.ts_check.then(HashMap::default);
+    std::thread::scope(|scope| {
+        let mut events = recording.events();
+        events.read_ahead(scope);
+        let limit = Ticks(range.end().0.saturating_add(LOOK_PAST));
+        while let Some(event) = events.next_until(limit) {
+            if range.contains(&event.time())
+                && selection.as_mut().is_none_or(|selection| selection.shows(&event, &printer))
+            {
+                if let Some(latest) = &mut latest {
+                    check_order(&event, latest);
+                }
+                printer.print(&event, &mut output.text);
+                output.spill()?;
+            }
+        }
+        printer.footer(&mut output.text);
+        output.flush()?;
+        events.finish()?;
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+fn open(args: &Args) -> Result<Recording> {
+    let mut recording = input::open(args.paths(), args.guests)?;
+    let read = |path| std::fs::read(path).with_context(|| format!("cannot read {path:?}"));
+    let symbols = args.kallsyms.as_ref().map(read).transpose()?;
+    for machine in recording.machines_mut() {
+        machine.adjustments = Adjustments {
+            raw: args.times.raw_ts,
+            no_date: args.times.nodate,
+            hertz: args.hertz(machine.given),
+            offset: args.offset(machine.given),
+            ..machine.adjustments
+        };
+        if let Some(text) = &symbols {
+            machine.add_symbols(text);
+        }
+    }
+    if args.times.align_ts {
+        let first = recording.events().next_until(Ticks(u64::MAX)).map_or(0, |e| e.time().0);
+        for machine in recording.machines_mut() {
+            machine.adjustments.offset = machine.adjustments.offset.wrapping_sub_unsigned(first);
+        }
+    }
+    Ok(recording)
+}
+
+/// Prints what a latency tracer wrote, which is text and not events.
+fn latency_text(machine: &Machine, json: bool, output: &mut Output) -> Result<()> {
+    for buffer in machine.buffers() {
+        let StoredData::Latency(extent) = buffer.data else { continue };
+        let path = machine.path().display();
+        ensure!(!json, "{path} holds a latency tracer's text, and no events: leave out --json");
+        let (mut chunks, mut unpacker) = (machine.chunks(extent, 1), Unpacker::default());
+        let mut piece = Vec::new();
+        loop {
+            let more = chunks.next(&mut unpacker, &mut piece);
+            output.put_untrusted(&piece);
+            output.flush()?;
+            if !more.map_err(|error| machine.error(error))? {
+                break;
+            }
+        }
+        output.text.push(b'\n');
+    }
+    Ok(())
+}
+
+fn check_order(event: &Event<'_>, latest: &mut HashMap<u64, Ticks>) {
+    let time = event.time();
+    if let Some(before) = latest.insert(event.lane() as u64, time).filter(|before| *before > time) {
+        let (path, cpu) = (event.machine().path().display(), event.cpu());
+        warn!("{path}: the time of CPU {cpu} goes back by {}, to {time}", before.0 - time.0);
+    }
+}

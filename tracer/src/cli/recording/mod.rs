@@ -1,0 +1,85 @@
+//! The commands that act on a running kernel, or reach other machines.
+
+mod agent;
+mod buffers;
+mod doctor;
+mod extract;
+mod flags;
+mod list;
+mod map;
+mod ordered;
+mod record;
+mod reset;
+mod restore;
+mod show;
+mod start;
+mod stat;
+mod stream;
+mod switch;
+mod top;
+mod watchdog;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub(super) enum RecordingCommand {
+    Record(record::Args),
+    Agent(agent::Args),
+    Stream(stream::Args),
+    Restore(restore::Args),
+    Map(map::Args),
+    Top(top::Args),
+    Doctor(doctor::Args),
+    List(list::Args),
+    Start(start::Start),
+    Set(start::Set),
+    Stop(switch::Stop),
+    Restart(switch::Restart),
+    Extract(extract::Args),
+    Show(show::Args),
+    Stat(stat::Args),
+    Clear(switch::Clear),
+    Reset(reset::Args),
+    #[command(hide = true)]
+    Watchdog(watchdog::Args),
+}
+
+impl RecordingCommand {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Record(args) => record::run(args),
+            Self::Agent(args) => agent::run(args),
+            Self::Stream(args) => stream::run(args),
+            Self::Restore(args) => restore::run(args),
+            Self::Map(args) => map::run(args),
+            Self::Top(args) => top::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::List(args) => list::run(args),
+            Self::Start(args) => start::start(args),
+            Self::Set(args) => start::set(args),
+            Self::Stop(args) => switch::stop(args),
+            Self::Restart(args) => switch::restart(args),
+            Self::Extract(args) => extract::run(args),
+            Self::Show(args) => show::run(args),
+            Self::Stat(args) => stat::run(args),
+            Self::Clear(args) => switch::clear(args),
+            Self::Reset(args) => reset::run(args),
+            Self::Watchdog(args) => Ok(watchdog::run(&args)),
+        }
+    }
+
+    /// Checks the flags whose order matters, without touching the machine.
+    #[cfg(test)]
+    pub(super) fn check_flags(&self) -> Result<()> {
+        match self {
+            Self::Record(args) => args.flags.plan().map(drop),
+            Self::Stream(args) => args.flags.plan().map(drop),
+            Self::Start(args) => args.flags.plan().map(drop),
+            Self::Set(args) => args.flags.plan().map(drop),
+            Self::Extract(args) => args.flags.plan().map(drop),
+            _ => Ok(()),
+        }
+    }
+}

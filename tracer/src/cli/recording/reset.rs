@@ -1,0 +1,125 @@
+//! `tracer reset`.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail, ensure};
+use clap::{Arg, ArgAction, ArgMatches, Command};
+
+use super::buffers::existing;
+use super::ordered::{Ordered, Spec};
+use crate::kernel::starvation;
+use crate::kernel::tracefs::{Instance, Journal, NameTable, Tracefs};
+
+/// Turn all tracing off, and undo what a killed tracer has left
+///
+/// Order matters: -d and -b are about the latest -B, -a or -t.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  tracer reset\n  tracer reset -a -d")]
+pub(in crate::cli) struct Args {
+    #[command(flatten)]
+    flags: Ordered<Flags>,
+}
+
+struct Flags;
+
+impl Spec for Flags {
+    fn add(command: Command) -> Command {
+        let flag = |id: &'static str, help: &'static str| {
+            Arg::new(id).short(id.chars().nth(1)).action(ArgAction::Append).help(help)
+        };
+        let switch = |id, help| flag(id, help).num_args(0).default_missing_value("");
+        command.args([
+            flag("-B", "Reset this instance in place of the top level; it repeats")
+                .value_name("NAME"),
+            switch("-a", "Reset all instances too"),
+            switch("-t", "With -B, reset the top level too"),
+            switch("-d", "Remove the instance"),
+            flag("-b", "Set the buffer's size for each CPU").value_name("KB"),
+            flag("-k", "").hide(true),
+        ])
+    }
+}
+
+struct Target {
+    instance: Instance,
+    remove: bool,
+    size_kb: Option<u64>,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let tracefs = Tracefs::find()?;
+    let targets = targets(&args.flags.matches, &tracefs)?;
+    starvation::ensure_none()?;
+    Journal::recover()?;
+    // The instances of a killed tracer have just gone.
+    let targets: Vec<_> = targets.into_values().filter(|target| target.instance.exists()).collect();
+    let claims =
+        targets.iter().map(|target| target.instance.claim()).collect::<Result<Vec<_>>>()?;
+    let events = tracefs.events()?;
+    for Target { instance, remove, size_kb } in targets.iter().rev() {
+        if *remove {
+            instance.remove()?;
+            continue;
+        }
+        instance.reset(&events)?;
+        if let Some(kb) = size_kb {
+            instance.write("buffer_size_kb", &kb.to_string())?;
+        }
+    }
+    drop(claims);
+    // What a killed tracer left in a buffer that somebody else was using can be undone now.
+    Journal::recover()?;
+    tracefs.remove_dynamic_events();
+    NameTable::recover(&tracefs)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// By name.
+fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, Target>> {
+    let mut given = Vec::new();
+    for id in ["-B", "-a", "-t", "-d", "-b", "-k"] {
+        let values = matches.get_many::<String>(id).into_iter().flatten();
+        given.extend(
+            matches
+                .indices_of(id)
+                .into_iter()
+                .flatten()
+                .zip(values)
+                .map(|(at, value)| (at, id, value.trim())),
+        );
+    }
+    given.sort_unstable();
+    let mut targets = BTreeMap::new();
+    let mut latest = vec![tracefs.top()];
+    for (_, flag, value) in given {
+        match flag {
+            "-B" => latest = vec![existing(tracefs, value)?],
+            "-a" => latest = tracefs.instances()?,
+            "-t" => latest = vec![tracefs.top()],
+            "-k" => bail!(
+                "tracer does not implement trace-cmd's -k: use `tracer set` to turn things off"
+            ),
+            _ => {}
+        }
+        for instance in &latest {
+            let new = || Target { instance: instance.clone(), remove: false, size_kb: None };
+            let target = targets.entry(instance.name().to_owned()).or_insert_with(new);
+            if flag == "-d" {
+                ensure!(
+                    !instance.is_top(),
+                    "the top level cannot be removed: put -d after -B or -a"
+                );
+                target.remove = true;
+            } else if flag == "-b" {
+                target.size_kb = value.parse().ok().filter(|&kb| kb > 0);
+                ensure!(target.size_kb.is_some(), "-b takes a number above 0, not \"{value}\"");
+            }
+        }
+    }
+    if !matches.contains_id("-B") {
+        let top = Target { instance: tracefs.top(), remove: false, size_kb: None };
+        targets.entry(String::new()).or_insert(top);
+    }
+    Ok(targets)
+}

@@ -1,0 +1,141 @@
+//! `tracer top`.
+
+mod screen;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event;
+
+use crate::cli::support::messages::Verbosity;
+use crate::kernel;
+use crate::kernel::signals::StopSignals;
+use crate::map::{self, SortKey, Surveyor};
+use screen::{Flow, Screen};
+
+/// How soon the first rates appear, and a signal is heeded.
+const GLANCE: Duration = Duration::from_millis(250);
+
+/// Watch the run, wait and exit rates of VMs and their vCPUs
+///
+/// Keys: n, p, r, w and e sort by name, pid, run, wait and exits, and again to reverse; v hides
+/// the vCPUs; the arrows and page keys scroll; q quits.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tracer top
+  tracer top --sort wait --delay 5
+  tracer top --batch --iterations 1")]
+pub(in crate::cli) struct Args {
+    /// The time between updates
+    #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = parse_delay)]
+    delay: Duration,
+    /// The column to sort by
+    #[arg(short, long, value_enum, default_value = "run", ignore_case = true)]
+    sort: SortKey,
+    /// Print each update as plain text, which needs no terminal
+    #[arg(short, long)]
+    batch: bool,
+    /// Stop after this many updates
+    #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
+    iterations: Option<u64>,
+    #[command(flatten)]
+    verbosity: Verbosity,
+}
+
+fn parse_delay(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "use 0.1 to 86400 seconds".into())
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    args.verbosity.apply();
+    ensure!(
+        args.batch || io::stdout().is_terminal(),
+        "top needs a terminal; use `tracer top --batch` for plain text, or `tracer map --json`"
+    );
+    let mut meter = Meter::new(&args)?;
+    if args.batch {
+        print_updates(&mut meter)?;
+    } else {
+        let runtime = kernel::runtime()?;
+        let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
+        let outcome = runtime.block_on(draw_updates(&mut meter, &mut terminal));
+        drop(terminal);
+        // A terminal that has hung up cannot be restored, and need not be.
+        let _ = ratatui::try_restore();
+        outcome?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Takes the readings, and keeps the screen's figures up to date.
+struct Meter {
+    surveyor: Surveyor,
+    last: map::View,
+    screen: Screen,
+    delay: Duration,
+    updates_left: Option<u64>,
+}
+
+impl Meter {
+    fn new(args: &Args) -> Result<Self> {
+        let mut surveyor = Surveyor::new();
+        let last = surveyor.view()?;
+        let mut screen = Screen::new(args.sort);
+        screen.show(map::rates(&last, &last), last.source);
+        Ok(Self { surveyor, last, screen, delay: args.delay, updates_left: args.iterations })
+    }
+
+    fn is_done(&self) -> bool {
+        self.updates_left == Some(0)
+    }
+
+    fn update(&mut self) -> Result<()> {
+        let now = self.surveyor.view()?;
+        self.screen.show(map::rates(&self.last, &now), now.source);
+        self.last = now;
+        self.updates_left = self.updates_left.map(|left| left - 1);
+        Ok(())
+    }
+}
+
+fn print_updates(meter: &mut Meter) -> Result<()> {
+    while !meter.is_done() {
+        std::thread::sleep(meter.delay);
+        meter.update()?;
+        writeln!(io::stdout(), "{}\n{}", meter.screen.summary(), meter.screen.table())?;
+    }
+    Ok(())
+}
+
+async fn draw_updates(meter: &mut Meter, terminal: &mut DefaultTerminal) -> Result<()> {
+    let mut signals = StopSignals::new()?;
+    let stopped = tokio::spawn(async move { signals.next().await });
+    let mut due = Instant::now() + GLANCE.min(meter.delay);
+    let mut changed = true;
+    while !stopped.is_finished() {
+        if std::mem::take(&mut changed) {
+            terminal.draw(|frame| meter.screen.draw(frame))?;
+        }
+        if event::poll(due.saturating_duration_since(Instant::now()).min(GLANCE))? {
+            changed = true;
+            if let Some(key) = event::read()?.as_key_press_event()
+                && meter.screen.press(key) == Flow::Quit
+            {
+                break;
+            }
+        }
+        if Instant::now() >= due {
+            if meter.is_done() {
+                break;
+            }
+            meter.update()?;
+            (due, changed) = (Instant::now() + meter.delay, true);
+        }
+        tokio::task::yield_now().await;
+    }
+    Ok(())
+}

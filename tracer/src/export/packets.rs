@@ -1,0 +1,129 @@
+//! The packets of a Perfetto trace, and the numbers that they hand out.
+
+use super::protobuf::{Message, Short, Tag};
+use super::schema::{annotation, bundle, interned, packet, system_info, trace};
+use super::schema::{track, track_event, utsname};
+use crate::base::time::Ticks;
+
+/// All packets are of one sequence, and so share its interned names.
+const SEQUENCE: u64 = 1;
+
+/// A track that has been declared.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Track {
+    uuid: u64,
+    /// The field that puts a `TrackEvent` on it.
+    field: Short,
+}
+
+/// The packets that have not been written yet.
+pub(super) struct Packets {
+    pub(super) buffer: Message,
+    last_id: u64,
+}
+
+impl Packets {
+    /// Starts a trace. The `release` of the kernel tells what the bits of `prev_state` mean.
+    pub(super) fn new(release: Option<&str>) -> Self {
+        let mut packets = Self { buffer: Message::default(), last_id: 0 };
+        packets.packet(|out| {
+            out.uint(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
+            out.uint(packet::FIRST_ON_SEQUENCE, 1);
+        });
+        if let Some(release) = release {
+            packets.packet(|out| {
+                out.nested(packet::SYSTEM_INFO, |out| {
+                    out.nested(system_info::UTSNAME, |out| {
+                        out.bytes(utsname::SYSNAME, b"Linux");
+                        out.bytes(utsname::RELEASE, release.as_bytes());
+                    });
+                });
+            });
+        }
+        packets
+    }
+
+    fn packet(&mut self, fill: impl FnOnce(&mut Message)) {
+        self.buffer.nested(trace::PACKET, |out| {
+            out.uint(packet::SEQUENCE_ID, SEQUENCE);
+            fill(out);
+        });
+    }
+
+    #[inline(always)]
+    pub(super) fn track_event(
+        &mut self,
+        time: Ticks,
+        track: &Track,
+        kind: u64,
+        fill: impl FnOnce(&mut Message),
+    ) {
+        let out = &mut self.buffer;
+        let whole = out.open(Short::EMPTY, trace::PACKET, Short::uint(packet::TIMESTAMP, time.0));
+        let sequence = Short::uint(packet::SEQUENCE_ID, SEQUENCE)
+            .then(Short::uint(packet::SEQUENCE_FLAGS, packet::NEEDS_STATE));
+        let first = Short::uint(track_event::TYPE, kind).then(track.field);
+        let event = out.open(sequence, packet::TRACK_EVENT, first);
+        fill(out);
+        out.close(event);
+        out.close(whole);
+    }
+
+    /// Declares a track, which is shown among its siblings in order of their rank.
+    pub(super) fn track(&mut self, name: &str, parent: Option<(Track, u32)>) -> Track {
+        self.last_id += 1;
+        let uuid = self.last_id;
+        self.packet(|out| {
+            out.nested(packet::TRACK_DESCRIPTOR, |out| {
+                out.uint(track::UUID, uuid);
+                out.bytes(track::NAME, name.as_bytes());
+                match parent {
+                    Some((parent, rank)) => {
+                        out.uint(track::PARENT_UUID, parent.uuid);
+                        out.uint(track::SIBLING_ORDER_RANK, rank.into());
+                    }
+                    None => out.uint(track::CHILD_ORDERING, track::EXPLICIT),
+                }
+            });
+        });
+        Track { uuid, field: Short::uint(track_event::TRACK_UUID, uuid) }
+    }
+
+    /// Interns a name, and returns the field that gives it to a `TrackEvent`.
+    pub(super) fn event_name(&mut self, name: &str) -> Short {
+        Short::uint(track_event::NAME_IID, self.intern(interned::EVENT_NAME, name))
+    }
+
+    /// The same for a `DebugAnnotation`.
+    pub(super) fn argument_name(&mut self, name: &str) -> Short {
+        Short::uint(annotation::NAME_IID, self.intern(interned::ANNOTATION_NAME, name))
+    }
+
+    fn intern(&mut self, table: Tag, name: &str) -> u64 {
+        self.last_id += 1;
+        let iid = self.last_id;
+        self.packet(|out| {
+            out.uint(packet::SEQUENCE_FLAGS, packet::NEEDS_STATE);
+            out.nested(packet::INTERNED_DATA, |out| {
+                out.nested(table, |out| {
+                    out.uint(interned::IID, iid);
+                    out.bytes(interned::NAME, name.as_bytes());
+                });
+            });
+        });
+        iid
+    }
+
+    /// Takes a CPU's scheduling `events`.
+    pub(super) fn bundle(&mut self, cpu: u32, events: &mut Message, after_loss: bool) {
+        self.packet(|out| {
+            out.nested(packet::FTRACE_EVENTS, |out| {
+                out.uint(bundle::CPU, cpu.into());
+                out.0.append(&mut events.0);
+                if after_loss {
+                    out.uint(bundle::LOST_EVENTS, 1);
+                }
+            });
+        });
+    }
+}

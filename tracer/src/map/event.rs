@@ -1,0 +1,49 @@
+//! A change to the map, as `tracer map --follow` prints it.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Serialize, Serializer};
+
+use super::view::{Identity, TscView};
+use crate::base::ids::{Pid, VcpuId};
+use crate::kernel::kvm::Moment;
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Event {
+    #[serde(flatten)]
+    pub(crate) kind: EventKind,
+    /// Since the Unix epoch.
+    #[serde(serialize_with = "as_seconds")]
+    pub(crate) time: Duration,
+    #[serde(flatten)]
+    pub(crate) vm: Identity,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub(crate) enum EventKind {
+    VmStarted,
+    VcpuMapped {
+        id: VcpuId,
+        tid: Pid,
+        #[serde(flatten)]
+        tsc: TscView,
+    },
+    TscChanged {
+        id: VcpuId,
+        #[serde(flatten)]
+        tsc: TscView,
+    },
+    VmStopped,
+}
+
+impl Event {
+    pub(super) fn new(kind: EventKind, when: Moment, vm: &Identity) -> Self {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { kind, time: now.saturating_sub(Moment::now().since(when)), vm: vm.clone() }
+    }
+}
+
+fn as_seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(time.as_micros() as f64 / 1e6)
+}

@@ -1,0 +1,123 @@
+//! Where the map's facts come from: eBPF as far as it works, and polling for the rest.
+
+use anyhow::{Result, bail};
+use log::{debug, warn};
+
+use crate::base::ids::Pid;
+use crate::kernel::kvm::{self, Notice, Probes, Vmm, Watch};
+use crate::kernel::{bpf, features};
+
+pub(super) struct Source {
+    probes: Option<Probes>,
+    watch: Option<Watch>,
+    wants_notices: bool,
+    /// How many of the modules that the probes read were loaded when the probes were.
+    modules: usize,
+    /// Why there are no probes or no notices.
+    lack: Option<String>,
+}
+
+impl Source {
+    pub(super) fn for_surveys() -> Self {
+        Self::open_or_warn(false)
+    }
+
+    pub(super) fn with_notices() -> Self {
+        Self::open_or_warn(true)
+    }
+
+    fn open_or_warn(wants_notices: bool) -> Self {
+        let source = Self::open(wants_notices);
+        if let Some(reason) = source.lack.as_ref().filter(|_| !source.is_blind()) {
+            let verb = if wants_notices { "polling" } else { "reading" };
+            let way = match source.probes {
+                Some(_) => "for changes",
+                None if kvm::sees_every_process() => "procfs and debugfs without eBPF",
+                None => "procfs without eBPF, which shows only this user's VMs",
+            };
+            warn!("{verb} {way}: {reason}");
+        }
+        source
+    }
+
+    /// As good a source as can be had.
+    fn open(wants_notices: bool) -> Self {
+        let modules = Probes::modules_present();
+        let mut source = Self { probes: None, watch: None, wants_notices, modules, lack: None };
+        let outcome = Probes::load().and_then(|probes| {
+            let probes = source.probes.insert(probes);
+            source.watch = wants_notices.then(|| probes.watch()).transpose()?;
+            Ok(())
+        });
+        source.lack = outcome.err().map(|reason| format!("{reason:#}"));
+        source
+    }
+
+    /// A source that sees more than this one, if a module has been loaded since this one was
+    /// opened. `vhost_vsock` often comes only with the first VM that uses it.
+    pub(super) fn renewed(&mut self) -> Option<Self> {
+        let modules = Probes::modules_present();
+        if modules <= std::mem::replace(&mut self.modules, modules) {
+            return None;
+        }
+        let source = Self::open(self.wants_notices);
+        if source.probes.is_some() && (source.watch.is_some() || self.watch.is_none()) {
+            return Some(source);
+        }
+        debug!("still no new eBPF: {}", source.lack.unwrap_or_default());
+        None
+    }
+
+    /// Whether there may be VMs that we are meant to see and cannot. A process that is given the
+    /// right to eBPF, as the service is, is there to map the whole host and not its user's VMs.
+    fn is_blind(&self) -> bool {
+        self.probes.is_none()
+            && !kvm::sees_every_process()
+            && bpf::is_permitted()
+            && features::has_driver("kvm")
+    }
+
+    pub(super) fn has_probes(&self) -> bool {
+        self.probes.is_some()
+    }
+
+    pub(super) fn ignore_tsc(&mut self) {
+        self.watch.iter_mut().for_each(Watch::ignore_tsc);
+    }
+
+    pub(super) fn name(&self) -> &'static str {
+        if self.probes.is_some() { "ebpf" } else { "procfs" }
+    }
+
+    /// `None` if changes have to be polled for.
+    pub(super) fn watch(&self) -> Option<&Watch> {
+        self.watch.as_ref()
+    }
+
+    /// The VMs of one process, or all.
+    pub(super) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
+        // If a module has just come, the next renewal may bring the probes.
+        if self.is_blind() && Probes::modules_present() <= self.modules {
+            // The reason may have changed since the start, as when KVM was not loaded then.
+            let reason = Probes::load().err().map(|reason| format!("{reason:#}"));
+            bail!(
+                "cannot see this host's VMs: {}. Without eBPF, tracer needs root, or \
+                 CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
+                reason.or(self.lack.clone()).unwrap_or_default()
+            );
+        }
+        let Some(probes) = &self.probes else {
+            let mut vmms = kvm::survey_without_ebpf();
+            vmms.retain(|vmm| only.is_none_or(|pid| pid == vmm.pid()));
+            return Ok(vmms);
+        };
+        probes.survey(only)
+    }
+
+    pub(super) fn notices(&mut self) -> Vec<Notice> {
+        if let Some(probes) = &mut self.probes {
+            probes.flush_log();
+        }
+        self.watch.as_mut().map(Watch::notices).unwrap_or_default()
+    }
+}

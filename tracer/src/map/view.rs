@@ -1,0 +1,107 @@
+//! The map at one moment, with the scheduler's figures: what is printed, served and drawn.
+
+use serde::Serialize;
+
+use super::state::Map;
+use crate::base::ids::{Cid, Cpu, Pid, VcpuId};
+use crate::kernel::kvm::{self, Exits, Moment, Tsc, Vcpu, VmKey};
+
+#[derive(Debug, Serialize)]
+pub(crate) struct View {
+    /// `ebpf` or `procfs`.
+    pub(crate) source: &'static str,
+    pub(crate) vms: Vec<VmView>,
+    #[serde(skip)]
+    pub(crate) taken: Moment,
+}
+
+/// What a VM is known by.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Identity {
+    pub(crate) name: String,
+    pub(crate) pid: Pid,
+    /// Tells apart the VMs of one process. Most have just one, whose index is 0.
+    pub(crate) index: u32,
+    pub(crate) cid: Option<Cid>,
+}
+
+impl Identity {
+    /// Its name for a person to read, with its index unless that is 0.
+    pub(crate) fn label(&self) -> String {
+        if self.index == 0 { self.name.clone() } else { format!("{}#{}", self.name, self.index) }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct VmView {
+    #[serde(skip)]
+    pub(crate) key: VmKey,
+    #[serde(flatten)]
+    pub(crate) identity: Identity,
+    pub(crate) vcpus: Vec<VcpuView>,
+    #[serde(skip)]
+    pub(crate) exits: Exits,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct VcpuView {
+    pub(crate) id: VcpuId,
+    pub(crate) tid: Option<Pid>,
+    /// The host CPU that the thread was on last.
+    pub(crate) cpu: Option<Cpu>,
+    #[serde(flatten)]
+    pub(crate) tsc: TscView,
+    pub(crate) run_seconds: Option<f64>,
+    pub(crate) wait_seconds: Option<f64>,
+    #[serde(skip)]
+    pub(crate) exits: Exits,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct TscView {
+    pub(crate) tsc_offset: Option<i64>,
+    pub(crate) tsc_ratio: Option<f64>,
+    /// The ratio as KVM holds it, with `tsc_fraction_bits` bits after the point.
+    tsc_scaling_ratio: Option<u64>,
+    tsc_fraction_bits: Option<u32>,
+}
+
+impl From<Option<Tsc>> for TscView {
+    fn from(tsc: Option<Tsc>) -> Self {
+        tsc.map_or_else(Self::default, |tsc| Self {
+            tsc_offset: Some(tsc.offset),
+            tsc_ratio: Some(tsc.speed()),
+            tsc_scaling_ratio: Some(tsc.ratio),
+            tsc_fraction_bits: Some(tsc.fraction_bits),
+        })
+    }
+}
+
+impl View {
+    pub(super) fn of(map: &Map, source: &'static str) -> Self {
+        let vms = map.vms().map(|(identity, vmm)| VmView {
+            key: vmm.key,
+            identity: identity.clone(),
+            vcpus: vmm.vcpus.values().map(|vcpu| VcpuView::of(vmm.pid(), vcpu)).collect(),
+            exits: vmm.exits,
+        });
+        Self { source, taken: Moment::now(), vms: vms.collect() }
+    }
+}
+
+impl VcpuView {
+    fn of(vmm: Pid, vcpu: &Vcpu) -> Self {
+        let living = vcpu.thread.and_then(|thread| Some((thread, kvm::activity(vmm, thread)?)));
+        let (tid, activity) = living.unzip();
+        let activity = activity.unwrap_or_default();
+        Self {
+            id: vcpu.id,
+            tid,
+            cpu: activity.last_cpu,
+            tsc: vcpu.tsc.into(),
+            run_seconds: activity.run.map(|time| time.as_secs_f64()),
+            wait_seconds: activity.wait.map(|time| time.as_secs_f64()),
+            exits: vcpu.exits,
+        }
+    }
+}

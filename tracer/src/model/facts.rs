@@ -1,0 +1,422 @@
+//! Turns the events that the analyses understand into typed facts.
+//!
+//! Fields are found by name in each file's own formats, so nothing here is fixed to one kernel.
+
+use super::subject::Subject;
+use crate::base::ids::{CgroupId, Cpu, Pid, VcpuId};
+use crate::format::event::{Field, Format, Integer};
+use crate::format::private::container::ContainerInfo;
+use crate::format::private::tasks::{PROBE_SYSTEM, Quota, THROTTLED, UNTHROTTLED};
+use crate::timeline::{Event, Machine};
+
+/// A kind of event that the analyses understand.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Kind {
+    Entry,
+    Exit,
+    HaltEnd,
+    UserspaceExit,
+    Msr,
+    Pio,
+    Mmio,
+    FastMmio,
+    PageFault,
+    Switch,
+    Waking,
+    Wakeup,
+    WakeupNew,
+    Migrate,
+    NewTask,
+    Fork,
+    Attach,
+    NewCgroup,
+    Throttled,
+    Unthrottled,
+    IrqEntry,
+    IrqExit,
+    VectorEntry,
+    SoftirqEntry,
+    SoftirqExit,
+    TimerStart,
+    TimerEntry,
+    TimerExit,
+}
+
+impl Kind {
+    /// The kind of an event, and the fields that it needs. `a|b` is either name.
+    fn of(system: &str, name: &str) -> Option<(Self, &'static str)> {
+        Some(match (system, name) {
+            ("kvm", "kvm_entry") => (Self::Entry, "vcpu_id"),
+            ("kvm", "kvm_exit") => {
+                (Self::Exit, "exit_reason|esr_ec|scause guest_rip|vcpu_pc|sepc isa|ret")
+            }
+            ("kvm", "kvm_vcpu_wakeup") => (Self::HaltEnd, "ns"),
+            ("kvm", "kvm_userspace_exit") => (Self::UserspaceExit, "reason errno"),
+            ("kvm", "kvm_msr") => (Self::Msr, "ecx write"),
+            ("kvm", "kvm_pio") => (Self::Pio, "port rw"),
+            ("kvm", "kvm_mmio") => (Self::Mmio, "gpa type"),
+            ("kvm", "kvm_fast_mmio") => (Self::FastMmio, "gpa"),
+            ("kvm", "kvm_page_fault") => (Self::PageFault, "fault_address"),
+            ("sched", "sched_switch") => (
+                Self::Switch,
+                "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state",
+            ),
+            ("sched", "sched_waking") => (Self::Waking, "pid target_cpu prio"),
+            ("sched", "sched_wakeup") => (Self::Wakeup, "pid target_cpu prio"),
+            ("sched", "sched_wakeup_new") => (Self::WakeupNew, "pid target_cpu prio"),
+            ("sched", "sched_process_fork") => (Self::Fork, "child_pid"),
+            ("task", "task_newtask") => (Self::NewTask, "pid clone_flags"),
+            ("cgroup", "cgroup_attach_task") => (Self::Attach, "dst_root dst_id dst_path pid"),
+            ("cgroup", "cgroup_mkdir") => (Self::NewCgroup, "root id path"),
+            (PROBE_SYSTEM, THROTTLED) => (Self::Throttled, "id target_cpu quota period"),
+            (PROBE_SYSTEM, UNTHROTTLED) => (Self::Unthrottled, "id target_cpu quota period"),
+            ("sched", "sched_migrate_task") => (Self::Migrate, "pid dest_cpu"),
+            ("irq", "irq_handler_entry") => (Self::IrqEntry, "irq name"),
+            ("irq", "irq_handler_exit") => (Self::IrqExit, ""),
+            ("irq", "softirq_entry") => (Self::SoftirqEntry, "vec"),
+            ("irq", "softirq_exit") => (Self::SoftirqExit, ""),
+            ("irq_vectors", _) if name.ends_with("_entry") => (Self::VectorEntry, ""),
+            ("irq_vectors", _) if name.ends_with("_exit") => (Self::IrqExit, ""),
+            ("timer", "hrtimer_start") => (Self::TimerStart, "hrtimer expires function"),
+            ("timer", "hrtimer_expire_entry") => (Self::TimerEntry, "hrtimer now function"),
+            ("timer", "hrtimer_expire_exit") => (Self::TimerExit, ""),
+            _ => return None,
+        })
+    }
+}
+
+/// An interrupt, as its machine numbers it.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Irq {
+    Device(u32),
+    /// One of the processor's own, by the id of its entry event.
+    Vector(u16),
+    Soft(u32),
+}
+
+/// One side of a context switch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Side<'a> {
+    pub(crate) pid: Pid,
+    pub(crate) name: &'a [u8],
+    pub(crate) realtime: bool,
+}
+
+/// Why a task leaves its CPU.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Leaving {
+    Preempted,
+    /// It is still runnable, unless it is frozen: Linux 6.1 to 6.7 show both alike.
+    Yielded,
+    Asleep {
+        interruptible: bool,
+    },
+    /// By `SIGSTOP` or its like.
+    Stopped,
+    /// By a debugger.
+    Traced,
+    Dead,
+}
+
+impl Leaving {
+    #[inline]
+    fn of(prev_state: u64) -> Self {
+        // The low byte says how a task sleeps. Higher bits mark a preemption.
+        match prev_state & 0xff {
+            0 if prev_state == 0 => Self::Yielded,
+            0 => Self::Preempted,
+            0x04 => Self::Stopped,
+            0x08 => Self::Traced,
+            0x10 | 0x20 => Self::Dead,
+            state => Self::Asleep { interruptible: state == 0x01 },
+        }
+    }
+}
+
+/// What a new task shares with the one that made it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Inherits {
+    pub(crate) process: bool,
+    pub(crate) cgroup: bool,
+}
+
+/// A cgroup, as an event names it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NamedCgroup<'a> {
+    pub(crate) hierarchy: u32,
+    pub(crate) id: CgroupId,
+    pub(crate) path: &'a [u8],
+}
+
+/// What an event says.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fact<'a> {
+    /// arm64 does not say which vCPU enters.
+    Entry {
+        id: Option<VcpuId>,
+    },
+    /// `code` tells reasons apart; its name is in the event's format.
+    Exit {
+        code: u64,
+        address: u64,
+    },
+    /// A halt is over, `length` nanoseconds after KVM began to poll or sleep.
+    HaltEnd {
+        length: u64,
+    },
+    /// KVM returns to the VMM. `called_out` if that is for a signal, and not for the guest's sake.
+    UserspaceExit {
+        called_out: bool,
+    },
+    About(Subject),
+    Switch {
+        prev: Side<'a>,
+        leaving: Leaving,
+        next: Side<'a>,
+    },
+    /// `queued` is false while the waker is still choosing a CPU.
+    Wake {
+        pid: Pid,
+        cpu: Cpu,
+        queued: bool,
+        realtime: bool,
+        /// It has just been made.
+        is_new: bool,
+    },
+    /// The task of the event has made another.
+    Birth {
+        pid: Pid,
+        inherits: Inherits,
+    },
+    Attach {
+        pid: Pid,
+        to: NamedCgroup<'a>,
+    },
+    NewCgroup(NamedCgroup<'a>),
+    /// `quota` is the cgroup's own, which it need not have if one above it is throttled.
+    Throttle {
+        on: bool,
+        cgroup: CgroupId,
+        cpu: Cpu,
+        quota: Option<Quota>,
+    },
+    Migrate {
+        pid: Pid,
+        to: Cpu,
+    },
+    IrqEntry {
+        irq: Irq,
+        device: &'a [u8],
+    },
+    IrqExit {
+        soft: bool,
+    },
+    /// `expires` and `now` are on the timer's own clock.
+    TimerStart {
+        timer: u64,
+        expires: u64,
+        function: u64,
+    },
+    TimerEntry {
+        timer: u64,
+        now: u64,
+        function: u64,
+    },
+    TimerExit,
+    Other,
+}
+
+const MOST_FIELDS: usize = 7;
+
+/// How to read one kind of event.
+struct Recipe {
+    kind: Kind,
+    fields: [Option<Field>; MOST_FIELDS],
+    /// The same fields, where they are numbers.
+    numbers: [Option<Integer>; MOST_FIELDS],
+    /// The buffer that had such an event first. Copies in other buffers are passed over.
+    buffer: usize,
+}
+
+enum Slot {
+    Unseen,
+    Ignored,
+    Known(Box<Recipe>),
+}
+
+/// Decodes the events of one machine.
+pub(crate) struct Decoder {
+    /// By event id.
+    slots: Vec<Slot>,
+    usable: Vec<bool>,
+    /// A bit for each [`Kind`] that has occurred.
+    seen: u32,
+}
+
+impl Decoder {
+    pub(crate) fn new(machine: &Machine) -> Self {
+        Self { slots: Vec::new(), usable: usable_buffers(machine), seen: 0 }
+    }
+
+    /// Whether an event is in a buffer that covers the whole machine, on the common time line.
+    #[inline]
+    pub(crate) fn accepts(&self, event: &Event<'_>) -> bool {
+        self.usable[event.buffer()]
+    }
+
+    /// Whether such an event has occurred so far.
+    #[inline]
+    pub(crate) fn has_seen(&self, kind: Kind) -> bool {
+        self.seen & 1 << kind as u32 != 0
+    }
+
+    #[inline]
+    pub(crate) fn decode<'a>(&mut self, event: &Event<'a>) -> Fact<'a> {
+        let id = usize::from(event.id());
+        if matches!(self.slots.get(id), None | Some(Slot::Unseen)) {
+            self.learn(id, event);
+        }
+        match &self.slots[id] {
+            Slot::Known(recipe) if recipe.buffer == event.buffer() => {
+                recipe.read(id as u16, event.payload()).unwrap_or(Fact::Other)
+            }
+            _ => Fact::Other,
+        }
+    }
+
+    #[cold]
+    fn learn(&mut self, id: usize, event: &Event<'_>) {
+        self.slots.resize_with(self.slots.len().max(id + 1), || Slot::Unseen);
+        self.slots[id] = match event.format().and_then(|f| Recipe::new(f, event.buffer())) {
+            Some(recipe) => {
+                self.seen |= 1 << recipe.kind as u32;
+                Slot::Known(Box::new(recipe))
+            }
+            None => Slot::Ignored,
+        };
+    }
+}
+
+impl Recipe {
+    fn new(format: &Format, buffer: usize) -> Option<Self> {
+        let (kind, names) = Kind::of(&format.system, &format.name)?;
+        let mut names = names.split(' ');
+        let find = |_| names.next()?.split('|').find_map(|name| format.field(name)).cloned();
+        let fields: [_; MOST_FIELDS] = std::array::from_fn(find);
+        let numbers = fields.each_ref().map(|field| Integer::new(field.as_ref()?));
+        Some(Self { kind, fields, numbers, buffer })
+    }
+
+    #[inline]
+    fn read<'a>(&self, id: u16, payload: &'a [u8]) -> Option<Fact<'a>> {
+        /// The highest `prio` of a real-time task. A deadline task has -1.
+        const LAST_REALTIME: i32 = 99;
+        const MMIO_WRITE: u64 = 2;
+        const KVM_EXIT_INTR: u64 = 10;
+        const EINTR: i32 = 4;
+        const CLONE_THREAD: u64 = 0x1_0000;
+        const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
+
+        let number = |at: usize| Some(self.numbers[at].as_ref()?.read(payload)? as u64);
+        let text = |at: usize| self.fields[at].as_ref()?.text(payload);
+        let pid = |at| number(at).map(|pid| Pid(pid as i32));
+        let cpu = |at| number(at).map(|cpu| Cpu(cpu as u32));
+        let realtime = |at| number(at).is_some_and(|prio| prio as i32 <= LAST_REALTIME);
+        let side = |at| {
+            let pid = pid(at)?;
+            Some(Side { pid, name: text(at + 1)?, realtime: pid != Pid(0) && realtime(at + 2) })
+        };
+        let cgroup = || {
+            let (hierarchy, id) = (number(0)? as u32, CgroupId(number(1)? as u32));
+            Some(NamedCgroup { hierarchy, id, path: text(2)? })
+        };
+        Some(match self.kind {
+            Kind::Entry => Fact::Entry { id: number(0).map(|id| VcpuId(id as u32)) },
+            Kind::Exit => Fact::Exit {
+                code: number(2).unwrap_or(0) << 32 ^ number(0).unwrap_or(0),
+                address: number(1).unwrap_or(0),
+            },
+            Kind::HaltEnd => Fact::HaltEnd { length: number(0)? },
+            Kind::Msr => {
+                Fact::About(Subject::Msr { number: number(0)? as u32, write: number(1)? != 0 })
+            }
+            Kind::Pio => {
+                Fact::About(Subject::Port { number: number(0)? as u16, write: number(1)? != 0 })
+            }
+            Kind::Mmio => {
+                Fact::About(Subject::Mmio { address: number(0)?, write: number(1)? == MMIO_WRITE })
+            }
+            Kind::FastMmio => Fact::About(Subject::Mmio { address: number(0)?, write: true }),
+            Kind::PageFault => Fact::About(Subject::Page { address: number(0)? & !0xfff }),
+            Kind::UserspaceExit => Fact::UserspaceExit {
+                called_out: match number(1).unwrap_or(0) as i32 {
+                    // With an error, `reason` is left over from an earlier exit.
+                    ..0 => number(1)? as i32 == -EINTR,
+                    _ => number(0)? == KVM_EXIT_INTR,
+                },
+            },
+            Kind::Switch => {
+                Fact::Switch { prev: side(0)?, leaving: Leaving::of(number(6)?), next: side(3)? }
+            }
+            Kind::Waking | Kind::Wakeup | Kind::WakeupNew => Fact::Wake {
+                pid: pid(0)?,
+                cpu: cpu(1)?,
+                queued: self.kind != Kind::Waking,
+                realtime: realtime(2),
+                is_new: self.kind == Kind::WakeupNew,
+            },
+            Kind::NewTask => Fact::Birth {
+                pid: pid(0)?,
+                inherits: Inherits {
+                    process: number(1)? & CLONE_THREAD != 0,
+                    cgroup: number(1)? & CLONE_INTO_CGROUP == 0,
+                },
+            },
+            Kind::Fork => Fact::Birth { pid: pid(0)?, inherits: Inherits::default() },
+            Kind::Attach => Fact::Attach { pid: pid(3)?, to: cgroup()? },
+            Kind::NewCgroup => Fact::NewCgroup(cgroup()?),
+            Kind::Throttled | Kind::Unthrottled => Fact::Throttle {
+                on: self.kind == Kind::Throttled,
+                cgroup: CgroupId(number(0)? as u32),
+                cpu: cpu(1)?,
+                // No limit is -1.
+                quota: (number(2)? as i64 > 0)
+                    .then_some(Quota { quota_us: number(2)? / 1000, period_us: number(3)? / 1000 }),
+            },
+            Kind::Migrate => Fact::Migrate { pid: pid(0)?, to: cpu(1)? },
+            Kind::IrqEntry => Fact::IrqEntry {
+                irq: Irq::Device(number(0)? as u32),
+                device: text(1).unwrap_or_default(),
+            },
+            Kind::VectorEntry => Fact::IrqEntry { irq: Irq::Vector(id), device: b"" },
+            Kind::SoftirqEntry => Fact::IrqEntry { irq: Irq::Soft(number(0)? as u32), device: b"" },
+            Kind::IrqExit => Fact::IrqExit { soft: false },
+            Kind::SoftirqExit => Fact::IrqExit { soft: true },
+            Kind::TimerStart => Fact::TimerStart {
+                timer: number(0)?,
+                expires: number(1)?,
+                function: number(2).unwrap_or(0),
+            },
+            Kind::TimerEntry => Fact::TimerEntry {
+                timer: number(0)?,
+                now: number(1)?,
+                function: number(2).unwrap_or(0),
+            },
+            Kind::TimerExit => Fact::TimerExit,
+        })
+    }
+}
+
+/// A container's instance sees only its members. Of the others, those serve that are on the time
+/// line and have the clock of the first.
+fn usable_buffers(machine: &Machine) -> Vec<bool> {
+    let containers: Vec<ContainerInfo> = machine.head().private().flatten().collect();
+    let mut clock = None;
+    let buffers = machine.buffers().iter().enumerate().map(|(index, buffer)| {
+        let partial = containers.iter().any(|container| container.instance == buffer.name);
+        (index == 0 || !partial && machine.is_on_time_line(index))
+            && buffer.cpus().next().is_some()
+            && *clock.get_or_insert(&buffer.clock) == &buffer.clock
+    });
+    buffers.collect()
+}

@@ -1,0 +1,233 @@
+//! What a host task is to the vCPU that waits for it.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::Model;
+use super::coverage::circumstances;
+use super::roster::VcpuIndex;
+use super::state::Limit;
+use super::tasks::{Task, Tasks};
+use crate::base::ids::Pid;
+use crate::format::private::container::ContainerInfo;
+use crate::format::private::tasks::Quota;
+
+/// A trace does not say which tasks are the kernel's, so they are known by how their names begin,
+/// and by being in the topmost cgroup.
+const KERNEL_THREADS: &[&str] = &[
+    "cpuhp/",
+    "idle_inject/",
+    "irq/",
+    "irq_work/",
+    "jbd2/",
+    "kauditd",
+    "kcompactd",
+    "kdevtmpfs",
+    "khugepaged",
+    "khungtaskd",
+    "ksmd",
+    "ksoftirqd/",
+    "kswapd",
+    "kthreadd",
+    "ktimers/",
+    "kvm-",
+    "kworker/",
+    "migration/",
+    "napi/",
+    "oom_reaper",
+    "rcu_",
+    "rcub/",
+    "rcuc/",
+    "rcuog/",
+    "rcuop/",
+    "scsi_eh_",
+    "vhost-",
+    "watchdog/",
+    "watchdogd",
+    "xfsaild/",
+];
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Role {
+    SiblingVcpu,
+    /// Another thread of the vCPU's own VMM.
+    Vmm,
+    OtherVm,
+    /// A vCPU, where the file does not say whether it is of the same VM.
+    Vcpu,
+    Container,
+    KernelThread,
+    Recorder,
+    Idle,
+    ForcedIdle,
+}
+
+/// A host task.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+pub(crate) struct HostTask {
+    pub(crate) comm: String,
+    pub(crate) tid: Pid,
+    pub(crate) role: Option<Role>,
+    /// The VM that it belongs to.
+    pub(crate) vm: Option<String>,
+    pub(crate) container: Option<String>,
+    /// The name of its process.
+    pub(crate) program: String,
+    /// The one that it was in last.
+    pub(crate) cgroup: Option<String>,
+}
+
+impl HostTask {
+    pub(crate) fn role_text(&self) -> Option<String> {
+        let or_unnamed = |name: &Option<String>| name.clone().unwrap_or_default();
+        Some(match self.role? {
+            Role::SiblingVcpu => "sibling vCPU".into(),
+            Role::Vmm => "its own VMM".into(),
+            Role::OtherVm => format!("VM {}", or_unnamed(&self.vm)),
+            Role::Vcpu => "a vCPU".into(),
+            Role::Container => format!("container {}", or_unnamed(&self.container)),
+            Role::KernelThread => "kernel thread".into(),
+            Role::Recorder => "the recorder".into(),
+            Role::Idle => "CPU leaving idle".into(),
+            Role::ForcedIdle => "CPU kept idle by core scheduling".into(),
+        })
+    }
+
+    /// What is the same for all threads that count as one culprit.
+    pub(crate) fn kin(&self) -> impl Ord + use<> {
+        (self.program.clone(), self.role, self.vm.clone(), self.container.clone())
+    }
+}
+
+/// A limit on a vCPU's CPU time.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct CpuLimit {
+    pub(crate) limit: LimitKind,
+    pub(crate) cgroup: Option<String>,
+    #[serde(flatten)]
+    pub(crate) quota: Option<Quota>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum LimitKind {
+    Cgroup,
+    RealTime,
+}
+
+impl fmt::Display for CpuLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.limit, &self.cgroup) {
+            (LimitKind::RealTime, _) => f.write_str("the limit on real-time tasks"),
+            (LimitKind::Cgroup, None) => f.write_str("its cgroup's CPU limit"),
+            (LimitKind::Cgroup, Some(path)) => write!(f, "the CPU limit of {path}"),
+        }?;
+        let Some(Quota { quota_us, period_us }) = self.quota else { return Ok(()) };
+        write!(f, " ({quota_us} of {period_us} µs)")
+    }
+}
+
+/// A task of a guest.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+pub(crate) struct GuestTask {
+    pub(crate) comm: String,
+    pub(crate) pid: Pid,
+}
+
+impl GuestTask {
+    pub(crate) fn new(tasks: &Tasks<'_>, task: Task) -> Self {
+        Self { comm: tasks.name(task), pid: task.pid }
+    }
+}
+
+impl fmt::Display for GuestTask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.comm, self.pid)
+    }
+}
+
+/// Describes tasks, once the pass is over.
+pub(crate) struct Roles<'a> {
+    model: &'a Model<'a>,
+    recorder: Vec<Pid>,
+    containers: Vec<ContainerInfo>,
+}
+
+impl<'a> Roles<'a> {
+    pub(crate) fn new(model: &'a Model<'a>) -> Self {
+        let host = &model.scope.recording.machines()[model.scope.host];
+        Self {
+            model,
+            recorder: circumstances(host).recorder,
+            containers: host.head().private().flatten().collect(),
+        }
+    }
+
+    /// Describes a task as `victim` sees it.
+    pub(crate) fn host_task(&self, task: Task, victim: VcpuIndex) -> HostTask {
+        let (roster, tasks, tid) = (&self.model.roster, &self.model.host().tasks, task.pid);
+        let (comm, process) = (tasks.name(task), tasks.process(task));
+        let cgroup = tasks.last_cgroup(task).map(|cgroup| self.model.cgroups[cgroup].path.clone());
+        let vcpu = roster.run_by(task, tasks);
+        let vm = vcpu.and_then(|vcpu| roster[vcpu].vm).or(roster.vm_helped_by(task, process));
+        let is_member = |container: &&ContainerInfo| container.pid_inside(tid, |_| true).is_some();
+        // With a pid that several tasks have had, the file's lists do not say which is meant.
+        let is_only = Tasks::is_first(tasks.current(tid));
+        let container = self.containers.iter().find(is_member).filter(|_| is_only);
+        let is_recorder = match self.recorder.as_slice() {
+            [] => comm == "trace-cmd",
+            threads => threads.contains(&tid) && (is_only || comm.starts_with("tracer")),
+        };
+        let is_kernel = KERNEL_THREADS.iter().any(|start| comm.starts_with(start))
+            && process.is_none()
+            && cgroup.as_deref().is_none_or(|path| path == "/");
+        let role = match (vm, vcpu) {
+            _ if task == Task::IDLE => Some(Role::Idle),
+            (Some(_), Some(_)) if vm == roster[victim].vm => Some(Role::SiblingVcpu),
+            (Some(_), None) if vm == roster[victim].vm => Some(Role::Vmm),
+            (Some(_), _) => Some(Role::OtherVm),
+            (None, Some(_)) => Some(Role::Vcpu),
+            _ if is_recorder => Some(Role::Recorder),
+            _ if container.is_some() => Some(Role::Container),
+            _ => is_kernel.then_some(Role::KernelThread),
+        };
+        HostTask {
+            comm,
+            tid,
+            role,
+            vm: vm.map(|vm| roster.vms[vm].name.clone()),
+            container: container.map(|c| c.name.as_ref().unwrap_or(&c.instance).clone()),
+            program: tasks.program(task),
+            cgroup,
+        }
+    }
+
+    /// Describes the idle task of a CPU that core scheduling keeps idle.
+    pub(crate) fn forced_idle(&self, victim: VcpuIndex) -> HostTask {
+        HostTask { role: Some(Role::ForcedIdle), ..self.host_task(Task::IDLE, victim) }
+    }
+
+    pub(crate) fn limit(&self, limit: Limit) -> CpuLimit {
+        let (limit, cgroup) = match limit {
+            Limit::Cgroup(cgroup) => (LimitKind::Cgroup, cgroup.map(|c| &self.model.cgroups[c])),
+            Limit::RealTime => (LimitKind::RealTime, None),
+        };
+        CpuLimit {
+            limit,
+            cgroup: cgroup.map(|c| c.path.clone()),
+            quota: cgroup.and_then(|c| c.quota),
+        }
+    }
+
+    /// Describes a task of the guest that `vcpu` belongs to.
+    pub(crate) fn guest_task(&self, task: Task, vcpu: VcpuIndex) -> Option<GuestTask> {
+        Some(GuestTask::new(&self.model.guest_of(vcpu)?.tasks, task))
+    }
+
+    /// Describes the task that ran inside a vCPU's thread.
+    pub(crate) fn task_inside(&self, thread: Task, task: Task) -> Option<GuestTask> {
+        self.guest_task(task, self.model.roster.run_by(thread, &self.model.host().tasks)?)
+    }
+}

@@ -1,0 +1,315 @@
+//! The VMs of a recording and their vCPUs: which host thread is which guest's CPU.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashMap;
+
+use super::facts::{Decoder, Fact};
+use super::tasks::{Task, Tasks};
+use crate::base::ids::{Cpu, Pid, VcpuId};
+use crate::base::text::is_same_name;
+use crate::base::time::Ticks;
+use crate::format::private::sync::SyncReport;
+use crate::format::private::vms::HostVms;
+use crate::timeline::Recording;
+
+/// More vCPUs than any host runs. Threads beyond these are taken for ordinary tasks.
+const MOST_VCPUS: usize = 16_384;
+
+/// The position of a vCPU in a [`Roster`].
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct VcpuIndex(u32);
+
+impl VcpuIndex {
+    #[inline]
+    pub(crate) fn get(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Vm {
+    /// No other VM has the same.
+    pub(crate) name: String,
+    /// What it is called, which may be what others are called too.
+    pub(crate) plain_name: String,
+    /// The VMM's process.
+    pub(crate) pid: Option<Pid>,
+    /// The position of its own file among the machines.
+    pub(crate) machine: Option<usize>,
+    pub(crate) paused_at_start: bool,
+    pub(crate) paused_at_end: bool,
+    /// Whether the host's file lacks some of its threads, so that they were worked out.
+    pub(crate) inferred: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Vcpu {
+    pub(crate) thread: Pid,
+    /// Its position in [`Roster::vms`], if the host's file says whose it is.
+    pub(crate) vm: Option<usize>,
+    pub(crate) id: Option<VcpuId>,
+    /// What its guest calls it.
+    pub(crate) cpu: Option<Cpu>,
+}
+
+/// What the host's file says, and what its events add.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Roster {
+    pub(crate) vms: Vec<Vm>,
+    vcpus: Vec<Vcpu>,
+    by_thread: HashMap<Pid, VcpuIndex>,
+    /// The vCPUs whose threads have ended.
+    retired: HashMap<Task, VcpuIndex>,
+    /// The VM of each other thread of a VMM, its first thread included.
+    helpers: HashMap<Pid, usize>,
+    /// For each machine, by CPU.
+    by_guest_cpu: Vec<HashMap<Cpu, VcpuIndex>>,
+}
+
+impl Roster {
+    pub(crate) fn new(recording: &Recording, host: usize) -> Self {
+        let machines = recording.machines();
+        let head = machines[host].head();
+        let mut roster =
+            Self { by_guest_cpu: vec![HashMap::default(); machines.len()], ..Self::default() };
+        for vm in head.private::<HostVms>().flatten().flat_map(|all| all.vms) {
+            for vcpu in &vm.vcpus {
+                let Some(index) = vcpu.thread.and_then(|thread| roster.enrol(thread)) else {
+                    continue;
+                };
+                roster.vcpus[index.get()].vm = Some(roster.vms.len());
+                roster.set_id(index, vcpu.id);
+            }
+            let position = roster.vms.len();
+            roster.helpers.extend(vm.other_threads.iter().chain([&vm.pid]).map(|&t| (t, position)));
+            roster.vms.push(Vm {
+                plain_name: vm.name,
+                pid: Some(vm.pid),
+                paused_at_start: vm.paused_at_start,
+                paused_at_end: vm.paused_at_end,
+                ..Vm::default()
+            });
+        }
+        let surveyed = roster.vms.len();
+        for guest in machines[host].guests() {
+            let by_thread = guest.vcpus.iter().find_map(|(_, t)| roster[roster.find(*t)?].vm);
+            let by_name = || {
+                let mut called =
+                    (0..surveyed).filter(|&vm| roster.vms[vm].plain_name == guest.name);
+                called
+                    .next()
+                    .filter(|&vm| called.next().is_none() && roster.vms[vm].machine.is_none())
+            };
+            let vm = by_thread.or_else(by_name).unwrap_or(roster.vms.len());
+            roster.vms.resize_with(roster.vms.len().max(vm + 1), Vm::default);
+            let mut files = recording.guests_of(host);
+            let file = files.find(|(_, file)| file.head().trace_id() == Some(guest.trace_id));
+            let own = &mut roster.vms[vm];
+            if own.pid.is_none_or(|pid| guest.name != format!("{}-{pid}", own.plain_name)) {
+                own.plain_name.clone_from(&guest.name);
+            }
+            roster.vms[vm].machine = file.map(|(index, _)| index);
+            guest.vcpus.iter().for_each(|&(cpu, thread)| roster.assign(vm, cpu, thread));
+        }
+        roster.tell_apart();
+        roster.infer(recording, host);
+        roster
+    }
+
+    /// Gives VMs of one name their VMM's pid, or else their position, as in `web-4711`.
+    fn tell_apart(&mut self) {
+        let mut counts = BTreeMap::<String, usize>::new();
+        self.vms.iter().for_each(|vm| *counts.entry(vm.plain_name.clone()).or_default() += 1);
+        let mut taken: BTreeSet<String> = counts.keys().cloned().collect();
+        for (position, vm) in self.vms.iter_mut().enumerate() {
+            let is_blank = vm.plain_name.trim().is_empty();
+            vm.name = if is_blank { "unnamed".into() } else { vm.plain_name.clone() };
+            if is_blank || counts[&vm.plain_name] > 1 {
+                vm.name += &format!("-{}", vm.pid.map_or(position as i64, |pid| pid.0.into()));
+                while !taken.insert(vm.name.clone()) {
+                    vm.name += &format!("-{position}");
+                }
+            }
+        }
+    }
+
+    fn assign(&mut self, vm: usize, cpu: Cpu, thread: Pid) {
+        let Some(index) = self.enrol(thread) else { return };
+        let vcpu = &mut self.vcpus[index.get()];
+        if vcpu.cpu.is_none() {
+            (vcpu.vm, vcpu.cpu) = (Some(vm), Some(cpu));
+            if let Some(machine) = self.vms[vm].machine {
+                self.by_guest_cpu[machine].insert(cpu, index);
+            }
+        }
+    }
+
+    /// trace-cmd often fails to find a guest's threads. If just one guest lacks any, and the
+    /// threads that nobody claims can only be its own, they are given to it in order of their ids.
+    fn infer(&mut self, recording: &Recording, host: usize) {
+        let cpus = |machine: usize| recording.machines()[machine].cpus() as usize;
+        // Where `tracer` found some of the threads, the other CPUs were offline.
+        let is_ours =
+            |m: usize| recording.machines()[m].head().private::<SyncReport>().next().is_some();
+        let lacks = |&m: &usize| self.by_guest_cpu[m].len() < if is_ours(m) { 1 } else { cpus(m) };
+        let mut lacking = self.vms.iter().enumerate().filter_map(|(vm, Vm { machine, .. })| {
+            machine.filter(lacks).map(|machine| (vm, machine))
+        });
+        let (Some((vm, machine)), None) = (lacking.next(), lacking.next()) else { return };
+
+        let mut threads = BTreeMap::new();
+        let mut decoder = Decoder::new(&recording.machines()[host]);
+        let mut events = recording.events();
+        while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+            if event.machine_index() == host
+                && decoder.accepts(&event)
+                && let Fact::Entry { id: Some(id) } = decoder.decode(&event)
+                && self.find(event.pid()).and_then(|v| self[v].vm).is_none_or(|owner| owner == vm)
+                && (*threads.entry(id).or_insert(event.pid()) != event.pid()
+                    || threads.len() > cpus(machine))
+            {
+                return;
+            }
+        }
+        // With a vCPU that never ran, only dense ids tell which CPUs the others are.
+        let complete = threads.len() == cpus(machine);
+        if complete || threads.keys().all(|id| (id.0 as usize) < cpus(machine)) {
+            for (rank, (id, thread)) in (0..).zip(threads) {
+                let cpu = Cpu(if complete { rank } else { id.0 });
+                if self.behind(machine, cpu).is_none()
+                    && self.find(thread).is_none_or(|known| self[known].cpu.is_none())
+                {
+                    self.assign(vm, cpu, thread);
+                    self.vms[vm].inferred = true;
+                }
+            }
+        }
+    }
+
+    /// The vCPU that `thread` runs, which is added if it is new.
+    #[inline]
+    pub(crate) fn enrol(&mut self, thread: Pid) -> Option<VcpuIndex> {
+        self.find(thread).or_else(|| {
+            (thread.0 > 0 && self.vcpus.len() < MOST_VCPUS).then(|| {
+                let index = VcpuIndex(self.vcpus.len() as u32);
+                self.vcpus.push(Vcpu { thread, vm: None, id: None, cpu: None });
+                self.by_thread.insert(thread, index);
+                index
+            })
+        })
+    }
+
+    /// Gives a vCPU that the file does not list to the VM whose VMM has its thread.
+    pub(super) fn find_vm(&mut self, vcpu: VcpuIndex, thread: Task, process: Option<Task>) {
+        self.vcpus[vcpu.get()].vm = self.vm_helped_by(thread, process);
+    }
+
+    /// The VM that a thread of `process` works for, without being a vCPU that the file lists.
+    pub(super) fn vm_helped_by(&self, thread: Task, process: Option<Task>) -> Option<usize> {
+        let listed = |task: Task| self.helpers.get(&task.pid).filter(|_| Tasks::is_first(task));
+        listed(thread).or_else(|| listed(process?)).copied()
+    }
+
+    /// A vCPU's thread has ended, so its pid may become another task's.
+    pub(super) fn retire(&mut self, vcpu: VcpuIndex, thread: Task) {
+        self.by_thread.remove(&thread.pid);
+        self.retired.insert(thread, vcpu);
+    }
+
+    /// The vCPU that a task runs, or ran.
+    pub(crate) fn run_by(&self, task: Task, tasks: &Tasks<'_>) -> Option<VcpuIndex> {
+        let living = || self.find(task.pid).filter(|_| tasks.current(task.pid) == task);
+        self.retired.get(&task).copied().or_else(living)
+    }
+
+    /// The VMs that a user means: by a name or a pid, or by anything that a table prints for one.
+    pub(crate) fn choose(&self, typed: &str) -> Vec<usize> {
+        let is_shown_as = |name: &str| {
+            let ends = typed.split_once('…');
+            is_same_name(typed, name)
+                || ends.is_some_and(|(start, end)| name.starts_with(start) && name.ends_with(end))
+        };
+        let is_called = |vm: &Vm| {
+            let with_pid = vm.pid.map(|pid| format!("{}-{pid}", vm.plain_name));
+            [&vm.name, &vm.plain_name].into_iter().chain(&with_pid).any(|name| is_shown_as(name))
+        };
+        let passing = |test: &dyn Fn(&Vm) -> bool| {
+            let found: Vec<_> = (0..self.vms.len()).filter(|&at| test(&self.vms[at])).collect();
+            Some(found).filter(|found| !found.is_empty())
+        };
+        passing(&|vm| vm.name == typed || vm.plain_name == typed)
+            .or_else(|| passing(&|vm| vm.pid.is_some_and(|pid| typed.parse() == Ok(pid.0))))
+            .or_else(|| passing(&is_called))
+            .unwrap_or_else(|| {
+                let vcpus = self.all().filter(|&vcpu| is_shown_as(&self.label(vcpu)));
+                vcpus.filter_map(|vcpu| self[vcpu].vm).collect()
+            })
+    }
+
+    /// The name of the VM whose file a machine is.
+    pub(crate) fn name_of(&self, machine: usize) -> Option<&str> {
+        self.vms.iter().find(|vm| vm.machine == Some(machine)).map(|vm| vm.name.as_str())
+    }
+
+    #[inline]
+    pub(crate) fn set_id(&mut self, vcpu: VcpuIndex, id: VcpuId) {
+        self.vcpus[vcpu.get()].id = Some(id);
+    }
+
+    #[inline]
+    pub(crate) fn find(&self, thread: Pid) -> Option<VcpuIndex> {
+        self.by_thread.get(&thread).copied()
+    }
+
+    #[inline]
+    pub(crate) fn behind(&self, machine: usize, cpu: Cpu) -> Option<VcpuIndex> {
+        self.by_guest_cpu[machine].get(&cpu).copied()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.vcpus.len()
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = VcpuIndex> + use<> {
+        (0..self.vcpus.len() as u32).map(VcpuIndex)
+    }
+
+    /// The machine and the CPU that a vCPU is, if its guest's file is here.
+    pub(crate) fn guest_cpu(&self, vcpu: VcpuIndex) -> Option<(usize, Cpu)> {
+        self.vm_of(vcpu)?.machine.zip(self[vcpu].cpu)
+    }
+
+    /// `web/0`, or the thread's id for a vCPU of an unknown VM.
+    pub(crate) fn label(&self, vcpu: VcpuIndex) -> String {
+        let Vcpu { thread, id, cpu, .. } = self[vcpu];
+        let number = id.map(|id| id.0).or(cpu.map(|cpu| cpu.0));
+        match self.vm_of(vcpu).zip(number) {
+            Some((vm, number)) => format!("{}/{number}", vm.name),
+            None => format!("thread {thread}"),
+        }
+    }
+
+    pub(crate) fn vm_of(&self, vcpu: VcpuIndex) -> Option<&Vm> {
+        self[vcpu].vm.map(|vm| &self.vms[vm])
+    }
+
+    /// All vCPUs by VM and id, with those of unknown VMs last.
+    pub(crate) fn in_order(&self) -> Vec<VcpuIndex> {
+        let mut all: Vec<_> = self.all().collect();
+        all.sort_by_key(|&index| {
+            let Vcpu { thread, vm, id, cpu } = self[index];
+            (vm.is_none(), vm, vm.and(id.map(|id| id.0).or(cpu.map(|cpu| cpu.0))), thread)
+        });
+        all
+    }
+}
+
+impl std::ops::Index<VcpuIndex> for Roster {
+    type Output = Vcpu;
+
+    #[inline]
+    fn index(&self, vcpu: VcpuIndex) -> &Vcpu {
+        &self.vcpus[vcpu.get()]
+    }
+}

@@ -1,0 +1,162 @@
+//! What the model tells an analysis: each vCPU's time as slices, waits and exits.
+
+use serde::Serialize;
+
+use super::cgroups::CgroupIndex;
+use super::facts::Irq;
+use super::names::Reason;
+use super::subject::Subject;
+use super::tasks::Task;
+use crate::base::time::{Nanos, Ticks};
+
+/// What a vCPU's thread is doing.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum State {
+    /// The recording does not say: it has only just begun, has lost events, or contradicts itself.
+    Unknown,
+    Guest,
+    /// On a CPU, between an exit and the next entry. The exit may be from before the recording.
+    Host {
+        exit: Option<Reason>,
+        irq: Option<Irq>,
+    },
+    Asleep {
+        exit: Option<Reason>,
+    },
+    /// Held on purpose. A trace does not tell a VMM's monitor or API from a freezer.
+    Paused {
+        by: Option<Pauser>,
+    },
+    /// Runnable, after being woken or else preempted. This is steal.
+    Waiting {
+        woken: bool,
+        behind: Holder,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pauser {
+    Signal,
+    Debugger,
+}
+
+/// What keeps a runnable vCPU from its CPU.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Holder {
+    /// If it is a vCPU of a recorded guest, `inside` is the task that runs there.
+    Task {
+        task: Task,
+        cgroup: Option<CgroupIndex>,
+        inside: Option<Task>,
+    },
+    /// Nothing: the CPU is still coming out of idle.
+    Idle,
+    /// Core scheduling keeps the CPU idle, for a task on another thread of its core.
+    ForcedIdle,
+    Throttled(Limit),
+    Unknown,
+}
+
+/// A limit on the CPU time of a vCPU's thread.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Limit {
+    /// That of its cgroup or one above it, which the file may not name.
+    Cgroup(Option<CgroupIndex>),
+    /// The share of a CPU that the kernel keeps from real-time tasks, or a deadline task's runtime.
+    RealTime,
+}
+
+/// What a CPU is running.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub(crate) struct Activity {
+    pub(crate) task: Option<Task>,
+    pub(crate) irq: Option<Irq>,
+}
+
+/// A stretch in which nothing about a vCPU changes. Its slices follow each other without a gap.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Slice {
+    pub(crate) from: Ticks,
+    pub(crate) to: Ticks,
+    pub(crate) state: State,
+    /// What the guest runs on this vCPU, or would run.
+    pub(crate) guest: Activity,
+}
+
+impl Slice {
+    #[inline]
+    pub(crate) fn length(&self) -> Nanos {
+        Nanos::between(self.from, self.to)
+    }
+
+    /// Its part between two times, if it has one.
+    #[inline]
+    pub(crate) fn within(&self, from: Ticks, to: Ticks) -> Option<Self> {
+        let (from, to) = (self.from.max(from), self.to.min(to));
+        (from < to).then_some(Self { from, to, ..*self })
+    }
+
+    /// What it waits behind, if it is part of a wait.
+    pub(super) fn holder(&self) -> Option<Holder> {
+        match self.state {
+            State::Waiting { behind, .. } => Some(behind),
+            _ => None,
+        }
+    }
+}
+
+/// From leaving the guest to the next `kvm_entry`. Its times are those within the chosen range.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Exit {
+    pub(crate) time: Ticks,
+    pub(crate) reason: Reason,
+    /// Of the guest's instruction.
+    pub(crate) address: Option<u64>,
+    pub(crate) task: Option<Task>,
+    pub(crate) subject: Option<Subject>,
+    pub(crate) on_cpu: Nanos,
+    /// The part of `on_cpu` that went into host interrupts.
+    pub(crate) interrupts: Nanos,
+    /// The part of `on_cpu` that went into halt polling.
+    pub(crate) polling: Nanos,
+    pub(crate) asleep: Nanos,
+    pub(crate) waiting: Nanos,
+    pub(crate) paused: Nanos,
+    /// False if the range, the end of the recording or a loss cut it short.
+    pub(crate) complete: bool,
+}
+
+impl Exit {
+    #[inline]
+    pub(super) fn new(time: Ticks, task: Option<Task>) -> Self {
+        Self {
+            time,
+            reason: Reason::UNTRACED,
+            address: None,
+            task,
+            subject: None,
+            on_cpu: Nanos::ZERO,
+            interrupts: Nanos::ZERO,
+            polling: Nanos::ZERO,
+            asleep: Nanos::ZERO,
+            waiting: Nanos::ZERO,
+            paused: Nanos::ZERO,
+            complete: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, slice: &Slice) {
+        match slice.state {
+            State::Host { irq, .. } => {
+                self.on_cpu += slice.length();
+                self.interrupts += irq.map_or(Nanos::ZERO, |_| slice.length());
+            }
+            State::Asleep { .. } => self.asleep += slice.length(),
+            State::Waiting { .. } => self.waiting += slice.length(),
+            State::Paused { .. } => self.paused += slice.length(),
+            State::Unknown | State::Guest => {}
+        }
+    }
+}

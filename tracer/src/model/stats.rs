@@ -1,0 +1,140 @@
+//! Summaries whose size does not grow with the number of events.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::hash::Hash;
+
+use foldhash::HashMap;
+
+use crate::base::time::Nanos;
+
+/// Each doubling has 2^6 buckets, so a percentile is within 1% of the truth.
+const PRECISION: u32 = 6;
+
+/// A distribution of durations.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Histogram {
+    /// The buckets in use, in rising order, with their counts.
+    buckets: Vec<(u16, u64)>,
+    count: u64,
+    max: Nanos,
+}
+
+impl Histogram {
+    #[inline]
+    pub(crate) fn add(&mut self, value: Nanos, times: u64) {
+        let shift = (value.0 | 1).ilog2().saturating_sub(PRECISION);
+        let bucket = ((u64::from(shift) << PRECISION) + (value.0 >> shift)) as u16;
+        match self.buckets.binary_search_by_key(&bucket, |entry| entry.0) {
+            Ok(at) => self.buckets[at].1 += times,
+            Err(at) => self.buckets.insert(at, (bucket, times)),
+        }
+        self.count += times;
+        self.max = self.max.max(value);
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub(crate) fn max(&self) -> Option<Nanos> {
+        (self.count > 0).then_some(self.max)
+    }
+
+    /// The smallest value that is at least as large as `percent` percent of all.
+    pub(crate) fn percentile(&self, percent: u64) -> Option<Nanos> {
+        let rank = (self.count * percent).div_ceil(100);
+        if rank >= self.count {
+            return self.max();
+        }
+        let mut passed = 0;
+        let &(bucket, _) = self.buckets.iter().find(|(_, count)| {
+            passed += count;
+            passed >= rank
+        })?;
+        let shift = (u32::from(bucket) >> PRECISION).saturating_sub(1);
+        let low = (u64::from(bucket) - (u64::from(shift) << PRECISION)) << shift;
+        Some(Nanos(low + (1 << shift >> 1)).min(self.max))
+    }
+}
+
+/// How often something happened, and how long it took in all.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Amount {
+    pub(crate) time: Nanos,
+    pub(crate) count: u64,
+}
+
+/// An [`Amount`] for each key.
+#[derive(Clone, Debug)]
+pub(crate) struct Tally<K>(HashMap<K, Amount>);
+
+impl<K> Default for Tally<K> {
+    fn default() -> Self {
+        Self(HashMap::default())
+    }
+}
+
+impl<K: Copy + Hash + Ord> Tally<K> {
+    #[inline]
+    pub(crate) fn add(&mut self, key: K, time: Nanos) {
+        let amount = self.0.entry(key).or_default();
+        amount.time += time;
+        amount.count += 1;
+    }
+
+    /// Whether it has the key, or fewer than `most` others.
+    #[inline]
+    pub(crate) fn has_room_for(&self, key: &K, most: usize) -> bool {
+        self.0.len() < most || self.0.contains_key(key)
+    }
+
+    pub(crate) fn largest_first(&self) -> Vec<(K, Amount)> {
+        let mut all: Vec<_> = self.0.iter().map(|(&key, &amount)| (key, amount)).collect();
+        all.sort_unstable_by_key(|&(key, amount)| (Reverse(amount), key));
+        all
+    }
+}
+
+/// Gathers the items that have the same key. Each group keeps their order, and the groups are in
+/// falling order of their time.
+pub(crate) fn grouped<T, K: Ord>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+    time: impl Fn(&T) -> Nanos,
+) -> Vec<(Nanos, Vec<T>)> {
+    let mut groups = BTreeMap::<K, (Nanos, Vec<T>)>::new();
+    for item in items {
+        let group = groups.entry(key(&item)).or_default();
+        group.0 += time(&item);
+        group.1.push(item);
+    }
+    let mut groups: Vec<_> = groups.into_values().collect();
+    groups.sort_by_key(|group| Reverse(group.0));
+    groups
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..Default::default() })]
+
+        #[test]
+        fn percentiles_are_within_one_percent(
+            values in prop::collection::vec((any::<u64>(), 0..64u32), 1..300),
+            percent in 1..=100u64,
+        ) {
+            let mut values: Vec<_> = values.into_iter().map(|(bits, shift)| bits >> shift).collect();
+            let mut histogram = Histogram::default();
+            values.iter().for_each(|&value| histogram.add(Nanos(value), 1));
+            values.sort_unstable();
+            let truth = values[(values.len() * percent as usize).div_ceil(100) - 1];
+            prop_assert!(histogram.percentile(percent).unwrap().0.abs_diff(truth) <= truth / 100);
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! One machine's tasks: which is which when a pid is used again, and what each belongs to.
+
+use foldhash::HashMap;
+
+use super::cgroups::{CgroupIndex, Cgroups};
+use super::facts::{Inherits, Leaving, Side};
+use crate::base::ids::Pid;
+use crate::format::bytes::until_nul;
+use crate::format::private::tasks::HostTasks;
+use crate::timeline::Machine;
+
+/// The kernel's own limit, with the NUL.
+const TASK_NAME: usize = 16;
+
+/// A thread, told apart from the others that have had its pid.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Task {
+    pub(crate) pid: Pid,
+    /// How many had the pid earlier in the recording.
+    predecessors: u32,
+}
+
+impl Task {
+    pub(crate) const IDLE: Self = Self::first(Pid(0));
+
+    const fn first(pid: Pid) -> Self {
+        Self { pid, predecessors: 0 }
+    }
+}
+
+/// Tasks may share a core only if they have the same cookie, or none.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) struct Cookie(usize);
+
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+enum Stage {
+    /// No event has shown it yet.
+    #[default]
+    Unseen,
+    /// It has been made, and has not run.
+    Born,
+    Alive,
+    Dead,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Life {
+    predecessors: u32,
+    stage: Stage,
+    name: Option<[u8; TASK_NAME]>,
+    /// It has been switched in since it had that name, and so may have renamed itself.
+    is_running: bool,
+    /// The first thread of its process, if it is known to be one of several.
+    process: Option<Task>,
+    cgroup: Option<CgroupIndex>,
+    /// The cgroup that its pid was in when the recording ended.
+    last_cgroup: Option<CgroupIndex>,
+    cookie: Option<Cookie>,
+}
+
+pub(crate) struct Tasks<'a> {
+    machine: &'a Machine,
+    /// The latest holder of each pid.
+    latest: HashMap<Pid, Life>,
+    earlier: HashMap<Task, Life>,
+}
+
+impl<'a> Tasks<'a> {
+    pub(super) fn new(machine: &'a Machine) -> Self {
+        Self { machine, latest: HashMap::default(), earlier: HashMap::default() }
+    }
+
+    /// Takes in what a host's file says. `from_the_start` is false if its oldest events are gone.
+    pub(super) fn learn_stored(
+        &mut self,
+        stored: &HostTasks,
+        cgroups: &Cgroups,
+        from_the_start: bool,
+    ) {
+        for cgroup in &stored.cgroups {
+            let index = cgroups.find(cgroup.id);
+            cgroup.threads.iter().for_each(|&pid| self.entry(pid).cgroup = index);
+        }
+        for cgroup in &stored.cgroups {
+            for &pid in &cgroup.later_threads {
+                let life = self.entry(pid);
+                life.last_cgroup = cgroups.find(cgroup.id);
+                life.cgroup = life.cgroup.filter(|_| from_the_start).or(life.last_cgroup);
+            }
+        }
+        for process in &stored.processes {
+            self.entry(process.pid).name = Some(padded(process.name.as_bytes()));
+            for &pid in process.threads.iter().chain([&process.pid]) {
+                self.entry(pid).process = Some(Task::first(process.pid));
+            }
+        }
+        for (number, threads) in stored.cookies.iter().enumerate() {
+            threads.iter().for_each(|&pid| self.entry(pid).cookie = Some(Cookie(number)));
+        }
+    }
+
+    #[inline]
+    fn entry(&mut self, pid: Pid) -> &mut Life {
+        self.latest.entry(pid).or_default()
+    }
+
+    fn life(&self, task: Task) -> Option<&Life> {
+        let latest = self.latest.get(&task.pid);
+        latest.filter(|life| life.predecessors == task.predecessors).or(self.earlier.get(&task))
+    }
+
+    /// The task that has this pid now.
+    #[inline]
+    pub(crate) fn current(&self, pid: Pid) -> Task {
+        Task { pid, predecessors: self.latest.get(&pid).map_or(0, |life| life.predecessors) }
+    }
+
+    /// Whether the file's lists of threads mean this task, and not one that got its pid later.
+    pub(super) fn is_first(task: Task) -> bool {
+        task.predecessors == 0
+    }
+
+    /// Takes in a context switch. Returns the task that runs next.
+    #[inline]
+    pub(super) fn switch(&mut self, prev: Side<'_>, leaving: Leaving, next: Side<'_>) -> Task {
+        if prev.pid != Pid(0) {
+            let life = self.entry(prev.pid);
+            (life.name, life.is_running) = (Some(padded(prev.name)), false);
+            life.stage = if leaving == Leaving::Dead { Stage::Dead } else { Stage::Alive };
+        }
+        if next.pid == Pid(0) {
+            return Task::IDLE;
+        }
+        let mut life = self.entry(next.pid);
+        if life.stage == Stage::Dead {
+            life = self.begin_life(next.pid);
+        }
+        (life.name, life.is_running, life.stage) = (Some(padded(next.name)), true, Stage::Alive);
+        Task { pid: next.pid, predecessors: life.predecessors }
+    }
+
+    /// A task that is exiting shows as dead whenever it sleeps. Unlike a new task, it is then woken.
+    #[inline]
+    pub(super) fn wake(&mut self, pid: Pid) {
+        if let Some(life) = self.latest.get_mut(&pid).filter(|life| life.stage == Stage::Dead) {
+            life.stage = Stage::Alive;
+        }
+    }
+
+    /// Takes in one of the events that a birth has.
+    pub(super) fn birth(&mut self, pid: Pid, parent: Pid, inherits: Inherits) {
+        if pid == Pid(0) {
+            return;
+        }
+        let (maker, parent) = (self.current(parent), self.entry(parent).clone());
+        let process = inherits.process.then(|| parent.process.unwrap_or(maker));
+        let life = match self.entry(pid).stage {
+            Stage::Born => self.entry(pid),
+            _ => self.begin_life(pid),
+        };
+        life.process = process.or(life.process);
+        life.cookie = life.cookie.or(parent.cookie);
+        if inherits.cgroup {
+            life.cgroup = parent.cgroup.or(life.cgroup);
+        }
+        if process.is_some() {
+            self.entry(maker.pid).process = process;
+        }
+    }
+
+    #[cold]
+    fn begin_life(&mut self, pid: Pid) -> &mut Life {
+        let life = self.latest.entry(pid).or_default();
+        if life.stage != Stage::Unseen {
+            let (predecessors, cgroup) = (life.predecessors, life.last_cgroup);
+            let next = Life {
+                predecessors: predecessors + 1,
+                cgroup,
+                last_cgroup: cgroup,
+                ..Life::default()
+            };
+            self.earlier.insert(Task { pid, predecessors }, std::mem::replace(life, next));
+        }
+        life.stage = Stage::Born;
+        life
+    }
+
+    /// The event names just the first thread when a whole process moves, and also when that thread
+    /// moves alone. So where the others end up is sure only for those that were with it.
+    pub(super) fn attach(&mut self, pid: Pid, to: Option<CgroupIndex>) {
+        let (task, life) = (self.current(pid), self.entry(pid));
+        let from = std::mem::replace(&mut life.cgroup, to);
+        if life.process == Some(task) {
+            let others = self.latest.iter_mut().filter(|(other, _)| **other != pid);
+            for (_, other) in others.filter(|(_, other)| other.process == Some(task)) {
+                other.cgroup = match other.last_cgroup {
+                    _ if other.cgroup == from => to,
+                    last => last.or(other.cgroup),
+                };
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn cgroup(&self, pid: Pid) -> Option<CgroupIndex> {
+        self.latest.get(&pid)?.cgroup
+    }
+
+    pub(super) fn cookie(&self, pid: Pid) -> Option<Cookie> {
+        self.latest.get(&pid)?.cookie
+    }
+
+    /// The cgroup that a task was in last.
+    pub(super) fn last_cgroup(&self, task: Task) -> Option<CgroupIndex> {
+        self.life(task)?.cgroup
+    }
+
+    /// The first thread of a task's process, if it is known to have several.
+    pub(super) fn process(&self, task: Task) -> Option<Task> {
+        self.life(task)?.process
+    }
+
+    /// The name that the task had when it last left a CPU, or else in the file's table.
+    pub(crate) fn name(&self, task: Task) -> String {
+        let stored = self.machine.task_name(task.pid).filter(|_| self.current(task.pid) == task);
+        let name = match self.life(task) {
+            Some(Life { name: Some(name), is_running, .. }) if !is_running || stored.is_none() => {
+                until_nul(name)
+            }
+            _ => stored.unwrap_or(b"<...>"),
+        };
+        String::from_utf8_lossy(name).into()
+    }
+
+    /// The name of its process, or else its own.
+    pub(crate) fn program(&self, task: Task) -> String {
+        self.name(self.process(task).unwrap_or(task))
+    }
+}
+
+#[inline]
+fn padded(name: &[u8]) -> [u8; TASK_NAME] {
+    let (mut padded, length) = ([0; TASK_NAME], name.len().min(TASK_NAME));
+    padded[..length].copy_from_slice(&name[..length]);
+    padded
+}

@@ -1,0 +1,157 @@
+//! Follows the limits on the CPU time of vCPU threads.
+
+use std::cell::OnceCell;
+
+use foldhash::HashMap;
+
+use super::wait::reassign;
+use super::{Model, Observer};
+use crate::base::ids::{CgroupId, Cpu};
+use crate::base::time::{Nanos, Ticks};
+use crate::format::private::tasks::Quota;
+use crate::model::facts::Fact;
+use crate::model::roster::VcpuIndex;
+use crate::model::state::{Holder, Limit};
+use crate::model::throttle::Refills;
+
+/// A kernel has a few dozen timer functions.
+const MOST_TIMER_FUNCTIONS: usize = 1024;
+
+/// The kernel refills a quota at least this often.
+const LONGEST_PERIOD: Nanos = Nanos::millis(1000);
+
+#[derive(Debug, Default)]
+pub(super) struct Limits {
+    /// Some CPU is losing events, and any CPU may throttle a cgroup or end that.
+    pub(super) blind: bool,
+    /// When that last changed.
+    since: Ticks,
+    pub(super) refills: Refills,
+    /// When each of the host's timer functions last ran.
+    timers: HashMap<u64, Ticks>,
+    /// The functions that refill the quota of a cgroup, and of real-time tasks.
+    cgroup_timer: OnceCell<Option<u64>>,
+    realtime_timer: OnceCell<Option<u64>>,
+}
+
+impl Model<'_> {
+    /// What the events of throttling say about a waiting vCPU, if they have a say.
+    #[inline]
+    pub(super) fn held_by_cgroup(&self, vcpu: VcpuIndex) -> Option<Holder> {
+        let (cgroups, track) = (&self.cgroups, &self.tracks[vcpu.get()]);
+        // Real-time tasks are not held to these limits.
+        if !cgroups.probed || track.realtime || !cgroups.any_is_throttled() && !self.limits.blind {
+            return None;
+        }
+        match self.host().tasks.cgroup(self.roster[vcpu].thread) {
+            None => Some(Holder::Unknown),
+            Some(cgroup) if self.limits.blind => {
+                cgroups.is_limited(cgroup).then_some(Holder::Unknown)
+            }
+            Some(cgroup) => cgroups.limit(cgroup, track.cpu).map(Holder::Throttled),
+        }
+    }
+
+    /// The limit that may have throttled a vCPU, in a file that has no events for that.
+    pub(super) fn unrecorded_limit(&self, vcpu: VcpuIndex) -> Option<Limit> {
+        if self.cgroups.probed || self.tracks[vcpu.get()].realtime {
+            return None;
+        }
+        self.cgroups.possible_limit(self.host().tasks.cgroup(self.roster[vcpu].thread))
+    }
+
+    /// Whether a chosen vCPU may have been throttled, in a file that has no events for that.
+    pub(crate) fn may_hide_throttling(&self) -> bool {
+        self.chosen().into_iter().any(|vcpu| self.unrecorded_limit(vcpu).is_some())
+    }
+
+    #[inline]
+    pub(super) fn timer_fired(&mut self, timer: u64, function: u64) {
+        if self.limits.timers.len() < MOST_TIMER_FUNCTIONS {
+            self.limits.timers.insert(function, self.now);
+        }
+        let find = || self.host().function("sched_cfs_period_timer");
+        if !self.cgroups.probed && *self.limits.cgroup_timer.get_or_init(find) == Some(function) {
+            self.limits.refills.add(timer, self.now);
+        }
+    }
+
+    pub(super) fn last_realtime_refill(&self) -> Option<Ticks> {
+        let find = || self.host().function("sched_rt_period_timer");
+        let function = self.limits.realtime_timer.get_or_init(find).as_ref()?;
+        self.limits.timers.get(function).copied()
+    }
+
+    pub(super) fn cgroup_event(&mut self, fact: &Fact<'_>, observer: &mut impl Observer) {
+        match *fact {
+            Fact::NewCgroup(named) if self.cgroups.is_ours(named) => {
+                self.cgroups.learn(named);
+            }
+            Fact::Attach { pid, to } if self.cgroups.is_ours(to) => {
+                self.cut_all_waiters(observer);
+                self.machines[self.scope.host].tasks.attach(pid, self.cgroups.learn(to));
+            }
+            Fact::Throttle { on, cgroup, cpu, quota } if super::is_plausible(cpu) => {
+                self.cut_waiters(cpu, observer);
+                quota.into_iter().for_each(|quota| self.cgroups.learn_quota(cgroup, quota));
+                if !self.limits.blind && !self.cgroups.throttle(on, cgroup, cpu) {
+                    self.was_throttled(cgroup, cpu, quota);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// A cgroup has been throttled since before the recording, or since a loss. The kernel lifts
+    /// that from the bottom up, so the last one with a quota is the cause.
+    #[cold]
+    fn was_throttled(&mut self, id: CgroupId, cpu: Cpu, quota: Option<Quota>) {
+        let host = &self.machines[self.scope.host];
+        let cause = self.cgroups.find(id).filter(|_| quota.is_some());
+        for &vcpu in host.processors.get(cpu.index()).into_iter().flat_map(|cpu| &cpu.waiters) {
+            let track = &mut self.tracks[vcpu.get()];
+            let cgroup = host.tasks.cgroup(self.roster[vcpu].thread);
+            if !track.realtime && cgroup.is_some_and(|own| self.cgroups.is_within(own, id)) {
+                let from = track.wait.here_since.max(self.limits.since);
+                reassign(&mut track.held, (from, self.now), |holder| match holder {
+                    Holder::Throttled(_) if cause.is_none() => holder,
+                    _ => Holder::Throttled(Limit::Cgroup(cause)),
+                });
+            }
+        }
+    }
+
+    /// Throttling whose start was not seen shows only by its end, and that will not be seen now.
+    #[cold]
+    pub(super) fn doubt_limit(&mut self, vcpu: VcpuIndex) {
+        let cgroup = self.host().tasks.cgroup(self.roster[vcpu].thread);
+        let track = &mut self.tracks[vcpu.get()];
+        if self.cgroups.probed
+            && track.ran_on != Some(track.cpu)
+            && cgroup.is_some_and(|cgroup| self.cgroups.is_limited(cgroup))
+        {
+            let until = Ticks(self.limits.since.0.saturating_add(LONGEST_PERIOD.0));
+            reassign(&mut track.held, (self.limits.since, until), |holder| match holder {
+                Holder::Throttled(_) => holder,
+                _ => Holder::Unknown,
+            });
+        }
+    }
+
+    /// The host has begun to lose events, or has stopped.
+    #[cold]
+    pub(super) fn change_sight(&mut self, observer: &mut impl Observer) {
+        self.cut_all_waiters(observer);
+        for vcpu in self.roster.all() {
+            self.doubt_limit(vcpu);
+            self.tracks[vcpu.get()].ran_on = None;
+        }
+        self.cgroups.forget_throttling();
+        (self.limits.blind, self.limits.since) = (!self.limits.blind, self.now);
+    }
+
+    fn cut_all_waiters(&mut self, observer: &mut impl Observer) {
+        (0..self.host().processors.len() as u32)
+            .for_each(|cpu| self.cut_waiters(Cpu(cpu), observer));
+    }
+}

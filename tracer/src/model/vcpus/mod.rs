@@ -1,0 +1,329 @@
+//! Follows every vCPU's state through one pass over a recording.
+//!
+//! The host's events say where each vCPU thread is, and what each host CPU runs. A guest's events
+//! say what runs inside. Just before any of this changes for a vCPU, its time is *cut*: the
+//! [`Slice`] since the last cut goes to the [`Observer`]. What is learnt without being a change,
+//! such as the task that a CPU had at the start, causes no cut, and so holds for the past too.
+
+mod exit;
+mod guest;
+mod host;
+mod limits;
+mod track;
+mod wait;
+
+use std::cell::OnceCell;
+
+use super::cgroups::Cgroups;
+use super::coverage::{Coverage, circumstances};
+use super::facts::{Decoder, Fact, Inherits, Irq, Kind};
+use super::names::{Irqs, Reasons};
+use super::pauses::Pauses;
+use super::roster::{Roster, VcpuIndex};
+use super::state::{Activity, Exit, Slice};
+use super::tasks::{Task, Tasks};
+use super::{PROGRESS_STEP, Progress, Scope};
+use crate::base::ids::{Cpu, Pid};
+use crate::base::slot;
+use crate::base::time::Ticks;
+use crate::format::dat::limit;
+use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
+use crate::format::private::tasks::HostTasks;
+use crate::timeline::{self, Event, Machine};
+pub(crate) use guest::Signs;
+use limits::Limits;
+use track::{Phase, Track};
+
+/// After the chosen range, how many events are read between two looks at whether that is enough.
+const READ_ON_STEP: u64 = 64;
+
+/// No core has more threads.
+const MOST_SIBLINGS: usize = 8;
+
+/// An analysis. All that it is told lies within the chosen time range.
+pub(crate) trait Observer {
+    /// Whether it wants the guests' events from after the host's last.
+    const OUTLASTS_HOST: bool = false;
+
+    /// Whether it wants all events from after the range. Otherwise it gets only as many as the
+    /// model needs to judge the waits that the range cuts through.
+    const OUTLASTS_RANGE: bool = false;
+
+    /// Each vCPU's slices come in order, but those of a wait only when that is over.
+    fn slice(&mut self, _vcpu: VcpuIndex, _slice: &Slice) {}
+
+    /// One whole wait.
+    fn wait(&mut self, _vcpu: VcpuIndex, _from: Ticks, _to: Ticks) {}
+
+    /// `vm` is a position in the roster.
+    fn exit(&mut self, _vm: Option<usize>, _exit: &Exit) {}
+
+    /// Each event, once the model has taken it in. This includes those outside the range.
+    fn event(&mut self, _model: &Model<'_>, _event: &Event<'_>, _fact: &Fact<'_>) {}
+}
+
+/// Wants nothing but the model at the end.
+impl Observer for () {}
+
+/// One CPU of any machine.
+#[derive(Clone, Debug, Default)]
+struct Processor {
+    task: Option<Task>,
+    /// If a switch is missing between its last event and its next, the tasks at the two ends.
+    gap: Option<[Pid; 2]>,
+    realtime: bool,
+    hard: Option<Irq>,
+    soft: Option<Irq>,
+    /// On the host, the vCPUs that wait for it.
+    waiters: Vec<VcpuIndex>,
+}
+
+impl Processor {
+    #[inline]
+    fn activity(&self) -> Activity {
+        Activity { task: self.task, irq: self.hard.or(self.soft) }
+    }
+
+    /// The hard and the soft interrupt that it is in after an event. The flags put an end to one
+    /// whose exit was not recorded.
+    #[inline]
+    fn irqs_after(&self, event: &Event<'_>, fact: &Fact<'_>) -> (Option<Irq>, Option<Irq>) {
+        let hard = self.hard.filter(|_| event.flags() & IN_HARD_IRQ != 0);
+        let soft = self.soft.filter(|_| event.flags() & IN_SOFT_IRQ != 0);
+        match *fact {
+            Fact::IrqEntry { irq: irq @ Irq::Soft(_), .. } => (None, Some(irq)),
+            Fact::IrqEntry { irq, .. } => (Some(irq), soft),
+            Fact::IrqExit { soft: false } => (None, soft),
+            Fact::IrqExit { soft: true } | Fact::Switch { .. } => (None, None),
+            _ => (hard, soft),
+        }
+    }
+}
+
+/// What is known about one machine.
+pub(crate) struct MachineState<'a> {
+    pub(crate) decoder: Decoder,
+    pub(crate) coverage: Coverage,
+    pub(crate) tasks: Tasks<'a>,
+    pub(crate) irqs: Irqs,
+    file: &'a Machine,
+    processors: Vec<Processor>,
+}
+
+impl MachineState<'_> {
+    #[inline]
+    fn processor(&mut self, cpu: Cpu) -> &mut Processor {
+        slot(&mut self.processors, cpu.index())
+    }
+
+    /// The task of a CPU's next event, if that is not the one that `runs` after this event, though
+    /// switches are recorded.
+    #[inline]
+    fn shows_other_task(&self, event: &Event<'_>, runs: Pid) -> Option<Pid> {
+        event.next_pid().filter(|&next| next != runs && self.decoder.has_seen(Kind::Switch))
+    }
+
+    /// The task that a CPU's next event is of, if the switch to it is missing.
+    #[inline]
+    pub(crate) fn turns_up_on(&self, cpu: Cpu) -> Option<Pid> {
+        self.processors.get(cpu.index())?.gap.map(|[_, next]| next)
+    }
+
+    /// The address of one of its kernel's functions.
+    #[cold]
+    pub(crate) fn function(&self, wanted: &str) -> Option<u64> {
+        let mut symbols = self.file.symbols()?.iter();
+        symbols.find(|&(address, name)| name == wanted.as_bytes() && address != 0).map(|s| s.0)
+    }
+
+    /// What a CPU is running, as far as that is known.
+    #[inline]
+    pub(crate) fn activity(&self, cpu: Cpu) -> Activity {
+        self.processors.get(cpu.index()).map(Processor::activity).unwrap_or_default()
+    }
+}
+
+/// The state of a host, its guests and their vCPUs at one moment of the pass.
+pub(crate) struct Model<'a> {
+    pub(crate) scope: &'a Scope<'a>,
+    pub(crate) roster: Roster,
+    pub(crate) machines: Vec<MachineState<'a>>,
+    pub(crate) reasons: Reasons,
+    /// Where the chosen range and the host's events both have begun.
+    pub(crate) start: Ticks,
+    /// The time of the latest event, or of the host's last.
+    pub(crate) now: Ticks,
+    pub(crate) cgroups: Cgroups,
+    /// How often a vCPU ran on another CPU than the one that it was seen to wait for.
+    pub(crate) unseen_migrations: u64,
+    /// What is wrong with the files. The events around it have been used.
+    pub(crate) damage: Option<timeline::Error>,
+    tracks: Vec<Track>,
+    limits: Limits,
+    /// By host CPU, the other CPUs of its core. Empty unless the host uses core scheduling.
+    siblings: Vec<Vec<Cpu>>,
+    pauses: OnceCell<Pauses>,
+    finished: bool,
+}
+
+impl<'a> Model<'a> {
+    /// Makes the pass, and returns the state at its end.
+    pub(crate) fn run<O: Observer>(
+        scope: &'a Scope<'a>,
+        observer: &mut O,
+        progress: Progress<'_>,
+    ) -> Self {
+        let mut events = scope.recording.events();
+        let machines = scope.recording.machines().iter().enumerate().map(|(index, machine)| {
+            let decoder = Decoder::new(machine);
+            let mut coverage = Coverage::new(&events, index, &decoder);
+            if index == scope.host {
+                coverage.find_tail(machine, &decoder, 1.0);
+            }
+            let (tasks, irqs) = (Tasks::new(machine), Irqs::default());
+            MachineState { decoder, coverage, tasks, irqs, file: machine, processors: Vec::new() }
+        });
+        let mut model = Self::new(scope, machines.collect());
+        for count in 0u64.. {
+            if count.is_multiple_of(PROGRESS_STEP) {
+                progress(events.progress());
+            }
+            if model.host().coverage.is_over() && !model.finished {
+                model.finish(observer);
+                if !O::OUTLASTS_HOST {
+                    break;
+                }
+            }
+            if model.now > scope.to
+                && !O::OUTLASTS_RANGE
+                && count.is_multiple_of(READ_ON_STEP)
+                && !model.tracks.iter().any(|track| track.is_undecided_at(scope.to))
+            {
+                break;
+            }
+            let Some(event) = events.next_until(Ticks(u64::MAX)) else { break };
+            let fact = model.take(&event, observer);
+            observer.event(&model, &event, &fact);
+        }
+        if !model.finished {
+            model.finish(observer);
+        }
+        model.damage = events.finish().err();
+        model
+    }
+
+    fn new(scope: &'a Scope<'a>, mut machines: Vec<MachineState<'a>>) -> Self {
+        let roster = scope.roster.clone();
+        let host = &mut machines[scope.host];
+        let stored: HostTasks = host.file.head().private().flatten().next().unwrap_or_default();
+        let cgroups = Cgroups::new(&stored);
+        let is_overwritten = host.coverage.is_blind() && circumstances(host.file).newest_only;
+        host.tasks.learn_stored(&stored, &cgroups, !is_overwritten);
+        let mut siblings: Vec<Vec<Cpu>> = Vec::new();
+        for core in stored.cores.iter().filter(|core| core.len() <= MOST_SIBLINGS) {
+            let cpus = || core.iter().copied().filter(|&cpu| is_plausible(cpu));
+            for cpu in cpus() {
+                *slot(&mut siblings, cpu.index()) = cpus().filter(|&other| other != cpu).collect();
+            }
+        }
+
+        let host = &machines[scope.host].coverage;
+        let start = host.first.unwrap_or_default().max(scope.from);
+        let track = |vcpu| Track::new(roster.guest_cpu(vcpu), !host.is_blind());
+        Self {
+            tracks: roster.all().map(track).collect(),
+            scope,
+            roster,
+            machines,
+            reasons: Reasons::default(),
+            start,
+            now: Ticks(0),
+            unseen_migrations: 0,
+            damage: None,
+            cgroups,
+            limits: Limits::default(),
+            siblings,
+            pauses: OnceCell::new(),
+            finished: false,
+        }
+    }
+
+    #[inline]
+    fn take<'e>(&mut self, event: &Event<'e>, observer: &mut impl Observer) -> Fact<'e> {
+        let index = event.machine_index();
+        let machine = &mut self.machines[index];
+        if !machine.decoder.accepts(event) || !is_plausible(event.cpu()) {
+            return Fact::Other;
+        }
+        let loses_next = machine.coverage.pass(event);
+        let fact = machine.decoder.decode(event);
+        match fact {
+            Fact::Birth { pid, inherits } => machine.tasks.birth(pid, event.pid(), inherits),
+            Fact::Wake { pid, is_new: true, .. } => {
+                machine.tasks.birth(pid, event.pid(), Inherits::default());
+            }
+            Fact::Wake { pid, .. } => machine.tasks.wake(pid),
+            Fact::IrqEntry { irq, device } => machine.irqs.learn(irq, device, event),
+            _ => {}
+        }
+        if !self.finished {
+            self.now = self.now.max(event.time());
+            if index == self.scope.host {
+                self.host_event(event, &fact, loses_next, observer);
+            } else {
+                self.guest_event(event, &fact, loses_next, observer);
+            }
+        }
+        fact
+    }
+
+    fn finish(&mut self, observer: &mut impl Observer) {
+        for vcpu in self.roster.all() {
+            // A vCPU without a single event may have been paused throughout.
+            if self.roster.vm_of(vcpu).is_some_and(|vm| vm.paused_at_start || vm.paused_at_end) {
+                self.tracks[vcpu.get()].presume(Phase::Asleep { by: None }, Cpu(0));
+            }
+            self.lose_track(vcpu, observer);
+        }
+        self.finished = true;
+    }
+
+    /// After the pass, where the chosen range or the host's events have ended.
+    #[inline]
+    pub(crate) fn end(&self) -> Ticks {
+        self.now.min(self.scope.to)
+    }
+
+    #[inline]
+    pub(crate) fn host(&self) -> &MachineState<'a> {
+        &self.machines[self.scope.host]
+    }
+
+    /// The machine that a vCPU belongs to, if its file is here and its CPU is known.
+    pub(crate) fn guest_of(&self, vcpu: VcpuIndex) -> Option<&MachineState<'a>> {
+        self.roster.guest_cpu(vcpu).map(|(machine, _)| &self.machines[machine])
+    }
+
+    pub(crate) fn signs(&self, vcpu: VcpuIndex) -> &Signs {
+        &self.tracks[vcpu.get()].signs
+    }
+
+    /// The slices of a vCPU up to now that the observer has not been given yet.
+    pub(crate) fn unreported(&self, vcpu: VcpuIndex) -> impl Iterator<Item = Slice> {
+        let track = &self.tracks[vcpu.get()];
+        let all = track.early.iter().chain(&track.held).copied().chain(self.open_slice(vcpu));
+        all.filter_map(|slice| slice.within(self.start, self.scope.to))
+    }
+
+    /// The vCPUs that the user asked about, in the order in which to show them.
+    pub(crate) fn chosen(&self) -> Vec<VcpuIndex> {
+        let mut vcpus = self.roster.in_order();
+        vcpus.retain(|&vcpu| self.scope.includes(self.roster[vcpu].vm));
+        vcpus
+    }
+}
+
+#[inline]
+fn is_plausible(cpu: Cpu) -> bool {
+    u64::from(cpu.0) < limit::CPUS
+}

@@ -1,0 +1,109 @@
+//! Chooses how each kind of event is printed.
+
+use super::Style;
+use super::names::Names;
+use super::plugins::{self, CallStack};
+use crate::base::slot;
+use crate::base::time::Timestamp;
+use crate::format::event::Format;
+use crate::format::filter::NamePattern;
+use crate::format::print::out::{Out, Snippet};
+use crate::format::print::{Program, RawProgram};
+use crate::timeline::{Event, Recording};
+
+/// Appends what follows an event's name.
+pub(super) type Body<'a> = Box<dyn FnMut(&mut Shared<'a>, &Event<'_>, &mut Vec<u8>) + 'a>;
+
+/// Boxes a [`Body`]. Passing through here also gives a closure's arguments their types.
+pub(super) fn body<'a>(
+    write: impl FnMut(&mut Shared<'a>, &Event<'_>, &mut Vec<u8>) + 'a,
+) -> Body<'a> {
+    Box::new(write)
+}
+
+/// What the bodies of all kinds of event read and change.
+pub(super) struct Shared<'a> {
+    pub(super) recording: &'a Recording,
+    /// By machine.
+    pub(super) names: Vec<Names<'a>>,
+    /// By lane.
+    pub(super) call_stacks: Vec<CallStack<'a>>,
+    /// By lane: the time of a function's exit that has been shown together with its entry.
+    leaves: Vec<Option<Timestamp>>,
+}
+
+impl<'a> Shared<'a> {
+    pub(super) fn new(recording: &'a Recording, names: Vec<Names<'a>>) -> Self {
+        Self { recording, names, call_stacks: Vec::new(), leaves: Vec::new() }
+    }
+
+    /// The names on the machine of `event`.
+    #[inline]
+    pub(super) fn of(&self, event: &Event<'_>) -> &Names<'a> {
+        &self.names[event.machine_index()]
+    }
+
+    #[inline]
+    pub(super) fn mark_leaf(&mut self, exit: &Event<'_>) {
+        *slot(&mut self.leaves, exit.lane()) = Some(exit.raw_time());
+    }
+
+    /// The marked exit may have been filtered out, so this checks that it is the same.
+    #[inline]
+    pub(super) fn was_leaf(&mut self, exit: &Event<'_>) -> bool {
+        self.leaves.get_mut(exit.lane()).and_then(Option::take) == Some(exit.raw_time())
+    }
+}
+
+/// One kind of event, ready to print.
+pub(super) struct Kind<'a> {
+    /// The name, with its padding.
+    pub(super) label: Snippet,
+    pub(super) body: Body<'a>,
+    /// Whether this is the exit of a function, in a graph.
+    pub(super) ends_call: bool,
+}
+
+impl<'a> Kind<'a> {
+    pub(super) fn new(names: &Names<'a>, id: u16, style: &Style) -> Self {
+        let label = |name: &str| Snippet::new(format!(" {:22}", format!("{name}: ")));
+        let Some(format) = names.machine.format(id) else {
+            let body = body(move |_, _, out| out.put(format!("[UNKNOWN EVENT] id={id}")));
+            return Self { label: label("(NULL)"), body, ends_call: false };
+        };
+        let among = |patterns: &[NamePattern]| {
+            patterns.iter().any(|name| name.matches(&format.name) || name.matches(&format.system))
+        };
+        let body = if style.raw || among(&style.raw_events) {
+            raw(RawProgram::new(format, names), "")
+        } else if among(&style.plain_events) {
+            plain(format, names)
+        } else {
+            plugins::find(format, names, style).unwrap_or_else(|| plain(format, names))
+        };
+        Self { label: label(&format.name), body, ends_call: format.name == "funcgraph_exit" }
+    }
+}
+
+/// The body that the kernel's own format describes.
+pub(super) fn plain<'a>(format: &'a Format, names: &Names<'a>) -> Body<'a> {
+    if let Some(body) = plugins::trace_printk(format) {
+        return body;
+    }
+    match Program::compile(format, names) {
+        Ok(program) => {
+            body(move |shared, event, out| program.run(event.payload(), shared.of(event), out))
+        }
+        Err(error) => {
+            log::debug!("cannot use the print format of {}: {error}", format.name);
+            raw(RawProgram::by_types(format), "[FAILED TO PARSE]")
+        }
+    }
+}
+
+fn raw<'a>(mut fields: RawProgram, mark: &'static str) -> Body<'a> {
+    body(move |shared, event, out| {
+        out.put(mark);
+        fields.run(event.payload(), shared.of(event), out);
+    })
+}

@@ -1,0 +1,119 @@
+//! Events as text, byte for byte as trace-cmd 3.4 prints them wherever that is right, or as JSON.
+//!
+//! All that depends only on the kind of event, the task or the CPU is prepared when that is first
+//! met. Printing a line then comes down to copying those pieces and converting numbers.
+
+mod body;
+mod json;
+mod line;
+mod names;
+mod plugins;
+mod select;
+mod style;
+mod tasks;
+mod wakeups;
+
+pub(crate) use select::{Rule, Selection, Wishes};
+pub(crate) use style::{Style, escape_for_terminal};
+
+use body::{Kind, Shared};
+use line::{Lane, Prefixes, TimeColumn};
+use names::Names;
+use wakeups::Wakeups;
+
+use crate::base::ids::Pid;
+use crate::base::slot;
+use crate::format::print::out::Out;
+use crate::timeline::{Event, Recording};
+
+/// Turns the events of one recording into lines.
+pub(crate) struct Printer<'a> {
+    style: Style,
+    prefixes: Prefixes,
+    /// By machine, then by event id.
+    kinds: Vec<Vec<Option<Box<Kind<'a>>>>>,
+    /// By [`Event::lane`].
+    lanes: Vec<Option<Lane>>,
+    shared: Shared<'a>,
+    time: TimeColumn,
+    /// By machine. Empty unless the style asks for them.
+    wakeups: Vec<Wakeups>,
+}
+
+impl<'a> Printer<'a> {
+    pub(crate) fn new(recording: &'a Recording, style: Style) -> Self {
+        let machines = recording.machines();
+        let names = machines.iter().map(|machine| Names::new(machine, style.latency));
+        Self {
+            prefixes: Prefixes::new(machines),
+            kinds: machines.iter().map(|_| Vec::new()).collect(),
+            lanes: Vec::new(),
+            shared: Shared::new(recording, names.collect()),
+            time: TimeColumn::new(&style),
+            wakeups: machines.iter().filter(|_| style.wakeups).map(Wakeups::new).collect(),
+            style,
+        }
+    }
+
+    /// Appends the `cpus=` line that a report starts with for each machine.
+    pub(crate) fn header(&self, machine: usize, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.put(self.prefixes.of_header(machine));
+        out.put(format!("cpus={}\n", self.shared.recording.machines()[machine].cpus()));
+        self.guard(out, start);
+    }
+
+    /// Gives a task a name for the lines to come, in place of any that it had.
+    pub(crate) fn learn(&mut self, machine: usize, pid: Pid, name: &[u8]) {
+        self.shared.names[machine].rename(pid, name);
+    }
+
+    /// Appends the event's lines. The exit of a function that was shown as a leaf has none.
+    #[inline]
+    pub(crate) fn print(&mut self, event: &Event<'_>, out: &mut Vec<u8>) {
+        let (machine, id, start) = (event.machine_index(), event.id(), out.len());
+        let kind = slot(&mut self.kinds[machine], id.into()).get_or_insert_with(|| {
+            Box::new(Kind::new(&self.shared.names[machine], id, &self.style))
+        });
+        if kind.ends_call && self.shared.was_leaf(event) {
+            return;
+        }
+        let lane = slot(&mut self.lanes, event.lane())
+            .get_or_insert_with(|| Lane::new(event, &self.prefixes, &self.style));
+        if self.style.json {
+            (kind.body)(&mut self.shared, event, out);
+            let text = out.split_off(start);
+            let text = text.strip_suffix(b"\n").unwrap_or(&text);
+            return json::write(event, lane, &self.shared.names[machine], text, out);
+        }
+        lane.write(event, &self.shared.names[machine], out);
+        self.time.write(event.time(), lane, out);
+        out.put_snippet(&kind.label);
+        (kind.body)(&mut self.shared, event, out);
+        out.pop_if(|last| *last == b'\n');
+        if let Some(wakeups) = self.wakeups.get_mut(machine) {
+            wakeups.note(event, out);
+        }
+        out.push(b'\n');
+        self.guard(out, start);
+    }
+
+    /// Appends what follows the last event.
+    pub(crate) fn footer(&self, out: &mut Vec<u8>) {
+        let (start, machines) = (out.len(), self.shared.recording.machines());
+        for (wakeups, machine) in self.wakeups.iter().zip(machines) {
+            wakeups.summary(Some(machine).filter(|_| machines.len() > 1), out);
+        }
+        self.guard(out, start);
+    }
+
+    #[inline]
+    fn guard(&self, out: &mut Vec<u8>, start: usize) {
+        if self.style.terminal {
+            escape_for_terminal(out, start);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -69,17 +69,18 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         bail!("tracer does not implement trace-cmd's --debug: use --verbose");
     }
     let authentication = authentication(&args)?;
+    // First, since the use of tracefs starts a thread.
+    let daemon = match args.daemon.then(daemon::fork).transpose()? {
+        Some(Fork::Parent(status)) => return Ok(status.into()),
+        Some(Fork::Child(daemon)) => Some(daemon),
+        None => None,
+    };
     Tracefs::find()?;
     Journal::recover()?;
     system::raise_file_limit();
     let admission = match &args.client {
         Some(client) => Admission::Tcp(addresses(client)?),
         None => Admission::Vsock(Cid(args.host_cid)),
-    };
-    let daemon = match args.daemon.then(daemon::fork).transpose()? {
-        Some(Fork::Parent(status)) => return Ok(status.into()),
-        Some(Fork::Child(daemon)) => Some(daemon),
-        None => None,
     };
     kernel::runtime()?.block_on(async {
         let mut signals = StopSignals::new()?;

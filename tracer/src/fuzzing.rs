@@ -4,7 +4,7 @@
 use std::io::Cursor;
 use std::sync::Arc;
 
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::Timestamp;
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Head};
@@ -50,7 +50,7 @@ pub fn file(bytes: &[u8]) {
         }
         serde_json::from_slice::<serde::de::IgnoredAny>(&text).expect("each line is JSON");
     }
-    printers[0].header(0, &mut text);
+    printers[0].header(MachineIndex(0), &mut text);
     printers[0].footer(&mut text);
 }
 
@@ -138,5 +138,5 @@ pub fn metadata(bytes: &[u8]) {
     let read = machine.and_then(|machine| machine.damage().and(machine.whole_head()));
     assert!(read.expect("what was written reads").metadata.systems == head.metadata.systems);
     let recording = Recording::new(vec![Machine::live("guest", head, &[])]);
-    Printer::new(&recording, Style::default()).header(0, &mut Vec::new());
+    Printer::new(&recording, Style::default()).header(MachineIndex(0), &mut Vec::new());
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::base::ids::Pid;
+use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::Nanos;
 use crate::model::basis::{self, Basis};
 use crate::model::names::Reason;
@@ -106,12 +106,12 @@ struct Account {
 /// Gathers the answer.
 #[derive(Default)]
 pub(crate) struct Exits {
-    accounts: HashMap<(Option<usize>, Reason), Account>,
+    accounts: HashMap<(Option<VmIndex>, Reason), Account>,
 }
 
 impl Observer for Exits {
     #[inline]
-    fn exit(&mut self, vm: Option<usize>, exit: &Exit) {
+    fn exit(&mut self, vm: Option<VmIndex>, exit: &Exit) {
         let account = self.accounts.entry((vm, exit.reason)).or_default();
         account.count += 1;
         account.on_cpu += exit.on_cpu;
@@ -184,7 +184,7 @@ impl Exits {
 
 fn describe(
     model: &Model<'_>,
-    vm: Option<usize>,
+    vm: Option<VmIndex>,
     reason: Reason,
     account: &Account,
     known: Known,

@@ -4,13 +4,12 @@ use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::base::ids::{Cpu, Pid, VcpuId};
+use crate::base::ids::{Cpu, Pid, VcpuId, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::basis::{self, Basis};
 use crate::model::cgroups::CgroupIndex;
 use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Limit, Slice, State};
 use crate::model::stats::{Amount, Tally, grouped};
 use crate::model::tasks::Task;

@@ -17,6 +17,53 @@ macro_rules! id {
 }
 pub(super) use id;
 
+/// Defines a position in one kind of table. It indexes a slice or a `Vec` directly.
+macro_rules! index {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+        pub(crate) struct $name(pub(crate) $inner);
+
+        #[allow(dead_code, reason = "not every kind of index needs every method")]
+        impl $name {
+            #[inline]
+            pub(crate) fn get(self) -> usize {
+                self.0 as usize
+            }
+
+            /// Every position in a table of this length.
+            pub(crate) fn all(length: usize) -> impl Iterator<Item = Self> + Clone {
+                (0..length as $inner).map(Self)
+            }
+
+            /// The entries of a table, each after its position.
+            pub(crate) fn enumerate<T>(table: &[T]) -> impl Iterator<Item = (Self, &T)> + Clone {
+                (0..).map(Self).zip(table)
+            }
+        }
+
+        index!($name in [T]);
+        index!($name in Vec<T>);
+    };
+    ($name:ident in $table:ty) => {
+        impl<T> std::ops::Index<$name> for $table {
+            type Output = T;
+
+            #[inline]
+            fn index(&self, position: $name) -> &T {
+                &self[position.get()]
+            }
+        }
+
+        impl<T> std::ops::IndexMut<$name> for $table {
+            #[inline]
+            fn index_mut(&mut self, position: $name) -> &mut T {
+                &mut self[position.get()]
+            }
+        }
+    };
+}
+
 id! {
     /// A logical CPU, as its own kernel numbers it.
     Cpu(u32)
@@ -40,6 +87,28 @@ id! {
 id! {
     /// Names one machine's part of one recording.
     TraceId(u64)
+}
+
+index! {
+    /// The position of a machine, which is one file, in a recording.
+    MachineIndex(usize)
+}
+index! {
+    /// The position of a buffer in a machine's file.
+    BufferIndex(usize)
+}
+index! {
+    /// The position of a VM among those of a host. Not every VM has a file of its own.
+    VmIndex(usize)
+}
+index! {
+    /// The position of a vCPU among those of all VMs of a host.
+    VcpuIndex(u32)
+}
+
+impl BufferIndex {
+    /// The top-level buffer. The instances follow it.
+    pub(crate) const TOP: Self = Self(0);
 }
 
 impl Cpu {

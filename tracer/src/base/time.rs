@@ -20,6 +20,40 @@ id! {
     /// A reading of one machine's trace clock, as its kernel stores it and in that clock's unit.
     Timestamp(u64)
 }
+id! {
+    /// A reading of the clock that a kernel's timer runs on, in nanoseconds.
+    Ktime(u64)
+}
+
+impl Ticks {
+    /// No event is later.
+    pub(crate) const MAX: Self = Self(u64::MAX);
+
+    /// A later time, on a clock that counts nanoseconds. It saturates.
+    #[inline]
+    pub(crate) fn plus(self, length: Nanos) -> Self {
+        Self(self.0.saturating_add(length.0))
+    }
+
+    /// An earlier one.
+    #[inline]
+    pub(crate) fn minus(self, length: Nanos) -> Self {
+        Self(self.0.saturating_sub(length.0))
+    }
+}
+
+impl Ktime {
+    /// Whether it counts from 1970, and not from the boot.
+    #[inline]
+    pub(crate) fn is_wall_clock(self) -> bool {
+        self.0 >= 1 << 59
+    }
+
+    #[inline]
+    pub(crate) fn since(self, earlier: Self) -> Nanos {
+        Nanos(self.0.saturating_sub(earlier.0))
+    }
+}
 
 /// The start and the end of something, on one clock.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -15,7 +15,7 @@ use super::arguments::{Argument, Functions};
 use super::packets::{Packets, Track};
 use super::protobuf::{Message, Short};
 use super::schema::{bundle, ftrace, switch, track_event, waking};
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
 use crate::format::dat::FileOption;
@@ -23,7 +23,6 @@ use crate::format::event::{Field, Format, Integer};
 use crate::format::print::out::Out;
 use crate::model::facts::Fact;
 use crate::model::names::Reason;
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Slice, State};
 use crate::model::{Model, Observer, Scope};
 use crate::timeline::{Event, Machine};
@@ -200,7 +199,9 @@ impl<W: Write> Perfetto<W> {
         let mut packets = Packets::new(release(&machines[scope.host]));
         let mut parts: Vec<Option<Part>> = machines.iter().map(|_| None).collect();
         let (mut first_cpu, mut first_pid) = (0, 0);
-        for index in (0..machines.len()).filter(|&index| scope.includes_machine(index)) {
+        for index in
+            MachineIndex::all(machines.len()).filter(|&index| scope.includes_machine(index))
+        {
             let machine = &machines[index];
             let with_data = machine.buffers().iter().flat_map(|buffer| buffer.cpus());
             let cpus = with_data
@@ -231,7 +232,7 @@ impl<W: Write> Perfetto<W> {
 
     #[inline]
     fn write_event(&mut self, event: &Event<'_>, fact: &Fact<'_>) {
-        let Some(part) = &mut self.parts[event.machine_index()] else { return };
+        let Some(part) = &mut self.parts[event.machine_id()] else { return };
         let Part { placement, prefix, group, templates, functions, bundles } = part;
         let Some(events) = bundles.get_mut(event.cpu().index()) else { return };
         let template = match slot(templates, event.id().into()) {
@@ -272,7 +273,7 @@ impl<W: Write> Perfetto<W> {
             if !model.scope.includes(model.roster[index].vm) {
                 continue;
             }
-            let vcpu = &mut self.vcpus[index.get()];
+            let vcpu = &mut self.vcpus[index];
             let track = vcpu.track.get_or_insert_with(|| {
                 let (machine, rank) =
                     model.roster.guest_cpu(index).unwrap_or((model.scope.host, Cpu(0)));

@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::svg::{Bar, COLUMNS, Drawing, Group, Paint};
 use crate::analysis::latency::Wakeup;
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::facts::Fact;
 use crate::model::roles::{GuestTask, Roles};
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Slice, State};
 use crate::model::tasks::Task;
 use crate::model::{Model, Observer, Scope};
@@ -82,7 +81,7 @@ pub(crate) struct Picture<'a> {
     cpus: Vec<HostCpu>,
     vcpus: BTreeMap<VcpuIndex, Lane<State>>,
     /// By machine and task: whether the task's vCPU was in the guest.
-    tasks: BTreeMap<(usize, Task), Lane<bool>>,
+    tasks: BTreeMap<(MachineIndex, Task), Lane<bool>>,
     takers: BTreeSet<Task>,
 }
 
@@ -114,7 +113,7 @@ impl Observer for Picture<'_> {
     }
 
     fn event(&mut self, model: &Model<'_>, event: &Event<'_>, _: &Fact<'_>) {
-        if event.machine_index() != self.scope.host || !model.host().decoder.accepts(event) {
+        if event.machine_id() != self.scope.host || !model.host().decoder.accepts(event) {
             return;
         }
         let task = model.host().activity(event.cpu()).task;

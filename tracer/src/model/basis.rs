@@ -8,6 +8,7 @@ use super::facts::Kind;
 use super::roster::Vm;
 use super::vcpus::{MachineState, Signs};
 use super::{Model, Timebase};
+use crate::base::ids::VmIndex;
 use crate::base::time::{Nanos, Ticks, percent};
 use crate::format::private::sync::{Method, SyncReport};
 use crate::timeline::Seconds;
@@ -121,7 +122,7 @@ impl Basis {
         Ok(basis)
     }
 
-    fn add_guest(&mut self, model: &Model<'_>, index: usize, vm: &Vm) {
+    fn add_guest(&mut self, model: &Model<'_>, index: VmIndex, vm: &Vm) {
         let Some(machine) = vm.machine else { return };
         let (name, file) = (&vm.name, &model.scope.recording.machines()[machine]);
         let sync: Option<SyncReport> = file.head().private().flatten().next();
@@ -219,7 +220,7 @@ impl Basis {
     /// Says what follows for the chosen VMs whose files are not here.
     pub(crate) fn should_have_guests(&mut self, model: &Model<'_>, or_else: &str) {
         let vcpus = model.chosen();
-        let has_vcpus = |vm: usize| vcpus.iter().any(|&vcpu| model.roster[vcpu].vm == Some(vm));
+        let has_vcpus = |vm: VmIndex| vcpus.iter().any(|&vcpu| model.roster[vcpu].vm == Some(vm));
         let absent =
             chosen_vms(model).filter(|(index, vm)| vm.machine.is_none() && has_vcpus(*index));
         let absent: Vec<_> = absent.map(|(_, vm)| vm.name.as_str()).collect();
@@ -261,8 +262,8 @@ impl Basis {
     }
 }
 
-fn chosen_vms<'a>(model: &'a Model<'_>) -> impl Iterator<Item = (usize, &'a Vm)> {
-    model.roster.vms.iter().enumerate().filter(|(index, _)| model.scope.includes(Some(*index)))
+fn chosen_vms<'a>(model: &'a Model<'_>) -> impl Iterator<Item = (VmIndex, &'a Vm)> {
+    VmIndex::enumerate(&model.roster.vms).filter(|(index, _)| model.scope.includes(Some(*index)))
 }
 
 /// An idle task that halts runs for microseconds each time.

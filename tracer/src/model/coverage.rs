@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 
 use super::facts::{Decoder, Fact};
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::dat::FileOption;
 use crate::format::private;
@@ -53,9 +53,9 @@ pub(crate) struct Coverage {
 
 impl Coverage {
     /// `events` must be at its start.
-    pub(crate) fn new(events: &Events<'_>, machine: usize, decoder: &Decoder) -> Self {
+    pub(crate) fn new(events: &Events<'_>, machine: MachineIndex, decoder: &Decoder) -> Self {
         let mut coverage = Self::default();
-        let own = |event: &Event<'_>| event.machine_index() == machine && decoder.accepts(event);
+        let own = |event: &Event<'_>| event.machine_id() == machine && decoder.accepts(event);
         for event in events.upcoming().filter(own) {
             coverage.first = Some(coverage.first.map_or(event.time(), |t| t.min(event.time())));
             coverage.lanes_left += 1;
@@ -75,7 +75,7 @@ impl Coverage {
         let mut endings: BTreeMap<Cpu, Ending> =
             (0..host.cpus()).map(|cpu| (Cpu(cpu), Ending::default())).collect();
         let (mut start, mut end) = (None, Ticks(0));
-        while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+        while let Some(event) = events.next_until(Ticks::MAX) {
             if !decoder.accepts(&event) {
                 continue;
             }

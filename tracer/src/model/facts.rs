@@ -3,7 +3,8 @@
 //! Fields are found by name in each file's own formats, so nothing here is fixed to one kernel.
 
 use super::subject::Subject;
-use crate::base::ids::{CgroupId, Cpu, Pid, VcpuId};
+use crate::base::ids::{BufferIndex, CgroupId, Cpu, Pid, VcpuId};
+use crate::base::time::{Ktime, Nanos};
 use crate::format::event::{Field, Format, Integer};
 use crate::format::private::container::ContainerInfo;
 use crate::format::private::tasks::{PROBE_SYSTEM, Quota, THROTTLED, UNTHROTTLED};
@@ -160,9 +161,9 @@ pub(crate) enum Fact<'a> {
         code: u64,
         address: u64,
     },
-    /// A halt is over, `length` nanoseconds after KVM began to poll or sleep.
+    /// A halt is over, `length` after KVM began to poll or sleep.
     HaltEnd {
-        length: u64,
+        length: Nanos,
     },
     /// KVM returns to the VMM. `called_out` if that is for a signal, and not for the guest's sake.
     UserspaceExit {
@@ -211,15 +212,15 @@ pub(crate) enum Fact<'a> {
     IrqExit {
         soft: bool,
     },
-    /// `expires` and `now` are on the timer's own clock.
+
     TimerStart {
         timer: u64,
-        expires: u64,
+        expires: Ktime,
         function: u64,
     },
     TimerEntry {
         timer: u64,
-        now: u64,
+        now: Ktime,
         function: u64,
     },
     TimerExit,
@@ -235,7 +236,7 @@ struct Recipe {
     /// The same fields, where they are numbers.
     numbers: [Option<Integer>; MOST_FIELDS],
     /// The buffer that had such an event first. Copies in other buffers are passed over.
-    buffer: usize,
+    buffer: BufferIndex,
 }
 
 enum Slot {
@@ -298,7 +299,7 @@ impl Decoder {
 }
 
 impl Recipe {
-    fn new(format: &Format, buffer: usize) -> Option<Self> {
+    fn new(format: &Format, buffer: BufferIndex) -> Option<Self> {
         let (kind, names) = Kind::of(&format.system, &format.name)?;
         let mut names = names.split(' ');
         let find = |_| names.next()?.split('|').find_map(|name| format.field(name)).cloned();
@@ -336,7 +337,7 @@ impl Recipe {
                 code: number(2).unwrap_or(0) << 32 ^ number(0).unwrap_or(0),
                 address: number(1).unwrap_or(0),
             },
-            Kind::HaltEnd => Fact::HaltEnd { length: number(0)? },
+            Kind::HaltEnd => Fact::HaltEnd { length: Nanos(number(0)?) },
             Kind::Msr => {
                 Fact::About(Subject::Msr { number: number(0)? as u32, write: number(1)? != 0 })
             }
@@ -394,12 +395,12 @@ impl Recipe {
             Kind::SoftirqExit => Fact::IrqExit { soft: true },
             Kind::TimerStart => Fact::TimerStart {
                 timer: number(0)?,
-                expires: number(1)?,
+                expires: Ktime(number(1)?),
                 function: number(2).unwrap_or(0),
             },
             Kind::TimerEntry => Fact::TimerEntry {
                 timer: number(0)?,
-                now: number(1)?,
+                now: Ktime(number(1)?),
                 function: number(2).unwrap_or(0),
             },
             Kind::TimerExit => Fact::TimerExit,
@@ -412,9 +413,9 @@ impl Recipe {
 fn usable_buffers(machine: &Machine) -> Vec<bool> {
     let containers: Vec<ContainerInfo> = machine.head().private().flatten().collect();
     let mut clock = None;
-    let buffers = machine.buffers().iter().enumerate().map(|(index, buffer)| {
+    let buffers = BufferIndex::enumerate(machine.buffers()).map(|(index, buffer)| {
         let partial = containers.iter().any(|container| container.instance == buffer.name);
-        (index == 0 || !partial && machine.is_on_time_line(index))
+        (index == BufferIndex::TOP || !partial && machine.is_on_time_line(index))
             && buffer.cpus().next().is_some()
             && *clock.get_or_insert(&buffer.clock) == &buffer.clock
     });

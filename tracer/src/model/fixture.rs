@@ -9,7 +9,7 @@ use std::io::{Cursor, Read};
 use std::sync::Arc;
 
 use super::{Model, Observer, Scope, Timebase};
-use crate::base::ids::{CgroupId, Cpu, Pid, TraceId, VcpuId};
+use crate::base::ids::{CgroupId, Cpu, MachineIndex, Pid, TraceId, VcpuId};
 use crate::base::time::Timestamp;
 use crate::format::bytes::c_integer;
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Guest, Head, Metadata, System};
@@ -208,7 +208,7 @@ pub(crate) fn pair(host: &str, guest: &str) -> Recording {
 }
 
 pub(crate) fn scope(recording: &Recording) -> Scope<'_> {
-    Scope::new(recording, 0, Timebase::Stored)
+    Scope::new(recording, MachineIndex(0), Timebase::Stored)
 }
 
 pub(crate) fn run<'a>(scope: &'a Scope<'a>, observer: &mut impl Observer) -> Model<'a> {

@@ -24,6 +24,7 @@ mod vcpus;
 pub(crate) use timebase::Timebase;
 pub(crate) use vcpus::{Model, Observer};
 
+use crate::base::ids::{MachineIndex, VmIndex};
 use crate::base::time::Ticks;
 use crate::timeline::Recording;
 use roster::Roster;
@@ -38,37 +39,29 @@ pub(crate) const PROGRESS_STEP: u64 = 1 << 16;
 #[derive(Clone)]
 pub(crate) struct Scope<'a> {
     pub(crate) recording: &'a Recording,
-    pub(crate) host: usize,
+    pub(crate) host: MachineIndex,
     pub(crate) timebase: Timebase,
     pub(crate) roster: Roster,
     pub(crate) from: Ticks,
     pub(crate) to: Ticks,
-    /// Positions in the roster. None means all VMs, and the vCPUs of unknown ones.
-    pub(crate) vms: Vec<usize>,
+    /// The chosen VMs. If it is empty, all are chosen, and the vCPUs of unknown ones.
+    pub(crate) vms: Vec<VmIndex>,
 }
 
 impl<'a> Scope<'a> {
     /// All of a recording.
-    pub(crate) fn new(recording: &'a Recording, host: usize, timebase: Timebase) -> Self {
+    pub(crate) fn new(recording: &'a Recording, host: MachineIndex, timebase: Timebase) -> Self {
         let roster = Roster::new(recording, host);
-        Self {
-            recording,
-            host,
-            timebase,
-            roster,
-            from: Ticks(0),
-            to: Ticks(u64::MAX),
-            vms: Vec::new(),
-        }
+        Self { recording, host, timebase, roster, from: Ticks(0), to: Ticks::MAX, vms: Vec::new() }
     }
 
-    pub(crate) fn includes(&self, vm: Option<usize>) -> bool {
+    pub(crate) fn includes(&self, vm: Option<VmIndex>) -> bool {
         self.vms.is_empty() || vm.is_some_and(|vm| self.vms.contains(&vm))
     }
 
     /// Whether a machine is the host or a chosen guest.
-    pub(crate) fn includes_machine(&self, machine: usize) -> bool {
-        let vm = self.roster.vms.iter().position(|vm| vm.machine == Some(machine));
+    pub(crate) fn includes_machine(&self, machine: MachineIndex) -> bool {
+        let vm = self.roster.vm_in(machine);
         machine == self.host || vm.is_some() && self.includes(vm)
     }
 }

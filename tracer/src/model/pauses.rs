@@ -10,14 +10,12 @@ use super::Scope;
 use super::facts::{Decoder, Fact, Kind, Leaving};
 use super::names::Reasons;
 use super::roster::{Roster, Vm};
-use crate::base::ids::Pid;
+use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::timeline::{Event, Outlook};
 
 /// A VMM calls its vCPUs out for a moment for many reasons. Only this long counts as a pause.
 pub(super) const SHORTEST: Nanos = Nanos::millis(10);
-
-const END: Ticks = Ticks(u64::MAX);
 
 /// What says that a vCPU was called out of KVM since it last entered its guest.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
@@ -72,7 +70,8 @@ impl Course {
         // Only a frozen vCPU sleeps uninterruptibly in a pause. Many that are blocked do.
         let is_sure =
             self.call == Call::Certain || leaving == Leaving::Asleep { interruptible: true };
-        let span = Span { from: now, to: END, call: if is_sure { self.call } else { Call::None } };
+        let span =
+            Span { from: now, to: Ticks::MAX, call: if is_sure { self.call } else { Call::None } };
         self.has_yielded = leaving == Leaving::Yielded;
         self.sleep = match leaving {
             Leaving::Preempted | Leaving::Dead => None,
@@ -99,7 +98,7 @@ impl Pauses {
             has_lost: false,
         };
         let mut events = host.events();
-        while let Some(event) = events.next_until(END) {
+        while let Some(event) = events.next_until(Ticks::MAX) {
             if search.decoder.accepts(&event) {
                 search.take(&event);
             }
@@ -130,7 +129,7 @@ impl Search {
         if !std::mem::replace(&mut course.has_events, true) {
             course.may_halt = true;
             course.call = if was_paused == Some(true) { Call::Certain } else { Call::None };
-            course.sleep = Some(Span { from: Ticks(0), to: END, call: course.call });
+            course.sleep = Some(Span { from: Ticks(0), to: Ticks::MAX, call: course.call });
             if self.has_lost {
                 (course.call, course.sleep) = (Call::None, None);
             }
@@ -183,10 +182,10 @@ impl Search {
         let Some(course) = self.course(event.pid()) else { return };
         course.sleep = None;
         if let Fact::HaltEnd { length } = fact {
-            let began = event.time().0.saturating_sub(length);
-            course.unsettled.retain(|sleep| sleep.from.0.midpoint(sleep.to.0) < began);
+            let began = event.time().minus(length);
+            course.unsettled.retain(|sleep| sleep.from.0.midpoint(sleep.to.0) < began.0);
             // A halt that began before the recording covers the sleep that did.
-            course.unsettled.retain(|sleep| sleep.from > Ticks(0) || sleep.to.0 <= began);
+            course.unsettled.retain(|sleep| sleep.from > Ticks(0) || sleep.to <= began);
         }
         course.settle(knows_halts);
         course.call = match fact {
@@ -212,7 +211,7 @@ impl Search {
         let least =
             if self.decoder.has_seen(Kind::UserspaceExit) { Call::Certain } else { Call::Likely };
         let knows_halts = self.decoder.has_seen(Kind::HaltEnd);
-        let mut vms = HashMap::<Option<usize>, Vec<(Pid, Vec<Span>)>>::default();
+        let mut vms = HashMap::<Option<VmIndex>, Vec<(Pid, Vec<Span>)>>::default();
         for vcpu in self.roster.all() {
             let (thread, vm) = (self.roster[vcpu].thread, self.roster[vcpu].vm);
             let is = |what: fn(&Vm) -> bool| self.roster.vm_of(vcpu).is_some_and(what);

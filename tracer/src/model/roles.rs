@@ -6,10 +6,9 @@ use serde::Serialize;
 
 use super::Model;
 use super::coverage::circumstances;
-use super::roster::VcpuIndex;
 use super::state::Limit;
 use super::tasks::{Task, Tasks};
-use crate::base::ids::Pid;
+use crate::base::ids::{Pid, VcpuIndex};
 use crate::format::private::container::ContainerInfo;
 use crate::format::private::tasks::Quota;
 

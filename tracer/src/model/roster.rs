@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::facts::{Decoder, Fact};
 use super::tasks::{Task, Tasks};
-use crate::base::ids::{Cpu, Pid, VcpuId};
+use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuId, VcpuIndex, VmIndex};
 use crate::base::text::is_same_name;
 use crate::base::time::Ticks;
 use crate::format::private::sync::SyncReport;
@@ -15,17 +15,6 @@ use crate::timeline::Recording;
 
 /// More vCPUs than any host runs. Threads beyond these are taken for ordinary tasks.
 const MOST_VCPUS: usize = 16_384;
-
-/// The position of a vCPU in a [`Roster`].
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) struct VcpuIndex(u32);
-
-impl VcpuIndex {
-    #[inline]
-    pub(crate) fn get(self) -> usize {
-        self.0 as usize
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Vm {
@@ -36,7 +25,7 @@ pub(crate) struct Vm {
     /// The VMM's process.
     pub(crate) pid: Option<Pid>,
     /// The position of its own file among the machines.
-    pub(crate) machine: Option<usize>,
+    pub(crate) machine: Option<MachineIndex>,
     pub(crate) paused_at_start: bool,
     pub(crate) paused_at_end: bool,
     /// Whether the host's file lacks some of its threads, so that they were worked out.
@@ -47,7 +36,7 @@ pub(crate) struct Vm {
 pub(crate) struct Vcpu {
     pub(crate) thread: Pid,
     /// Its position in [`Roster::vms`], if the host's file says whose it is.
-    pub(crate) vm: Option<usize>,
+    pub(crate) vm: Option<VmIndex>,
     pub(crate) id: Option<VcpuId>,
     /// What its guest calls it.
     pub(crate) cpu: Option<Cpu>,
@@ -62,26 +51,27 @@ pub(crate) struct Roster {
     /// The vCPUs whose threads have ended.
     retired: HashMap<Task, VcpuIndex>,
     /// The VM of each other thread of a VMM, its first thread included.
-    helpers: HashMap<Pid, usize>,
+    helpers: HashMap<Pid, VmIndex>,
     /// For each machine, by CPU.
     by_guest_cpu: Vec<HashMap<Cpu, VcpuIndex>>,
 }
 
 impl Roster {
-    pub(crate) fn new(recording: &Recording, host: usize) -> Self {
+    pub(crate) fn new(recording: &Recording, host: MachineIndex) -> Self {
         let machines = recording.machines();
         let head = machines[host].head();
         let mut roster =
             Self { by_guest_cpu: vec![HashMap::default(); machines.len()], ..Self::default() };
         for vm in head.private::<HostVms>().flatten().flat_map(|all| all.vms) {
+            let position = VmIndex(roster.vms.len());
             for vcpu in &vm.vcpus {
                 let Some(index) = vcpu.thread.and_then(|thread| roster.enrol(thread)) else {
                     continue;
                 };
-                roster.vcpus[index.get()].vm = Some(roster.vms.len());
+                roster.vcpus[index].vm = Some(position);
                 roster.set_id(index, vcpu.id);
             }
-            let position = roster.vms.len();
+
             roster.helpers.extend(vm.other_threads.iter().chain([&vm.pid]).map(|&t| (t, position)));
             roster.vms.push(Vm {
                 plain_name: vm.name,
@@ -96,13 +86,13 @@ impl Roster {
             let by_thread = guest.vcpus.iter().find_map(|(_, t)| roster[roster.find(*t)?].vm);
             let by_name = || {
                 let mut called =
-                    (0..surveyed).filter(|&vm| roster.vms[vm].plain_name == guest.name);
+                    VmIndex::all(surveyed).filter(|&vm| roster.vms[vm].plain_name == guest.name);
                 called
                     .next()
                     .filter(|&vm| called.next().is_none() && roster.vms[vm].machine.is_none())
             };
-            let vm = by_thread.or_else(by_name).unwrap_or(roster.vms.len());
-            roster.vms.resize_with(roster.vms.len().max(vm + 1), Vm::default);
+            let vm = by_thread.or_else(by_name).unwrap_or(VmIndex(roster.vms.len()));
+            roster.vms.resize_with(roster.vms.len().max(vm.get() + 1), Vm::default);
             let mut files = recording.guests_of(host);
             let file = files.find(|(_, file)| file.head().trace_id() == Some(guest.trace_id));
             let own = &mut roster.vms[vm];
@@ -134,9 +124,9 @@ impl Roster {
         }
     }
 
-    fn assign(&mut self, vm: usize, cpu: Cpu, thread: Pid) {
+    fn assign(&mut self, vm: VmIndex, cpu: Cpu, thread: Pid) {
         let Some(index) = self.enrol(thread) else { return };
-        let vcpu = &mut self.vcpus[index.get()];
+        let vcpu = &mut self.vcpus[index];
         if vcpu.cpu.is_none() {
             (vcpu.vm, vcpu.cpu) = (Some(vm), Some(cpu));
             if let Some(machine) = self.vms[vm].machine {
@@ -147,22 +137,24 @@ impl Roster {
 
     /// trace-cmd often fails to find a guest's threads. If just one guest lacks any, and the
     /// threads that nobody claims can only be its own, they are given to it in order of their ids.
-    fn infer(&mut self, recording: &Recording, host: usize) {
-        let cpus = |machine: usize| recording.machines()[machine].cpus() as usize;
+    fn infer(&mut self, recording: &Recording, host: MachineIndex) {
+        let cpus = |machine: MachineIndex| recording.machines()[machine].cpus() as usize;
         // Where `tracer` found some of the threads, the other CPUs were offline.
-        let is_ours =
-            |m: usize| recording.machines()[m].head().private::<SyncReport>().next().is_some();
-        let lacks = |&m: &usize| self.by_guest_cpu[m].len() < if is_ours(m) { 1 } else { cpus(m) };
-        let mut lacking = self.vms.iter().enumerate().filter_map(|(vm, Vm { machine, .. })| {
-            machine.filter(lacks).map(|machine| (vm, machine))
-        });
-        let (Some((vm, machine)), None) = (lacking.next(), lacking.next()) else { return };
+        let is_ours = |m: MachineIndex| {
+            recording.machines()[m].head().private::<SyncReport>().next().is_some()
+        };
+        let lacks =
+            |&m: &MachineIndex| self.by_guest_cpu[m].len() < if is_ours(m) { 1 } else { cpus(m) };
+        let with_files =
+            VmIndex::enumerate(&self.vms).filter_map(|(at, vm)| Some((at, vm.machine?)));
+        let lacking: Vec<_> = with_files.filter(|(_, machine)| lacks(machine)).collect();
+        let [(vm, machine)] = lacking[..] else { return };
 
         let mut threads = BTreeMap::new();
         let mut decoder = Decoder::new(&recording.machines()[host]);
         let mut events = recording.events();
-        while let Some(event) = events.next_until(Ticks(u64::MAX)) {
-            if event.machine_index() == host
+        while let Some(event) = events.next_until(Ticks::MAX) {
+            if event.machine_id() == host
                 && decoder.accepts(&event)
                 && let Fact::Entry { id: Some(id) } = decoder.decode(&event)
                 && self.find(event.pid()).and_then(|v| self[v].vm).is_none_or(|owner| owner == vm)
@@ -202,11 +194,11 @@ impl Roster {
 
     /// Gives a vCPU that the file does not list to the VM whose VMM has its thread.
     pub(super) fn find_vm(&mut self, vcpu: VcpuIndex, thread: Task, process: Option<Task>) {
-        self.vcpus[vcpu.get()].vm = self.vm_helped_by(thread, process);
+        self.vcpus[vcpu].vm = self.vm_helped_by(thread, process);
     }
 
     /// The VM that a thread of `process` works for, without being a vCPU that the file lists.
-    pub(super) fn vm_helped_by(&self, thread: Task, process: Option<Task>) -> Option<usize> {
+    pub(super) fn vm_helped_by(&self, thread: Task, process: Option<Task>) -> Option<VmIndex> {
         let listed = |task: Task| self.helpers.get(&task.pid).filter(|_| Tasks::is_first(task));
         listed(thread).or_else(|| listed(process?)).copied()
     }
@@ -224,7 +216,7 @@ impl Roster {
     }
 
     /// The VMs that a user means: by a name or a pid, or by anything that a table prints for one.
-    pub(crate) fn choose(&self, typed: &str) -> Vec<usize> {
+    pub(crate) fn choose(&self, typed: &str) -> Vec<VmIndex> {
         let is_shown_as = |name: &str| {
             let ends = typed.split_once('…');
             is_same_name(typed, name)
@@ -235,7 +227,8 @@ impl Roster {
             [&vm.name, &vm.plain_name].into_iter().chain(&with_pid).any(|name| is_shown_as(name))
         };
         let passing = |test: &dyn Fn(&Vm) -> bool| {
-            let found: Vec<_> = (0..self.vms.len()).filter(|&at| test(&self.vms[at])).collect();
+            let found: Vec<_> =
+                VmIndex::all(self.vms.len()).filter(|&at| test(&self.vms[at])).collect();
             Some(found).filter(|found| !found.is_empty())
         };
         passing(&|vm| vm.name == typed || vm.plain_name == typed)
@@ -247,14 +240,19 @@ impl Roster {
             })
     }
 
-    /// The name of the VM whose file a machine is.
-    pub(crate) fn name_of(&self, machine: usize) -> Option<&str> {
-        self.vms.iter().find(|vm| vm.machine == Some(machine)).map(|vm| vm.name.as_str())
+    /// The VM whose file a machine is.
+    pub(crate) fn vm_in(&self, machine: MachineIndex) -> Option<VmIndex> {
+        self.vms.iter().position(|vm| vm.machine == Some(machine)).map(VmIndex)
+    }
+
+    /// The name of that VM.
+    pub(crate) fn name_of(&self, machine: MachineIndex) -> Option<&str> {
+        self.vm_in(machine).map(|vm| self.vms[vm].name.as_str())
     }
 
     #[inline]
     pub(crate) fn set_id(&mut self, vcpu: VcpuIndex, id: VcpuId) {
-        self.vcpus[vcpu.get()].id = Some(id);
+        self.vcpus[vcpu].id = Some(id);
     }
 
     #[inline]
@@ -263,7 +261,7 @@ impl Roster {
     }
 
     #[inline]
-    pub(crate) fn behind(&self, machine: usize, cpu: Cpu) -> Option<VcpuIndex> {
+    pub(crate) fn behind(&self, machine: MachineIndex, cpu: Cpu) -> Option<VcpuIndex> {
         self.by_guest_cpu[machine].get(&cpu).copied()
     }
 
@@ -272,11 +270,11 @@ impl Roster {
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = VcpuIndex> + use<> {
-        (0..self.vcpus.len() as u32).map(VcpuIndex)
+        VcpuIndex::all(self.vcpus.len())
     }
 
     /// The machine and the CPU that a vCPU is, if its guest's file is here.
-    pub(crate) fn guest_cpu(&self, vcpu: VcpuIndex) -> Option<(usize, Cpu)> {
+    pub(crate) fn guest_cpu(&self, vcpu: VcpuIndex) -> Option<(MachineIndex, Cpu)> {
         self.vm_of(vcpu)?.machine.zip(self[vcpu].cpu)
     }
 
@@ -310,6 +308,6 @@ impl std::ops::Index<VcpuIndex> for Roster {
 
     #[inline]
     fn index(&self, vcpu: VcpuIndex) -> &Vcpu {
-        &self.vcpus[vcpu.get()]
+        &self.vcpus[vcpu]
     }
 }

@@ -7,15 +7,15 @@ use foldhash::HashMap;
 
 use super::facts::{Decoder, Fact};
 use crate::base::clock::Clock;
-use crate::base::ids::Pid;
-use crate::base::time::Ticks;
+use crate::base::ids::{MachineIndex, Pid};
+use crate::base::time::{Nanos, Ticks};
 use crate::timeline::{NANOS_PER_SECOND, Recording};
 
 /// How many events are read in search of the rate.
 const MOST_EVENTS: usize = 500_000;
 
 /// Over a shorter time, the delay of an event behind its clock reading would spoil the rate.
-const SHORTEST_BASELINE: u64 = 20_000_000;
+const SHORTEST_BASELINE: Nanos = Nanos::millis(20);
 
 /// How the times of a recording became nanoseconds.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -32,7 +32,7 @@ impl Timebase {
     /// Makes all times of `recording` nanoseconds. Returns `None` if nothing says how.
     pub(crate) fn apply(
         recording: &mut Recording,
-        host: usize,
+        host: MachineIndex,
         given: Option<u64>,
     ) -> Option<Self> {
         let machine = &recording.machines()[host];
@@ -62,26 +62,23 @@ impl Timebase {
 }
 
 /// Sets cycles against the host's timers, or else against its longest halt.
-fn estimate(recording: &Recording, host: usize) -> Option<u64> {
-    /// Readings above this are of the wall clock.
-    const WALL_CLOCK: u64 = 1 << 59;
-
+fn estimate(recording: &Recording, host: MachineIndex) -> Option<u64> {
     let mut decoder = Decoder::new(&recording.machines()[host]);
     let mut events = recording.events();
     let mut exits = HashMap::<Pid, Ticks>::default();
     let mut first_timer = None;
     // Each is a length of time, in nanoseconds and in cycles.
-    let (mut by_timers, mut by_halt) = ((0, 0), (0, 0));
+    let (mut by_timers, mut by_halt) = ((Nanos::ZERO, 0), (Nanos::ZERO, 0));
     for _ in 0..MOST_EVENTS {
-        let Some(event) = events.next_until(Ticks(u64::MAX)) else { break };
-        if event.machine_index() != host || !decoder.accepts(&event) {
+        let Some(event) = events.next_until(Ticks::MAX) else { break };
+        if event.machine_id() != host || !decoder.accepts(&event) {
             continue;
         }
         let cycles_since = |then: Ticks| event.time().0.saturating_sub(then.0);
         match decoder.decode(&event) {
-            Fact::TimerEntry { now, .. } if now < WALL_CLOCK => {
+            Fact::TimerEntry { now, .. } if !now.is_wall_clock() => {
                 let (then, time) = *first_timer.get_or_insert((now, event.time()));
-                by_timers = (now.saturating_sub(then), cycles_since(time));
+                by_timers = (now.since(then), cycles_since(time));
             }
             Fact::Exit { .. } => drop(exits.insert(event.pid(), event.time())),
             Fact::HaltEnd { length } => {
@@ -94,6 +91,6 @@ fn estimate(recording: &Recording, host: usize) -> Option<u64> {
     }
     let (nanos, cycles) =
         [by_timers, by_halt].into_iter().find(|(nanos, _)| *nanos >= SHORTEST_BASELINE)?;
-    let hertz = u128::from(cycles) * u128::from(NANOS_PER_SECOND) / u128::from(nanos);
+    let hertz = u128::from(cycles) * u128::from(NANOS_PER_SECOND) / u128::from(nanos.0);
     u64::try_from(hertz / 1000 * 1000).ok().filter(|&hertz| hertz > 0)
 }

@@ -15,7 +15,7 @@ use anyhow::{Result, anyhow};
 
 use super::store::{BufferInfo, MachineNumber, Part, Slot, Store};
 use super::{Audience, Status};
-use crate::base::ids::Cpu;
+use crate::base::ids::{BufferIndex, Cpu, MachineIndex};
 use crate::base::time::Ticks;
 use crate::capture::{Sink, parse_names, unpack_symbols};
 use crate::format::dat::{FileOption, Head};
@@ -199,8 +199,8 @@ fn print(
     loop {
         match early.pop_front().map_or_else(|| inbox.recv_timeout(TICK), Ok) {
             Ok(Update::Pages(machine, buffer, cpu, pages)) if !pages.is_empty() => {
-                let length = pages.len();
-                let last = merge.events.push(machine.0, buffers[machine.0][buffer], cpu, pages);
+                let (length, buffer) = (pages.len(), BufferIndex(buffers[machine.0][buffer]));
+                let last = merge.events.push(MachineIndex(machine.0), buffer, cpu, pages);
                 merge.arrivals.push_back((Instant::now(), last.unwrap_or_default(), length));
             }
             Ok(Update::Part(machine, part)) => merge.learn(machine, part),
@@ -234,7 +234,7 @@ impl<W: Write> Merge<'_, W> {
         match part {
             Part::Names(lines) => {
                 for (pid, name) in parse_names(&lines) {
-                    self.printer.learn(machine.0, pid, name);
+                    self.printer.learn(MachineIndex(machine.0), pid, name);
                 }
             }
             Part::Options(Slot::Containers, options) => {
@@ -242,7 +242,7 @@ impl<W: Write> Merge<'_, W> {
             }
             Part::Options(Slot::Sync, options) => {
                 if let Some(shift) = (Head { options, ..Head::default() }).time_shift() {
-                    self.events.reshift(machine.0, shift);
+                    self.events.reshift(MachineIndex(machine.0), shift);
                 }
             }
             _ => {}

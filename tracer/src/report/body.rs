@@ -40,7 +40,7 @@ impl<'a> Shared<'a> {
     /// The names on the machine of `event`.
     #[inline]
     pub(super) fn of(&self, event: &Event<'_>) -> &Names<'a> {
-        &self.names[event.machine_index()]
+        &self.names[event.machine_id()]
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use super::Style;
 use super::names::Names;
-use crate::base::ids::Pid;
+use crate::base::ids::{BufferIndex, MachineIndex, Pid};
 use crate::base::time::Ticks;
 use crate::format::bytes::sign_extend;
 use crate::format::dat::FileOption;
@@ -46,12 +46,15 @@ impl Prefixes {
     }
 
     /// trace-cmd prints a file's first line before it has seen that file's instances.
-    pub(super) fn of_header(&self, machine: usize) -> String {
+    pub(super) fn of_header(&self, machine: MachineIndex) -> String {
         let files = self.labels.iter().map(|labels| &labels[0]);
-        aligned(&self.labels[machine][0], files.chain(self.labels[..machine].iter().flatten()))
+        aligned(
+            &self.labels[machine][0],
+            files.chain(self.labels[..machine.get()].iter().flatten()),
+        )
     }
 
-    fn of_events(&self, machine: usize, buffer: usize) -> String {
+    fn of_events(&self, machine: MachineIndex, buffer: BufferIndex) -> String {
         aligned(&self.labels[machine][buffer], self.labels.iter().flatten())
     }
 }
@@ -88,7 +91,7 @@ impl Lane {
         let common = |name| machine.common_field(name).cloned();
         let space = if style.raw { "" } else { " " };
         Self {
-            prefix: Snippet::new(prefixes.of_events(event.machine_index(), event.buffer())),
+            prefix: Snippet::new(prefixes.of_events(event.machine_id(), event.buffer())),
             cpu: Snippet::new(match style.latency {
                 true => format!(" {cpu:3}"),
                 false => format!(" [{cpu:03}]{space}"),

@@ -21,7 +21,7 @@ use line::{Lane, Prefixes, TimeColumn};
 use names::Names;
 use wakeups::Wakeups;
 
-use crate::base::ids::Pid;
+use crate::base::ids::{MachineIndex, Pid};
 use crate::base::slot;
 use crate::format::print::out::Out;
 use crate::timeline::{Event, Recording};
@@ -56,7 +56,7 @@ impl<'a> Printer<'a> {
     }
 
     /// Appends the `cpus=` line that a report starts with for each machine.
-    pub(crate) fn header(&self, machine: usize, out: &mut Vec<u8>) {
+    pub(crate) fn header(&self, machine: MachineIndex, out: &mut Vec<u8>) {
         let start = out.len();
         out.put(self.prefixes.of_header(machine));
         out.put(format!("cpus={}\n", self.shared.recording.machines()[machine].cpus()));
@@ -64,14 +64,14 @@ impl<'a> Printer<'a> {
     }
 
     /// Gives a task a name for the lines to come, in place of any that it had.
-    pub(crate) fn learn(&mut self, machine: usize, pid: Pid, name: &[u8]) {
+    pub(crate) fn learn(&mut self, machine: MachineIndex, pid: Pid, name: &[u8]) {
         self.shared.names[machine].rename(pid, name);
     }
 
     /// Appends the event's lines. The exit of a function that was shown as a leaf has none.
     #[inline]
     pub(crate) fn print(&mut self, event: &Event<'_>, out: &mut Vec<u8>) {
-        let (machine, id, start) = (event.machine_index(), event.id(), out.len());
+        let (machine, id, start) = (event.machine_id(), event.id(), out.len());
         let kind = slot(&mut self.kinds[machine], id.into()).get_or_insert_with(|| {
             Box::new(Kind::new(&self.shared.names[machine], id, &self.style))
         });
@@ -91,7 +91,7 @@ impl<'a> Printer<'a> {
         out.put_snippet(&kind.label);
         (kind.body)(&mut self.shared, event, out);
         out.pop_if(|last| *last == b'\n');
-        if let Some(wakeups) = self.wakeups.get_mut(machine) {
+        if let Some(wakeups) = self.wakeups.get_mut(machine.get()) {
             wakeups.note(event, out);
         }
         out.push(b'\n');

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Printer;
 use super::names::Names;
 use super::tasks::{with_name, with_pid};
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::base::slot;
 use crate::format::event::{Field, Format};
 use crate::format::filter::{Filter, Subject, Test};
@@ -42,7 +42,7 @@ pub(crate) struct Selection {
     machines: Vec<Rules>,
     cpus: Vec<RangeInclusive<u32>>,
     /// Each chosen container's machine and instance.
-    instances: Vec<(usize, String)>,
+    instances: Vec<(MachineIndex, String)>,
     hidden_flags: u8,
     lanes: Vec<Option<Lane>>,
 }
@@ -86,7 +86,7 @@ impl Selection {
                     .push(filter.clone());
             }
         }
-        let first = all.iter().position(|machine| machine.given == 0).unwrap_or(0);
+        let first = MachineIndex(all.iter().position(|machine| machine.given == 0).unwrap_or(0));
         let by_pid = pids.iter().map(|text| with_pid(all, first, text));
         for found in by_pid.chain(tasks.iter().map(|name| with_name(all, first, name))) {
             for (machine, pid) in found? {
@@ -109,9 +109,9 @@ impl Selection {
 
     /// `printer` knows the names of the tasks.
     pub(crate) fn shows(&mut self, event: &Event<'_>, printer: &Printer<'_>) -> bool {
-        let machine = event.machine_index();
+        let machine = event.machine_id();
         let lane = slot(&mut self.lanes, event.lane()).get_or_insert_with(|| {
-            let holds = |(index, name): &(usize, String)| {
+            let holds = |(index, name): &(MachineIndex, String)| {
                 *index == machine && event.instance() == Some(name)
             };
             let wanted = (self.instances.is_empty() || self.instances.iter().any(holds))
@@ -225,15 +225,15 @@ fn nearest<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> String {
 }
 
 /// The machine and the instance of the one container that `query` names.
-fn container(machines: &[Machine], query: &str) -> Result<(usize, String)> {
+fn container(machines: &[Machine], query: &str) -> Result<(MachineIndex, String)> {
     let mut all = Vec::new();
-    for (index, machine) in machines.iter().enumerate() {
+    for (index, machine) in MachineIndex::enumerate(machines) {
         for info in machine.head().private::<ContainerInfo>() {
             all.push((index, info?));
         }
     }
     ensure!(!all.is_empty(), "no container was recorded: `tracer record --container` does that");
-    let list = |found: &mut dyn Iterator<Item = &(usize, ContainerInfo)>| {
+    let list = |found: &mut dyn Iterator<Item = &(MachineIndex, ContainerInfo)>| {
         let names = found.map(|(_, info)| match &info.name {
             Some(name) => format!("{name} (instance {})", info.instance),
             None => info.instance.clone(),

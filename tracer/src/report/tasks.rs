@@ -2,19 +2,19 @@
 
 use anyhow::{Result, ensure};
 
-use crate::base::ids::Pid;
+use crate::base::ids::{MachineIndex, Pid};
 use crate::base::time::Ticks;
 use crate::timeline::Machine;
 
 /// A task, after the position of its machine.
-type Task = (usize, Pid);
+type Task = (MachineIndex, Pid);
 
 /// The fields in which the scheduler's events give a task's pid and its name.
 const NAMING_FIELDS: [(&str, &str); 3] =
     [("prev_pid", "prev_comm"), ("next_pid", "next_comm"), ("pid", "comm")];
 
 /// `first` is the machine that a bare pid is for.
-pub(super) fn with_pid(machines: &[Machine], first: usize, text: &str) -> Result<Vec<Task>> {
+pub(super) fn with_pid(machines: &[Machine], first: MachineIndex, text: &str) -> Result<Vec<Task>> {
     match text.trim().parse() {
         Ok(pid) => Ok(vec![(first, Pid(pid))]),
         Err(_) => with_label(machines, first, text),
@@ -22,7 +22,11 @@ pub(super) fn with_pid(machines: &[Machine], first: usize, text: &str) -> Result
 }
 
 /// `first` is the machine that a bare name is for.
-pub(super) fn with_name(machines: &[Machine], first: usize, name: &str) -> Result<Vec<Task>> {
+pub(super) fn with_name(
+    machines: &[Machine],
+    first: MachineIndex,
+    name: &str,
+) -> Result<Vec<Task>> {
     let machine = &machines[first];
     let pids = machine.tasks().keys().copied().chain([Pid(0)]);
     let named = pids.filter(|pid| machine.task_name(*pid) == Some(name.as_bytes()));
@@ -31,13 +35,14 @@ pub(super) fn with_name(machines: &[Machine], first: usize, name: &str) -> Resul
 }
 
 /// The tasks of any machine that lines and tables show as `label`, which is `NAME-PID`.
-fn with_label(machines: &[Machine], first: usize, label: &str) -> Result<Vec<Task>> {
+fn with_label(machines: &[Machine], first: MachineIndex, label: &str) -> Result<Vec<Task>> {
     let label = label.trim();
     let parts = label.rsplit_once('-').and_then(|(name, pid)| Some((name, Pid(pid.parse().ok()?))));
     let mut tasks = Vec::new();
     if let Some((name, pid)) = parts {
         let having = |test: fn(&Machine, Pid, &[u8]) -> bool| -> Vec<Task> {
-            let found = (0..machines.len()).filter(|&m| test(&machines[m], pid, name.as_bytes()));
+            let found = MachineIndex::all(machines.len())
+                .filter(|&m| test(&machines[m], pid, name.as_bytes()));
             found.map(|machine| (machine, pid)).collect()
         };
         tasks = having(|machine, pid, name| machine.task_name(pid).unwrap_or(b"<...>") == name);
@@ -58,7 +63,7 @@ fn with_label(machines: &[Machine], first: usize, label: &str) -> Result<Vec<Tas
 /// A file's table lacks some tasks, and has only the last name of the others.
 fn is_named_by_an_event(machine: &Machine, pid: Pid, name: &[u8]) -> bool {
     let mut events = machine.events();
-    while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+    while let Some(event) = events.next_until(Ticks::MAX) {
         let Some(format) = event.format().filter(|format| format.system == "sched") else {
             continue;
         };

@@ -5,6 +5,7 @@ use std::io::Cursor;
 use std::sync::Arc;
 
 use super::*;
+use crate::base::ids::MachineIndex;
 use crate::format::dat::{self, Version};
 use crate::format::private::container::{ContainerInfo, Task};
 use crate::timeline::Machine;
@@ -61,7 +62,7 @@ fn a_name_that_is_learnt_shows_from_the_next_line_on() {
         (Printer::new(&recording, Style::default()), recording.events());
     let (event, mut text) = (events.next_event().unwrap().unwrap(), Vec::new());
     printer.print(&event, &mut text);
-    printer.learn(0, SHELL, b"renamed");
+    printer.learn(MachineIndex(0), SHELL, b"renamed");
     printer.print(&event, &mut text);
     let text = String::from_utf8(text).unwrap();
     assert!(text.find(" sh-289 ").unwrap() < text.find(" renamed-289 ").unwrap());

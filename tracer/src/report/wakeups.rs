@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use crate::base::ids::Pid;
-use crate::base::time::Ticks;
+use crate::base::time::{Nanos, Ticks};
 use crate::format::event::Format;
 use crate::format::print::out::Out;
 use crate::timeline::{Event, Machine};
@@ -25,9 +25,9 @@ pub(super) struct Wakeups {
 /// The extremes each have a latency and the time at which it ended.
 struct Figures {
     count: u64,
-    total: u64,
-    longest: (u64, Ticks),
-    shortest: (u64, Ticks),
+    total: Nanos,
+    longest: (Nanos, Ticks),
+    shortest: (Nanos, Ticks),
 }
 
 impl Wakeups {
@@ -56,7 +56,7 @@ impl Wakeups {
         } else if self.switch == Some(event.id())
             && let Some(woken) = pid("next_pid").and_then(|pid| self.waiting.remove(&pid))
         {
-            let latency = event.time().0.wrapping_sub(woken.0);
+            let latency = Nanos(event.time().0.wrapping_sub(woken.0));
             out.put(format!(" Latency: {}", micros(latency)));
             Figures::add(&mut self.all, latency, event.time());
             if read("next_prio").is_some_and(|priority| priority < FIRST_ORDINARY_PRIORITY) {
@@ -80,11 +80,16 @@ impl Wakeups {
 }
 
 impl Figures {
-    fn add(figures: &mut Option<Self>, latency: u64, end: Ticks) {
-        let first = Self { count: 0, total: 0, longest: (0, Ticks(0)), shortest: (latency, end) };
+    fn add(figures: &mut Option<Self>, latency: Nanos, end: Ticks) {
+        let first = Self {
+            count: 0,
+            total: Nanos::ZERO,
+            longest: (Nanos::ZERO, Ticks(0)),
+            shortest: (latency, end),
+        };
         let figures = figures.get_or_insert(first);
         figures.count += 1;
-        figures.total = figures.total.wrapping_add(latency);
+        figures.total = Nanos(figures.total.0.wrapping_add(latency.0));
         if latency > figures.longest.0 {
             figures.longest = (latency, end);
         }
@@ -94,7 +99,8 @@ impl Figures {
     }
 
     fn write(&self, out: &mut Vec<u8>) {
-        out.put(format!("\nAverage wakeup latency: {}\n", micros(self.total / self.count)));
+        let average = Nanos(self.total.0 / self.count);
+        out.put(format!("\nAverage wakeup latency: {}\n", micros(average)));
         for (name, (latency, end)) in [("Maximum", self.longest), ("Minimum", self.shortest)] {
             let end = end.0.wrapping_add(500) / 1000;
             let (latency, seconds, fraction) = (micros(latency), end / 1_000_000, end % 1_000_000);
@@ -104,6 +110,6 @@ impl Figures {
     }
 }
 
-fn micros(nanos: u64) -> String {
+fn micros(Nanos(nanos): Nanos) -> String {
     format!("{}.{:03} usecs", nanos / 1000, nanos % 1000)
 }

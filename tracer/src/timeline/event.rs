@@ -2,7 +2,7 @@
 
 use super::Machine;
 use super::stream::Stream;
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::event::{Format, Value};
 use crate::format::page::Lost;
@@ -39,6 +39,11 @@ impl<'a> Event<'a> {
     /// The position of that machine in [`super::Recording::machines`].
     #[inline]
     pub fn machine_index(&self) -> usize {
+        self.machine_id().get()
+    }
+
+    #[inline]
+    pub(crate) fn machine_id(&self) -> MachineIndex {
         self.stream.place.machine
     }
 
@@ -93,9 +98,9 @@ impl<'a> Event<'a> {
         fields.filter_map(move |field| Some((field.name.as_str(), field.value(payload)?)))
     }
 
-    /// The position of its buffer in [`Machine::buffers`]: 0 for the top-level one.
+    /// The position of its buffer in [`Machine::buffers`].
     #[inline]
-    pub(crate) fn buffer(&self) -> usize {
+    pub(crate) fn buffer(&self) -> BufferIndex {
         self.stream.place.buffer
     }
 

@@ -12,6 +12,7 @@ use foldhash::HashMap;
 
 use super::stream::Place;
 use super::{Event, Machine};
+use crate::base::ids::MachineIndex;
 use crate::format::dat::{self, Buffer, BufferData, Head};
 use crate::format::page::Builder;
 
@@ -63,7 +64,7 @@ impl Extract {
     /// Writes, and forgets, the events of the `machine` at `index`. `head` is its whole head.
     pub(crate) fn write(
         &mut self,
-        index: usize,
+        index: MachineIndex,
         machine: &Machine,
         head: &Head,
         out: &mut (impl Write + Seek),

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use super::correction::Adjustments;
 use super::{Error, Events, names};
 use crate::base::clock::Clock;
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
 use crate::format::dat::{Buffer, BufferData, ChunksReader, Guest, StoredData};
@@ -43,7 +43,7 @@ pub struct Machine {
     pub(crate) adjustments: Adjustments,
     /// The position of this machine among those that were given to [`super::Recording::new`].
     pub(crate) given: usize,
-    pub(super) host: Option<usize>,
+    pub(crate) host: Option<MachineIndex>,
     pub(super) vcpus: Vec<(Cpu, Pid)>,
 }
 
@@ -179,7 +179,7 @@ impl Machine {
 
     /// For a paired guest, the position of its host in [`super::Recording::machines`].
     pub fn host(&self) -> Option<usize> {
-        self.host
+        self.host.map(MachineIndex::get)
     }
 
     /// For a paired guest, each of its CPUs with the host thread that runs it, where that is known.
@@ -297,8 +297,8 @@ impl Machine {
 
     /// Whether a buffer's times can be corrected. Those of a guest's instance cannot if it has
     /// another clock than the one that was synced.
-    pub(crate) fn is_on_time_line(&self, buffer: usize) -> bool {
-        buffer == 0
+    pub(crate) fn is_on_time_line(&self, buffer: BufferIndex) -> bool {
+        buffer == BufferIndex::TOP
             || self.buffers()[buffer].clock.in_kernel() == self.synced_clock().in_kernel()
             || self.head().time_shift().is_none()
     }
@@ -306,7 +306,7 @@ impl Machine {
     /// A sentence for each instance with events that is not on the time line.
     pub(crate) fn unsynced_instances(&self) -> Vec<String> {
         let mut sentences = Vec::new();
-        for (index, buffer) in self.buffers().iter().enumerate() {
+        for (index, buffer) in BufferIndex::enumerate(self.buffers()) {
             if !self.is_on_time_line(index) && buffer.cpus().next().is_some() {
                 sentences.push(format!(
                     "its instance {} has the clock {}, but only {} was synced with the host, so \

@@ -11,7 +11,7 @@ use std::thread::Scope;
 use super::ahead::ReadAhead;
 use super::stream::{Feed, Place, Shared, Stream};
 use super::{Error, Event, Machine};
-use crate::base::ids::Cpu;
+use crate::base::ids::{BufferIndex, Cpu, MachineIndex};
 use crate::base::time::Ticks;
 use crate::format::dat::TimeShift;
 
@@ -28,8 +28,8 @@ pub struct Events<'a> {
 impl<'a> Events<'a> {
     pub(super) fn new(machines: &'a [Machine]) -> Self {
         let mut feeds = Vec::new();
-        for (index, machine) in machines.iter().enumerate() {
-            for (buffer, stored) in machine.buffers().iter().enumerate() {
+        for (index, machine) in MachineIndex::enumerate(machines) {
+            for (buffer, stored) in BufferIndex::enumerate(machine.buffers()) {
                 feeds.extend(stored.cpus().map(|(cpu, extent)| {
                     (
                         Place { machine: index, buffer, cpu },
@@ -38,7 +38,7 @@ impl<'a> Events<'a> {
                 }));
             }
         }
-        feeds.sort_by_key(|(place, _)| place.buffer != 0);
+        feeds.sort_by_key(|(place, _)| place.buffer != BufferIndex::TOP);
         let (streams, queue, shared) = Default::default();
         let mut events = Self { machines, streams, queue, shared, finished: false };
         for (place, chunks) in feeds {
@@ -78,7 +78,7 @@ impl<'a> Events<'a> {
         if self.queue.is_empty() {
             return self.finish().map(|()| None);
         }
-        Ok(self.next_until(Ticks(u64::MAX)))
+        Ok(self.next_until(Ticks::MAX))
     }
 
     /// The next event, unless it comes after `limit`. Ask [`Self::finish`] about damage.
@@ -131,8 +131,8 @@ impl<'a> Events<'a> {
     /// Adds whole sub-buffers to a [`Machine::live`]. Returns the corrected time of their last event.
     pub(crate) fn push(
         &mut self,
-        machine: usize,
-        buffer: usize,
+        machine: MachineIndex,
+        buffer: BufferIndex,
         cpu: Cpu,
         pages: Vec<u8>,
     ) -> Option<Ticks> {
@@ -147,8 +147,8 @@ impl<'a> Events<'a> {
     }
 
     /// Gives a [`Machine::live`] guest a newer shift, for the events that are read from now on.
-    pub(crate) fn reshift(&mut self, machine: usize, shift: &TimeShift) {
-        for buffer in 0..self.machines[machine].buffers().len() {
+    pub(crate) fn reshift(&mut self, machine: MachineIndex, shift: &TimeShift) {
+        for buffer in BufferIndex::all(self.machines[machine].buffers().len()) {
             for cpu in (0..shift.cpus.len() as u32).map(Cpu) {
                 let lane = self.live_lane(Place { machine, buffer, cpu });
                 self.streams[lane].correction.set_shift(shift, cpu);

@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use super::{Error, Events, Machine, names};
-use crate::base::ids::TraceId;
+use crate::base::ids::{MachineIndex, TraceId};
 use crate::format::dat::Guest;
 
 /// One or more trace.dat files, read together.
@@ -45,7 +45,7 @@ impl Recording {
                     entry(&machines[host], &machines[index]).cloned().unwrap_or_default();
                 vcpus.retain(|(_, thread)| thread.0 > 0);
                 let guest = &mut machines[index];
-                (guest.host, guest.name, guest.vcpus) = (Some(host), name, vcpus);
+                (guest.host, guest.name, guest.vcpus) = (Some(MachineIndex(host)), name, vcpus);
                 for sentence in guest.unsynced_instances() {
                     warnings.push(format!("{}: {sentence}", guest.path().display()));
                 }
@@ -73,9 +73,17 @@ impl Recording {
         &self.warnings
     }
 
+    /// The machines, each after its position.
+    pub(crate) fn numbered(&self) -> impl Iterator<Item = (MachineIndex, &Machine)> {
+        MachineIndex::enumerate(&self.machines)
+    }
+
     /// The paired guests of a host, each with its position in [`Self::machines`].
-    pub(crate) fn guests_of(&self, host: usize) -> impl Iterator<Item = (usize, &Machine)> {
-        self.machines.iter().enumerate().filter(move |(_, machine)| machine.host == Some(host))
+    pub(crate) fn guests_of(
+        &self,
+        host: MachineIndex,
+    ) -> impl Iterator<Item = (MachineIndex, &Machine)> {
+        self.numbered().filter(move |(_, machine)| machine.host == Some(host))
     }
 
     /// Starts a pass over all events, in order of corrected time.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::ahead::ReadAhead;
 use super::correction::Correction;
 use super::{Error, Event, Machine};
-use crate::base::ids::Cpu;
+use crate::base::ids::{BufferIndex, Cpu, MachineIndex};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Chunks, Problem, Unpacker, limit};
 use crate::format::page::{self, Lost, Walker};
@@ -16,8 +16,8 @@ const MOST_AHEAD: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) struct Place {
-    pub(super) machine: usize,
-    pub(super) buffer: usize,
+    pub(super) machine: MachineIndex,
+    pub(super) buffer: BufferIndex,
     pub(super) cpu: Cpu,
 }
 

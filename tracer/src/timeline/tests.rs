@@ -9,7 +9,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::base::ids::{Cpu, Pid, TraceId};
+use crate::base::ids::{Cpu, MachineIndex, Pid, TraceId};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::bytes::Endian;
 use crate::format::dat::{
@@ -96,8 +96,8 @@ fn decode(recording: &Recording) -> (Vec<Record>, Result<(), Error>) {
     std::thread::scope(|scope| {
         let (mut events, mut records) = (recording.events(), Vec::new());
         events.read_ahead(scope);
-        while let Some(e) = events.next_until(Ticks(u64::MAX)) {
-            records.push((e.buffer(), e.cpu(), e.raw_time(), e.lost(), e.payload().to_vec()));
+        while let Some(e) = events.next_until(Ticks::MAX) {
+            records.push((e.buffer().get(), e.cpu(), e.raw_time(), e.lost(), e.payload().to_vec()));
         }
         (records, events.finish())
     })
@@ -128,7 +128,7 @@ proptest! {
             extract.add(&event)?;
         }
         let mut part = Cursor::new(Vec::new());
-        extract.write(0, read, &head, &mut part)?;
+        extract.write(MachineIndex(0), read, &head, &mut part)?;
         prop_assert_eq!(decode(&Recording::new(vec![machine(part.into_inner())?])).0, records);
     }
 

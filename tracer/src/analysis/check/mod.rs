@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Ticks, percent};
 use crate::format::private::container::MissedTasks;
 use crate::format::private::sync::{Method, SyncReport, Unsynced};
@@ -98,14 +98,14 @@ pub(crate) struct GuestReport {
     pub(crate) remarks: Remarks,
     /// Its position among the machines.
     #[serde(skip)]
-    pub(crate) machine: Option<usize>,
+    pub(crate) machine: Option<MachineIndex>,
 }
 
 /// What to check.
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub(crate) recording: &'a Recording,
-    pub(crate) host: usize,
+    pub(crate) host: MachineIndex,
     /// Whether the times are nanoseconds.
     pub(crate) timed: bool,
     /// Whether it is a problem if a guest that the host names has no file here.
@@ -136,7 +136,7 @@ pub(crate) fn check(
     let tallies = gather(request, &roster, progress)?;
 
     let machines = recording.machines();
-    let mut guests: Vec<_> = (0..machines.len())
+    let mut guests: Vec<_> = MachineIndex::all(machines.len())
         .filter(|&index| index != host)
         .map(|index| judge_guest(request, &roster, &tallies, index))
         .collect();
@@ -162,7 +162,7 @@ fn gather(
     progress: Progress<'_>,
 ) -> Result<Vec<Tallies>, timeline::Error> {
     let mut events = recording.events();
-    let start = |(index, machine): (usize, &Machine)| {
+    let start = |(index, machine): (MachineIndex, &Machine)| {
         let decoder = Decoder::new(machine);
         let mut coverage = Coverage::new(&events, index, &decoder);
         if index == host {
@@ -180,14 +180,14 @@ fn gather(
             findings: Findings::default(),
         }
     };
-    let mut all: Vec<_> = recording.machines().iter().enumerate().map(start).collect();
+    let mut all: Vec<_> = recording.numbered().map(start).collect();
     let mut judges = vec![Judge::default(); roster.len()];
     for count in 0u64.. {
         if count.is_multiple_of(crate::model::PROGRESS_STEP) {
             progress(events.progress());
         }
         let Some(event) = events.next_event()? else { break };
-        let (index, time) = (event.machine_index(), event.time());
+        let (index, time) = (event.machine_id(), event.time());
         let own = &mut all[index];
         own.events += 1;
         own.without_format += u64::from(event.format().is_none());
@@ -203,7 +203,7 @@ fn gather(
                 _ if own.sync.as_ref().is_some_and(|sync| sync.unsynced.iter().any(holds)) => {
                     own.unsynced += 1;
                 }
-                Some(vcpu) => judges[vcpu.get()].guest_event(time),
+                Some(vcpu) => judges[vcpu].guest_event(time),
                 None => drop(own.unmapped_cpus.insert(cpu)),
             }
             continue;
@@ -214,7 +214,7 @@ fn gather(
             && let Some(vcpu) = roster.find(event.pid())
             && let Some(guest) = roster.vm_of(vcpu).and_then(|vm| vm.machine)
         {
-            let judge = &mut judges[vcpu.get()];
+            let judge = &mut judges[vcpu];
             let enters = matches!(fact, Fact::Entry { .. });
             if may_lack_cpu {
                 // The vCPU may have spent the time since its last exit on that CPU.
@@ -277,7 +277,7 @@ fn judge_guest(
     request: Request<'_>,
     roster: &Roster,
     all: &[Tallies],
-    index: usize,
+    index: MachineIndex,
 ) -> GuestReport {
     let (machine, own) = (&request.recording.machines()[index], &all[index]);
     let (lost, remarks) = judge_file(machine, own);
@@ -285,7 +285,7 @@ fn judge_guest(
     let mut report = GuestReport {
         name: machine.name().into(),
         file: Some(machine.path().display().to_string()),
-        paired: machine.host() == Some(request.host),
+        paired: machine.host == Some(request.host),
         method: own.sync.as_ref().map(|sync| sync.method),
         bound_ns: own.sync.as_ref().map(|sync| Nanos(sync.bound_ns)),
         cpus: Some(machine.cpus()),

@@ -6,8 +6,8 @@ use std::io::{Seek, Write};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::fit::{Fit, Interval, Segment};
-use crate::base::ids::Cpu;
-use crate::base::time::{Nanos, Ticks, Timestamp};
+use crate::base::ids::{Cpu, MachineIndex};
+use crate::base::time::{Nanos, Timestamp};
 use crate::format::dat::{self, FileOption, Sample};
 use crate::format::private::id;
 use crate::format::private::sync::{Method, SyncReport};
@@ -50,7 +50,7 @@ impl<'a> Repair<'a> {
     /// `guest` must be paired with `host`.
     pub(crate) fn find(
         recording: &'a Recording,
-        (host, guest): (usize, usize),
+        (host, guest): (MachineIndex, MachineIndex),
         progress: Progress<'_>,
     ) -> Result<Self> {
         let roster = Roster::new(recording, host);
@@ -70,7 +70,7 @@ impl<'a> Repair<'a> {
                 }
                 _ => 1.0,
             };
-        let raw = |index: usize| -> Result<Recording> {
+        let raw = |index: MachineIndex| -> Result<Recording> {
             let mut machine = machines[index].reread()?;
             machine.adjustments.raw = true;
             Ok(Recording::new(vec![machine]))
@@ -159,7 +159,7 @@ impl<'a> Repair<'a> {
 fn attempt(
     (host, guest): &(Recording, Recording),
     roster: &Roster,
-    guest_index: usize,
+    guest_index: MachineIndex,
     reach: Nanos,
     ticks_per_nano: f64,
     progress: Progress<'_>,
@@ -169,10 +169,10 @@ fn attempt(
     let shift = machine.head().time_shift().context("it has no TIME_SHIFT")?;
     let (mut host_events, mut guest_events) = (host.events(), guest.events());
     let mut decoder = Decoder::new(&host.machines()[0]);
-    let mut coverage = Coverage::new(&host_events, 0, &decoder);
+    let mut coverage = Coverage::new(&host_events, MachineIndex(0), &decoder);
     coverage.find_tail(&host.machines()[0], &decoder, ticks_per_nano);
     let mut fits = vec![Fit::default(); machine.cpus() as usize];
-    let mut exits: Vec<Option<Ticks>> = vec![None; fits.len()];
+    let mut exits: Vec<Option<Timestamp>> = vec![None; fits.len()];
     let own_cpu = |thread| {
         let vcpu = roster
             .find(thread)
@@ -186,7 +186,7 @@ fn attempt(
         if !machine.is_on_time_line(event.buffer()) || cpu >= fits.len() {
             continue;
         }
-        let time = i128::from(event.time().0);
+        let time = i128::from(event.raw_time().0);
         let samples = shift.cpus.get(cpu).map_or(&[][..], Vec::as_slice);
         let offsets = Interval::around(stored_offset(samples, time), reach);
         // Other CPUs' events may still come that the stored offsets place a little earlier.
@@ -203,11 +203,11 @@ fn attempt(
             let loses_next = coverage.pass(&event);
             match (decoder.decode(&event), own_cpu(event.pid())) {
                 (Fact::Exit { .. }, Some(cpu)) if !coverage.is_blind() => {
-                    exits[cpu] = Some(event.time());
+                    exits[cpu] = Some(event.raw_time());
                 }
                 (Fact::Entry { .. }, Some(cpu)) => {
                     if let Some(exit) = exits[cpu].take().filter(|_| !coverage.is_cut_off()) {
-                        let gap = Interval { low: exit.0.into(), high: event.time().0.into() };
+                        let gap = Interval { low: exit.0.into(), high: event.raw_time().0.into() };
                         fits[cpu].add_gap(gap, forget_before);
                     }
                 }

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
+use crate::base::ids::VcpuIndex;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::facts::Irq;
 use crate::model::names::Reason;
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Limit, Pauser, Slice, State};
 use crate::model::tasks::Task;
 

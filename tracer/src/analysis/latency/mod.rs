@@ -14,11 +14,10 @@ use std::cell::OnceCell;
 
 use foldhash::HashMap;
 
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::facts::{Fact, Kind};
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Pauser, Slice, State};
 use crate::model::stats::Histogram;
 use crate::model::tasks::Task;
@@ -74,14 +73,14 @@ impl Pending {
             now = now.max(last.from);
             last.to = now;
         }
-        self.legs.push(Leg { vcpu, from: now, to: Ticks(u64::MAX) });
+        self.legs.push(Leg { vcpu, from: now, to: Ticks::MAX });
     }
 }
 
 /// One of the worst wake-ups.
 #[derive(Clone, Debug)]
 struct Finished {
-    machine: usize,
+    machine: MachineIndex,
     task: Task,
     cpu: Cpu,
     vcpu: Option<VcpuIndex>,
@@ -138,14 +137,14 @@ impl Observer for Latency {
 
     #[inline]
     fn event(&mut self, model: &Model<'_>, event: &Event<'_>, fact: &Fact<'_>) {
-        let (machine, now) = (event.machine_index(), model.now);
+        let (machine, now) = (event.machine_id(), model.now);
         if !self.paused.is_empty() {
             self.take_pauses(model);
         }
         if machine == model.scope.host || !model.machines[machine].decoder.accepts(event) {
             return;
         }
-        let guest = slot(&mut self.guests, machine);
+        let guest = slot(&mut self.guests, machine.get());
         if !*guest.chosen.get_or_insert_with(|| model.scope.includes_machine(machine)) {
             return;
         }
@@ -208,7 +207,7 @@ impl Latency {
     fn take_pauses(&mut self, model: &Model<'_>) {
         for (vcpu, slice, by) in std::mem::take(&mut self.paused) {
             let Some((machine, cpu)) = model.roster.guest_cpu(vcpu) else { continue };
-            let guest = slot(&mut self.guests, machine);
+            let guest = slot(&mut self.guests, machine.get());
             guest.timers.pause(slice.from, slice.to);
             match guest.pauses.last_mut().filter(|last| last.0 <= slice.to && slice.from <= last.1)
             {
@@ -234,7 +233,7 @@ impl Latency {
         (pid, target): (Pid, Cpu),
         queued: bool,
     ) {
-        let (machine, now) = (event.machine_index(), model.now);
+        let (machine, now) = (event.machine_id(), model.now);
         let (state, guest) = (&model.machines[machine], &mut self.guests[machine]);
         let is_last_event = queued || !state.decoder.has_seen(Kind::Wakeup);
         let is_sleep = |function| {
@@ -262,7 +261,7 @@ impl Latency {
             };
             let slept = guest.left_cpu.get(&pid).copied().unwrap_or_default();
             let by_guest = due.time.max(slept).min(now);
-            let by_host = Ticks(due.time.0.saturating_sub(due.stopped.0)).max(slept).min(now);
+            let by_host = due.time.minus(due.stopped).max(slept).min(now);
             let mut pending = Pending::new(by_host, Origin::Timer, now);
             let stopped = Nanos::between(by_host.max(model.start), by_guest.min(model.scope.to));
             pending.parts.charge(Cause::Paused(None), stopped);
@@ -283,7 +282,7 @@ impl Latency {
     fn finish(
         &mut self,
         model: &Model<'_>,
-        (machine, cpu): (usize, Cpu),
+        (machine, cpu): (MachineIndex, Cpu),
         task: Task,
         pending: Pending,
         end: Ticks,
@@ -311,7 +310,7 @@ impl Latency {
 
     /// Counts the wake-ups that `--to` cuts through, and that do not end in the recording.
     fn finish_outlasting(&mut self, model: &Model<'_>) {
-        for machine in 0..self.guests.len() {
+        for machine in MachineIndex::all(self.guests.len()) {
             let (state, end) = (&model.machines[machine], model.machines[machine].coverage.last);
             if end <= model.scope.to {
                 continue;
@@ -333,7 +332,7 @@ impl Latency {
     /// First gives each wake-up that is under way its share of them.
     #[cold]
     fn forget_old_slices(&mut self, vcpu: VcpuIndex) {
-        let history = &mut self.histories[vcpu.get()];
+        let history = &mut self.histories[vcpu];
         let horizon = history.0[KEPT_SLICES].from;
         for pending in self.guests.iter_mut().flat_map(|guest| guest.pending.values_mut()) {
             for leg in pending.legs.iter_mut().filter(|l| l.vcpu == Some(vcpu) && l.from < horizon)

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::causes::Cause;
 use super::{Finished, Latency, Origin, TaskChoice};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::Model;
 use crate::model::basis::{self, Basis};
@@ -56,7 +56,7 @@ pub(crate) struct Wakeup {
     pub(crate) command: String,
     /// The position of its machine.
     #[serde(skip)]
-    pub(crate) machine: usize,
+    pub(crate) machine: MachineIndex,
     #[serde(skip)]
     pub(crate) subject: Task,
 }
@@ -185,7 +185,7 @@ impl Latency {
         self.note_pauses(model, &mut basis);
 
         let mut tasks = Vec::new();
-        for (machine, guest) in self.guests.iter().enumerate() {
+        for (machine, guest) in MachineIndex::enumerate(&self.guests) {
             let mut own: Vec<_> = guest.latencies.iter().collect();
             own.sort_by_key(|(task, _)| **task);
             tasks.extend(own.into_iter().map(|(&task, latencies)| TaskReport {
@@ -218,8 +218,8 @@ impl Latency {
 
     /// A pause holds up tasks that have no wake-up to show for it.
     fn note_pauses(&self, model: &Model<'_>, basis: &mut Basis) {
-        let chosen = |(machine, _): &(usize, _)| model.scope.includes_machine(*machine);
-        for (machine, guest) in self.guests.iter().enumerate().filter(chosen) {
+        let chosen = |(machine, _): &(MachineIndex, _)| model.scope.includes_machine(*machine);
+        for (machine, guest) in MachineIndex::enumerate(&self.guests).filter(chosen) {
             let lengths =
                 || guest.pauses.iter().map(|&(from, to)| (Nanos::between(from, to), from));
             if let Some((longest, at)) = lengths().max() {
@@ -236,9 +236,9 @@ impl Latency {
     }
 
     /// A wake-up that has not ended has no latency, and yet may be the worst of all.
-    fn longest_unfinished(&self, model: &Model<'_>) -> Option<(Nanos, usize, Task)> {
+    fn longest_unfinished(&self, model: &Model<'_>) -> Option<(Nanos, MachineIndex, Task)> {
         let all =
-            self.guests.iter().enumerate().flat_map(|(machine, guest)| {
+            MachineIndex::enumerate(&self.guests).flat_map(|(machine, guest)| {
                 let state = &model.machines[machine];
                 let end = state.coverage.last.min(model.end());
                 guest.pending.iter().filter_map(move |(&pid, pending)| {
@@ -262,7 +262,7 @@ fn require_guests(model: &Model<'_>) -> Result<()> {
         "wake-ups are in a guest's file, and there is none beside {path}: record with `tracer \
          record -A GUEST`"
     );
-    let serves = |index: usize| {
+    let serves = |index: MachineIndex| {
         [basis::SWITCHES, basis::WAKEUPS].iter().all(|event| event.is_in(&model.machines[index]))
     };
     ensure!(
@@ -274,11 +274,11 @@ fn require_guests(model: &Model<'_>) -> Result<()> {
     Ok(())
 }
 
-fn vm_name(model: &Model<'_>, machine: usize) -> String {
+fn vm_name(model: &Model<'_>, machine: MachineIndex) -> String {
     model.roster.name_of(machine).unwrap_or(model.scope.recording.machines()[machine].name()).into()
 }
 
-fn guest_task(model: &Model<'_>, machine: usize, task: Task) -> GuestTask {
+fn guest_task(model: &Model<'_>, machine: MachineIndex, task: Task) -> GuestTask {
     GuestTask::new(&model.machines[machine].tasks, task)
 }
 
@@ -345,7 +345,7 @@ fn parts(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool)
 
 fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool) -> Wakeup {
     let &Finished { machine, task, cpu, start, latency, origin, clipped, .. } = wakeup;
-    let (parts, end) = (parts(model, roles, wakeup, has_kvm), Ticks(start.0 + latency.0));
+    let (parts, end) = (parts(model, roles, wakeup, has_kvm), start.plus(latency));
     Wakeup {
         vm: vm_name(model, machine),
         task: guest_task(model, machine, task),
@@ -364,19 +364,19 @@ fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bo
 }
 
 /// The command that prints a stretch of the host and one guest.
-fn command(model: &Model<'_>, guest: usize, from: Ticks, to: Ticks) -> String {
+fn command(model: &Model<'_>, guest: MachineIndex, from: Ticks, to: Ticks) -> String {
     let scope = model.scope;
-    let file = |machine: usize| {
+    let file = |machine: MachineIndex| {
         let path = scope.recording.machines()[machine].path().to_string_lossy();
         shlex::try_quote(&path).map_or_else(|_| path.to_string(), |word| word.into_owned())
     };
     let rate = scope.timebase.hertz().map(|hertz| format!(" --ts2secs {hertz}"));
-    let micros = |time: u64| Seconds::from_nanos(Ticks(time)).to_micros();
+    let micros = |time| Seconds::from_nanos(time).to_micros();
     format!(
         "tracer report{} --from {} --to {} -i {} -i {}",
         rate.unwrap_or_default(),
-        micros(from.0),
-        micros(to.0.saturating_add(1000)),
+        micros(from),
+        micros(to.plus(Nanos(1000))),
         file(scope.host),
         file(guest)
     )

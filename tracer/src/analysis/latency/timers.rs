@@ -7,16 +7,13 @@ use foldhash::HashMap;
 
 use crate::base::ids::Pid;
 use crate::base::slot;
-use crate::base::time::{Nanos, Ticks};
+use crate::base::time::{Ktime, Nanos, Ticks};
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::model::facts::{Fact, Irq};
 use crate::timeline::Event;
 
 /// Cancelled timers stay in the table, so one that has grown to this size starts afresh.
 const MOST_TIMERS: usize = 1 << 16;
-
-/// Readings above this are of the wall clock.
-const WALL_CLOCK: u64 = 1 << 59;
 
 /// A clock that seems to lose less than this in a pause has kept running.
 const SHORTEST_STOP: Nanos = Nanos::millis(5);
@@ -43,7 +40,7 @@ struct CpuTimers {
 struct Started {
     time: Ticks,
     /// On its own clock, its slack included.
-    expires: u64,
+    expires: Ktime,
     function: u64,
 }
 
@@ -81,15 +78,15 @@ impl Timers {
                 // was held up in between, only the earlier timers tell on which side.
                 let latest = i128::from(event.time().0);
                 let earliest = cpu.interrupted.map_or(latest, |time| latest.min(time.0.into()));
-                let expected = cpu.offset.map_or(latest, |offset| i128::from(now) + offset);
+                let expected = cpu.offset.map_or(latest, |offset| i128::from(now.0) + offset);
                 let read_at = expected.clamp(earliest, latest);
-                cpu.offset = Some(read_at - i128::from(now));
-                if now < WALL_CLOCK {
+                cpu.offset = Some(read_at - i128::from(now.0));
+                if !now.is_wall_clock() {
                     self.read_clock(Ticks(read_at as u64), now);
                 }
                 let due = self.started.remove(&timer).map(|started| {
-                    let late = now.saturating_sub(started.expires);
-                    self.due_at(started, Ticks((read_at as u64).saturating_sub(late)))
+                    let late = now.since(started.expires);
+                    self.due_at(started, Ticks(read_at as u64).minus(late))
                 });
                 self.cpus[event.cpu().index()].due = due;
             }
@@ -112,15 +109,15 @@ impl Timers {
 
     /// The guest's clock showed `reading` at `time`.
     #[inline]
-    fn read_clock(&mut self, time: Ticks, reading: u64) {
-        let offset = i128::from(time.0) - i128::from(reading);
+    fn read_clock(&mut self, time: Ticks, reading: Ktime) {
+        let offset = i128::from(time.0) - i128::from(reading.0);
         let before = self.offset.replace(offset);
         if let Some(&(began, _)) = self.pauses.first().filter(|first| first.0 < time) {
             let paused = self.pauses.drain(..).map(|(from, to)| Nanos::between(from, to)).sum();
             let lost = before.and_then(|before| u64::try_from(offset - before).ok());
             let lost = Nanos(lost.unwrap_or(0)).min(paused);
             if lost >= SHORTEST_STOP {
-                self.stops.push((began, self.stopped_before(Ticks(u64::MAX)) + lost));
+                self.stops.push((began, self.stopped_before(Ticks::MAX) + lost));
             }
         }
     }
@@ -132,7 +129,7 @@ impl Timers {
 
     #[inline]
     fn due_at(&self, started: Started, time: Ticks) -> Due {
-        let stopped = self.stopped_before(Ticks(u64::MAX)) - self.stopped_before(started.time);
+        let stopped = self.stopped_before(Ticks::MAX) - self.stopped_before(started.time);
         let time = time.max(started.time);
         Due { time, stopped: stopped.min(Nanos::between(started.time, time)) }
     }
@@ -152,7 +149,7 @@ impl Timers {
         }
         // The interrupt itself was not recorded, as when it lands on a task that a filter hides.
         let started = *self.started.get(&own?)?;
-        let time = Ticks(u64::try_from(i128::from(started.expires) + self.offset?).ok()?);
+        let time = Ticks(u64::try_from(i128::from(started.expires.0) + self.offset?).ok()?);
         (time <= event.time() && is_sleep(started.function)).then(|| self.due_at(started, time))
     }
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::show;
 use crate::analysis::check::repair::Repair;
 use crate::analysis::check::{Request, check};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Compression, FileOption, Version};
 use crate::format::private::recording::Recording as Circumstances;
@@ -16,8 +16,11 @@ use crate::model::Timebase;
 use crate::model::fixture::{file, guest_options, host_options, killed_host_options, open, pair};
 use crate::timeline::Recording;
 
+const HOST: MachineIndex = MachineIndex(0);
+const GUEST: MachineIndex = MachineIndex(1);
+
 fn verdict(recording: &Recording) -> Value {
-    let request = Request { recording, host: 0, timed: true, all_guests: true };
+    let request = Request { recording, host: HOST, timed: true, all_guests: true };
     serde_json::to_value(check(request, &|_| {}).unwrap()).unwrap()
 }
 
@@ -234,7 +237,7 @@ fn repair_finds_the_offset_or_says_that_there_is_none() {
         paths.iter().zip(&files).for_each(|(path, bytes)| std::fs::write(path, bytes).unwrap());
         let recording = Recording::open(paths).unwrap();
         let mut repaired = Cursor::new(Vec::new());
-        Repair::find(&recording, (0, 1), &|_| {})?.write(&mut repaired)?;
+        Repair::find(&recording, (HOST, GUEST), &|_| {})?.write(&mut repaired)?;
         let [host, _] = files;
         let report = verdict(&open([host, repaired.into_inner()]));
         anyhow::Ok(show(&report["guests"][0], "method bound_ns judged outside"))
@@ -252,14 +255,14 @@ fn repair_does_not_fit_events_to_a_gap_that_a_killed_host_left() {
     let unseen: String = (0..20).map(|n| format!("{} 0 5 tick\n", 500_000 + n)).collect();
     let guest = file(&(guest + &unseen), guest_options(300_000));
     let recording = open([file(&host, killed_host_options()), guest]);
-    assert_eq!(Repair::find(&recording, (0, 1), &|_| {}).unwrap().report().bound_ns, 10_000);
+    assert_eq!(Repair::find(&recording, (HOST, GUEST), &|_| {}).unwrap().report().bound_ns, 10_000);
 }
 
 #[test]
 fn the_rate_of_a_cycle_clock_follows_from_timers_or_halts() {
     let rate = |host: &str| {
         let options = vec![FileOption::TraceClock("local [x86-tsc]".into())];
-        Timebase::apply(&mut open([file(host, options)]), 0, None)
+        Timebase::apply(&mut open([file(host, options)]), HOST, None)
     };
     let timers =
         "0 0 0 hrtimer_expire_entry 1 5000000\n300000 0 0 hrtimer_expire_entry 1 105000000";

@@ -3,11 +3,11 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::base::ids::VcpuIndex;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::private::tasks::Quota;
 use crate::model::Observer;
 use crate::model::fixture::{self, PERIOD_TIMER};
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Slice, State};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -157,7 +157,7 @@ proptest! {
 
         let mut covered = [Nanos::ZERO; 2];
         for (vcpu, slice) in slices.0 {
-            covered[vcpu.get()] += slice.length();
+            covered[vcpu] += slice.length();
             let is_so = |truth: Truth| match (slice.state, truth) {
                 (State::Unknown | State::Waiting { behind: Holder::Unknown, .. }, _) if is_whole && probed => false,
                 (State::Unknown, _) => true,
@@ -173,7 +173,7 @@ proptest! {
                 | (State::Waiting { behind: Holder::Throttled(_), .. }, Truth::Throttled) => true,
                 _ => false,
             };
-            prop_assert!(simulations[vcpu.get()].was(&slice, is_so), "{vcpu:?} {slice:?} in\n{host}");
+            prop_assert!(simulations[vcpu].was(&slice, is_so), "{vcpu:?} {slice:?} in\n{host}");
         }
         prop_assert_eq!(covered, [Nanos::between(model.start, model.end()); 2]);
     }

@@ -59,7 +59,7 @@ fn a_range_cuts_through_waits() {
     let vcpu = &steal(&scope).unwrap()["vcpus"][0];
     assert_eq!(show(vcpu, PARTS), "320 80 20 190 30 0");
     assert_eq!(show_all(&vcpu["by"], "tid ns"), ["8 20", "7 10"]);
-    (scope.from, scope.to) = (Ticks(2_000_000), Ticks(u64::MAX));
+    (scope.from, scope.to) = (Ticks(2_000_000), Ticks::MAX);
     assert!(steal(&scope).unwrap_err().contains("--from is after host.dat ends"));
 }
 

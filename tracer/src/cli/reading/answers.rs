@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use super::input;
+use crate::base::ids::MachineIndex;
 use crate::base::json;
 use crate::base::text::printable;
 use crate::base::time::{Nanos, Ticks};
@@ -48,7 +49,7 @@ pub(in crate::cli) struct Question {
 /// The files of a [`Question`], opened.
 pub(in crate::cli) struct Files {
     recording: Recording,
-    host: usize,
+    host: MachineIndex,
     timebase: Timebase,
 }
 
@@ -58,10 +59,10 @@ impl Question {
         let mut recording = input::open(&paths, true)?;
         let host = host_of(&recording);
         let host_path = recording.machines()[host].path().display().to_string();
-        let belongs =
-            |(index, machine): &(usize, &Machine)| *index == host || machine.host() == Some(host);
-        let (own, others): (Vec<_>, Vec<_>) =
-            recording.machines().iter().enumerate().partition(belongs);
+        let belongs = |(index, machine): &(MachineIndex, &Machine)| {
+            *index == host || machine.host == Some(host)
+        };
+        let (own, others): (Vec<_>, Vec<_>) = recording.numbered().partition(belongs);
         if let Some((_, stranger)) = others.iter().find(|(_, other)| other.given < paths.len()) {
             let stranger = stranger.path().display();
             bail!(
@@ -179,11 +180,12 @@ pub(in crate::cli) fn and_more(all: usize, shown: usize, what: &str) -> String {
 }
 
 /// The machine that the others are guests of, or else the first that was given.
-pub(in crate::cli) fn host_of(recording: &Recording) -> usize {
+pub(in crate::cli) fn host_of(recording: &Recording) -> MachineIndex {
     let machines = recording.machines();
-    let with_guests = machines.iter().find_map(|machine| machine.host());
-    let naming_guests = || machines.iter().position(|m| m.head().guests().next().is_some());
-    with_guests.or_else(naming_guests).unwrap_or(0)
+    let with_guests = machines.iter().find_map(|machine| machine.host);
+    let naming_guests =
+        || machines.iter().position(|m| m.head().guests().next().is_some()).map(MachineIndex);
+    with_guests.or_else(naming_guests).unwrap_or(MachineIndex(0))
 }
 
 pub(in crate::cli) fn parse_hertz(text: &str) -> Result<u64, String> {

@@ -10,6 +10,7 @@ use super::answers::{host_of, paragraph, parse_hertz, print_json};
 use super::input;
 use crate::analysis::check::repair::Repair;
 use crate::analysis::check::{self, GuestReport, Remarks, Report, Request, Verdict};
+use crate::base::ids::MachineIndex;
 use crate::base::text::printable;
 use crate::base::time::Nanos;
 use crate::cli::support::messages;
@@ -100,7 +101,7 @@ fn judge(recording: &mut Recording, all_guests: bool, hertz: Option<u64>) -> Res
 }
 
 /// The guest that `--repair` is meant for: the only one, or the only one with events outside.
-fn guest_to_repair(report: &Report) -> Result<usize> {
+fn guest_to_repair(report: &Report) -> Result<MachineIndex> {
     let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
     let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
         ([], _) => bail!("there is no guest to repair: give its file after the host's"),
@@ -112,7 +113,7 @@ fn guest_to_repair(report: &Report) -> Result<usize> {
     machine.with_context(|| format!("cannot repair {}: {why}", guest.name))
 }
 
-fn repair(recording: &Recording, pair: (usize, usize), output: &Path) -> Result<()> {
+fn repair(recording: &Recording, pair: (MachineIndex, MachineIndex), output: &Path) -> Result<()> {
     let guest = &recording.machines()[pair.1];
     Format::TraceDat.ensure_fits(output)?;
     let destination = Destination::new(output, &input::files_of(recording.machines()))?;

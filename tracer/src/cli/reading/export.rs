@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::answers::{Question, clipped, observe, paragraph};
 use super::input;
 use crate::analysis::latency::{Latency, TaskChoice, Wakeup};
-use crate::base::time::Ticks;
+use crate::base::time::Nanos;
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::Table;
 use crate::export::perfetto::{Perfetto, Placement};
@@ -98,9 +98,9 @@ fn choose_stretch(args: &Args, scope: &mut Scope<'_>) -> Result<Option<Wakeup>> 
     let model = observe(scope, &mut latency);
     let cure = "there is no wake-up to draw, so choose a stretch with --from and --to";
     let wakeup = latency.report(&model).context(cure)?.worst.pop().context(cure)?;
-    let margin = wakeup.latency_ns.0 / MARGIN + 1;
-    scope.from = Ticks(wakeup.start_ns.0.saturating_sub(margin));
-    scope.to = Ticks(wakeup.end_ns.0.saturating_add(margin));
+    let margin = Nanos(wakeup.latency_ns.0 / MARGIN + 1);
+    scope.from = wakeup.start_ns.minus(margin);
+    scope.to = wakeup.end_ns.plus(margin);
     Ok(Some(wakeup))
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use log::{info, warn};
 
 use super::input::{self, DEFAULT_FILE};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::Ticks;
 use crate::cli::support::messages::Verbosity;
 use crate::cli::support::progress::Progress;
@@ -152,7 +152,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let (progress, mut events) = (Progress::new("splitting"), recording.events());
     let mut start = args.start.map(|start| start.ticks(machines[0].in_nanoseconds()));
     let (mut number, mut count, mut seen) = (1, 0, 0u64);
-    while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+    while let Some(event) = events.next_until(Ticks::MAX) {
         if range.contains(&event.time()) && args.keeps(&event) {
             let elapsed = event.time().0.saturating_sub(start.get_or_insert(event.time()).0);
             if args.events.is_some_and(|most| count == most.get())
@@ -204,7 +204,7 @@ impl Parts<'_> {
 
     fn write(&mut self, extract: &mut Extract, host: &Path) -> Result<()> {
         let mut drafts = Vec::new();
-        for (index, destination) in self.destinations(host)?.iter().enumerate() {
+        for (index, destination) in MachineIndex::enumerate(&self.destinations(host)?) {
             let (machine, head) = (&self.machines[index], &self.heads[index]);
             let (draft, ()) =
                 destination.draft(|file| Ok(extract.write(index, machine, head, file)?))?;

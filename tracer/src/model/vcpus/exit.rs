@@ -6,11 +6,10 @@
 
 use super::track::Phase;
 use super::{Model, Observer};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::names::Reason;
 use crate::model::pauses::Call;
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Exit, Slice, State};
 
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +27,7 @@ impl Model<'_> {
     /// The vCPU's thread does something on the host.
     #[inline]
     pub(super) fn leave_guest(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
-        let track = &self.tracks[vcpu.get()];
+        let track = &self.tracks[vcpu];
         if track.phase == Phase::Guest {
             self.open_exit(vcpu, track.cpu, observer);
         }
@@ -38,7 +37,7 @@ impl Model<'_> {
     fn open_exit(&mut self, vcpu: VcpuIndex, cpu: Cpu, observer: &mut impl Observer) {
         self.enter(vcpu, Phase::Host, cpu, observer);
         self.close_exit(vcpu, false, observer);
-        self.tracks[vcpu.get()].exit = Some(OpenExit {
+        self.tracks[vcpu].exit = Some(OpenExit {
             so_far: Exit::new(self.now, self.inside(vcpu).task),
             is_early: true,
             before_halt: (self.now, Nanos::ZERO),
@@ -56,13 +55,13 @@ impl Model<'_> {
         address: u64,
         observer: &mut impl Observer,
     ) {
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         track.signs.halts += u64::from(reason.is_halt);
         track.presume(Phase::Guest, cpu);
         if !track.exit.is_some_and(|exit| exit.is_early) {
             self.open_exit(vcpu, cpu, observer);
         }
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         track.call = if reason.is_interrupt { Call::Likely } else { Call::None };
         if let Some(exit) = &mut track.exit {
             (exit.so_far.reason, exit.so_far.address) = (reason, Some(address));
@@ -73,7 +72,7 @@ impl Model<'_> {
     /// Reports the slices that have waited for the reason of their exit.
     #[inline]
     pub(super) fn report_early(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         let Some(open) = &mut track.exit else { return };
         open.is_early = false;
         let exit = Some(open.so_far.reason);
@@ -92,17 +91,17 @@ impl Model<'_> {
         &mut self,
         vcpu: VcpuIndex,
         cpu: Cpu,
-        length: u64,
+        length: Nanos,
         observer: &mut impl Observer,
     ) {
         self.leave_guest(vcpu, observer);
         self.enter(vcpu, Phase::Host, cpu, observer);
         let in_range = |time: Ticks| time.max(self.start).min(self.scope.to);
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         track.call = Call::Likely;
         if let Some(exit) = &mut track.exit {
             let (mark, on_cpu_at_mark) = exit.before_halt;
-            let began = Ticks(self.now.0.saturating_sub(length));
+            let began = self.now.minus(length);
             let before = on_cpu_at_mark + Nanos::between(in_range(mark), in_range(began));
             exit.so_far.polling += exit.until_sleep.take().unwrap_or(exit.so_far.on_cpu) - before;
             exit.before_halt = (self.now, exit.so_far.on_cpu);
@@ -118,7 +117,7 @@ impl Model<'_> {
         observer: &mut impl Observer,
     ) {
         self.report_early(vcpu, observer);
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         track.call = Call::None;
         if let Some(OpenExit { so_far, .. }) = track.exit.take()
             && (so_far.time >= self.start || self.now > self.start)

@@ -2,6 +2,7 @@
 
 use super::track::Phase;
 use super::{Model, Observer};
+use crate::base::ids::MachineIndex;
 use crate::base::time::Nanos;
 use crate::model::facts::{Fact, Irq};
 use crate::model::state::{Activity, Slice, State};
@@ -59,7 +60,7 @@ impl Model<'_> {
         loses_next: bool,
         observer: &mut impl Observer,
     ) {
-        let (machine, cpu) = (event.machine_index(), event.cpu());
+        let (machine, cpu) = (event.machine_id(), event.cpu());
         let guest = &mut self.machines[machine];
         let known = guest.processor(cpu).task.filter(|task| task.pid == event.pid());
         let current = known.unwrap_or_else(|| guest.tasks.current(event.pid()));
@@ -79,7 +80,7 @@ impl Model<'_> {
         };
 
         if let Some(vcpu) = self.roster.behind(machine, cpu) {
-            let track = &mut self.tracks[vcpu.get()];
+            let track = &mut self.tracks[vcpu];
             if track.phase != Phase::Unknown {
                 track.signs.note_event(fact, track.phase == Phase::Guest);
             }
@@ -101,7 +102,7 @@ impl Model<'_> {
 
     /// The host's events may go on, but what runs in this guest is no longer known.
     #[cold]
-    fn end_guest(&mut self, machine: usize, observer: &mut impl Observer) {
+    fn end_guest(&mut self, machine: MachineIndex, observer: &mut impl Observer) {
         self.roster.all().for_each(|vcpu| self.cut(vcpu, observer));
         self.machines[machine].processors.clear();
     }

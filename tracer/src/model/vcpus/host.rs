@@ -2,10 +2,9 @@
 
 use super::track::{Phase, Track};
 use super::{Model, Observer, is_plausible};
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid, VcpuIndex};
 use crate::model::facts::{Fact, Kind, Leaving, Side};
 use crate::model::pauses::Call;
-use crate::model::roster::VcpuIndex;
 use crate::model::state::Pauser;
 use crate::model::tasks::Task;
 use crate::timeline::Event;
@@ -32,7 +31,7 @@ impl Model<'_> {
         }
         let processor = self.machines[host].processor(cpu);
         if irqs != (processor.hard, processor.soft) {
-            if let Some(vcpu) = self.roster.find(pid).filter(|v| self.tracks[v.get()].is_on_cpu()) {
+            if let Some(vcpu) = self.roster.find(pid).filter(|&v| self.tracks[v].is_on_cpu()) {
                 self.leave_guest(vcpu, observer);
                 self.cut(vcpu, observer);
             }
@@ -56,8 +55,8 @@ impl Model<'_> {
                 if (queued || !self.host().decoder.has_seen(Kind::Wakeup))
                     && let Some(vcpu) = self.roster.find(pid)
                 {
-                    self.tracks[vcpu.get()].realtime = realtime;
-                    self.tracks[vcpu.get()].fresh &= !is_new;
+                    self.tracks[vcpu].realtime = realtime;
+                    self.tracks[vcpu].fresh &= !is_new;
                     self.wake(vcpu, cpu, queued, observer);
                 }
             }
@@ -99,7 +98,7 @@ impl Model<'_> {
         self.confirm_running(vcpu, observer);
         match *fact {
             Fact::Entry { id } => {
-                let track = &mut self.tracks[vcpu.get()];
+                let track = &mut self.tracks[vcpu];
                 track.signs.note_entry();
                 track.ran_on = Some(cpu).filter(|_| !self.limits.blind);
                 track.presume(Phase::Host, cpu);
@@ -114,14 +113,14 @@ impl Model<'_> {
             Fact::About(subject) => {
                 self.leave_guest(vcpu, observer);
                 // A fault that turns out to be MMIO is reported as both, in this order.
-                let exit = &mut self.tracks[vcpu.get()].exit;
+                let exit = &mut self.tracks[vcpu].exit;
                 exit.iter_mut().for_each(|exit| exit.so_far.subject = Some(subject));
             }
             Fact::HaltEnd { length } => self.end_halt(vcpu, cpu, length, observer),
             Fact::UserspaceExit { called_out } => {
                 self.leave_guest(vcpu, observer);
                 self.enter(vcpu, Phase::Host, cpu, observer);
-                self.tracks[vcpu.get()].call = if called_out { Call::Certain } else { Call::None };
+                self.tracks[vcpu].call = if called_out { Call::Certain } else { Call::None };
             }
             _ => {}
         }
@@ -130,7 +129,7 @@ impl Model<'_> {
     /// A vCPU runs. If it was thought to wait or sleep, a switch to it is missing.
     #[inline]
     fn confirm_running(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
-        if matches!(self.tracks[vcpu.get()].phase, Phase::Asleep { .. } | Phase::Waiting { .. }) {
+        if matches!(self.tracks[vcpu].phase, Phase::Asleep { .. } | Phase::Waiting { .. }) {
             self.retract(vcpu, observer);
         }
     }
@@ -147,15 +146,15 @@ impl Model<'_> {
             self.switch_in(vcpu, cpu, observer);
         }
         if let Some(vcpu) = self.roster.find(prev.pid) {
-            self.tracks[vcpu.get()].realtime = prev.realtime;
+            self.tracks[vcpu].realtime = prev.realtime;
             self.switch_out(vcpu, cpu, leaving, observer);
         }
         let host = &mut self.machines[self.scope.host];
         let task = host.tasks.switch(prev, leaving, next);
         let processor = host.processor(cpu);
         (processor.task, processor.realtime) = (Some(task), next.realtime);
-        for waiter in &processor.waiters {
-            let track = &mut self.tracks[waiter.get()];
+        for &waiter in &processor.waiters {
+            let track = &mut self.tracks[waiter];
             if task == Task::IDLE {
                 track.wait.clues.passed_over.get_or_insert(self.now);
             }
@@ -166,7 +165,7 @@ impl Model<'_> {
     }
 
     fn switch_in(&mut self, vcpu: VcpuIndex, cpu: Cpu, observer: &mut impl Observer) {
-        let track = &self.tracks[vcpu.get()];
+        let track = &self.tracks[vcpu];
         match track.phase {
             Phase::Waiting { .. } if track.cpu != cpu => {
                 self.unseen_migrations += 1;
@@ -189,12 +188,12 @@ impl Model<'_> {
         observer: &mut impl Observer,
     ) {
         self.confirm_running(vcpu, observer);
-        self.tracks[vcpu.get()].presume(Phase::Host, cpu);
+        self.tracks[vcpu].presume(Phase::Host, cpu);
         self.leave_guest(vcpu, observer);
         let by = match leaving {
             Leaving::Preempted | Leaving::Yielded => {
                 self.enter(vcpu, Phase::Waiting { woken: false }, cpu, observer);
-                let wait = &mut self.tracks[vcpu.get()].wait;
+                let wait = &mut self.tracks[vcpu].wait;
                 // That the vCPU itself is a real-time task explains nothing.
                 wait.clues.behind_realtime = false;
                 wait.may_be_frozen = leaving == Leaving::Yielded;
@@ -210,7 +209,7 @@ impl Model<'_> {
             Leaving::Traced => Some(Pauser::Debugger),
         };
         self.enter(vcpu, Phase::Asleep { by }, cpu, observer);
-        if let Some(exit) = &mut self.tracks[vcpu.get()].exit {
+        if let Some(exit) = &mut self.tracks[vcpu].exit {
             exit.until_sleep.get_or_insert(exit.so_far.on_cpu);
         }
         if self.host().coverage.is_blind() {
@@ -222,7 +221,7 @@ impl Model<'_> {
         if self.host().coverage.is_blind_on(cpu) {
             return self.lose_track(vcpu, observer);
         }
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         track.presume(Phase::Asleep { by: None }, cpu);
         match track.phase {
             Phase::Guest | Phase::Host => return,
@@ -240,12 +239,12 @@ impl Model<'_> {
             }
         }
         self.enter(vcpu, Phase::Waiting { woken: true }, cpu, observer);
-        self.tracks[vcpu.get()].wait.queued = queued;
+        self.tracks[vcpu].wait.queued = queued;
     }
 
     fn migrate(&mut self, thread: Pid, to: Cpu, observer: &mut impl Observer) {
-        if let Some(vcpu) = self.roster.find(thread).filter(|v| self.tracks[v.get()].is_waiting()) {
-            self.enter(vcpu, self.tracks[vcpu.get()].phase, to, observer);
+        if let Some(vcpu) = self.roster.find(thread).filter(|&v| self.tracks[v].is_waiting()) {
+            self.enter(vcpu, self.tracks[vcpu].phase, to, observer);
             if self.host().coverage.is_blind_on(to) {
                 self.lose_track(vcpu, observer);
             }
@@ -262,7 +261,7 @@ impl Model<'_> {
         processor.gap = Some([runs, next]);
         // A task that has just been switched out can have some more events, and nothing is missing.
         if let Some(vcpu) = self.roster.find(runs).filter(|_| next != last)
-            && self.tracks[vcpu.get()].is_on_cpu()
+            && self.tracks[vcpu].is_on_cpu()
         {
             self.lose_track(vcpu, observer);
         }
@@ -272,7 +271,7 @@ impl Model<'_> {
     #[cold]
     fn go_blind(&mut self, cpu: Cpu, observer: &mut impl Observer) {
         for vcpu in self.roster.all() {
-            let track = &self.tracks[vcpu.get()];
+            let track = &self.tracks[vcpu];
             if track.cpu == cpu || matches!(track.phase, Phase::Asleep { .. } | Phase::Unknown) {
                 self.lose_track(vcpu, observer);
             }

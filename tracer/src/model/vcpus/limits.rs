@@ -6,11 +6,10 @@ use foldhash::HashMap;
 
 use super::wait::reassign;
 use super::{Model, Observer};
-use crate::base::ids::{CgroupId, Cpu};
+use crate::base::ids::{CgroupId, Cpu, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::private::tasks::Quota;
 use crate::model::facts::Fact;
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Limit};
 use crate::model::throttle::Refills;
 
@@ -38,7 +37,7 @@ impl Model<'_> {
     /// What the events of throttling say about a waiting vCPU, if they have a say.
     #[inline]
     pub(super) fn held_by_cgroup(&self, vcpu: VcpuIndex) -> Option<Holder> {
-        let (cgroups, track) = (&self.cgroups, &self.tracks[vcpu.get()]);
+        let (cgroups, track) = (&self.cgroups, &self.tracks[vcpu]);
         // Real-time tasks are not held to these limits.
         if !cgroups.probed || track.realtime || !cgroups.any_is_throttled() && !self.limits.blind {
             return None;
@@ -54,7 +53,7 @@ impl Model<'_> {
 
     /// The limit that may have throttled a vCPU, in a file that has no events for that.
     pub(super) fn unrecorded_limit(&self, vcpu: VcpuIndex) -> Option<Limit> {
-        if self.cgroups.probed || self.tracks[vcpu.get()].realtime {
+        if self.cgroups.probed || self.tracks[vcpu].realtime {
             return None;
         }
         self.cgroups.possible_limit(self.host().tasks.cgroup(self.roster[vcpu].thread))
@@ -109,7 +108,7 @@ impl Model<'_> {
         let host = &self.machines[self.scope.host];
         let cause = self.cgroups.find(id).filter(|_| quota.is_some());
         for &vcpu in host.processors.get(cpu.index()).into_iter().flat_map(|cpu| &cpu.waiters) {
-            let track = &mut self.tracks[vcpu.get()];
+            let track = &mut self.tracks[vcpu];
             let cgroup = host.tasks.cgroup(self.roster[vcpu].thread);
             if !track.realtime && cgroup.is_some_and(|own| self.cgroups.is_within(own, id)) {
                 let from = track.wait.here_since.max(self.limits.since);
@@ -125,12 +124,12 @@ impl Model<'_> {
     #[cold]
     pub(super) fn doubt_limit(&mut self, vcpu: VcpuIndex) {
         let cgroup = self.host().tasks.cgroup(self.roster[vcpu].thread);
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         if self.cgroups.probed
             && track.ran_on != Some(track.cpu)
             && cgroup.is_some_and(|cgroup| self.cgroups.is_limited(cgroup))
         {
-            let until = Ticks(self.limits.since.0.saturating_add(LONGEST_PERIOD.0));
+            let until = self.limits.since.plus(LONGEST_PERIOD);
             reassign(&mut track.held, (self.limits.since, until), |holder| match holder {
                 Holder::Throttled(_) => holder,
                 _ => Holder::Unknown,
@@ -144,7 +143,7 @@ impl Model<'_> {
         self.cut_all_waiters(observer);
         for vcpu in self.roster.all() {
             self.doubt_limit(vcpu);
-            self.tracks[vcpu.get()].ran_on = None;
+            self.tracks[vcpu].ran_on = None;
         }
         self.cgroups.forget_throttling();
         (self.limits.blind, self.limits.since) = (!self.limits.blind, self.now);

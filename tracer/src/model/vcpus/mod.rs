@@ -19,11 +19,11 @@ use super::coverage::{Coverage, circumstances};
 use super::facts::{Decoder, Fact, Inherits, Irq, Kind};
 use super::names::{Irqs, Reasons};
 use super::pauses::Pauses;
-use super::roster::{Roster, VcpuIndex};
+use super::roster::Roster;
 use super::state::{Activity, Exit, Slice};
 use super::tasks::{Task, Tasks};
 use super::{PROGRESS_STEP, Progress, Scope};
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, Pid, VcpuIndex, VmIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
 use crate::format::dat::limit;
@@ -55,8 +55,8 @@ pub(crate) trait Observer {
     /// One whole wait.
     fn wait(&mut self, _vcpu: VcpuIndex, _from: Ticks, _to: Ticks) {}
 
-    /// `vm` is a position in the roster.
-    fn exit(&mut self, _vm: Option<usize>, _exit: &Exit) {}
+    /// One exit. `vm` is `None` if the host's file does not say whose vCPU made it.
+    fn exit(&mut self, _vm: Option<VmIndex>, _exit: &Exit) {}
 
     /// Each event, once the model has taken it in. This includes those outside the range.
     fn event(&mut self, _model: &Model<'_>, _event: &Event<'_>, _fact: &Fact<'_>) {}
@@ -174,7 +174,7 @@ impl<'a> Model<'a> {
         progress: Progress<'_>,
     ) -> Self {
         let mut events = scope.recording.events();
-        let machines = scope.recording.machines().iter().enumerate().map(|(index, machine)| {
+        let machines = scope.recording.numbered().map(|(index, machine)| {
             let decoder = Decoder::new(machine);
             let mut coverage = Coverage::new(&events, index, &decoder);
             if index == scope.host {
@@ -201,7 +201,7 @@ impl<'a> Model<'a> {
             {
                 break;
             }
-            let Some(event) = events.next_until(Ticks(u64::MAX)) else { break };
+            let Some(event) = events.next_until(Ticks::MAX) else { break };
             let fact = model.take(&event, observer);
             observer.event(&model, &event, &fact);
         }
@@ -250,7 +250,7 @@ impl<'a> Model<'a> {
 
     #[inline]
     fn take<'e>(&mut self, event: &Event<'e>, observer: &mut impl Observer) -> Fact<'e> {
-        let index = event.machine_index();
+        let index = event.machine_id();
         let machine = &mut self.machines[index];
         if !machine.decoder.accepts(event) || !is_plausible(event.cpu()) {
             return Fact::Other;
@@ -281,7 +281,7 @@ impl<'a> Model<'a> {
         for vcpu in self.roster.all() {
             // A vCPU without a single event may have been paused throughout.
             if self.roster.vm_of(vcpu).is_some_and(|vm| vm.paused_at_start || vm.paused_at_end) {
-                self.tracks[vcpu.get()].presume(Phase::Asleep { by: None }, Cpu(0));
+                self.tracks[vcpu].presume(Phase::Asleep { by: None }, Cpu(0));
             }
             self.lose_track(vcpu, observer);
         }
@@ -305,12 +305,12 @@ impl<'a> Model<'a> {
     }
 
     pub(crate) fn signs(&self, vcpu: VcpuIndex) -> &Signs {
-        &self.tracks[vcpu.get()].signs
+        &self.tracks[vcpu].signs
     }
 
     /// The slices of a vCPU up to now that the observer has not been given yet.
     pub(crate) fn unreported(&self, vcpu: VcpuIndex) -> impl Iterator<Item = Slice> {
-        let track = &self.tracks[vcpu.get()];
+        let track = &self.tracks[vcpu];
         let all = track.early.iter().chain(&track.held).copied().chain(self.open_slice(vcpu));
         all.filter_map(|slice| slice.within(self.start, self.scope.to))
     }

@@ -3,11 +3,10 @@
 use super::exit::OpenExit;
 use super::wait::Wait;
 use super::{Model, Observer, Signs};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::names::Reason;
 use crate::model::pauses::{self, Call, Pauses};
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Activity, Pauser, Slice, State};
 use crate::model::throttle::Marks;
 
@@ -35,7 +34,7 @@ pub(super) struct Track {
     /// The host CPU that it is on, or waits for.
     pub(super) cpu: Cpu,
     /// Its machine and its CPU there.
-    pub(super) inside: Option<(usize, Cpu)>,
+    pub(super) inside: Option<(MachineIndex, Cpu)>,
     /// No event of it has come or been lost yet, so its first tells how it has been all along.
     pub(super) fresh: bool,
     pub(super) realtime: bool,
@@ -58,7 +57,7 @@ pub(super) struct Track {
 }
 
 impl Track {
-    pub(super) fn new(inside: Option<(usize, Cpu)>, fresh: bool) -> Self {
+    pub(super) fn new(inside: Option<(MachineIndex, Cpu)>, fresh: bool) -> Self {
         Self { inside, fresh, ..Self::default() }
     }
 
@@ -88,14 +87,14 @@ impl Track {
 impl Model<'_> {
     #[inline]
     pub(super) fn inside(&self, vcpu: VcpuIndex) -> Activity {
-        let place = self.tracks[vcpu.get()].inside;
+        let place = self.tracks[vcpu].inside;
         place.map(|(machine, cpu)| self.machines[machine].activity(cpu)).unwrap_or_default()
     }
 
     /// From the last cut until now.
     #[inline(always)]
     pub(super) fn open_slice(&self, vcpu: VcpuIndex) -> Option<Slice> {
-        let track = &self.tracks[vcpu.get()];
+        let track = &self.tracks[vcpu];
         let exit = track.exit.as_ref().map(|exit| exit.so_far.reason);
         let exit = match (track.call, track.phase) {
             // Its halt has ended. It may be in the next one, or anywhere else.
@@ -128,7 +127,7 @@ impl Model<'_> {
     #[inline]
     pub(super) fn cut(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
         let Some(slice) = self.open_slice(vcpu) else { return };
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         track.last_cut = self.now;
         match track.phase {
             Phase::Waiting { .. } => {
@@ -146,7 +145,7 @@ impl Model<'_> {
     #[inline]
     pub(super) fn report(&mut self, vcpu: VcpuIndex, slice: Slice, observer: &mut impl Observer) {
         let Some(slice) = slice.within(self.start, self.scope.to) else { return };
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         if slice.holder().is_some() {
             track.reported_wait.get_or_insert((slice.from, slice.to)).1 = slice.to;
         } else if let Some((from, to)) = track.reported_wait.take() {
@@ -189,10 +188,10 @@ impl Model<'_> {
     /// The search for pauses takes a pass of its own, so it is made only once a sleep may be one.
     #[inline]
     fn next_pause(&self, vcpu: VcpuIndex, after: Ticks) -> Option<(Ticks, Ticks)> {
-        let (vm, track) = (self.roster[vcpu].vm, &self.tracks[vcpu.get()]);
+        let (vm, track) = (self.roster[vcpu].vm, &self.tracks[vcpu]);
         let may_be_paused = || {
             let sibling_was_called = |other: VcpuIndex| {
-                let track = &self.tracks[other.get()];
+                let track = &self.tracks[other];
                 let is_held = other == vcpu || matches!(track.phase, Phase::Asleep { .. });
                 self.roster[other].vm == vm && track.call != Call::None && is_held
             };
@@ -225,14 +224,14 @@ impl Model<'_> {
     ) {
         self.cut(vcpu, observer);
         let (waited, waits) =
-            (self.tracks[vcpu.get()].is_waiting(), matches!(phase, Phase::Waiting { .. }));
+            (self.tracks[vcpu].is_waiting(), matches!(phase, Phase::Waiting { .. }));
         if waited && !waits {
             self.release(vcpu, phase != Phase::Unknown, observer);
-            if let Some((from, to)) = self.tracks[vcpu.get()].reported_wait.take() {
+            if let Some((from, to)) = self.tracks[vcpu].reported_wait.take() {
                 observer.wait(vcpu, from, to);
             }
         }
-        let (host, track) = (&mut self.machines[self.scope.host], &mut self.tracks[vcpu.get()]);
+        let (host, track) = (&mut self.machines[self.scope.host], &mut self.tracks[vcpu]);
         if waited {
             host.processor(track.cpu).waiters.retain(|&waiter| waiter != vcpu);
         }
@@ -255,11 +254,11 @@ impl Model<'_> {
     /// The trace has contradicted the wait or the sleep that a vCPU was thought to be in.
     #[cold]
     pub(super) fn retract(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
-        if self.tracks[vcpu.get()].is_waiting() {
+        if self.tracks[vcpu].is_waiting() {
             self.cut(vcpu, observer);
-            self.tracks[vcpu.get()].held.iter_mut().for_each(|slice| slice.state = State::Unknown);
+            self.tracks[vcpu].held.iter_mut().for_each(|slice| slice.state = State::Unknown);
         } else {
-            self.tracks[vcpu.get()].phase = Phase::Unknown;
+            self.tracks[vcpu].phase = Phase::Unknown;
         }
         self.lose_track(vcpu, observer);
     }

@@ -2,10 +2,9 @@
 
 use super::track::Phase;
 use super::{Model, Observer};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::pauses::Call;
-use crate::model::roster::VcpuIndex;
 use crate::model::state::{Holder, Limit, Slice, State};
 use crate::model::tasks::Task;
 use crate::model::throttle::{Clues, SLOWEST_WAKING};
@@ -61,13 +60,13 @@ pub(super) fn reassign(
     *slices = slices.drain(..).flat_map(split).flatten().collect();
 }
 
-const ALWAYS: (Ticks, Ticks) = (Ticks(0), Ticks(u64::MAX));
+const ALWAYS: (Ticks, Ticks) = (Ticks(0), Ticks::MAX);
 
 impl Model<'_> {
     /// What keeps a vCPU from its CPU just now. `None` if the trace has the vCPU itself there.
     #[inline]
     pub(super) fn holder(&self, vcpu: VcpuIndex) -> Option<Holder> {
-        let (host, track) = (self.host(), &self.tracks[vcpu.get()]);
+        let (host, track) = (self.host(), &self.tracks[vcpu]);
         let (thread, processor) =
             (self.roster[vcpu].thread, host.processors.get(track.cpu.index())?);
         if processor.task.is_some_and(|task| task.pid == thread)
@@ -93,7 +92,7 @@ impl Model<'_> {
 
     /// Whether a task that the vCPU may not share a core with runs on its core.
     fn is_forced_idle(&self, vcpu: VcpuIndex) -> bool {
-        let (host, cpu) = (self.host(), self.tracks[vcpu.get()].cpu);
+        let (host, cpu) = (self.host(), self.tracks[vcpu].cpu);
         let mut tasks = self.siblings(cpu).iter().filter_map(|&other| host.activity(other).task);
         let cookie = |thread| host.tasks.cookie(thread);
         tasks.any(|task| task != Task::IDLE && cookie(task.pid) != cookie(self.roster[vcpu].thread))
@@ -128,7 +127,7 @@ impl Model<'_> {
     #[cold]
     pub(super) fn forget_holders(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
         self.cut(vcpu, observer);
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         reassign(&mut track.held, (track.wait.here_since, self.now), |_| Holder::Unknown);
         track.wait.clues.passed_over = None;
     }
@@ -137,7 +136,7 @@ impl Model<'_> {
     #[cold]
     pub(super) fn thaw(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
         self.cut(vcpu, observer);
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         let (exit, cpu) = (track.exit.map(|exit| exit.so_far.reason), track.cpu);
         for slice in std::mem::take(&mut track.held) {
             self.report_sleep(vcpu, Slice { state: State::Asleep { exit }, ..slice }, observer);
@@ -151,7 +150,7 @@ impl Model<'_> {
         if !is_over {
             self.doubt_limit(vcpu);
         }
-        let track = &mut self.tracks[vcpu.get()];
+        let track = &mut self.tracks[vcpu];
         if Nanos::between(track.since, self.now) >= SHORTEST_THROTTLED {
             self.judge(vcpu, is_over);
         } else if track.realtime {
@@ -160,15 +159,15 @@ impl Model<'_> {
                 other => other,
             });
         }
-        let mut held = std::mem::take(&mut self.tracks[vcpu.get()].held);
+        let mut held = std::mem::take(&mut self.tracks[vcpu].held);
         held.drain(..).for_each(|slice| self.report(vcpu, slice, observer));
-        self.tracks[vcpu.get()].held = held;
+        self.tracks[vcpu].held = held;
     }
 
     fn judge(&mut self, vcpu: VcpuIndex, is_over: bool) {
-        let realtime_refill = self.tracks[vcpu.get()].realtime.then(|| self.last_realtime_refill());
+        let realtime_refill = self.tracks[vcpu].realtime.then(|| self.last_realtime_refill());
         let possible_limit = self.unrecorded_limit(vcpu);
-        let (track, now) = (&mut self.tracks[vcpu.get()], self.now);
+        let (track, now) = (&mut self.tracks[vcpu], self.now);
         let (held, Wait { clues, here_since, may_be_frozen, .. }) = (&mut track.held, track.wait);
 
         if !is_over && may_be_frozen && track.call == Call::Certain {

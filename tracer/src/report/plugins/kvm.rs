@@ -82,7 +82,7 @@ impl Reason {
 /// Appends the guest's symbol, if the event's task runs a vCPU of a paired guest.
 #[inline]
 fn put_guest_symbol(address: u64, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
-    let mut guests = shared.recording.guests_of(event.machine_index());
+    let mut guests = shared.recording.guests_of(event.machine_id());
     let guest = guests.find(|(_, guest)| guest.vcpus().iter().any(|vcpu| vcpu.1 == event.pid()));
     if let Some(symbol) = guest.and_then(|(guest, _)| shared.names[guest].find(address)) {
         out.push(b' ');

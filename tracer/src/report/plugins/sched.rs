@@ -27,7 +27,7 @@ impl<'a> Task<'a> {
     fn write(&self, shared: &mut Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
         let (start, pid) = (out.len(), Pid(self.pid.get(event) as i32));
         out.put_until_nul(self.name.bytes(event.payload()).unwrap_or_default());
-        shared.names[event.machine_index()].suggest(pid, &out[start..]);
+        shared.names[event.machine_id()].suggest(pid, &out[start..]);
         out.push(b':');
         out.put_unsigned(self.pid.get(event));
         out.put(" [");

@@ -7,7 +7,7 @@ use anyhow::Result;
 use log::warn;
 
 use super::flags::Facts;
-use crate::base::ids::Cpu;
+use crate::base::ids::{BufferIndex, Cpu};
 use crate::base::time::Ticks;
 use crate::cli::support::output::Output;
 use crate::format::bytes::Endian;
@@ -49,19 +49,21 @@ pub(super) fn print(
         }
     } else if facts.cpus || facts.first_event || facts.last_event {
         let mut spans = vec![BTreeMap::new(); machines.len()];
-        while let Some(event) = events.next_until(Ticks(u64::MAX)) {
+        while let Some(event) = events.next_until(Ticks::MAX) {
             // As in trace-cmd, instances do not count, unless they are all there is.
-            if event.buffer() > 0 && event.machine().buffers()[0].cpus().next().is_some() {
+            if event.buffer() != BufferIndex::TOP
+                && event.machine().buffers()[0].cpus().next().is_some()
+            {
                 continue;
             }
-            let span = spans[event.machine_index()].entry(event.cpu());
+            let span = spans[event.machine_id()].entry(event.cpu());
             span.or_insert([event.time(); 2])[1] = event.time();
         }
         for (machine, spans) in machines.iter().zip(spans) {
             output.put_untrusted(cpus(facts, machine, spans));
         }
     } else if facts.stat || facts.uname || facts.version {
-        for (index, machine) in machines.iter().enumerate() {
+        for (index, machine) in recording.numbered() {
             printer.header(index, &mut output.text);
             output.put_untrusted(if facts.stat {
                 statistics(machine)

@@ -12,7 +12,7 @@ use log::warn;
 pub(super) use flags::Args;
 
 use super::input;
-use crate::base::time::Ticks;
+use crate::base::time::{Nanos, Ticks};
 use crate::cli::support::output::Output;
 use crate::format::dat::{StoredData, Unpacker};
 use crate::format::private::container::{ContainerInfo, MissedTasks};
@@ -20,7 +20,7 @@ use crate::report::{Printer, Selection};
 use crate::timeline::{Adjustments, Event, Machine, Recording, Seconds};
 
 /// How far past `--to` the files are read, in case a CPU's time steps back.
-const LOOK_PAST: u64 = 1_000_000_000;
+const LOOK_PAST: Nanos = Nanos::millis(1000);
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     args.check()?;
@@ -43,7 +43,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if let Some(status) = facts::print(&args.facts, &recording, &printer, &mut output)? {
         return Ok(status);
     }
-    for (index, machine) in machines.iter().enumerate() {
+    for (index, machine) in recording.numbered() {
         if !json {
             printer.header(index, &mut output.text);
         }
@@ -53,7 +53,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     std::thread::scope(|scope| {
         let mut events = recording.events();
         events.read_ahead(scope);
-        let limit = Ticks(range.end().0.saturating_add(LOOK_PAST));
+        let limit = range.end().plus(LOOK_PAST);
         while let Some(event) = events.next_until(limit) {
             if range.contains(&event.time())
                 && selection.as_mut().is_none_or(|selection| selection.shows(&event, &printer))
@@ -89,7 +89,7 @@ fn open(args: &Args) -> Result<Recording> {
         }
     }
     if args.times.align_ts {
-        let first = recording.events().next_until(Ticks(u64::MAX)).map_or(0, |e| e.time().0);
+        let first = recording.events().next_until(Ticks::MAX).map_or(0, |e| e.time().0);
         for machine in recording.machines_mut() {
             machine.adjustments.offset = machine.adjustments.offset.wrapping_sub_unsigned(first);
         }

@@ -7,14 +7,14 @@ use tracer_common::sync::{Topic, kind};
 use crate::base::ids::Pid;
 use crate::base::time::Timestamp;
 use crate::kernel::probes::{Probes, Subscription};
-use crate::timesync::estimate::{Bridge, Curve, Hiatus, Observation, Track};
+use crate::timesync::estimate::{Bridge, Curve, Observation, Observations, VcpuPause};
 
-/// The most hiatuses that are heard of between two rounds.
-const HIATUSES: usize = 64;
+/// The most pauses that are heard of between two rounds.
+const MOST_PAUSES: usize = 64;
 
 #[derive(Default)]
-pub(super) struct History {
-    track: Option<Track>,
+pub(super) struct ClockHistory {
+    track: Option<Observations>,
     /// The host times of the first and the latest observation.
     observed: Option<(Timestamp, Timestamp)>,
     observations: u64,
@@ -23,22 +23,22 @@ pub(super) struct History {
     since: Timestamp,
     /// Nor after this one, if it is offline.
     until: Option<Timestamp>,
-    /// The vCPU's thread, and word of its hiatuses.
+    /// The vCPU's thread, and word of its pauses.
     news: Option<(Pid, Subscription)>,
     /// Those after the latest observation.
-    hiatuses: Vec<Hiatus>,
+    pauses: Vec<VcpuPause>,
 }
 
-impl History {
+impl ClockHistory {
     pub(super) fn new(since: Timestamp) -> Self {
         Self { since, ..Self::default() }
     }
 
-    /// Listens for the hiatuses of the vCPU's thread.
+    /// Listens for the pauses of the vCPU's thread.
     pub(super) fn listen(&mut self, probes: &Arc<Probes>, thread: Option<Pid>) {
         if let Some(thread) = thread.filter(|&new| self.news.as_ref().is_none_or(|it| it.0 != new))
         {
-            let news = probes.subscribe(Topic::new(kind::HIATUS, thread.0 as u32), HIATUSES);
+            let news = probes.subscribe(Topic::new(kind::HIATUS, thread.0 as u32), MOST_PAUSES);
             self.news = news.ok().map(|news| (thread, news));
         }
     }
@@ -59,18 +59,23 @@ impl History {
     }
 
     /// Adds an observation. The first goes into the track that `blank` makes.
-    pub(super) fn push(&mut self, seen: Observation, bridge: &Bridge, blank: impl Fn() -> Track) {
+    pub(super) fn push(
+        &mut self,
+        seen: Observation,
+        bridge: &Bridge,
+        blank: impl Fn() -> Observations,
+    ) {
         if let Some((records, whole)) = self.news.as_mut().map(|(_, news)| news.take()) {
             // Among only some of the pauses, the longest need not be the one that counts.
             let telling = records.iter().filter(|record| whole || record.number != 0);
-            self.hiatuses.extend(telling.map(|record| {
+            self.pauses.extend(telling.map(|record| {
                 let inside = bridge.within(record.from, record.to);
-                Hiatus { left: inside.from, back: inside.to, tsc_written: record.number != 0 }
+                VcpuPause { left: inside.from, back: inside.to, tsc_written: record.number != 0 }
             }));
         }
         let now = seen.latest_host_time();
-        let past = self.hiatuses.extract_if(.., |hiatus| hiatus.back <= now).collect();
-        Hiatus::keep_likeliest(&mut self.hiatuses);
+        let past = self.pauses.extract_if(.., |pause| pause.back <= now).collect();
+        VcpuPause::keep_likeliest(&mut self.pauses);
         self.track.get_or_insert_with(blank).push(seen, past);
         self.observed.get_or_insert((now, now)).1 = now;
         self.observations += 1;
@@ -87,7 +92,7 @@ impl History {
 
 /// For a clock that is the same on all CPUs: gives those that have missed rounds the curve of one
 /// that has not, where that is tighter. A jump is placed by its own vCPU's pause, and is not shared.
-pub(super) fn share_curve(histories: &[History], curves: &mut [Option<Curve>]) {
+pub(super) fn share_curve(histories: &[ClockHistory], curves: &mut [Option<Curve>]) {
     let complete = histories.iter().zip(&*curves).filter(|(history, _)| !history.was_offline);
     let best = complete.max_by_key(|(history, _)| history.observations);
     let Some((donor, Some(best))) = best.map(|(history, curve)| (history, curve.clone())) else {

@@ -1,6 +1,6 @@
 //! Finds the VM at the other end of a connection, and the host thread behind each guest CPU.
 //!
-//! A [`Search`] watches while the agent runs on one CPU after another, which wakes even idle vCPUs.
+//! A [`VmmSearch`] watches while the agent runs on one CPU after another, which wakes even idle vCPUs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,13 +20,13 @@ const PACKETS: usize = 32;
 
 /// What is known of one guest CPU's vCPU.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub(super) struct Place {
+pub(super) struct MappedVcpu {
     pub(super) id: Option<VcpuId>,
     /// With the source that showed it.
     pub(super) thread: Option<(Pid, Source)>,
 }
 
-pub(super) struct Search {
+pub(super) struct VmmSearch {
     probes: Arc<Probes>,
     route: Option<Route>,
     deliveries: Option<Subscription>,
@@ -37,7 +37,7 @@ pub(super) struct Search {
     attached: Vec<Attached>,
 }
 
-impl Search {
+impl VmmSearch {
     /// Without a `route` no agent will go round, and only what is already known can be found.
     /// With `marks`, the caller learns the VMM from marked `cpuid`s on any transport.
     pub(super) fn begin(
@@ -132,7 +132,7 @@ impl Search {
     }
 
     /// Fills in what `places`, one for each guest CPU, still lack. Gives the number of vCPUs.
-    pub(super) fn complete(&self, places: &mut [Place]) -> Option<usize> {
+    pub(super) fn complete(&self, places: &mut [MappedVcpu]) -> Option<usize> {
         let vmm = self.vmm?;
         let seen = self.probes.vcpus().into_iter().filter(|vcpu| vcpu.process == vmm);
         let seen: BTreeMap<VcpuId, Pid> = seen.map(|vcpu| (vcpu.id, vcpu.thread)).collect();
@@ -169,7 +169,7 @@ fn could_be_peer(vm: &Vm, route: Option<Route>, name: &str) -> bool {
 
 /// A guest's APIC ids are KVM's ids, unless the VMM has made up others. Where they are not known,
 /// the order decides: Linux numbers its CPUs as the VMM lists them, by rising id.
-fn assign_ids(places: &mut [Place], ids: &BTreeSet<VcpuId>) {
+fn assign_ids(places: &mut [MappedVcpu], ids: &BTreeSet<VcpuId>) {
     let told: Vec<VcpuId> = places.iter().filter_map(|place| place.id).collect();
     let distinct: BTreeSet<VcpuId> = told.iter().copied().collect();
     let believed = distinct.len() == told.len() && distinct.is_subset(ids);
@@ -180,8 +180,12 @@ fn assign_ids(places: &mut [Place], ids: &BTreeSet<VcpuId>) {
 }
 
 /// Asks a source only if there is something left to find.
-fn fill(places: &mut [Place], source: Source, threads: impl FnOnce() -> BTreeMap<VcpuId, Pid>) {
-    let is_open = |place: &Place| place.id.is_some() && place.thread.is_none();
+fn fill(
+    places: &mut [MappedVcpu],
+    source: Source,
+    threads: impl FnOnce() -> BTreeMap<VcpuId, Pid>,
+) {
+    let is_open = |place: &MappedVcpu| place.id.is_some() && place.thread.is_none();
     if !places.iter().any(is_open) {
         return;
     }
@@ -234,8 +238,8 @@ mod tests {
     use crate::base::ids::Cid;
 
     fn assigned(told: &[Option<u32>], ids: impl IntoIterator<Item = u32>) -> Vec<Option<u32>> {
-        let place = |id: &Option<u32>| Place { id: id.map(VcpuId), thread: None };
-        let mut places: Vec<Place> = told.iter().map(place).collect();
+        let place = |id: &Option<u32>| MappedVcpu { id: id.map(VcpuId), thread: None };
+        let mut places: Vec<MappedVcpu> = told.iter().map(place).collect();
         assign_ids(&mut places, &ids.into_iter().map(VcpuId).collect());
         places.iter().map(|place| place.id.map(|id| id.0)).collect()
     }

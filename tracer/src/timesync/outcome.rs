@@ -8,7 +8,6 @@ use crate::timesync::estimate::Curve;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Outcome {
-    pub(crate) vmm: Option<Pid>,
     /// The host thread of each guest CPU.
     pub(crate) threads: Vec<Option<Pid>>,
     /// How many of the guest's CPUs exist. It may have room for more.

@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use super::*;
 use crate::base::ids::TraceId;
+use crate::format::private::sync::Method;
 use crate::format::protocol::Message;
 use crate::kernel::probes::Probes;
+use crate::plan::SyncChoice;
 
 const BRIEF: Duration = Duration::from_millis(1);
 
@@ -139,16 +141,4 @@ fn rounds_go_on_after_a_freeze_and_abandoning_does_not_wait_for_one() {
     freeze();
     assert_true(&session.abandon(), None);
     frozen.store(false, Ordering::SeqCst);
-}
-
-#[test]
-fn each_side_keeps_to_what_the_clock_and_the_user_allow() {
-    assert_eq!(offer(SyncChoice::Auto, &"mono".into()), [OWN, PTP]);
-    assert_eq!(offer(SyncChoice::Kvm, &Clock::Tsc), [OWN, KVM]);
-    assert_eq!(offer(SyncChoice::Cpuid, &Clock::Tsc), [OWN]);
-    assert_eq!(offer(SyncChoice::Auto, &"counter".into()), [OWN]);
-    let stock = [KVM, PTP, "future"].map(String::from);
-    assert_eq!(choose(&stock, &Clock::Tsc).as_deref(), Some(KVM));
-    assert_eq!(choose(&stock, &"local".into()).as_deref(), Some(PTP));
-    assert_eq!(choose(&stock[2..], &Clock::Tsc), None);
 }

@@ -56,7 +56,7 @@ impl Schedule {
 }
 
 /// One message.
-pub(super) struct Said {
+pub(super) struct SyncMessage {
     pub(super) protocol: String,
     pub(super) number: u32,
     pub(super) payload: Vec<u8>,
@@ -122,12 +122,12 @@ impl Wire {
         sent.map_err(|error| self.fail_by(&error))
     }
 
-    pub(super) fn receive(&mut self) -> Result<Said> {
+    pub(super) fn receive(&mut self) -> Result<SyncMessage> {
         let mut awaited_since = None;
         loop {
             match self.link.receive() {
                 Ok(Some(Message::TimeSync { protocol, number, payload })) => {
-                    return Ok(Said { protocol, number, payload });
+                    return Ok(SyncMessage { protocol, number, payload });
                 }
                 Ok(Some(other)) => {
                     return Err(self.fail(format!("the peer sent {} to the sync", other.name())));
@@ -168,7 +168,7 @@ impl Wire {
         })
     }
 
-    pub(super) fn out_of_turn(&mut self, said: &Said) -> anyhow::Error {
+    pub(super) fn out_of_turn(&mut self, said: &SyncMessage) -> anyhow::Error {
         let (number, protocol) = (said.number, said.protocol.escape_debug());
         self.fail(format!("the peer sent sync message {number} of {protocol} out of turn"))
     }

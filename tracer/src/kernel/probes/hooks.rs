@@ -15,7 +15,7 @@ pub(crate) enum Hooks {
     Entries,
     TscReads,
     Marks,
-    Hiatuses,
+    VcpuPauses,
     DeviceWrites,
     PacketsIn,
     PacketsOut,
@@ -36,7 +36,7 @@ impl Hooks {
             Self::Entries => vec![entry],
             Self::TscReads => vec![entry, kprobe("kvm_read_l1_tsc", "kvm_read_l1_tsc")],
             Self::Marks => vec![entry, exit, namesake("kvm_cpuid")],
-            Self::Hiatuses => {
+            Self::VcpuPauses => {
                 vec![entry, namesake("kvm_userspace_exit"), namesake("kvm_write_tsc_offset")]
             }
             Self::DeviceWrites => {

@@ -1,7 +1,7 @@
 //! Carries eBPF's `CLOCK_MONOTONIC` stamps over to a trace clock that eBPF cannot read.
 //!
-//! A stamp becomes a range, and whoever uses it takes the end that keeps their fact true. That is
-//! how the error of this conversion gets into the bound.
+//! A stamp becomes a range, and whoever uses it takes the end that keeps their constraint true.
+//! That is how the error of this conversion gets into the bound.
 
 use super::{STEERED_WANDER, wide};
 use crate::base::time::{Anchor, Bracket, Timestamp};

@@ -2,7 +2,7 @@
 
 use super::gap::{self, Gap, Slope};
 use super::track::Knot;
-use super::{Model, Observation, ticks};
+use super::{DriftModel, Observation, ticks};
 use crate::base::time::Timestamp;
 use crate::format::private::sync::Cause;
 
@@ -43,13 +43,13 @@ fn projected_bound(from: &Observation, slope: Slope, distance: i128) -> f64 {
     from.bound() as f64 + slope.error * distance.max(0) as f64
 }
 
-pub(super) fn draw(knots: &[Knot], model: &Model, before: u64, after: u64) -> Option<Curve> {
+pub(super) fn draw(knots: &[Knot], model: &DriftModel, before: u64, after: u64) -> Option<Curve> {
     let (first, last) = (&knots.first()?.seen, &knots.last()?.seen);
     let gaps = gap::classify(knots, model);
     let slope_near = |i: usize| Slope::near(i, knots, &gaps, model);
     let guest_ticks = |host_ticks: u64| (host_ticks as f64 / (1.0 + model.rate)).ceil() as i128;
     let mut curve = Curve::default();
-    let mut pen = Pen::default();
+    let mut pen = CurveBuilder::default();
 
     let (slope, reach) = (slope_near(0), guest_ticks(before));
     let mut bound = projected_bound(first, slope, reach);
@@ -97,12 +97,12 @@ pub(super) fn draw(knots: &[Knot], model: &Model, before: u64, after: u64) -> Op
 /// Draws lines of (time, offset) from left to right. What would fall on times that are already
 /// drawn, as after a jump backward, is left out.
 #[derive(Default)]
-struct Pen {
+struct CurveBuilder {
     points: Vec<(i128, i128)>,
     at: (i128, i128),
 }
 
-impl Pen {
+impl CurveBuilder {
     /// The latest time drawn.
     fn reach(&self) -> i128 {
         self.points.last().map_or(-1, |point| point.0)

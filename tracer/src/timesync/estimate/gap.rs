@@ -1,7 +1,7 @@
 //! What the offset can have done between two observations.
 
 use super::track::Knot;
-use super::{Model, Observation, wide};
+use super::{DriftModel, Observation, wide};
 use crate::format::private::sync::Cause;
 
 /// The time between two neighbouring observations.
@@ -32,7 +32,7 @@ impl Slope {
 
     /// The best known slope around knot `at`. A jump moves a clock without changing its rate, so
     /// the gaps beyond one count too.
-    pub(super) fn near(at: usize, knots: &[Knot], gaps: &[Gap], model: &Model) -> Self {
+    pub(super) fn near(at: usize, knots: &[Knot], gaps: &[Gap], model: &DriftModel) -> Self {
         const REACH: usize = 8;
         let mut best = Self { value: model.rate, error: model.tolerance };
         let window = at.saturating_sub(REACH)..gaps.len().min(at + REACH);
@@ -56,17 +56,17 @@ impl Slope {
 }
 
 /// The bound between two observations if the slope only wanders.
-pub(super) fn plain_bound(a: &Observation, b: &Observation, model: &Model) -> f64 {
+pub(super) fn plain_bound(a: &Observation, b: &Observation, model: &DriftModel) -> f64 {
     a.bound().max(b.bound()) as f64 + model.wander * (b.time - a.time) as f64 / 2.0
 }
 
 /// The part of the change from `a` to `b` that the nominal rate does not explain.
-fn excess(a: &Observation, b: &Observation, model: &Model) -> f64 {
+fn excess(a: &Observation, b: &Observation, model: &DriftModel) -> f64 {
     (b.offset() - a.offset()) as f64 - model.rate * (b.time - a.time) as f64
 }
 
 /// One gap for each pair of neighbouring knots.
-pub(super) fn classify(knots: &[Knot], model: &Model) -> Vec<Gap> {
+pub(super) fn classify(knots: &[Knot], model: &DriftModel) -> Vec<Gap> {
     let slope_of = |pair: &[Knot]| {
         let (a, b) = (&pair[0].seen, &pair[1].seen);
         let steady = pair[1].proven.is_some() || (a.time < b.time && a.agrees_with(b, model));
@@ -92,7 +92,7 @@ pub(super) fn classify(knots: &[Knot], model: &Model) -> Vec<Gap> {
         let extra = match least {
             Some(difference) if bent => difference * (end.seen.time - a.time) as f64,
             // With no neighbour to compare with, a short pause looks like drift.
-            None if !end.hiatuses.is_empty() => excess(a, &end.seen, model).abs(),
+            None if !end.pauses.is_empty() => excess(a, &end.seen, model).abs(),
             _ => 0.0,
         };
         Gap::Steady { bound: plain_bound(a, &end.seen, model) + extra, bent }
@@ -102,7 +102,7 @@ pub(super) fn classify(knots: &[Knot], model: &Model) -> Vec<Gap> {
 
 /// Where in guest time a jump can lie. If `old_until` is below `new_from`, the jump is placed: the
 /// guest's clock never showed the times in between.
-pub(super) struct Placement {
+pub(super) struct JumpPlacement {
     /// No time later than this was read before the jump.
     pub(super) old_until: i128,
     /// No time earlier than this was read after it.
@@ -111,11 +111,16 @@ pub(super) struct Placement {
 }
 
 /// Places the jump between `a` and `end`, around which the offset has the given slope.
-pub(super) fn place(a: &Observation, end: &Knot, slope: Slope, model: &Model) -> Placement {
+pub(super) fn place(
+    a: &Observation,
+    end: &Knot,
+    slope: Slope,
+    model: &DriftModel,
+) -> JumpPlacement {
     let b = &end.seen;
     let size = excess(a, b, model);
     let blur = model.tolerance * (b.time - a.time).abs() as f64 + (a.bound() + b.bound()) as f64;
-    let writes: Vec<_> = end.hiatuses.iter().filter(|h| h.tsc_written).collect();
+    let writes: Vec<_> = end.pauses.iter().filter(|h| h.tsc_written).collect();
     let several = writes.len() > 1;
     let written = !writes.is_empty();
     let suspects = if written {
@@ -123,7 +128,7 @@ pub(super) fn place(a: &Observation, end: &Knot, slope: Slope, model: &Model) ->
     } else {
         // A clock that stood still did so while the vCPU was away, for at least as long.
         let needed = (size - blur).max(size / 2.0);
-        end.hiatuses.iter().filter(|h| size > 0.0 && h.length() as f64 >= needed).collect()
+        end.pauses.iter().filter(|h| size > 0.0 && h.length() as f64 >= needed).collect()
     };
     let suspects = if several { &[] } else { &suspects[..] };
     let left = suspects.iter().map(|h| wide(h.left)).max().unwrap_or(b.time + b.high);
@@ -140,5 +145,5 @@ pub(super) fn place(a: &Observation, end: &Knot, slope: Slope, model: &Model) ->
         (old_until, new_from) = (old_until.min(b.time), new_from.max(a.time));
     }
     let cause = if backward { Cause::BackwardJump } else { Cause::UnplacedJump };
-    Placement { old_until, new_from, cause }
+    JumpPlacement { old_until, new_from, cause }
 }

@@ -1,17 +1,17 @@
-//! Turns causal facts about two clocks into an offset with an error bound. Nothing here reads a
-//! clock or does I/O: the same facts always give the same curve.
+//! Turns the known order of readings of two clocks into an offset with an error bound. Nothing here
+//! reads a clock or does I/O: the same input always gives the same curve.
 //!
-//! The offset is host time minus guest time, as a function of guest time. A [`Fact`] says that a
-//! guest time came before a host time, or after it, and so bounds the offset on one side however
-//! long or lopsided the delay was. [`observe`] intersects the facts of one exchange. A [`Track`]
-//! collects the resulting observations of one guest CPU and joins them into a [`Curve`].
+//! The offset is host time minus guest time, as a function of guest time. A [`Constraint`] says that
+//! a guest time came before a host time, or after it, and so bounds the offset on one side however
+//! long or lopsided the delay was. [`observe`] intersects the constraints of one exchange. The
+//! resulting [`Observations`] of one guest CPU are joined into a [`Curve`].
 //!
-//! Between two observations nothing is known but what the [`Model`] assumes:
+//! Between two observations nothing is known but what the [`DriftModel`] assumes:
 //!
 //! - The offset's slope is within `tolerance` of `rate`. A gap that needs more holds a jump.
 //! - Over neighbouring gaps the slope stays within `wander` of one value. Where the observations
 //!   prove otherwise, the bound grows to cover a kink or a small step.
-//! - A gap holds at most one jump, unless a [`Hiatus`] tells of more.
+//! - A gap holds at most one jump, unless a [`VcpuPause`] tells of more.
 //!
 //! A jump or a slew that moves the offset by less than the bounds around it cannot
 //! be seen, and is not allowed for.
@@ -29,12 +29,12 @@ mod tsc;
 
 pub(crate) use bridge::Bridge;
 pub(crate) use curve::Curve;
-pub(crate) use observation::{Fact, Observation, observe, tighten};
-pub(crate) use track::Track;
+pub(crate) use observation::{Constraint, Observation, observe, tighten};
+pub(crate) use track::Observations;
 
 /// What is assumed about a pair of clocks. Slopes are in host ticks of offset for each guest tick.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Model {
+pub(crate) struct DriftModel {
     /// The nominal slope: 0 for clocks that tick alike.
     pub(crate) rate: f64,
     pub(crate) tolerance: f64,
@@ -46,7 +46,7 @@ pub(crate) struct Model {
 /// The wander of a clock that NTP steers.
 const STEERED_WANDER: f64 = 20e-6;
 
-impl Model {
+impl DriftModel {
     /// What we assume of the trace clock `clock`, where the host's ticks `ratio` times as fast as
     /// the guest's.
     pub(crate) fn of(clock: &Clock, ratio: f64) -> Self {
@@ -65,7 +65,7 @@ impl Model {
 
 /// A stretch of host time in which a vCPU ran no guest code. Pauses and jumps happen in these.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Hiatus {
+pub(crate) struct VcpuPause {
     /// The guest had stopped by this time.
     pub(crate) left: Timestamp,
     /// It did not go on before this time. With imprecise times that may be earlier than `left`.
@@ -73,7 +73,7 @@ pub(crate) struct Hiatus {
     pub(crate) tsc_written: bool,
 }
 
-impl Hiatus {
+impl VcpuPause {
     fn length(&self) -> i128 {
         wide(self.back) - wide(self.left)
     }
@@ -81,7 +81,7 @@ impl Hiatus {
     /// Cuts a list down to those that could best explain a jump, so that it takes bounded memory.
     pub(crate) fn keep_likeliest(list: &mut Vec<Self>) {
         const KEPT: usize = 8;
-        list.sort_by_key(|hiatus| (!hiatus.tsc_written, -hiatus.length()));
+        list.sort_by_key(|pause| (!pause.tsc_written, -pause.length()));
         list.truncate(KEPT);
     }
 }

@@ -1,6 +1,6 @@
-//! From the facts of one exchange to the narrowest interval that they allow.
+//! From the constraints of one exchange to the narrowest interval that they allow.
 
-use super::{Model, ticks, wide};
+use super::{DriftModel, ticks, wide};
 use crate::base::time::{Bracket, Timestamp};
 
 /// trace.dat stores times and offsets as `i64`, and ring buffers keep fewer bits still.
@@ -8,12 +8,12 @@ const LATEST: Timestamp = Timestamp(1 << 62);
 
 /// Which of two readings, one of each clock, was taken first.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Fact {
+pub(crate) enum Constraint {
     GuestFirst { guest: Timestamp, host: Timestamp },
     HostFirst { host: Timestamp, guest: Timestamp },
 }
 
-impl Fact {
+impl Constraint {
     /// What follows if the host's bracket lay inside the guest's, as an exit does.
     pub(crate) fn host_inside(guest: Bracket, host: Bracket) -> [Self; 2] {
         [
@@ -57,44 +57,44 @@ impl Observation {
     }
 
     /// The offsets that are possible at another guest time, if there is no jump in between.
-    fn range_at(&self, time: i128, model: &Model) -> (i128, i128) {
+    fn range_at(&self, time: i128, model: &DriftModel) -> (i128, i128) {
         let elapsed = (time - self.time) as f64;
         let (drift, spread) = (model.rate * elapsed, model.tolerance * elapsed.abs());
         (self.low + (drift - spread).floor() as i128, self.high + (drift + spread).ceil() as i128)
     }
 
     /// Whether both can be true without a jump in between.
-    pub(crate) fn agrees_with(&self, other: &Self, model: &Model) -> bool {
+    pub(crate) fn agrees_with(&self, other: &Self, model: &DriftModel) -> bool {
         let (low, high) = self.range_at(other.time, model);
         low <= other.high && other.low <= high
     }
 }
 
-/// Intersects `facts`, at the guest time where that gives the narrowest interval. Slow probes do
+/// Intersects `constraints`, at the guest time where that gives the narrowest interval. Slow probes do
 /// no harm: they only fail to narrow it.
 ///
-/// Returns `None` if a side is left open, or if the facts contradict each other because the clock
+/// Returns `None` if a side is left open, or if the constraints contradict each other because the clock
 /// jumped in the middle of them or the guest lied.
-pub(crate) fn observe(facts: &[Fact], model: &Model) -> Option<Observation> {
-    let mut facts = facts.to_vec();
-    facts.sort_by_key(|fact| fact.readings().0);
-    if facts.last()?.readings().0 > LATEST {
+pub(crate) fn observe(constraints: &[Constraint], model: &DriftModel) -> Option<Observation> {
+    let mut constraints = constraints.to_vec();
+    constraints.sort_by_key(|constraint| constraint.readings().0);
+    if constraints.last()?.readings().0 > LATEST {
         return None;
     }
-    // Relative to the first fact and the nominal rate, the numbers are small enough for `f64`.
-    let (origin, first_host) = facts[0].readings();
+    // Relative to the first constraint and the nominal rate, the numbers are small enough for `f64`.
+    let (origin, first_host) = constraints[0].readings();
     let base = wide(first_host) - wide(origin);
-    let mut points: Vec<Point> = facts
+    let mut points: Vec<Point> = constraints
         .iter()
-        .map(|&fact| {
-            let (guest, host) = fact.readings();
+        .map(|&constraint| {
+            let (guest, host) = constraint.readings();
             let time = (guest.0 - origin.0) as f64;
             let offset = (wide(host) - wide(guest) - base) as f64 - model.rate * time;
             // A reading stands for the whole tick that it begins.
             let tick = 1.0 + model.rate.max(0.0);
-            let (low, high) = match fact {
-                Fact::GuestFirst { .. } => (f64::NEG_INFINITY, offset + tick),
-                Fact::HostFirst { .. } => (offset - tick, f64::INFINITY),
+            let (low, high) = match constraint {
+                Constraint::GuestFirst { .. } => (f64::NEG_INFINITY, offset + tick),
+                Constraint::HostFirst { .. } => (offset - tick, f64::INFINITY),
             };
             Point { guest, time, low, high }
         })
@@ -137,22 +137,22 @@ impl Point {
     }
 }
 
-/// Narrows what `facts` allow with doorbells that carry no identity.
+/// Narrows what `constraints` allow with doorbells that carry no identity.
 ///
 /// Each of the guest's `rings` caused one of the host's `exits`, but nothing says which, and other
 /// devices add exits of their own. So a ring yields only what holds for every exit that it could
 /// have caused. Where that is one exit, it is as good as a marked one.
 pub(crate) fn tighten(
-    facts: &[Fact],
+    constraints: &[Constraint],
     rings: &[Bracket],
     exits: &[Bracket],
-    model: &Model,
+    model: &DriftModel,
 ) -> Option<Observation> {
     // Each pass rules out more exits, and so may single out the exits of more rings.
     const PASSES: usize = 3;
-    let mut known = observe(facts, model)?;
+    let mut known = observe(constraints, model)?;
     for _ in 0..PASSES {
-        let mut all = facts.to_vec();
+        let mut all = constraints.to_vec();
         for &ring in rings {
             let earliest = wide(ring.from) + known.range_at(wide(ring.from), model).0;
             let latest = wide(ring.to) + known.range_at(wide(ring.to), model).1;
@@ -160,7 +160,7 @@ pub(crate) fn tighten(
             let common = fitting
                 .copied()
                 .reduce(|a, b| Bracket { from: a.from.max(b.from), to: a.to.min(b.to) });
-            all.extend(common.into_iter().flat_map(|exit| Fact::host_inside(ring, exit)));
+            all.extend(common.into_iter().flat_map(|exit| Constraint::host_inside(ring, exit)));
         }
         known = observe(&all, model)?;
     }
@@ -171,7 +171,8 @@ pub(crate) fn tighten(
 mod tests {
     use super::*;
 
-    const MODEL: Model = Model { rate: 0.0, tolerance: 0.0, wander: 0.0, monotonic: true };
+    const MODEL: DriftModel =
+        DriftModel { rate: 0.0, tolerance: 0.0, wander: 0.0, monotonic: true };
 
     fn bracket(from: u64, to: u64) -> Bracket {
         Bracket { from: Timestamp(from), to: Timestamp(to) }
@@ -179,28 +180,31 @@ mod tests {
 
     #[test]
     fn the_best_of_each_direction_counts_even_from_different_probes() {
-        let facts = [
-            Fact::guest_inside(Timestamp(100), bracket(1090, 1900)),
-            Fact::guest_inside(Timestamp(5000), bracket(5100, 6020)),
+        let constraints = [
+            Constraint::guest_inside(Timestamp(100), bracket(1090, 1900)),
+            Constraint::guest_inside(Timestamp(5000), bracket(5100, 6020)),
         ];
-        let seen = observe(facts.as_flattened(), &MODEL).unwrap();
+        let seen = observe(constraints.as_flattened(), &MODEL).unwrap();
         assert_eq!((seen.low, seen.high), (989, 1021));
     }
 
     #[test]
     fn open_contradictory_and_absurd_facts_give_nothing() {
-        let early = Fact::guest_inside(Timestamp(100), bracket(1090, 1110));
-        let late = Fact::guest_inside(Timestamp(200), bracket(9190, 9210));
+        let early = Constraint::guest_inside(Timestamp(100), bracket(1090, 1110));
+        let late = Constraint::guest_inside(Timestamp(200), bracket(9190, 9210));
         assert_eq!(observe(&[], &MODEL), None);
         assert_eq!(observe(&early[..1], &MODEL), None);
         assert_eq!(observe([early, late].as_flattened(), &MODEL), None);
-        assert_eq!(observe(&Fact::guest_inside(Timestamp(u64::MAX), bracket(1, 2)), &MODEL), None);
+        assert_eq!(
+            observe(&Constraint::guest_inside(Timestamp(u64::MAX), bracket(1, 2)), &MODEL),
+            None
+        );
     }
 
     #[test]
     fn a_strangers_exit_cannot_pull_the_offset_away() {
         // The offset is 1000. The packets alone allow 500 to 1500.
-        let packets = Fact::guest_inside(Timestamp(100), bracket(600, 1600));
+        let packets = Constraint::guest_inside(Timestamp(100), bracket(600, 1600));
         let (ring, own, stranger) = (bracket(200, 260), bracket(1210, 1250), bracket(1400, 1440));
         let alone = tighten(&packets, &[ring], &[own], &MODEL).unwrap();
         assert_eq!((alone.low, alone.high), (989, 1011));

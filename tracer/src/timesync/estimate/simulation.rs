@@ -11,7 +11,8 @@ use crate::kernel::kvm::GuestTsc;
 
 const SECOND: u64 = 1_000_000_000;
 const START: u64 = 5000 * SECOND;
-const MODEL: Model = Model { rate: 0.0, tolerance: 1e-3, wander: 20e-6, monotonic: false };
+const MODEL: DriftModel =
+    DriftModel { rate: 0.0, tolerance: 1e-3, wander: 20e-6, monotonic: false };
 
 fn config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() }
@@ -69,23 +70,23 @@ fn step(mishap: impl Strategy<Value = Mishap>) -> impl Strategy<Value = Step> {
     })
 }
 
-/// A guest whose clock is watched by a [`Track`], and the truth to hold that to.
+/// A guest whose clock is observed, and the truth to hold the estimate to.
 struct World {
-    model: Model,
-    track: Track,
+    model: DriftModel,
+    track: Observations,
     host: u64,
     guest: f64,
     /// Guest ticks for each host tick.
     speed: f64,
-    hiatuses: Vec<Hiatus>,
+    pauses: Vec<VcpuPause>,
     /// Guest and host time of moments at which the guest ran.
     truth: Vec<(u64, u64)>,
 }
 
 impl World {
-    fn new(model: Model) -> Self {
-        let (track, guest) = (Track::new(model), 900e9);
-        Self { model, track, host: START, guest, speed: 1.0, hiatuses: vec![], truth: vec![] }
+    fn new(model: DriftModel) -> Self {
+        let (track, guest) = (Observations::new(model), 900e9);
+        Self { model, track, host: START, guest, speed: 1.0, pauses: vec![], truth: vec![] }
     }
 
     fn advance(&mut self, ticks: u64) {
@@ -102,16 +103,19 @@ impl World {
     }
 
     fn round(&mut self, delays: &[(u64, u64)]) {
-        let mut facts = Vec::new();
+        let mut constraints = Vec::new();
         for &(there, back) in delays {
             let from = Timestamp(self.host);
             self.advance(there);
             let guest = Timestamp(self.guest as u64);
             self.advance(back);
-            facts.extend(Fact::guest_inside(guest, Bracket { from, to: Timestamp(self.host) }));
+            constraints.extend(Constraint::guest_inside(
+                guest,
+                Bracket { from, to: Timestamp(self.host) },
+            ));
         }
-        let seen = observe(&facts, &self.model).expect("true facts agree");
-        self.track.push(seen, std::mem::take(&mut self.hiatuses));
+        let seen = observe(&constraints, &self.model).expect("true constraints agree");
+        self.track.push(seen, std::mem::take(&mut self.pauses));
     }
 
     fn live_through(&mut self, mishap: Mishap) {
@@ -126,13 +130,13 @@ impl World {
         self.advance(if away > 0 { 5_000_000 } else { 0 });
         self.host += away;
         self.guest += by as f64;
-        let hiatus = Hiatus { left, back: Timestamp(self.host), tsc_written: by != 0 };
-        self.hiatuses.extend(noticed.then_some(hiatus));
+        let pause = VcpuPause { left, back: Timestamp(self.host), tsc_written: by != 0 };
+        self.pauses.extend(noticed.then_some(pause));
         self.run(((1.0 - at) * 1e9) as u64);
     }
 
     /// Ends with a round, as a recording does.
-    fn play(model: Model, drift: f64, steps: &[Step]) -> Self {
+    fn play(model: DriftModel, drift: f64, steps: &[Step]) -> Self {
         let mut world = Self::new(model);
         for step in steps {
             world.speed = 1.0 / (1.0 + model.rate + drift + step.wander);
@@ -162,7 +166,7 @@ fn calm(count: std::ops::Range<usize>) -> impl Strategy<Value = Vec<Step>> {
 
 const QUICK: [(u64, u64); 1] = [(2_000, 30_000)];
 
-fn around(model: Model, mishap: Mishap) -> Curve {
+fn around(model: DriftModel, mishap: Mishap) -> Curve {
     let step = |mishap| Step { delays: QUICK.to_vec(), wander: 0.0, mishap };
     let steps = [Mishap::None, Mishap::None, mishap, Mishap::None].map(step);
     World::play(model, 50e-6, &steps).verified_curve(0)
@@ -177,7 +181,7 @@ proptest! {
         drift in -900e-6..900e-6,
         steps in calm(1..12),
     ) {
-        let curve = World::play(Model { rate, ..MODEL }, drift, &steps).verified_curve(0);
+        let curve = World::play(DriftModel { rate, ..MODEL }, drift, &steps).verified_curve(0);
         prop_assert_eq!((curve.jumps, curve.unsynced.len()), (0, 0));
         prop_assert!(curve.bound < 2_100_000);
     }
@@ -217,11 +221,11 @@ proptest! {
 
     #[test]
     fn a_lying_guest_causes_no_panic(times in prop::collection::vec(0..1u64 << 62, 1..20)) {
-        let mut track = Track::new(MODEL);
+        let mut track = Observations::new(MODEL);
         for (i, guest) in times.into_iter().enumerate() {
             let from = START + i as u64 * SECOND;
             let host = Bracket { from: Timestamp(from), to: Timestamp(from + 1000) };
-            track.push(observe(&Fact::guest_inside(Timestamp(guest), host), &MODEL).unwrap(), vec![]);
+            track.push(observe(&Constraint::guest_inside(Timestamp(guest), host), &MODEL).unwrap(), vec![]);
         }
         prop_assert!(track.curve(SECOND, SECOND).unwrap().samples.len() < 100);
     }
@@ -238,7 +242,7 @@ proptest! {
         let scale = |host: u64| ((u128::from(host) * u128::from(ratio)) >> bits) as u64;
         let tsc = GuestTsc::new(guest.wrapping_sub(scale(host)) as i64, ratio);
         prop_assert_eq!(tsc.scaling(), (ratio, bits));
-        let mut track = Track::new(tsc.model());
+        let mut track = Observations::new(tsc.model());
         track.push(tsc.observe(Timestamp(host)), vec![]);
         track.push(tsc.observe(Timestamp(host + length)), vec![]);
         let curve = track.curve(0, 0).unwrap();
@@ -277,7 +281,7 @@ fn a_long_jump_forward_places_itself() {
 #[test]
 fn an_unnoticed_pause_costs_only_its_own_gap() {
     let pause = Mishap::Pause { at: 0.3, length: 7 * SECOND, noticed: false };
-    let curve = around(Model { monotonic: true, ..MODEL }, pause);
+    let curve = around(DriftModel { monotonic: true, ..MODEL }, pause);
     let [(from, to, Cause::UnplacedJump)] = curve.unsynced[..] else { panic!("{curve:?}") };
     assert!(to.0 - from.0 < SECOND * 11 / 10);
 }
@@ -302,7 +306,7 @@ fn a_stalled_round_does_not_widen_the_bound() {
 #[test]
 fn an_unscaled_tsc_gives_one_exact_sample() {
     let tsc = GuestTsc::new(-4000, 1 << 48);
-    let mut track = Track::new(tsc.model());
+    let mut track = Observations::new(tsc.model());
     (1..1000).for_each(|i| track.push(tsc.observe(Timestamp(i * SECOND)), vec![]));
     let curve = track.curve(0, 0).unwrap();
     assert_eq!((curve.samples.len(), curve.samples[0].1, curve.bound), (1, 4000, 0));
@@ -310,7 +314,8 @@ fn an_unscaled_tsc_gives_one_exact_sample() {
 
 #[test]
 fn a_stranger_s_tsc_rate_is_learnt_from_the_first_two_rounds() {
-    let mut world = World { track: Track::of_unknown_rate(MODEL), speed: 1.4, ..World::new(MODEL) };
+    let mut world =
+        World { track: Observations::of_unknown_rate(MODEL), speed: 1.4, ..World::new(MODEL) };
     for _ in 0..4 {
         world.round(&QUICK);
         world.run(SECOND);

@@ -1,7 +1,7 @@
 //! The observations of one guest CPU, in bounded memory.
 
 use super::gap::{self, Gap, Slope};
-use super::{Curve, Hiatus, Model, Observation, curve};
+use super::{Curve, DriftModel, Observation, VcpuPause, curve};
 
 /// Above this many observations, the older half is thinned to half.
 const CAPACITY: usize = 256;
@@ -10,15 +10,15 @@ const CAPACITY: usize = 256;
 #[derive(Clone, Debug)]
 pub(super) struct Knot {
     pub(super) seen: Observation,
-    pub(super) hiatuses: Vec<Hiatus>,
+    pub(super) pauses: Vec<VcpuPause>,
     /// The gap's bound, as shown by observations in it that have since been dropped.
     pub(super) proven: Option<f64>,
 }
 
 /// The history of one guest CPU's offset.
 #[derive(Clone, Debug)]
-pub(crate) struct Track {
-    model: Model,
+pub(crate) struct Observations {
+    model: DriftModel,
     knots: Vec<Knot>,
     /// The clock jumped so often that thinning made no room, and we forgot it up to this time.
     forgotten: Option<i128>,
@@ -26,30 +26,30 @@ pub(crate) struct Track {
     guessed: bool,
 }
 
-impl Track {
-    pub(crate) fn new(model: Model) -> Self {
+impl Observations {
+    pub(crate) fn new(model: DriftModel) -> Self {
         Self { model, knots: Vec::new(), forgotten: None, guessed: false }
     }
 
     /// For a TSC that may be another machine's, and so tick at any rate.
-    pub(crate) fn of_unknown_rate(model: Model) -> Self {
+    pub(crate) fn of_unknown_rate(model: DriftModel) -> Self {
         Self { guessed: true, ..Self::new(model) }
     }
 
-    /// Adds the newest observation, with the vCPU's hiatuses since the one before.
-    pub(crate) fn push(&mut self, seen: Observation, hiatuses: Vec<Hiatus>) {
+    /// Adds the newest observation, with the vCPU's pauses since the one before.
+    pub(crate) fn push(&mut self, seen: Observation, pauses: Vec<VcpuPause>) {
         let repeats = |last: &Knot| last.seen.time >= seen.time && self.agree(&last.seen, &seen);
         if self.knots.last().is_some_and(repeats) {
             return;
         }
-        if !hiatuses.iter().any(|hiatus| hiatus.tsc_written) {
+        if !pauses.iter().any(|pause| pause.tsc_written) {
             self.learn_rate(&seen);
         }
-        let mut knot = Knot { seen, hiatuses, proven: None };
+        let mut knot = Knot { seen, pauses, proven: None };
         while self.last_is_outlier(&seen) {
-            knot.hiatuses.extend(self.knots.pop().into_iter().flat_map(|last| last.hiatuses));
+            knot.pauses.extend(self.knots.pop().into_iter().flat_map(|last| last.pauses));
         }
-        Hiatus::keep_likeliest(&mut knot.hiatuses);
+        VcpuPause::keep_likeliest(&mut knot.pauses);
         self.knots.push(knot);
         if self.knots.len() > CAPACITY {
             self.thin();
@@ -70,7 +70,7 @@ impl Track {
         let believable = last.time < next.time && (0.1..10.0).contains(&(1.0 + slope.value));
         if believable && !self.agree(last, next) {
             let tolerance = self.model.tolerance + slope.error;
-            self.model = Model { rate: slope.value, tolerance, ..self.model };
+            self.model = DriftModel { rate: slope.value, tolerance, ..self.model };
         }
     }
 

@@ -1,6 +1,6 @@
 //! The exact observations that follow from KVM's offset and ratio for a vCPU's TSC.
 
-use super::{Model, Observation, wide};
+use super::{DriftModel, Observation, wide};
 use crate::base::time::Timestamp;
 use crate::kernel::kvm::GuestTsc;
 
@@ -10,9 +10,9 @@ impl GuestTsc {
         (1u64 << fraction_bits) as f64 / ratio as f64
     }
 
-    pub(crate) fn model(&self) -> Model {
+    pub(crate) fn model(&self) -> DriftModel {
         let rate = self.host_ticks_per_guest_tick() - 1.0;
-        Model { rate, tolerance: 0.0, wander: 0.0, monotonic: false }
+        DriftModel { rate, tolerance: 0.0, wander: 0.0, monotonic: false }
     }
 
     /// The offset at host time `host`.

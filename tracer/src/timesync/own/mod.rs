@@ -46,7 +46,7 @@ fn words(payload: &[u8]) -> Vec<u64> {
 }
 
 /// A vsock connection, as the programs name it.
-fn connection(route: Route) -> Result<[u32; 3]> {
+pub(super) fn connection(route: Route) -> Result<[u32; 3]> {
     let Route::Vsock { local_port, peer_cid, peer_port, .. } = route else {
         bail!("the guest is not reached through this kernel's vsock");
     };
@@ -54,7 +54,7 @@ fn connection(route: Route) -> Result<[u32; 3]> {
 }
 
 /// The packets of the sync connection, as this side's kernel sends and receives them.
-struct Packets {
+pub(super) struct Packets {
     sent: Subscription,
     received: Subscription,
     count: usize,
@@ -62,7 +62,7 @@ struct Packets {
 
 impl Packets {
     /// Watches the next `count` packets in each direction.
-    fn watch(probes: &Arc<Probes>, route: Route, count: usize) -> Result<Self> {
+    pub(super) fn watch(probes: &Arc<Probes>, route: Route, count: usize) -> Result<Self> {
         let subject = connection(route)?;
         let watch = |kind: u32| probes.subscribe(Topic { kind, subject }, count);
         Ok(Self { sent: watch(kind::VSOCK_SENT)?, received: watch(kind::VSOCK_RECEIVED)?, count })
@@ -70,7 +70,7 @@ impl Packets {
 
     /// The stamps of the packets sent and of those received. Packets bear no number, so this gives
     /// nothing unless all are there.
-    fn stamps(mut self) -> Option<[Vec<u64>; 2]> {
+    pub(super) fn stamps(mut self) -> Option<[Vec<u64>; 2]> {
         let lists = [self.sent.take().0, self.received.take().0];
         let stamps = lists.map(|list| list.iter().map(|packet| packet.from).collect::<Vec<_>>());
         stamps.iter().all(|list| list.len() == self.count).then_some(stamps)

@@ -85,6 +85,31 @@ fn each_layer_uses_exactly_the_listed_ones() {
     assert_eq!(folders, earlier);
 }
 
+/// The files outside `folder` that have a match for `pattern`. Tests may have any.
+fn found_outside(folder: &str, pattern: &str) -> Vec<PathBuf> {
+    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src"));
+    let pattern = Regex::new(pattern).unwrap();
+    let mut files = sources(root);
+    files.retain(|file| {
+        let within = file.strip_prefix(root).unwrap();
+        let is_test = within.iter().any(|part| part == "tests" || part == "tests.rs");
+        let is_free = is_test || within.starts_with(folder) || within == "layers.rs";
+        !is_free && pattern.is_match(&String::from_utf8_lossy(&fs::read(file).unwrap()))
+    });
+    files
+}
+
+#[test]
+fn only_the_kernel_layer_names_files_of_tracefs() {
+    // Names of one word, such as `trace`, have other meanings too.
+    let listed = Regex::new(r#"named\("(\w+_\w+)"\)"#).unwrap();
+    let controls = include_str!("kernel/tracefs/control.rs");
+    let names: Vec<_> = listed.captures_iter(controls).map(|found| found[1].to_owned()).collect();
+    assert!(names.len() > 30);
+    let pattern = format!(r#""(({})"|(options|events|per_cpu|instances)/)"#, names.join("|"));
+    assert_eq!(found_outside("kernel", &pattern), [""; 0].map(PathBuf::from));
+}
+
 #[test]
 fn the_manual_describes_every_layer() {
     let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/architecture.md");

@@ -5,13 +5,11 @@ use std::fmt::Display;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::check::{Checked, CheckedBuffer, Purpose, option_file};
+use super::check::{Checked, CheckedBuffer, Purpose};
 use super::{Capture, hotplug};
 use crate::base::ids::{Cpu, Pid};
 use crate::container::{self, Follower};
-use crate::kernel::tracefs::{
-    FUNCTION_LISTS, Instance, Journal, NameTable, PID_LISTS, Settings, cpu_mask,
-};
+use crate::kernel::tracefs::{Control, Instance, Journal, NameTable, Settings, cpu_mask};
 use crate::plan::{BufferPlan, EventChoice, EventName};
 
 /// Readers wake when a ring is this full, in percent. The rest is their time to get there.
@@ -61,8 +59,8 @@ impl Checked {
         let mut journal = Journal::open()?;
         for CheckedBuffer { instance, plan, .. } in &mut buffers {
             anyhow::ensure!(instance.exists(), "{instance} does not exist: see `tracer list -B`");
-            Settings { instance, journal: &mut journal }.set("tracing_on", "0")?;
-            plan.tracer = Some(instance.setting("current_tracer")?);
+            Settings { instance, journal: &mut journal }.set(&Control::SWITCH, "0")?;
+            plan.tracer = Some(instance.setting(&Control::TRACER)?);
         }
         // The events in the rings may have been disabled since.
         plan.all_formats = true;
@@ -89,22 +87,24 @@ impl<'a> Setup<'a> {
             return Ok(());
         }
         let instance = self.settings.instance;
-        self.settings.remember("tracing_on")?;
+        self.settings.remember(&Control::SWITCH)?;
         instance.switch(false)?;
-        self.settings.set("current_tracer", "nop")?;
+        self.settings.set(&Control::TRACER, "nop")?;
         let stale = instance.enabled_events()?;
         // Whatever the command or a trigger enables later goes at the end too.
-        self.settings.remember("set_event")?;
+        self.settings.remember(&Control::EVENTS)?;
         if !stale.is_empty() {
-            instance.write("set_event", "")?;
+            instance.write(&Control::EVENTS, "")?;
         }
         let wanted = self.buffer.switched(true);
         for event in known.iter().filter(|event| wanted.contains(event) || stale.contains(event)) {
-            self.settings.set(&event.file("filter"), "0")?;
+            self.settings.set(&Control::filter(event), "0")?;
         }
         // Only a tracer heeds the function lists, and reading a long one takes time.
         let heeded = self.plan().tracer.is_some() || self.purpose == Purpose::Start;
-        for file in PID_LISTS.iter().chain(FUNCTION_LISTS.iter().filter(|_| heeded)) {
+        for file in
+            Control::PID_LISTS.iter().chain(Control::FUNCTION_LISTS.iter().filter(|_| heeded))
+        {
             self.settings.set_if_present(file, "")?;
         }
         Ok(())
@@ -115,17 +115,17 @@ impl<'a> Setup<'a> {
         let any =
             choices().any(|(choice, _)| choice.filter.is_some() || !choice.triggers.is_empty());
         if (any || !self.buffer.stops.is_empty())
-            && self.settings.instance.read("error_log").is_ok_and(|log| log.is_empty())
+            && self.settings.instance.read(&Control::ERROR_LOG).is_ok_and(|log| log.is_empty())
         {
             // The kernel logs what it refuses.
-            self.settings.remember("error_log")?;
+            self.settings.remember(&Control::ERROR_LOG)?;
         }
         for (choice, events) in choices() {
             self.filter(choice, events)?;
             for (event, trigger) in
                 events.iter().flat_map(|e| choice.triggers.iter().map(move |t| (e, t)))
             {
-                self.settings.add_command(&event.file("trigger"), trigger).map_err(|_| {
+                self.settings.add_command(&Control::trigger(event), trigger).map_err(|_| {
                     anyhow!("the kernel refuses the trigger \"{trigger}\" for {event}")
                 })?;
             }
@@ -136,11 +136,11 @@ impl<'a> Setup<'a> {
             let filter = filter.as_deref().unwrap_or("common_pid >= 0");
             let refusal = || format!("--stop-on: the kernel refuses \"{filter}\" for {event}");
             if !recorded.contains(event) && event.system != "ftrace" {
-                self.settings.set_filter(&event.file("filter"), filter).with_context(refusal)?;
+                self.settings.set_filter(&Control::filter(event), filter).with_context(refusal)?;
             }
             let trigger = format!("traceoff:1 if {filter}");
             self.settings
-                .add_command(&event.file("trigger"), &trigger)
+                .add_command(&Control::trigger(event), &trigger)
                 .map_err(|_| anyhow!(refusal()))?;
         }
         Ok(())
@@ -150,7 +150,7 @@ impl<'a> Setup<'a> {
     fn filter(&mut self, choice: &EventChoice, events: &[EventName]) -> Result<()> {
         let Some(filter) = &choice.filter else { return Ok(()) };
         let mut set = |event: &EventName| {
-            let outcome = self.settings.set_filter(&event.file("filter"), filter);
+            let outcome = self.settings.set_filter(&Control::filter(event), filter);
             outcome.with_context(|| format!("the filter \"{filter}\" does not fit {event}")).err()
         };
         let mut refusals: Vec<_> = events.iter().filter_map(&mut set).collect();
@@ -172,10 +172,10 @@ impl<'a> Setup<'a> {
         let plan = self.plan();
         let graphs = plan.is_top() && plan.tracer.as_deref() == Some("function_graph");
         for (file, names) in [
-            ("set_ftrace_filter", &plan.functions[..]),
-            ("set_ftrace_notrace", &plan.skipped_functions),
-            ("set_graph_function", &plan.graph_functions),
-            ("set_graph_notrace", if graphs { &plan.skipped_functions } else { &[] }),
+            (&Control::FUNCTIONS, &plan.functions[..]),
+            (&Control::SKIPPED_FUNCTIONS, &plan.skipped_functions),
+            (&Control::GRAPH_FUNCTIONS, &plan.graph_functions),
+            (&Control::SKIPPED_GRAPH_FUNCTIONS, if graphs { &plan.skipped_functions } else { &[] }),
         ] {
             if !names.is_empty() {
                 self.settings.remember(file)?;
@@ -193,7 +193,7 @@ impl<'a> Setup<'a> {
             }
         }
         if let Some(depth) = plan.graph_depth {
-            self.settings.set("max_graph_depth", &depth.to_string())?;
+            self.settings.set(&Control::GRAPH_DEPTH, &depth.to_string())?;
         }
         Ok(())
     }
@@ -204,26 +204,26 @@ impl<'a> Setup<'a> {
             // The kernel cannot mask a CPU that has no ring yet. Unmasking it once it has one
             // would leave that ring disabled for good.
             let digits = hotplug::widened(mask, &self.settings.instance.cpus_without_ring()?);
-            self.settings.set("tracing_cpumask", &cpu_mask(&digits, cpus.len())).with_context(
+            self.settings.set(&Control::CPU_MASK, &cpu_mask(&digits, cpus.len())).with_context(
                 || format!("-M {mask} does not fit this machine's {} CPUs", cpus.len()),
             )?;
         }
         if let Some(kb) = plan.sub_buffer_kb {
-            self.settings.remember("buffer_size_kb")?;
+            self.settings.remember(&Control::SIZE_KB)?;
             self.settings
-                .set("buffer_subbuf_size_kb", &kb.to_string())
+                .set(&Control::SUB_BUFFER_KB, &kb.to_string())
                 .context("--subbuf-size needs Linux 6.8, and at most 128 pages")?;
         }
         if let Some(kb) = plan.size_kb {
-            self.settings.set("buffer_size_kb", &kb.to_string()).with_context(|| {
+            self.settings.set(&Control::SIZE_KB, &kb.to_string()).with_context(|| {
                 format!("no memory for {kb} KiB on each CPU: give a smaller -b")
             })?;
         }
         if let Some(clock) = &plan.clock {
-            self.settings.set("trace_clock", clock.name())?;
+            self.settings.set(&Control::CLOCK, clock.name())?;
         }
         if self.purpose == Purpose::Record {
-            self.settings.set_if_present("buffer_percent", WAKE_AT)?;
+            self.settings.set_if_present(&Control::WAKE_PERCENT, WAKE_AT)?;
         }
         Ok(())
     }
@@ -245,11 +245,11 @@ impl<'a> Setup<'a> {
             return Ok(None);
         }
         if plan.follow_children {
-            self.settings.set("options/event-fork", "1")?;
-            self.settings.set_if_present("options/function-fork", "1")?;
+            self.settings.set(&Control::EVENT_FORK, "1")?;
+            self.settings.set_if_present(&Control::FUNCTION_FORK, "1")?;
         }
-        self.settings.set("set_event_pid", &lines(&pids))?;
-        self.settings.set_if_present("set_ftrace_pid", &lines(&pids))?;
+        self.settings.set(&Control::EVENT_PIDS, &lines(&pids))?;
+        self.settings.set_if_present(&Control::FUNCTION_PIDS, &lines(&pids))?;
         Ok(None)
     }
 
@@ -258,13 +258,13 @@ impl<'a> Setup<'a> {
         if let Some(tracer) = &plan.tracer {
             let instance = self.settings.instance;
             self.settings
-                .set("current_tracer", tracer)
+                .set(&Control::TRACER, tracer)
                 .with_context(|| format!("{instance} cannot use the {tracer} tracer"))?;
             if plan.is_latency() {
-                self.settings.set_if_present("tracing_max_latency", "0")?;
+                self.settings.set_if_present(&Control::MAX_LATENCY, "0")?;
             }
         }
-        for (file, value) in plan.options.iter().filter_map(|option| option_file(top, option)) {
+        for (file, value) in plan.options.iter().filter_map(|option| top.find_option(option)) {
             self.settings.set(&file, value)?;
         }
         Ok(())
@@ -283,7 +283,7 @@ impl<'a> Setup<'a> {
             let mut refused = Vec::new();
             let words = abbreviate(&events, known);
             for word in &words {
-                refused.extend(instance.append("set_event", &format!("{sign}{word}\n")).err());
+                refused.extend(instance.append(&Control::EVENTS, &format!("{sign}{word}\n")).err());
             }
             // Of a system, the kernel enables all that it can, and then reports any that it cannot.
             match refused.pop() {
@@ -315,15 +315,4 @@ pub(super) fn lines(items: &[impl Display]) -> String {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_whole_system_is_one_word() {
-        let known: Vec<_> = ["a:x", "a:y", "b:x", "b:y", "c:x"]
-            .iter()
-            .filter_map(|e| EventName::parse(e))
-            .collect();
-        assert_eq!(abbreviate(&known[..3].iter().collect(), &known), ["a:*", "b:x"]);
-    }
-}
+mod tests;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::base::clock::Clock;
 use crate::container::{self, Container};
-use crate::kernel::tracefs::{Claim, Instance, Journal, Tracefs};
+use crate::kernel::tracefs::{Claim, Control, Instance, Journal, Tracefs};
 use crate::kernel::{starvation, system};
 use crate::plan::{self, BufferPlan, EventName, MachinePlan};
 
@@ -119,14 +119,13 @@ impl Checked {
         let container = plan.container.as_deref().map(container::find).transpose()?;
         let name = container.as_ref().map_or(plan.name.clone(), Container::instance_name);
         if let Some(tracer) = &plan.tracer {
-            one_of("tracer", tracer, &top.words("available_tracers")?)?;
+            one_of("tracer", tracer, &top.words(&Control::ALL_TRACERS)?)?;
         }
         if let Some(clock) = &plan.clock {
             let known: Vec<_> = top.clocks()?.into_iter().map(String::from).collect();
             one_of("clock", clock.name(), &known)?;
         }
-        if let Some(option) = plan.options.iter().find(|option| option_file(&top, option).is_none())
-        {
+        if let Some(option) = plan.options.iter().find(|option| top.find_option(option).is_none()) {
             bail!("there is no trace option \"{option}\": `tracer list -o` shows them");
         }
         ensure!(
@@ -181,12 +180,4 @@ fn one_of(kind: &str, wanted: &str, known: &[String]) -> Result<()> {
         known.join(", ")
     );
     Ok(())
-}
-
-/// The file of a trace option, and the value that `name` or `noname` gives it.
-pub(super) fn option_file(top: &Instance, option: &str) -> Option<(String, &'static str)> {
-    let spellings = [Some((option, "1")), option.strip_prefix("no").map(|name| (name, "0"))];
-    let is_name = |name: &str| !name.is_empty() && !name.contains(['/', '.']);
-    let files = spellings.into_iter().flatten().filter(|(name, _)| is_name(name));
-    files.map(|(name, value)| (format!("options/{name}"), value)).find(|(file, _)| top.has(file))
 }

@@ -12,7 +12,7 @@ use super::apply::lines;
 use crate::base::ids::Pid;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::private::tasks::PROBE_SYSTEM;
-use crate::kernel::tracefs::{Instance, Settings};
+use crate::kernel::tracefs::{Control, Instance, Settings};
 use crate::plan::EventName;
 
 /// These say what each CPU is doing. A reader causes a few of them each time it wakes, and no more.
@@ -24,7 +24,7 @@ const NO_FILTER: &str = "0";
 
 /// The files that hide the readers, each with what it held before.
 #[derive(Default)]
-pub(super) struct Hidden(Vec<(Instance, String, String)>);
+pub(super) struct Hidden(Vec<(Instance, Control, String)>);
 
 impl Hidden {
     pub(super) fn hide(
@@ -63,10 +63,10 @@ impl Hidden {
                 }
             }
         }
-        let file = "set_ftrace_notrace_pid";
+        let file = Control::HIDDEN_FUNCTION_PIDS;
         if has_tracer {
-            settings.set_if_present(file, &lines(readers))?;
-            self.0.push((instance.clone(), file.into(), String::new()));
+            settings.set_if_present(&file, &lines(readers))?;
+            self.0.push((instance.clone(), file, String::new()));
         }
         Ok(())
     }
@@ -81,13 +81,12 @@ impl Hidden {
 
 /// Clearing a filter waits for every CPU, so one for the whole system is far quicker than one for
 /// each event. But it replaces those that any of its events have.
-fn filter_files(instance: &Instance, system: &str, enabled: &[EventName]) -> Result<Vec<String>> {
-    let directory = format!("events/{system}");
-    let is_filtered = |event: &String| {
-        instance.setting(&format!("{directory}/{event}/filter")).is_ok_and(|old| old != NO_FILTER)
+fn filter_files(instance: &Instance, system: &str, enabled: &[EventName]) -> Result<Vec<Control>> {
+    let is_filtered = |event: &EventName| {
+        instance.setting(&Control::filter(event)).is_ok_and(|old| old != NO_FILTER)
     };
-    if enabled.len() > 1 && !instance.list(&directory)?.iter().any(is_filtered) {
-        return Ok(vec![format!("{directory}/filter")]);
+    if enabled.len() > 1 && !instance.events_of(system)?.iter().any(is_filtered) {
+        return Ok(vec![Control::system_filter(system)]);
     }
-    Ok(enabled.iter().map(|event| event.file("filter")).collect())
+    Ok(enabled.iter().map(Control::filter).collect())
 }

@@ -10,6 +10,7 @@ mod hotplug;
 mod names;
 mod reader;
 mod sink;
+mod start;
 mod symbols;
 mod throttling;
 mod time;
@@ -24,6 +25,7 @@ pub(crate) use check::{Checked, Purpose};
 pub(crate) use names::{Names, merge_names, parse_names};
 pub(crate) use reader::{Pace, Pumps};
 pub(crate) use sink::{Sink, splice_all};
+pub(crate) use start::set_up_and_leave;
 pub(crate) use symbols::{pack_symbols, packed_symbols, unpack_symbols};
 pub(crate) use time::Timing;
 
@@ -31,7 +33,9 @@ use crate::base::ids::{Cpu, Pid};
 use crate::container::Follower;
 use crate::format::dat::{FileOption, Head};
 use crate::kernel::system;
-use crate::kernel::tracefs::{Claim, Instance, Journal, NameTable, Settings, Stats, Tracefs};
+use crate::kernel::tracefs::{
+    Claim, Control, Instance, Journal, NameTable, Settings, Stats, Tracefs,
+};
 use crate::plan::{EventName, MachinePlan};
 use check::CheckedBuffer;
 use hide::Hidden;
@@ -120,7 +124,7 @@ impl Capture {
             metadata: self.tracefs.metadata(&self.described)?,
             cpus: self.cpus.len() as u32,
             options: vec![
-                FileOption::TraceClock(first.read("trace_clock")?),
+                FileOption::TraceClock(first.read(&Control::CLOCK)?),
                 FileOption::Uname(system::uname()),
                 FileOption::Version(concat!("tracer-", env!("CARGO_PKG_VERSION")).into()),
             ],
@@ -203,7 +207,7 @@ impl Capture {
         let stopped =
             self.buffers.iter().find(|buffer| buffer.instance.is_on().is_ok_and(|on| !on))?;
         let spent = stopped.stops.iter().find(|(event, _)| {
-            let triggers = stopped.instance.read(&event.file("trigger"));
+            let triggers = stopped.instance.read(&Control::trigger(event));
             triggers.is_ok_and(|triggers| triggers.contains("traceoff:count=0"))
         });
         Some(match spent {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use crate::base::ids::Pid;
-use crate::kernel::tracefs::Instance;
+use crate::kernel::tracefs::{Control, Instance};
 
 /// Follows the kernel's `saved_cmdlines`.
 pub(crate) struct Names {
@@ -19,7 +19,7 @@ impl Names {
 
     /// The lines that are new since the last call.
     pub(crate) fn news(&mut self) -> Vec<u8> {
-        let text = self.top.read_bytes("saved_cmdlines").unwrap_or_default();
+        let text = self.top.read_bytes(&Control::TASK_NAMES).unwrap_or_default();
         let lines = || text.split_inclusive(|&byte| byte == b'\n');
         let news = lines().filter(|line| !self.seen.contains(*line)).flatten().copied().collect();
         self.seen = lines().map(<[u8]>::to_vec).collect();

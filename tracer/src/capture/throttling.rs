@@ -7,7 +7,7 @@ use super::{Capture, Purpose};
 use crate::base::ids::Pid;
 use crate::format::private::tasks::PROBE_SYSTEM;
 use crate::kernel::cgroup::throttling_probes;
-use crate::kernel::tracefs::Settings;
+use crate::kernel::tracefs::{Control, Settings};
 use crate::plan::EventName;
 
 impl Capture {
@@ -22,7 +22,7 @@ impl Capture {
             let mut events = Vec::new();
             for (name, definition) in throttling_probes()? {
                 let event = EventName { system: PROBE_SYSTEM.into(), event: name.into() };
-                if !top.has(&event.file("format")) {
+                if !top.has(&Control::format(&event)) {
                     let mut settings = Settings { instance: &top, journal: &mut self.journal };
                     settings.add_kprobe(&format!("{PROBE_SYSTEM}/{name}"), &definition)?;
                 }
@@ -42,7 +42,8 @@ impl Capture {
         if command.is_some() || !buffer.plan.pids.is_empty() || buffer.plan.cpu_mask.is_some() {
             return;
         }
-        let enable = |event: &EventName| buffer.instance.append("set_event", &format!("{event}\n"));
+        let enable =
+            |event: &EventName| buffer.instance.append(&Control::EVENTS, &format!("{event}\n"));
         let enabled = events.iter().try_for_each(enable);
         self.traces_throttling =
             enabled.inspect_err(|error| debug!("cannot trace throttling: {error:#}")).is_ok();

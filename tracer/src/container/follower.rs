@@ -23,7 +23,7 @@ use crate::base::ids::Pid;
 use crate::base::time::Timestamp;
 use crate::format::private::container::{ContainerInfo, Missed};
 use crate::kernel::cgroup::{Watch, task};
-use crate::kernel::tracefs::Instance;
+use crate::kernel::tracefs::{Control, Instance};
 
 /// After a change the lists are checked again this soon, since the change may have raced with a
 /// fork. The pause then doubles up to [`LONGEST_PAUSE`].
@@ -273,7 +273,7 @@ impl Work {
     fn check(&mut self) -> Result<bool> {
         let members = self.container.cgroup.threads()?;
         // `tracer set` can add a tracer to a recording.
-        if self.functions.is_none() && self.instance.read("current_tracer")?.trim() != "nop" {
+        if self.functions.is_none() && self.instance.read(&Control::TRACER)?.trim() != "nop" {
             self.functions = PidList::for_functions(&self.instance, &self.container.cgroup)?;
         }
         let is_recording = self.instance.is_on()?;
@@ -299,7 +299,7 @@ impl Work {
 
     /// Returns the new members.
     fn collect_news(&mut self) -> Vec<Pid> {
-        let now = self.read_clock();
+        let now = self.instance.now();
         let news = self.watch.news(&self.members);
         let (mut new, mut findings) = (Vec::new(), self.shared.lock());
         for (pid, inside) in news.arrivals {
@@ -335,13 +335,5 @@ impl Work {
         }
         self.enrolled.clone_from(&members);
         self.members = members;
-    }
-
-    /// Clocks that count nanoseconds are shown as seconds with six decimals, others as they are.
-    fn read_clock(&self) -> Option<Timestamp> {
-        let stats = self.instance.read("per_cpu/cpu0/stats").ok()?;
-        let now = stats.lines().find_map(|line| line.strip_prefix("now ts:"))?.trim();
-        let scale = if now.contains('.') { 1000 } else { 1 };
-        now.replace('.', "").parse::<u64>().ok()?.checked_mul(scale).map(Timestamp)
     }
 }

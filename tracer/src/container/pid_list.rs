@@ -18,7 +18,7 @@ use anyhow::{Result, bail, ensure};
 use crate::base::ids::Pid;
 use crate::kernel::cgroup::Cgroup;
 use crate::kernel::cgroup::task::{self, State};
-use crate::kernel::tracefs::Instance;
+use crate::kernel::tracefs::{Control, Instance};
 
 /// The kernel's `PID_MAX_LIMIT`, which no task has. It keeps a list from being empty.
 const NOBODY: Pid = Pid(4 << 20);
@@ -32,21 +32,21 @@ const FENCE_ROUNDS: usize = 10;
 /// The files of one kind of list.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 struct Kind {
-    traced: &'static str,
-    untraced: &'static str,
-    follow_forks: &'static str,
+    traced: &'static Control,
+    untraced: &'static Control,
+    follow_forks: &'static Control,
 }
 
 const EVENTS: Kind = Kind {
-    traced: "set_event_pid",
-    untraced: "set_event_notrace_pid",
-    follow_forks: "options/event-fork",
+    traced: &Control::EVENT_PIDS,
+    untraced: &Control::HIDDEN_EVENT_PIDS,
+    follow_forks: &Control::EVENT_FORK,
 };
 
 const FUNCTIONS: Kind = Kind {
-    traced: "set_ftrace_pid",
-    untraced: "set_ftrace_notrace_pid",
-    follow_forks: "options/function-fork",
+    traced: &Control::FUNCTION_PIDS,
+    untraced: &Control::HIDDEN_FUNCTION_PIDS,
+    follow_forks: &Control::FUNCTION_FORK,
 };
 
 /// What an update has found and done.
@@ -205,7 +205,7 @@ impl PidList {
     /// Appends those of `pids` that are in one of `states`. Returns whether there were any.
     fn add<'a>(
         &self,
-        file: &str,
+        file: &Control,
         pids: impl Iterator<Item = &'a Pid>,
         states: &[State],
     ) -> Result<bool> {
@@ -216,7 +216,7 @@ impl PidList {
         Ok(!text.is_empty())
     }
 
-    fn read(&self, file: &str) -> Result<BTreeSet<Pid>> {
+    fn read(&self, file: &Control) -> Result<BTreeSet<Pid>> {
         let text = self.instance.read(file)?;
         Ok(text
             .lines()
@@ -229,4 +229,53 @@ impl PidList {
 
 fn lines<'a>(pids: impl Iterator<Item = &'a Pid>) -> String {
     pids.map(|pid| format!("{pid}\n")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::tracefs::FakeTracefs;
+
+    /// Two tasks that are alive for as long as the test.
+    fn living() -> [Pid; 2] {
+        [Pid(std::process::id() as i32), Pid(rustix::process::getppid().unwrap().as_raw_pid())]
+    }
+
+    #[test]
+    fn an_empty_container_does_not_trace_everyone() {
+        let (machine, directory) = (FakeTracefs::new(), tempfile::tempdir().unwrap());
+        let list =
+            PidList::for_events(&machine.top(), &Cgroup::fake(directory.path(), &[])).unwrap();
+        assert_eq!(machine.top().lines(EVENTS.traced), [NOBODY.to_string()]);
+        assert_eq!(machine.top().lines(EVENTS.follow_forks), ["1"]);
+        assert!(list.read(EVENTS.traced).unwrap().is_empty());
+    }
+
+    #[test]
+    fn a_task_that_enters_is_added_and_counted_as_late() {
+        let (machine, directory) = (FakeTracefs::new(), tempfile::tempdir().unwrap());
+        let [first, second] = living();
+        let cgroup = Cgroup::fake(directory.path(), &[first]);
+        let mut list = PidList::for_events(&machine.top(), &cgroup).unwrap();
+        assert!(!list.update(&[first].into()).unwrap().wrote);
+
+        Cgroup::fake(directory.path(), &[first, second]);
+        let update = list.update(&[first, second].into()).unwrap();
+        assert_eq!((update.wrote, update.late), (true, [second].into()));
+        assert_eq!(list.read(EVENTS.traced).unwrap(), [first, second].into());
+    }
+
+    #[test]
+    fn the_list_is_never_emptied_unless_the_outsiders_can_be_kept_out() {
+        let (machine, directory) = (FakeTracefs::new(), tempfile::tempdir().unwrap());
+        let [first, second] = living();
+        let cgroup = Cgroup::fake(directory.path(), &[first, second]);
+        let mut list = PidList::for_events(&machine.top(), &cgroup).unwrap();
+        std::fs::remove_file(machine.top().path(EVENTS.untraced)).unwrap();
+
+        Cgroup::fake(directory.path(), &[first]);
+        let error = list.update(&[first].into()).err().unwrap();
+        assert!(error.to_string().contains("before Linux 5.7"), "{error}");
+        assert_eq!(list.read(EVENTS.traced).unwrap(), [first, second].into());
+    }
 }

@@ -23,10 +23,10 @@ const WITHOUT_EBPF: &str = "Without eBPF, recordings work, but clock sync may be
 /// The findings, and the clock that a recording with guests would use, if that is known.
 pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<Clock>) {
     let mounted = Tracefs::mounted();
-    let top = mounted.as_ref().ok().and_then(|tracefs| Some(tracefs.as_ref()?.top()));
-    let privileges = privileges(top.as_ref());
+    let found = mounted.as_ref().ok().and_then(Option::as_ref);
+    let privileges = privileges(found);
     let tracefs = tracefs(&mounted, privileges.status == Failed);
-    let usable = top.filter(|_| tracefs.status == Fine);
+    let usable = if tracefs.status == Fine { found.map(Tracefs::top) } else { None };
     let (clock_finding, clock) = clock(usable.as_ref(), intent.clock);
     let mut findings = vec![privileges, lockdown(), tracefs, buffer(usable.as_ref()), directory()];
     findings.extend([pids(), btf(), ebpf(), kvm(), vsock(), clock_finding]);
@@ -36,16 +36,13 @@ pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<Clock>) {
     (findings, clock)
 }
 
-fn privileges(top: Option<&Instance>) -> Finding {
+fn privileges(tracefs: Option<&Tracefs>) -> Finding {
     const CHECK: &str = "privileges";
     let user = rustix::process::geteuid();
-    let may_write = |top: &Instance| {
-        rustix::fs::access(top.path("tracing_on"), Access::WRITE_OK)
-            != Err(rustix::io::Errno::ACCESS)
-    };
+    let may_write = |tracefs: &Tracefs| tracefs.check_writable() != Err(rustix::io::Errno::ACCESS);
     if user.is_root() {
         Finding::new(CHECK, Fine, "root")
-    } else if top.is_some_and(may_write) {
+    } else if tracefs.is_some_and(may_write) {
         Finding::new(CHECK, Fine, format!("user {} may write to tracefs", user.as_raw()))
     } else {
         Finding::new(CHECK, Failed, format!("user {} may not use tracefs", user.as_raw()))
@@ -90,9 +87,8 @@ fn tracefs(mounted: &Result<Option<Tracefs>>, lacks_privileges: bool) -> Finding
 
 fn contents(tracefs: &Tracefs) -> Finding {
     const CHECK: &str = "tracefs";
-    let switch = tracefs.top().path("tracing_on");
-    let place = switch.parent().unwrap_or(&switch).display();
-    match (tracefs.events(), rustix::fs::access(&switch, Access::WRITE_OK)) {
+    let place = tracefs.mount_point().display();
+    match (tracefs.events(), tracefs.check_writable()) {
         (Err(error), _) => Finding::new(CHECK, Failed, format!("{error:#}"))
             .cure("A lockdown or a security module may forbid it: see dmesg."),
         (_, Err(error)) => Finding::new(CHECK, Failed, format!("cannot write to {place}: {error}"))

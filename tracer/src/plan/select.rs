@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, bail};
 use glob::{MatchOptions, Pattern};
 
-/// An event, by its directory under `events/`.
+/// A kind of trace event, such as `sched:sched_switch`.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct EventName {
     pub(crate) system: String,
@@ -17,11 +17,6 @@ impl EventName {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (system, event) = text.trim().split_once(':')?;
         Some(Self { system: system.into(), event: event.into() })
-    }
-
-    /// One of its files, relative to an instance.
-    pub(crate) fn file(&self, name: &str) -> String {
-        format!("events/{}/{}/{name}", self.system, self.event)
     }
 }
 

@@ -11,6 +11,7 @@ use crate::base::ids::Pid;
 use crate::capture::{Capture, Names, Pace, Pumps};
 use crate::format::dat::{FileOption, Head};
 use crate::kernel::system;
+use crate::kernel::tracefs::Control;
 
 /// How often the store gets the names and counters, which it would lack if we were killed.
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
@@ -130,7 +131,7 @@ impl Host {
         }
         for (number, instance) in self.capture.instances().enumerate() {
             if self.capture.is_latency(number) {
-                self.shelf.put(Part::Report(number, instance.read_bytes("trace")?));
+                self.shelf.put(Part::Report(number, instance.read_bytes(&Control::TEXT)?));
             }
         }
         self.report(true);

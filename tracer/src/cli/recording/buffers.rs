@@ -1,6 +1,6 @@
 //! The flags that choose buffers, for the subcommands that act on them as they are.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::kernel::tracefs::{Instance, Tracefs};
 
@@ -22,14 +22,8 @@ impl Buffers {
     pub(in crate::cli) fn find(&self, tracefs: &Tracefs) -> Result<Vec<Instance>> {
         let with_top = self.top || self.names.is_empty();
         let mut found = Vec::from_iter(with_top.then(|| tracefs.top()));
-        let named = self.names.iter().map(|name| existing(tracefs, name)).collect::<Result<_>>()?;
+        let named = self.names.iter().map(|name| tracefs.existing(name)).collect::<Result<_>>()?;
         found.extend(if self.all { tracefs.instances()? } else { named });
         Ok(found)
     }
-}
-
-pub(in crate::cli) fn existing(tracefs: &Tracefs, name: &str) -> Result<Instance> {
-    let instance = tracefs.instance(name.trim())?;
-    ensure!(instance.exists(), "{instance} does not exist: `tracer list -B` shows those that do");
-    Ok(instance)
 }

@@ -13,7 +13,7 @@ use crate::cli::support::table::{Column, Table, or_dash};
 use crate::container;
 use crate::format::dat::Compression;
 use crate::format::protocol::private::Description;
-use crate::kernel::tracefs::{Instance, Tracefs};
+use crate::kernel::tracefs::{Control, Instance, Tracefs};
 use crate::kernel::{self, clock};
 use crate::plan::{DEFAULT_TIMEOUT, EventName, KeyFile, Target};
 use crate::record::Contact;
@@ -201,14 +201,15 @@ fn list_described(
 
 fn list_details(out: &mut impl Write, args: &Args, name: &EventName, top: &Instance) -> Result<()> {
     if args.fields {
-        let format = top.read(&name.file("format"))?;
+        let format = top.read(&Control::format(name))?;
         let fields = format.split("print fmt:").next().filter(|_| !args.full);
         write!(out, "system: {}\n{}", name.system, fields.unwrap_or(&format))?;
     }
-    for (_, file) in
-        [(args.filters, "filter"), (args.triggers, "trigger")].iter().filter(|(wanted, _)| *wanted)
-    {
-        writeln!(out, "{name}\n{}", top.read(&name.file(file))?)?;
+    if args.filters {
+        writeln!(out, "{name}\n{}", top.read(&Control::filter(name))?)?;
+    }
+    if args.triggers {
+        writeln!(out, "{name}\n{}", top.read(&Control::trigger(name))?)?;
     }
     Ok(())
 }
@@ -222,7 +223,7 @@ fn list_local(out: &mut Lines<impl Write>, args: &Args, tracefs: &Tracefs) -> Re
     }
     if let Some(pattern) = args.functions.as_deref().map(regex).transpose()? {
         let functions =
-            top.read("available_filter_functions").context("this kernel cannot trace functions")?;
+            top.read(&Control::ALL_FUNCTIONS).context("this kernel cannot trace functions")?;
         out.put(
             functions
                 .lines()

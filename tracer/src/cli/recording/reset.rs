@@ -6,10 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-use super::buffers::existing;
 use super::ordered::{Ordered, Spec};
-use crate::kernel::starvation;
-use crate::kernel::tracefs::{Instance, Journal, NameTable, Tracefs};
+use crate::kernel::tracefs::{ResetTarget, Tracefs};
 
 /// Turn all tracing off, and undo what a killed tracer has left
 ///
@@ -41,42 +39,15 @@ impl Spec for Flags {
     }
 }
 
-struct Target {
-    instance: Instance,
-    remove: bool,
-    size_kb: Option<u64>,
-}
-
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tracefs = Tracefs::find()?;
     let targets = targets(&args.flags.matches, &tracefs)?;
-    starvation::ensure_none()?;
-    Journal::recover()?;
-    // The instances of a killed tracer have just gone.
-    let targets: Vec<_> = targets.into_values().filter(|target| target.instance.exists()).collect();
-    let claims =
-        targets.iter().map(|target| target.instance.claim()).collect::<Result<Vec<_>>>()?;
-    let events = tracefs.events()?;
-    for Target { instance, remove, size_kb } in targets.iter().rev() {
-        if *remove {
-            instance.remove()?;
-            continue;
-        }
-        instance.reset(&events)?;
-        if let Some(kb) = size_kb {
-            instance.write("buffer_size_kb", &kb.to_string())?;
-        }
-    }
-    drop(claims);
-    // What a killed tracer left in a buffer that somebody else was using can be undone now.
-    Journal::recover()?;
-    tracefs.remove_dynamic_events();
-    NameTable::recover(&tracefs)?;
+    tracefs.reset(targets.into_values().collect())?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// By name.
-fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, Target>> {
+fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, ResetTarget>> {
     let mut given = Vec::new();
     for id in ["-B", "-a", "-t", "-d", "-b", "-k"] {
         let values = matches.get_many::<String>(id).into_iter().flatten();
@@ -94,7 +65,7 @@ fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, T
     let mut latest = vec![tracefs.top()];
     for (_, flag, value) in given {
         match flag {
-            "-B" => latest = vec![existing(tracefs, value)?],
+            "-B" => latest = vec![tracefs.existing(value)?],
             "-a" => latest = tracefs.instances()?,
             "-t" => latest = vec![tracefs.top()],
             "-k" => bail!(
@@ -103,7 +74,7 @@ fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, T
             _ => {}
         }
         for instance in &latest {
-            let new = || Target { instance: instance.clone(), remove: false, size_kb: None };
+            let new = || ResetTarget { instance: instance.clone(), remove: false, size_kb: None };
             let target = targets.entry(instance.name().to_owned()).or_insert_with(new);
             if flag == "-d" {
                 ensure!(
@@ -118,7 +89,7 @@ fn targets(matches: &ArgMatches, tracefs: &Tracefs) -> Result<BTreeMap<String, T
         }
     }
     if !matches.contains_id("-B") {
-        let top = Target { instance: tracefs.top(), remove: false, size_kb: None };
+        let top = ResetTarget { instance: tracefs.top(), remove: false, size_kb: None };
         targets.entry(String::new()).or_insert(top);
     }
     Ok(targets)

@@ -6,27 +6,27 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, Command};
 
-use super::buffers::existing;
 use super::ordered::{Ordered, Spec};
-use crate::kernel::tracefs::Tracefs;
-use crate::plan;
+use crate::base::ids::Cpu;
+use crate::kernel::tracefs::{Control, Tracefs};
+use crate::plan::{self, EventName};
 use crate::report::escape_for_terminal;
 
 /// Each flag that shows a setting, with its file.
-const SETTINGS: [(&str, &str); 13] = [
-    ("tracing_on", "tracing_on"),
-    ("current_tracer", "current_tracer"),
-    ("buffer_size", "buffer_size_kb"),
-    ("buffer_total_size", "buffer_total_size_kb"),
-    ("buffer_subbuf_size", "buffer_subbuf_size_kb"),
-    ("buffer_percent", "buffer_percent"),
-    ("ftrace_filter", "set_ftrace_filter"),
-    ("ftrace_notrace", "set_ftrace_notrace"),
-    ("ftrace_pid", "set_ftrace_pid"),
-    ("graph_function", "set_graph_function"),
-    ("graph_notrace", "set_graph_notrace"),
-    ("cpumask", "tracing_cpumask"),
-    ("max_latency", "tracing_max_latency"),
+const SETTINGS: [(&str, Control); 13] = [
+    ("--tracing_on", Control::SWITCH),
+    ("--current_tracer", Control::TRACER),
+    ("--buffer_size", Control::SIZE_KB),
+    ("--buffer_total_size", Control::TOTAL_SIZE_KB),
+    ("--buffer_subbuf_size", Control::SUB_BUFFER_KB),
+    ("--buffer_percent", Control::WAKE_PERCENT),
+    ("--ftrace_filter", Control::FUNCTIONS),
+    ("--ftrace_notrace", Control::SKIPPED_FUNCTIONS),
+    ("--ftrace_pid", Control::FUNCTION_PIDS),
+    ("--graph_function", Control::GRAPH_FUNCTIONS),
+    ("--graph_notrace", Control::SKIPPED_GRAPH_FUNCTIONS),
+    ("--cpumask", Control::CPU_MASK),
+    ("--max_latency", Control::MAX_LATENCY),
 ];
 
 /// Print the kernel's own text view of a buffer, or one of its settings
@@ -55,16 +55,16 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "EVENT", group = "file")]
     trigger: Option<String>,
     #[command(flatten)]
-    settings: Ordered<Settings>,
+    settings: Ordered<SettingFlags>,
 }
 
-struct Settings;
+struct SettingFlags;
 
-impl Spec for Settings {
+impl Spec for SettingFlags {
     fn add(command: Command) -> Command {
         command.args(SETTINGS.map(|(flag, file)| {
             Arg::new(flag)
-                .long(flag)
+                .long(flag.trim_start_matches('-'))
                 .action(ArgAction::SetTrue)
                 .group("file")
                 .help(format!("Show {file}"))
@@ -74,20 +74,23 @@ impl Spec for Settings {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tracefs = Tracefs::find()?;
-    let instance = existing(&tracefs, args.instance.as_deref().unwrap_or_default())?;
-    let setting = SETTINGS.iter().find(|(flag, _)| args.settings.matches.get_flag(flag));
-    let hist = args.hist.as_ref().map(|event| (event, "hist"));
-    let of_event = hist.or(args.trigger.as_ref().map(|event| (event, "trigger")));
-    let directory = args.cpu.map(|cpu| format!("per_cpu/cpu{cpu}/")).unwrap_or_default();
-    let files = match (of_event, setting) {
-        (Some((pattern, file)), _) => {
-            let known = tracefs.events()?;
-            plan::select_some(pattern, &known)?.iter().map(|event| event.file(file)).collect()
-        }
-        (_, Some((_, file))) => vec![directory + file],
-        _ if args.pipe => vec![directory + "trace_pipe"],
-        _ if args.snapshot => vec![directory + "snapshot"],
-        _ => vec![directory + "trace"],
+    let instance = tracefs.existing(args.instance.as_deref().unwrap_or_default())?;
+    let setting = SETTINGS.into_iter().find(|(flag, _)| args.settings.matches.get_flag(flag));
+    let of_events = |pattern: &str, file: fn(&EventName) -> Control| -> Result<Vec<Control>> {
+        Ok(plan::select_some(pattern, &tracefs.events()?)?.into_iter().map(file).collect())
+    };
+    let files = if let Some(pattern) = &args.hist {
+        of_events(pattern, Control::histogram)?
+    } else if let Some(pattern) = &args.trigger {
+        of_events(pattern, Control::trigger)?
+    } else {
+        let file = match setting {
+            Some((_, file)) => file,
+            None if args.pipe => Control::TEXT_PIPE,
+            None if args.snapshot => Control::SNAPSHOT,
+            None => Control::TEXT,
+        };
+        vec![args.cpu.map(|cpu| file.of_cpu(Cpu(cpu))).unwrap_or(file)]
     };
     let mut out = io::stdout().lock();
     let is_terminal = out.is_terminal();
@@ -110,7 +113,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             out.flush()?;
             text.consume(length);
         }
-        if of_event.is_some() {
+        if args.hist.is_some() || args.trigger.is_some() {
             writeln!(out)?;
         }
     }

@@ -5,9 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::flags::Flags;
-use crate::capture::{Checked, Purpose};
-use crate::kernel;
-use crate::kernel::command::HeldCommand;
+use crate::capture::{self, Purpose};
 use crate::plan::{Mode, Plan};
 use crate::record::Recorder;
 
@@ -37,22 +35,6 @@ pub(super) fn set(args: Set) -> Result<ExitCode> {
 
 fn run(plan: &Plan, purpose: Purpose) -> Result<ExitCode> {
     let command = Recorder::hold_command(plan)?;
-    let only = command.as_ref().filter(|_| plan.command_only).map(HeldCommand::pid);
-    let mut capture = Checked::new(&plan.host, purpose)?.apply(only)?;
-    capture.warnings.iter().filter(|_| !plan.quiet).for_each(|text| log::warn!("{text}"));
-    if purpose == Purpose::Start {
-        capture.switch(true)?;
-    }
-    let runtime = kernel::runtime()?;
-    let running = command.map(|command| runtime.block_on(command.release())).transpose();
-    if running.is_err() && purpose == Purpose::Start {
-        capture.switch(false)?;
-    }
-    let running = running?;
-    capture.keep();
-    drop(capture);
-    if let Some(running) = running {
-        runtime.block_on(running.ended())?;
-    }
+    capture::set_up_and_leave(plan, purpose, command)?;
     Ok(ExitCode::SUCCESS)
 }

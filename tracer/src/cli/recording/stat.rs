@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::buffers::Buffers;
 use crate::base::text::printable;
-use crate::kernel::tracefs::{Instance, Tracefs, cpu_mask};
+use crate::kernel::tracefs::{Control, Instance, Tracefs};
 use crate::plan::EventName;
 
 /// Show how tracing is set up, leaving out what is at its default
@@ -70,12 +70,10 @@ impl Page {
         known: &[EventName],
         with_options: bool,
     ) -> Result<()> {
-        let unless =
-            |file, default: &str| instance.setting(file).ok().filter(|value| value != default);
         if !instance.is_top() {
             self.0.push(format!("Instance: {}", instance.name()));
         }
-        if let Some(tracer) = unless("current_tracer", "nop") {
+        if let Some(tracer) = instance.unless_default(&Control::TRACER)? {
             self.line(format!("Tracer: {tracer}"));
         }
         self.section("Events", " ", events(&instance.enabled_events()?, known));
@@ -83,54 +81,54 @@ impl Page {
         self.section("Filters", "  ", instance.filters(known).into_iter().map(quoted));
         self.section("Triggers", "  ", instance.triggers(known).into_iter().map(quoted));
         for (heading, file) in [
-            ("Function Graph Filter", "set_graph_function"),
-            ("Function Graph No Trace", "set_graph_notrace"),
-            ("Function Filter", "set_ftrace_filter"),
-            ("Function No Trace", "set_ftrace_notrace"),
+            ("Function Graph Filter", &Control::GRAPH_FUNCTIONS),
+            ("Function Graph No Trace", &Control::SKIPPED_GRAPH_FUNCTIONS),
+            ("Function Filter", &Control::FUNCTIONS),
+            ("Function No Trace", &Control::SKIPPED_FUNCTIONS),
         ] {
             self.section(heading, "   ", instance.lines(file));
         }
         // A buffer that has never been used has no size yet.
-        if !instance.read("buffer_size_kb")?.contains("expanded") {
+        if !instance.read(&Control::SIZE_KB)?.contains("expanded") {
             self.section(
                 "Buffer size in kilobytes (per cpu)",
                 "   ",
-                instance.lines("buffer_size_kb"),
+                instance.lines(&Control::SIZE_KB),
             );
             self.section(
                 "Buffer total size in kilobytes",
                 "   ",
-                instance.lines("buffer_total_size_kb"),
+                instance.lines(&Control::TOTAL_SIZE_KB),
             );
         }
-        let mask = unless("tracing_cpumask", &cpu_mask("-1", instance.cpus()?.len()));
-        let latency = unless("tracing_max_latency", "0");
-        for (label, value) in [
-            ("Clock", unless("trace_clock", "local")),
-            ("CPU mask", mask),
-            ("Max Latency", latency),
+        for (label, file) in [
+            ("Clock", &Control::CLOCK),
+            ("CPU mask", &Control::CPU_MASK),
+            ("Max Latency", &Control::MAX_LATENCY),
         ] {
-            value.into_iter().for_each(|value| self.line(format!("{label}: {value}")));
+            if let Some(value) = instance.unless_default(file)? {
+                self.line(format!("{label}: {value}"));
+            }
         }
         for (heading, file) in [
-            ("Kprobe events", "kprobe_events"),
-            ("Uprobe events", "uprobe_events"),
-            ("Synthetic events", "synthetic_events"),
+            ("Kprobe events", &Control::KPROBES),
+            ("Uprobe events", &Control::UPROBES),
+            ("Synthetic events", &Control::SYNTHETIC_EVENTS),
         ] {
             self.section(heading, "   ", instance.lines(file));
         }
         for (heading, file) in [
-            ("Filtered event PIDs", "set_event_pid"),
-            ("Filtered function tracer PIDs", "set_ftrace_pid"),
-            ("Hidden event PIDs", "set_event_notrace_pid"),
+            ("Filtered event PIDs", &Control::EVENT_PIDS),
+            ("Filtered function tracer PIDs", &Control::FUNCTION_PIDS),
+            ("Hidden event PIDs", &Control::HIDDEN_EVENT_PIDS),
         ] {
-            self.section(heading, "", unless(file, "").iter().flat_map(|pids| pids.lines()));
+            self.section(heading, "", instance.unless_default(file)?.unwrap_or_default().lines());
         }
         if with_options {
             self.section("Options", "   ", instance.options());
         }
         self.line(format!("Tracing is {}", if instance.is_on()? { "enabled" } else { "disabled" }));
-        self.section("Last error", "", instance.lines("error_log"));
+        self.section("Last error", "", instance.lines(&Control::ERROR_LOG));
         Ok(())
     }
 }

@@ -32,6 +32,15 @@ pub(crate) struct Cgroup {
 }
 
 impl Cgroup {
+    /// Writes `threads` into a plain directory, which then stands in for a cgroup.
+    #[cfg(test)]
+    pub(crate) fn fake(directory: &Path, threads: &[Pid]) -> Self {
+        let text: String = threads.iter().map(|thread| format!("{thread}\n")).collect();
+        fs::write(directory.join("cgroup.threads"), text).unwrap();
+        let inode = fs::metadata(directory).unwrap().ino();
+        Self { directory: directory.into(), path: "/fake".into(), hierarchy: 0, inode }
+    }
+
     /// Its path from the root of its hierarchy.
     pub(crate) fn path(&self) -> &str {
         &self.path

@@ -15,7 +15,7 @@ use super::Cgroup;
 use super::tracepoints::{self, Line};
 use crate::base::ids::Pid;
 use crate::kernel::bpf::{self, Hook, Link, Loader, Rings, Source, embedded};
-use crate::kernel::tracefs::{PrivateInstance, Tracefs};
+use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 /// Records for each CPU. Losing some does no harm, since any one leads to a whole new listing.
 const RING_RECORDS: usize = 256;
@@ -81,18 +81,20 @@ impl Watch {
     fn with_ftrace(cgroup: &Cgroup) -> Result<Self> {
         Source::Ftrace.require()?;
         let instance = Tracefs::find()?.private_instance("container")?;
-        instance.write("buffer_size_kb", "256")?;
+        instance.write(&Control::SIZE_KB, "256")?;
         // A new instance inherits these from the top level.
         for (option, value) in [("context-info", "1"), ("latency-format", "0"), ("raw", "0")] {
-            instance.write(&format!("options/{option}"), value)?;
+            instance.write(&Control::option(option), value)?;
         }
-        if instance.has("buffer_percent") {
-            instance.write("buffer_percent", "0")?;
+        if instance.has(&Control::WAKE_PERCENT) {
+            instance.write(&Control::WAKE_PERCENT, "0")?;
         }
-        instance.write("set_event", "task:task_newtask cgroup:cgroup_attach_task\n")?;
+        instance.write(&Control::EVENTS, "task:task_newtask cgroup:cgroup_attach_task\n")?;
         let mut options = OpenOptions::new();
-        let pipe =
-            options.read(true).custom_flags(libc::O_NONBLOCK).open(instance.path("trace_pipe"));
+        let pipe = options
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(instance.path(&Control::TEXT_PIPE));
         let pipe = pipe.context("cannot open trace_pipe")?;
         Ok(Self::Ftrace { pipe, cgroup: cgroup.clone(), _instance: instance })
     }

@@ -13,7 +13,7 @@ use crate::base::ids::Cpu;
 use crate::base::time::{Bracket, Timestamp};
 use crate::format::bytes::Endian;
 use crate::format::page::{Layout, Page};
-use crate::kernel::tracefs::{PrivateInstance, Tracefs};
+use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 pub(super) struct Marker {
     file: File,
@@ -31,12 +31,12 @@ impl Marker {
         let tracefs = Tracefs::find()?;
         let instance = tracefs.private_instance("clock")?;
         instance
-            .write("trace_clock", clock.name())
+            .write(&Control::CLOCK, clock.name())
             .with_context(|| format!("this kernel has no trace clock \"{clock}\""))?;
         // A new instance inherits the top level's options, and this one may be off there.
-        instance.write("options/markers", "1")?;
-        let file = File::options().write(true).open(instance.path("trace_marker_raw"));
-        let header_page = tracefs.top().read_bytes("events/header_page")?;
+        instance.write(&Control::option("markers"), "1")?;
+        let file = File::options().write(true).open(instance.path(&Control::RAW_MARKER));
+        let header_page = tracefs.top().read_bytes(&Control::PAGE_HEADER)?;
         Ok(Self {
             file: file.context("cannot open trace_marker_raw")?,
             pipes: BTreeMap::new(),

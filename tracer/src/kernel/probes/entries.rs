@@ -14,7 +14,7 @@ use crate::format::bytes::Endian;
 use crate::format::event::Field;
 use crate::format::page::{Layout, Page};
 use crate::kernel::bpf::Source;
-use crate::kernel::tracefs::{PrivateInstance, Tracefs};
+use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 /// The most that one call reads of a CPU's buffer, which a busy host fills as fast as we read.
 const MOST_PAGES: usize = 512;
@@ -43,13 +43,13 @@ impl EntryWatch {
             entry.field(name).cloned().with_context(|| format!("kvm_entry has no {name} here"))
         });
         let fields = [kind?, thread?, vcpu?];
-        let header_page = tracefs.top().read_bytes("events/header_page")?;
+        let header_page = tracefs.top().read_bytes(&Control::PAGE_HEADER)?;
         let instance = tracefs.private_instance("vcpus")?;
-        instance.write("events/kvm/kvm_entry/enable", "1")?;
+        instance.write(&Control::under_events(&["kvm/kvm_entry/enable"]), "1")?;
         if let Some((event, filter)) = delivery {
             let enabled = instance
-                .write(&format!("events/{event}/filter"), &filter)
-                .and_then(|()| instance.write(&format!("events/{event}/enable"), "1"));
+                .write(&Control::under_events(&[event, "filter"]), &filter)
+                .and_then(|()| instance.write(&Control::under_events(&[event, "enable"]), "1"));
             enabled.unwrap_or_else(|error| debug!("{error:#}"));
         }
         // A CPU that was never online has no buffer.

@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use procfs::process::{FDTarget, Process};
 
-use super::{Instance, Journal, state_dir};
+use super::{Control, Instance, Journal, state_dir};
 use crate::base::text::path_component;
 use crate::kernel::starvation;
 
@@ -74,7 +74,7 @@ impl Instance {
         if !self.exists() {
             return Ok(());
         }
-        let (tracer, events) = (self.setting("current_tracer")?, self.setting("set_event")?);
+        let (tracer, events) = (self.setting(&Control::TRACER)?, self.setting(&Control::EVENTS)?);
         // The kernel enables this one by itself, for any BPF program that prints.
         let mut events = events.lines().filter(|&event| event != "bpf_trace:bpf_trace_printk");
         let what = match (events.next(), events.count()) {

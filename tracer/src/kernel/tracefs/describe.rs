@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Instance, Tracefs};
+use super::{Control, Instance, Tracefs};
 use crate::base::clock::Clock;
 use crate::format::dat::{Metadata, System};
 use crate::format::protocol::private::Description;
@@ -13,7 +13,7 @@ use crate::plan::EventName;
 impl Tracefs {
     /// The events that can be enabled, in the kernel's order.
     pub(crate) fn events(&self) -> Result<Vec<EventName>> {
-        Ok(self.top().read("available_events")?.lines().filter_map(EventName::parse).collect())
+        Ok(self.top().read(&Control::ALL_EVENTS)?.lines().filter_map(EventName::parse).collect())
     }
 
     pub(crate) fn describe(&self) -> Result<Description> {
@@ -21,8 +21,8 @@ impl Tracefs {
             version: env!("CARGO_PKG_VERSION").into(),
             kernel: crate::kernel::system::uname(),
             events: self.events()?.iter().map(EventName::to_string).collect(),
-            tracers: self.top().words("available_tracers")?,
-            clocks: self.top().words("trace_clock")?,
+            tracers: self.top().words(&Control::ALL_TRACERS)?,
+            clocks: self.top().words(&Control::CLOCK)?,
             ..Description::default()
         })
     }
@@ -45,27 +45,27 @@ impl Tracefs {
         let own = top.list("events/ftrace")?;
         Ok(Metadata {
             page_size: top.sub_buffer_size() as u32,
-            header_page: top.read_bytes("events/header_page")?,
-            header_event: top.read_bytes("events/header_event")?,
+            header_page: top.read_bytes(&Control::PAGE_HEADER)?,
+            header_event: top.read_bytes(&Control::EVENT_HEADER)?,
             ftrace_formats: own.iter().filter_map(|event| format("ftrace", event)).collect(),
             systems,
-            printk: top.read_bytes("printk_formats").unwrap_or_default(),
+            printk: top.read_bytes(&Control::PRINTK_FORMATS).unwrap_or_default(),
             ..Metadata::default()
         })
     }
 }
 
 impl Instance {
-    pub(crate) fn words(&self, file: &str) -> Result<Vec<String>> {
+    pub(crate) fn words(&self, file: &Control) -> Result<Vec<String>> {
         Ok(self.read(file)?.split_whitespace().map(String::from).collect())
     }
 
     pub(crate) fn enabled_events(&self) -> Result<Vec<EventName>> {
-        Ok(self.read("set_event")?.lines().filter_map(EventName::parse).collect())
+        Ok(self.read(&Control::EVENTS)?.lines().filter_map(EventName::parse).collect())
     }
 
     /// The lines of a file, without its comments. None if there is no such file.
-    pub(crate) fn lines(&self, file: &str) -> Vec<String> {
+    pub(crate) fn lines(&self, file: &Control) -> Vec<String> {
         let text = self.read(file).unwrap_or_default();
         text.lines()
             .filter(|line| !line.starts_with('#') && !line.is_empty())
@@ -75,35 +75,50 @@ impl Instance {
 
     pub(crate) fn filters<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
         let filter =
-            |event: &'a EventName| Some((event, self.setting(&event.file("filter")).ok()?));
+            |event: &'a EventName| Some((event, self.setting(&Control::filter(event)).ok()?));
         events.iter().filter_map(filter).filter(|(_, filter)| filter != "0").collect()
     }
 
     pub(crate) fn triggers<'a>(&self, events: &'a [EventName]) -> Vec<(&'a EventName, String)> {
         let of = |event: &'a EventName| {
-            self.lines(&event.file("trigger")).into_iter().map(move |line| (event, line))
+            self.lines(&Control::trigger(event)).into_iter().map(move |line| (event, line))
         };
         events.iter().flat_map(of).collect()
     }
 
     /// Every trace option, with `no` before it if it is off.
     pub(crate) fn options(&self) -> Vec<String> {
-        let files = std::fs::read_dir(self.path("options")).into_iter().flatten().flatten();
-        let spell = |name: String| match self.setting(&format!("options/{name}")).as_deref() {
+        let files =
+            std::fs::read_dir(self.directory().join("options")).into_iter().flatten().flatten();
+        let spell = |name: String| match self.setting(&Control::option(&name)).as_deref() {
             Ok("0") => format!("no{name}"),
             _ => name,
         };
         files.filter_map(|file| file.file_name().into_string().ok()).map(spell).collect()
     }
 
+    /// The file of a trace option, and the value that `name` or `noname` gives it.
+    pub(crate) fn find_option(&self, option: &str) -> Option<(Control, &'static str)> {
+        let spellings = [Some((option, "1")), option.strip_prefix("no").map(|name| (name, "0"))];
+        let is_name = |name: &str| !name.is_empty() && !name.contains(['/', '.']);
+        let files = spellings.into_iter().flatten().filter(|(name, _)| is_name(name));
+        files.map(|(name, value)| (Control::option(name), value)).find(|(file, _)| self.has(file))
+    }
+
+    /// All events of a system, with those that cannot be enabled.
+    pub(crate) fn events_of(&self, system: &str) -> Result<Vec<EventName>> {
+        let events = self.list(&format!("events/{system}"))?;
+        Ok(events.into_iter().map(|event| EventName { system: system.into(), event }).collect())
+    }
+
     /// The clock that stamps its events.
     pub(crate) fn clock(&self) -> Result<Clock> {
-        Ok(self.setting("trace_clock")?.into())
+        Ok(self.setting(&Control::CLOCK)?.into())
     }
 
     /// The clocks that it could use.
     pub(crate) fn clocks(&self) -> Result<Vec<Clock>> {
-        let words = self.words("trace_clock")?;
+        let words = self.words(&Control::CLOCK)?;
         Ok(words.iter().map(|word| word.trim_matches(['[', ']']).into()).collect())
     }
 }

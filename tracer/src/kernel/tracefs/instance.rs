@@ -1,17 +1,17 @@
 //! One ring buffer and its control files.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::read_file;
+use super::{Control, read_file, sys};
 use crate::base::ids::Cpu;
 use crate::kernel::clock::online_cpus;
 
-/// The top-level buffer, or a named instance. Files are named relative to its directory.
+/// The top-level buffer, or a named instance.
 #[derive(Clone, Debug)]
 pub(crate) struct Instance {
     directory: PathBuf,
@@ -40,39 +40,39 @@ impl Instance {
         &self.directory
     }
 
-    pub(crate) fn path(&self, file: &str) -> PathBuf {
+    pub(crate) fn path(&self, file: &Control) -> PathBuf {
         self.directory.join(file)
     }
 
-    pub(crate) fn has(&self, file: &str) -> bool {
+    pub(crate) fn has(&self, file: &Control) -> bool {
         self.path(file).exists()
     }
 
-    pub(crate) fn open(&self, file: &str) -> io::Result<File> {
+    pub(crate) fn open(&self, file: &Control) -> io::Result<File> {
         File::open(self.path(file))
     }
 
-    pub(crate) fn read_bytes(&self, file: &str) -> Result<Vec<u8>> {
+    pub(crate) fn read_bytes(&self, file: &Control) -> Result<Vec<u8>> {
         read_file(&self.path(file))
     }
 
-    pub(crate) fn read(&self, file: &str) -> Result<String> {
+    pub(crate) fn read(&self, file: &Control) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.read_bytes(file)?).into_owned())
     }
 
     /// Replaces a file's content. For a list, that empties it before the new entries go in.
-    pub(crate) fn write(&self, file: &str, text: &str) -> Result<()> {
+    pub(crate) fn write(&self, file: &Control, text: &str) -> Result<()> {
         put(&self.path(file), text, false)
     }
 
     /// Adds to a list.
-    pub(crate) fn append(&self, file: &str, text: &str) -> Result<()> {
+    pub(crate) fn append(&self, file: &Control, text: &str) -> Result<()> {
         put(&self.path(file), text, true)
     }
 
     /// The names of the directories in `directory`, sorted.
-    pub(crate) fn list(&self, directory: &str) -> Result<Vec<String>> {
-        let path = self.path(directory);
+    pub(super) fn list(&self, directory: &str) -> Result<Vec<String>> {
+        let path = self.directory.join(directory);
         let mut names: Vec<String> = fs::read_dir(&path)
             .with_context(|| format!("cannot list {}", path.display()))?
             .filter_map(Result::ok)
@@ -92,39 +92,39 @@ impl Instance {
 
     /// Opens a CPU's `trace_pipe_raw`, so that reads do not block.
     pub(crate) fn raw_pipe(&self, cpu: Cpu) -> io::Result<File> {
-        let path = self.path(&format!("per_cpu/cpu{cpu}/trace_pipe_raw"));
+        let path = self.path(&Control::RAW_PIPE.of_cpu(cpu));
         OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)
     }
 
     /// The size in bytes of what one read of a raw pipe gives.
     pub(crate) fn sub_buffer_size(&self) -> usize {
-        let kb = self.read("buffer_subbuf_size_kb").ok().and_then(|kb| kb.trim().parse().ok());
+        let kb = self.read(&Control::SUB_BUFFER_KB).ok().and_then(|kb| kb.trim().parse().ok());
         kb.map_or_else(rustix::param::page_size, |kb: usize| kb << 10)
     }
 
     pub(crate) fn is_on(&self) -> Result<bool> {
-        Ok(self.read("tracing_on")?.trim() == "1")
+        Ok(self.read(&Control::SWITCH)?.trim() == "1")
     }
 
     pub(crate) fn switch(&self, on: bool) -> Result<()> {
-        self.write("tracing_on", if on { "1" } else { "0" })
+        self.write(&Control::SWITCH, if on { "1" } else { "0" })
     }
 
     /// Throws the buffer's events away.
     pub(crate) fn clear(&self) -> Result<()> {
-        self.write("trace", "")?;
+        self.write(&Control::TEXT, "")?;
         // That leaves the rings of offline CPUs as they are.
         let online = online_cpus().unwrap_or_default();
         for cpu in self.cpus()?.into_iter().filter(|cpu| !online.contains(cpu)) {
             if self.stats(cpu).unread().lost() > 0 {
-                self.write(&format!("per_cpu/cpu{cpu}/trace"), "")?;
+                self.write(&Control::TEXT.of_cpu(cpu), "")?;
             }
         }
         Ok(())
     }
 
     pub(crate) fn remove(&self) -> Result<()> {
-        fs::remove_dir(&self.directory).with_context(|| format!("cannot remove {self}"))
+        sys::remove_instance(&self.directory).with_context(|| format!("cannot remove {self}"))
     }
 }
 
@@ -139,11 +139,6 @@ impl std::fmt::Display for Instance {
 
 pub(super) fn put(path: &Path, text: &str, append: bool) -> Result<()> {
     let shown = text.lines().next().unwrap_or_default();
-    OpenOptions::new()
-        .write(true)
-        .append(append)
-        .truncate(!append)
-        .open(path)
-        .and_then(|mut file| file.write_all(text.as_bytes()))
+    sys::write(path, text, append)
         .with_context(|| format!("cannot write \"{shown}\" to {}", path.display()))
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::instance::put;
 use super::settings::setting_at;
-use super::{Instance, state_dir};
+use super::{Control, Instance, state_dir, sys};
 
 pub(super) const PREFIX: &str = "journal-";
 
@@ -88,7 +88,7 @@ impl Journal {
     /// Creates an instance.
     pub(crate) fn create(&mut self, instance: &Instance) -> Result<()> {
         self.note(Undo::RemoveInstance { path: instance.directory().into() })?;
-        fs::create_dir(instance.directory()).with_context(|| {
+        sys::create_instance(instance.directory()).with_context(|| {
             self.forget_last();
             format!("cannot create {instance}")
         })?;
@@ -99,7 +99,7 @@ impl Journal {
     pub(crate) fn later_write(
         &mut self,
         instance: &Instance,
-        file: &str,
+        file: &Control,
         text: &str,
     ) -> Result<()> {
         self.note(Undo::Write { path: instance.path(file), text: text.into() })
@@ -109,7 +109,7 @@ impl Journal {
     pub(crate) fn later_append(
         &mut self,
         instance: &Instance,
-        file: &str,
+        file: &Control,
         text: &str,
     ) -> Result<()> {
         self.note(Undo::Append { path: instance.path(file), text: text.into() })
@@ -174,13 +174,13 @@ pub(super) fn line_of(line: &impl Serialize) -> serde_json::Result<String> {
 
 fn remove_instance(path: &Path) {
     // A thread or a killed process may be just about to close the instance's last file.
-    let mut outcome = fs::remove_dir(path);
+    let mut outcome = sys::remove_instance(path);
     for _ in 0..50 {
         if !outcome.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy) {
             break;
         }
         std::thread::sleep(Duration::from_millis(20));
-        outcome = fs::remove_dir(path);
+        outcome = sys::remove_instance(path);
     }
     if let Err(error) = outcome {
         warn!("cannot remove {}: {error}", path.display());

@@ -1,6 +1,11 @@
 //! ftrace, through tracefs.
+//!
+//! An [`Instance`] is one buffer, and a [`Control`] names one of its files. Changes that must be
+//! taken back go through [`Settings`]. Unit tests cannot reach the real tracefs: they find the one
+//! that their thread has made with `FakeTracefs::new`, or none.
 
 mod claim;
+mod control;
 mod describe;
 mod instance;
 mod journal;
@@ -10,6 +15,8 @@ mod reset;
 mod ring;
 mod settings;
 mod state_dir;
+#[cfg_attr(test, path = "stand_in.rs")]
+mod sys;
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -17,22 +24,19 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::Access;
-use rustix::mount::MountFlags;
 
 pub(crate) use claim::Claim;
+pub(crate) use control::Control;
 pub(crate) use instance::Instance;
 pub(crate) use journal::Journal;
 pub(crate) use name_table::NameTable;
-pub(crate) use reset::{FUNCTION_LISTS, PID_LISTS, cpu_mask};
+pub(crate) use reset::{ResetTarget, cpu_mask};
 pub(crate) use ring::{Batch, Ring, Stats};
 pub(crate) use settings::Settings;
-
-use super::starvation;
-
-const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
-const TRACEFS_MAGIC: u32 = 0x7472_6163;
+#[cfg(test)]
+pub(crate) use sys::FakeTracefs;
 
 /// The mounted tracefs.
 #[derive(Clone, Debug)]
@@ -46,26 +50,31 @@ impl Tracefs {
         if let Some(tracefs) = Self::mounted()? {
             return Ok(tracefs);
         }
-        mount().map_err(|error| match error.kind() {
+        let root = sys::mount().map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => not_root(),
             _ => anyhow!("cannot mount tracefs ({error}): the kernel needs CONFIG_FTRACE"),
         })?;
-        Ok(Self { root: MOUNT_POINTS[0].into() })
+        Ok(Self { root })
     }
 
     /// Finds tracefs if it is mounted, and checks that we may use it.
     pub(crate) fn mounted() -> Result<Option<Self>> {
-        starvation::guard();
-        let is_tracefs = |path: &&str| {
-            rustix::fs::statfs(*path).is_ok_and(|stat| stat.f_type as u32 == TRACEFS_MAGIC)
-        };
-        let Some(root) = MOUNT_POINTS.into_iter().find(is_tracefs) else { return Ok(None) };
-        let switch = Path::new(root).join("tracing_on");
-        match rustix::fs::access(&switch, Access::READ_OK).map_err(io::Error::from) {
-            Ok(()) => Ok(Some(Self { root: root.into() })),
+        let Some(root) = sys::mount_point() else { return Ok(None) };
+        match rustix::fs::access(root.join(Control::SWITCH), Access::READ_OK)
+            .map_err(io::Error::from)
+        {
+            Ok(()) => Ok(Some(Self { root })),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(not_root()),
             Err(error) => bail!("tracefs is empty ({error}): is the kernel in lockdown?"),
         }
+    }
+
+    pub(crate) fn mount_point(&self) -> &Path {
+        &self.root
+    }
+
+    pub(crate) fn check_writable(&self) -> rustix::io::Result<()> {
+        rustix::fs::access(self.root.join(Control::SWITCH), Access::WRITE_OK)
     }
 
     /// The top-level buffer.
@@ -82,6 +91,16 @@ impl Tracefs {
             bail!("\"{name}\" cannot name an instance: use a plain file name");
         }
         Ok(Instance::new(self.root.join("instances").join(name), name.to_owned()))
+    }
+
+    /// The instance that a user has named, which must exist.
+    pub(crate) fn existing(&self, name: &str) -> Result<Instance> {
+        let instance = self.instance(name.trim())?;
+        ensure!(
+            instance.exists(),
+            "{instance} does not exist: `tracer list -B` shows those that do"
+        );
+        Ok(instance)
     }
 
     /// The named instances that exist.
@@ -102,7 +121,7 @@ impl Tracefs {
 
     /// The text of an event's `format` file.
     pub(crate) fn event_format(&self, system: &str, event: &str) -> Result<Vec<u8>> {
-        self.top().read_bytes(&format!("events/{system}/{event}/format"))
+        self.top().read_bytes(&Control::under_events(&[system, event, "format"]))
     }
 }
 
@@ -118,19 +137,6 @@ impl Deref for PrivateInstance {
     fn deref(&self) -> &Instance {
         &self.instance
     }
-}
-
-/// Mounts tracefs, and before that what a guest with no init system lacks.
-fn mount() -> io::Result<()> {
-    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    for (kind, place, proof) in [("proc", "/proc", "/proc/self"), ("sysfs", "/sys", "/sys/kernel")]
-    {
-        if !Path::new(proof).exists() {
-            fs::create_dir_all(place)?;
-            rustix::mount::mount(kind, place, kind, flags, None)?;
-        }
-    }
-    Ok(rustix::mount::mount("tracefs", MOUNT_POINTS[0], "tracefs", flags, None)?)
 }
 
 fn not_root() -> anyhow::Error {

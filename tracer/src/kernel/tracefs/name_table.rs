@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use log::warn;
 
-use super::{Tracefs, state_dir};
+use super::{Control, Tracefs, state_dir};
 
-const SIZE: &str = "saved_cmdlines_size";
+const SIZE: &Control = &Control::TASK_NAMES_SIZE;
 /// Old kernels remember 128 task names. With this many, none is forgotten between our readings.
 const LEAST_NAMES: u32 = 4096;
 

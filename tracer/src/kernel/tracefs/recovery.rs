@@ -19,7 +19,7 @@ use log::info;
 
 use super::journal::{Note, PREFIX, Undo, line_of};
 use super::settings::{commands_at, setting_at};
-use super::{Instance, Journal, PID_LISTS, state_dir};
+use super::{Control, Instance, Journal, state_dir};
 
 /// The extension of a journal of which a recovery has had to leave a part for later.
 const WAITING: &str = "waiting";
@@ -147,31 +147,33 @@ impl Abandoned {
 
     /// Whether somebody has set up tracing of their own.
     fn was_touched(&self, buffer: &Instance) -> bool {
-        let latest = |file: &str| {
+        let latest = |file: &Control| {
             let path = buffer.path(file);
             self.steps.iter().rfind(|step| step.undo.path() == path)
         };
-        let differs = |file: &str| {
+        let differs = |file: &Control| {
             let left = latest(file).and_then(|step| step.left.as_ref());
             left.is_some_and(|left| buffer.setting(file).is_ok_and(|now| now != *left))
         };
-        if differs("set_event") || differs("current_tracer") {
+        if differs(&Control::EVENTS) || differs(&Control::TRACER) {
             return true;
         }
-        if latest("set_event").is_none_or(|step| step.left.is_some()) {
-            let files = ["set_event", "current_tracer", "trace"];
+        if latest(&Control::EVENTS).is_none_or(|step| step.left.is_some()) {
+            let files = [Control::EVENTS, Control::TRACER, Control::TEXT];
             return files.iter().any(|file| modified(&buffer.path(file)) > self.written);
         }
         // The journal does not say which events were ours, so look for any switch that was written.
-        let mut files = vec!["set_event".into(), "current_tracer".into(), "events/enable".into()];
+        let mut files = vec![Control::EVENTS, Control::TRACER, Control::under_events(&["enable"])];
         for event in buffer.enabled_events().unwrap_or_default() {
-            files.extend([format!("events/{}/enable", event.system), event.file("enable")]);
+            files.push(Control::under_events(&[&event.system, "enable"]));
+            files.push(Control::under_events(&[&event.system, &event.event, "enable"]));
         }
         // Since Linux 6.7 a file under `events` is made when it is first looked up, as here.
         let start = SystemTime::now() - TICK;
         files.iter().any(|file| {
             let time = modified(&buffer.path(file));
-            time > self.written + WRITE_DELAY && (time < start || !file.starts_with("events/"))
+            time > self.written + WRITE_DELAY
+                && (time < start || !file.as_ref().starts_with("events"))
         })
     }
 
@@ -186,12 +188,14 @@ impl Abandoned {
         };
         match (&step.undo, left) {
             // Recordings and triggers switch it, so its value proves nothing.
-            (Undo::Write { .. }, _) if path.ends_with("tracing_on") => fate == Fate::Untouched,
-            (Undo::Write { .. }, None) if path.ends_with("set_event") => fate == Fate::Untouched,
+            (Undo::Write { .. }, _) if path.ends_with(Control::SWITCH) => fate == Fate::Untouched,
+            (Undo::Write { .. }, None) if path.ends_with(Control::EVENTS) => {
+                fate == Fate::Untouched
+            }
             (_, None) => modified(path) <= self.written + WRITE_DELAY,
             // The kernel changes these by itself.
             (Undo::Write { .. }, _)
-                if is_pid_list(path) || path.ends_with("tracing_max_latency") =>
+                if is_pid_list(path) || path.ends_with(Control::MAX_LATENCY) =>
             {
                 modified(path) <= self.written
             }
@@ -229,7 +233,7 @@ fn hampers_others(undo: &Undo) -> bool {
 }
 
 fn is_pid_list(path: &Path) -> bool {
-    PID_LISTS.iter().any(|list| path.ends_with(list))
+    Control::PID_LISTS.iter().any(|list| path.ends_with(list))
 }
 
 /// The buffer that has this file or directory. `None` if that has gone.
@@ -237,7 +241,7 @@ fn buffer_of(path: &Path) -> Option<Instance> {
     if !path.exists() {
         return None;
     }
-    let directory = path.ancestors().find(|directory| directory.join("tracing_on").exists())?;
+    let directory = path.ancestors().find(|directory| directory.join(Control::SWITCH).exists())?;
     let is_named = directory.parent().is_some_and(|parent| parent.ends_with("instances"));
     let name = if is_named { directory.file_name()?.to_str()? } else { "" };
     Some(Instance::new(directory.into(), name.into()))
@@ -245,4 +249,44 @@ fn buffer_of(path: &Path) -> Option<Instance> {
 
 fn modified(path: &Path) -> SystemTime {
     fs::metadata(path).and_then(|found| found.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::tracefs::{FakeTracefs, Settings};
+
+    /// Changes the clock and enables an event, and leaves the journal as a killed tracer would.
+    fn set_up_and_die(instance: &Instance) {
+        let mut journal = Journal::open().unwrap();
+        let mut settings = Settings { instance, journal: &mut journal };
+        settings.set(&Control::CLOCK, "mono").unwrap();
+        settings.set(&Control::EVENTS, "kvm:kvm_exit").unwrap();
+        let directory = state_dir::find().unwrap();
+        let path = fs::read_dir(&directory).unwrap().next().unwrap().unwrap().path();
+        // Nobody has the copy locked.
+        fs::copy(path, directory.join(format!("{PREFIX}killed"))).unwrap();
+        journal.keep();
+    }
+
+    #[test]
+    fn what_a_killed_tracer_left_is_undone() {
+        let machine = FakeTracefs::new();
+        let before = machine.snapshot();
+        set_up_and_die(&machine.top());
+        assert!(Journal::any_abandoned());
+        Journal::recover().unwrap();
+        assert_eq!(machine.snapshot(), before);
+        assert!(!Journal::any_abandoned());
+    }
+
+    #[test]
+    fn nothing_is_undone_under_somebody_elses_tracing() {
+        let machine = FakeTracefs::new();
+        set_up_and_die(&machine.top());
+        machine.top().write(&Control::EVENTS, "irq:*").unwrap();
+        let theirs = machine.snapshot();
+        Journal::recover().unwrap();
+        assert_eq!(machine.snapshot(), theirs);
+    }
 }

@@ -2,31 +2,50 @@
 
 use anyhow::Result;
 
-use super::{Instance, Tracefs};
+use super::{Control, Instance, Journal, NameTable, Tracefs};
+use crate::kernel::starvation;
 use crate::plan::EventName;
 
-pub(crate) const PID_LISTS: [&str; 4] =
-    ["set_event_pid", "set_event_notrace_pid", "set_ftrace_pid", "set_ftrace_notrace_pid"];
-pub(crate) const FUNCTION_LISTS: [&str; 4] =
-    ["set_ftrace_filter", "set_ftrace_notrace", "set_graph_function", "set_graph_notrace"];
+/// What `tracer reset` does to one buffer.
+pub(crate) struct ResetTarget {
+    pub(crate) instance: Instance,
+    pub(crate) remove: bool,
+    pub(crate) size_kb: Option<u64>,
+}
 
 impl Instance {
+    /// A setting, unless it is at the kernel's default or cannot be read.
+    pub(crate) fn unless_default(&self, file: &Control) -> Result<Option<String>> {
+        let default = self.default_of(file)?;
+        Ok(self.setting(file).ok().filter(|value| *value != default))
+    }
+
+    fn default_of(&self, file: &Control) -> Result<String> {
+        Ok(match file {
+            _ if *file == Control::TRACER => "nop".into(),
+            _ if *file == Control::CLOCK => "local".into(),
+            _ if *file == Control::CPU_MASK => cpu_mask("-1", self.cpus()?.len()),
+            _ if [Control::MAX_LATENCY, Control::GRAPH_DEPTH].contains(file) => "0".into(),
+            _ => String::new(),
+        })
+    }
+
     /// Turns the tracer and all events off, and empties the buffer.
     pub(crate) fn quieten(&self) -> Result<()> {
-        self.write("current_tracer", "nop")?;
-        self.write("set_event", "")?;
+        self.write(&Control::TRACER, "nop")?;
+        self.write(&Control::EVENTS, "")?;
         self.clear()
     }
 
     /// Leaves only the buffer's size and the trace options as they are.
-    pub(crate) fn reset(&self, events: &[EventName]) -> Result<()> {
+    fn reset(&self, events: &[EventName]) -> Result<()> {
         self.switch(false)?;
         self.quieten()?;
         self.remove_triggers(events);
         for (event, _) in self.filters(events) {
-            self.write(&event.file("filter"), "0")?;
+            self.write(&Control::filter(event), "0")?;
         }
-        for file in ["set_ftrace_filter", "set_ftrace_notrace"] {
+        for file in [&Control::FUNCTIONS, &Control::SKIPPED_FUNCTIONS] {
             for command in self.lines(file).iter().filter(|line| line.contains(':')) {
                 // The count that is left of a command is no part of its name.
                 let name =
@@ -34,18 +53,17 @@ impl Instance {
                 let _ = self.append(file, &format!("!{}\n", name.unwrap_or(command)));
             }
         }
-        let every_cpu = cpu_mask("-1", self.cpus()?.len());
-        let lists = PID_LISTS.into_iter().chain(FUNCTION_LISTS).map(|file| (file, ""));
+        let lists = Control::PID_LISTS.into_iter().chain(Control::FUNCTION_LISTS);
         let values = [
-            ("trace_clock", "local"),
-            ("tracing_cpumask", &every_cpu),
-            ("tracing_max_latency", "0"),
-            ("max_graph_depth", "0"),
-            ("error_log", ""),
+            Control::CLOCK,
+            Control::CPU_MASK,
+            Control::MAX_LATENCY,
+            Control::GRAPH_DEPTH,
+            Control::ERROR_LOG,
         ];
-        for (file, value) in lists.chain(values) {
-            if self.setting(file).is_ok_and(|old| old != value) {
-                self.write(file, value)?;
+        for file in lists.chain(values) {
+            if self.unless_default(&file)?.is_some() {
+                self.write(&file, &self.default_of(&file)?)?;
             }
         }
         self.clear()?;
@@ -66,7 +84,7 @@ impl Instance {
                 };
                 let name =
                     name.split(":unlimited").next().and_then(|name| name.split(":count=").next());
-                self.append(&event.file("trigger"), &format!("!{}", name.unwrap_or(trigger)))
+                self.append(&Control::trigger(event), &format!("!{}", name.unwrap_or(trigger)))
                     .is_err()
             });
             if left.is_empty() || left.len() == before {
@@ -80,15 +98,42 @@ impl Instance {
 }
 
 impl Tracefs {
+    /// Resets these buffers, the last first, and undoes what killed tracers have left.
+    pub(crate) fn reset(&self, mut targets: Vec<ResetTarget>) -> Result<()> {
+        starvation::ensure_none()?;
+        Journal::recover()?;
+        // The instances of a killed tracer have just gone.
+        targets.retain(|target| target.instance.exists());
+        let claims =
+            targets.iter().map(|target| target.instance.claim()).collect::<Result<Vec<_>>>()?;
+        let events = self.events()?;
+        for ResetTarget { instance, remove, size_kb } in targets.iter().rev() {
+            if *remove {
+                instance.remove()?;
+                continue;
+            }
+            instance.reset(&events)?;
+            if let Some(kb) = size_kb {
+                instance.write(&Control::SIZE_KB, &kb.to_string())?;
+            }
+        }
+        drop(claims);
+        // What a killed tracer left in a buffer that somebody else was using can be undone now.
+        Journal::recover()?;
+        self.remove_dynamic_events();
+        NameTable::recover(self)
+    }
+
     /// Removes every kprobe, uprobe, event probe and synthetic event that is not in use.
-    pub(crate) fn remove_dynamic_events(&self) {
+    fn remove_dynamic_events(&self) {
         let top = self.top();
         // A later one may be built on an earlier one.
-        for line in top.lines("dynamic_events").iter().rev() {
+        for line in top.lines(&Control::DYNAMIC_EVENTS).iter().rev() {
             let name = line.split_whitespace().next().and_then(|first| first.split_once(':'));
-            let _ = top.append("dynamic_events", &format!("-:{}\n", name.unwrap_or_default().1));
+            let _ = top
+                .append(&Control::DYNAMIC_EVENTS, &format!("-:{}\n", name.unwrap_or_default().1));
         }
-        for line in top.lines("dynamic_events") {
+        for line in top.lines(&Control::DYNAMIC_EVENTS) {
             log::warn!("this dynamic event is in use, and stays: {line}");
         }
     }

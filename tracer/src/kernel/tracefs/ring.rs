@@ -9,8 +9,9 @@ use rustix::io::Errno;
 use rustix::pipe::{SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, splice};
 use serde::{Deserialize, Serialize};
 
-use super::Instance;
+use super::{Control, Instance};
 use crate::base::ids::Cpu;
+use crate::base::time::Timestamp;
 
 /// The most to move at a time. It is the largest pipe that needs no privilege.
 const BATCH: usize = 1 << 20;
@@ -51,12 +52,21 @@ impl Stats {
 impl Instance {
     /// The size of all its rings, in bytes.
     pub(crate) fn capacity(&self) -> u64 {
-        let text = self.read("buffer_total_size_kb").unwrap_or_default();
+        let text = self.read(&Control::TOTAL_SIZE_KB).unwrap_or_default();
         text.split_whitespace().next().and_then(|kb| kb.parse::<u64>().ok()).unwrap_or(0) << 10
     }
 
     pub(crate) fn stats(&self, cpu: Cpu) -> Stats {
-        Stats(self.read(&format!("per_cpu/cpu{cpu}/stats")).unwrap_or_default())
+        Stats(self.read(&Control::STATS.of_cpu(cpu)).unwrap_or_default())
+    }
+
+    /// What its clock says now, to the microsecond.
+    pub(crate) fn now(&self) -> Option<Timestamp> {
+        let Stats(stats) = self.stats(Cpu(0));
+        let now = stats.lines().find_map(|line| line.strip_prefix("now ts:"))?.trim();
+        // Clocks that count nanoseconds are shown as seconds with six decimals, others as they are.
+        let scale = if now.contains('.') { 1000 } else { 1 };
+        now.replace('.', "").parse::<u64>().ok()?.checked_mul(scale).map(Timestamp)
     }
 
     pub(crate) fn has_events(&self) -> anyhow::Result<bool> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::{Instance, Journal, read_file};
+use super::{Control, Instance, Journal, read_file};
 
 /// An instance, changed through a journal.
 pub(crate) struct Settings<'a> {
@@ -14,11 +14,11 @@ pub(crate) struct Settings<'a> {
 
 impl Settings<'_> {
     /// Gives a file this value or these lines. A file that has them already is left alone.
-    pub(crate) fn set(&mut self, file: &str, value: &str) -> Result<()> {
+    pub(crate) fn set(&mut self, file: &Control, value: &str) -> Result<()> {
         self.change(file, &self.instance.setting(file)?, value)
     }
 
-    fn change(&mut self, file: &str, old: &str, value: &str) -> Result<()> {
+    fn change(&mut self, file: &Control, old: &str, value: &str) -> Result<()> {
         if old == value {
             return Ok(());
         }
@@ -30,42 +30,42 @@ impl Settings<'_> {
 
     /// As [`Self::set`], for a file that not every kernel has. One that forbids function
     /// tracing has its files, but does not let them be opened.
-    pub(crate) fn set_if_present(&mut self, file: &str, value: &str) -> Result<()> {
+    pub(crate) fn set_if_present(&mut self, file: &Control, value: &str) -> Result<()> {
         self.instance.setting(file).map_or(Ok(()), |old| self.change(file, &old, value))
     }
 
     /// Has a file put back at the end, whoever changes it until then.
-    pub(crate) fn remember(&mut self, file: &str) -> Result<()> {
+    pub(crate) fn remember(&mut self, file: &Control) -> Result<()> {
         self.remember_as(file, &self.instance.setting(file)?)
     }
 
-    fn remember_as(&mut self, file: &str, old: &str) -> Result<()> {
-        if file != "buffer_size_kb" || old != "X" {
+    fn remember_as(&mut self, file: &Control, old: &str) -> Result<()> {
+        if *file != Control::SIZE_KB || old != "X" {
             return self.journal.later_write(self.instance, file, old);
         }
         // The CPUs' sizes differ.
         for cpu in self.instance.cpus()? {
-            let file = format!("per_cpu/cpu{cpu}/buffer_size_kb");
+            let file = file.of_cpu(cpu);
             self.journal.later_write(self.instance, &file, &self.instance.setting(&file)?)?;
         }
         Ok(())
     }
 
     /// Adds a trigger or a function command, which only a `!` takes back.
-    pub(crate) fn add_command(&mut self, file: &str, command: &str) -> Result<()> {
+    pub(crate) fn add_command(&mut self, file: &Control, command: &str) -> Result<()> {
         self.add_line(file, command, &format!("!{command}"))
     }
 
     /// Defines a kprobe, on the top-level instance. `event` is `system/name`.
     pub(crate) fn add_kprobe(&mut self, event: &str, definition: &str) -> Result<()> {
         self.add_line(
-            "kprobe_events",
+            &Control::KPROBES,
             &format!("p:{event} {definition}\n"),
             &format!("-:{event}\n"),
         )
     }
 
-    fn add_line(&mut self, file: &str, command: &str, undo: &str) -> Result<()> {
+    fn add_line(&mut self, file: &Control, command: &str, undo: &str) -> Result<()> {
         let path = self.instance.path(file);
         let before = commands_at(&path);
         self.journal.later_append(self.instance, file, undo)?;
@@ -77,7 +77,7 @@ impl Settings<'_> {
     }
 
     /// Sets an event's filter. The error is the kernel's own word on it.
-    pub(crate) fn set_filter(&mut self, file: &str, filter: &str) -> Result<()> {
+    pub(crate) fn set_filter(&mut self, file: &Control, filter: &str) -> Result<()> {
         self.set(file, filter).map_err(|error| {
             let answer = self.instance.read(file).unwrap_or_default();
             let why = answer.lines().find_map(|line| line.strip_prefix("parse_error: "));
@@ -91,7 +91,7 @@ impl Settings<'_> {
 
 impl Instance {
     /// A file's content, in the form that would set it to that again.
-    pub(crate) fn setting(&self, file: &str) -> Result<String> {
+    pub(crate) fn setting(&self, file: &Control) -> Result<String> {
         setting_at(&self.path(file))
     }
 }

@@ -6,18 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::sys::state_directories;
+
 /// Its content describes the running kernel, so it belongs where a reboot removes it.
 pub(super) fn find() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
-    let [usual, spare] = places(user);
+    let [usual, spare] = state_directories(user);
     match secure(&usual, user) {
         Ok(()) => Ok(usual),
         Err(error) => secure(&spare, user).map(|()| spare).or(Err(error)),
     }
-}
-
-fn places(user: u32) -> [PathBuf; 2] {
-    ["/run/tracer".into(), format!("/dev/shm/tracer-{user}").into()]
 }
 
 /// The name of each file that is there, with the process that has it locked. This creates nothing
@@ -25,7 +23,8 @@ fn places(user: u32) -> [PathBuf; 2] {
 pub(super) fn look() -> Vec<(String, Option<i32>)> {
     let user = rustix::process::geteuid().as_raw();
     let is_ours = |place: &PathBuf| fs::symlink_metadata(place).is_ok_and(|dir| dir.uid() == user);
-    let entries = places(user).into_iter().find(is_ours).into_iter().flat_map(fs::read_dir);
+    let entries =
+        state_directories(user).into_iter().find(is_ours).into_iter().flat_map(fs::read_dir);
     let locks = procfs::locks().unwrap_or_default();
     let describe = |entry: fs::DirEntry| {
         let file = entry.metadata().ok()?;

@@ -2,14 +2,15 @@
 
 use std::cmp::Reverse;
 
-use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::Nanos;
-use crate::model::basis::{self, Basis};
+use crate::format::catalog::Need;
+use crate::model::basis::Basis;
 use crate::model::names::Reason;
+use crate::model::notes::Unanswerable;
 use crate::model::roles::GuestTask;
 use crate::model::state::Exit;
 use crate::model::stats::{Amount, Histogram, Tally, grouped};
@@ -144,23 +145,21 @@ struct Known {
 }
 
 impl Exits {
-    pub(crate) fn report(self, model: &Model<'_>) -> Result<Report> {
-        let mut basis = Basis::new(model, &[basis::EXITS, basis::ENTRIES])?;
+    pub(crate) fn report(self, model: &Model<'_>) -> Result<Report, Unanswerable> {
+        let mut basis = Basis::new(model, &[Need::EXITS, Need::ENTRIES])?;
         let any_halt = self.accounts.keys().any(|(_, reason)| reason.is_halt);
-        let or_else = "time off the CPU counts as time on it";
-        let switches = basis.host_should_have(model, basis::SWITCHES, or_else);
-        let or_else = "halt polling is not shown";
+        let effect = "time off the CPU counts as time on it";
+        let switches = basis.host_should_have(model, Need::SWITCHES, effect);
+        let effect = "halt polling is not shown";
         let known = Known {
             switches,
-            wakeups: switches && basis::WAKEUPS.is_in(model.host()),
-            polling: any_halt
-                && basis.host_should_have(model, basis::HALT_ENDS, or_else)
-                && switches,
-            interrupts: basis::INTERRUPTS.is_in(model.host()),
+            wakeups: switches && model.host().has(Need::WAKEUPS),
+            polling: any_halt && basis.host_should_have(model, Need::HALT_ENDS, effect) && switches,
+            interrupts: model.host().has(Need::INTERRUPTS),
         };
-        basis.host_should_have(model, basis::SUBJECTS, "no MSR, port or address is named");
+        basis.host_should_have(model, Need::SUBJECTS, "no MSR, port or address is named");
         basis.should_have_guests(model, "tasks and functions are not named");
-        basis.guests_should_have(model, basis::SWITCHES, "its tasks may be confused");
+        basis.guests_should_have(model, Need::SWITCHES, "its tasks may be confused");
 
         // Each chosen VM is listed, even if it had no exits.
         let mut vms: Vec<_> =

@@ -1,14 +1,15 @@
 //! Where each vCPU's time went, and who took the part that it spent waiting.
 
-use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
 use crate::base::ids::{Cpu, Pid, VcpuId, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
-use crate::model::basis::{self, Basis};
+use crate::format::catalog::Need;
+use crate::model::basis::Basis;
 use crate::model::cgroups::CgroupIndex;
+use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
 use crate::model::state::{Holder, Limit, Slice, State};
 use crate::model::stats::{Amount, Tally, grouped};
@@ -198,19 +199,21 @@ impl Observer for Steal {
 }
 
 impl Steal {
-    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report> {
-        let mut needed = vec![basis::SWITCHES];
-        needed.extend((model.roster.len() == 0).then_some(basis::ENTRIES));
+    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report, Unanswerable> {
+        let mut needed = vec![Need::SWITCHES];
+        if model.roster.len() == 0 {
+            needed.push(Need::ENTRIES);
+        }
         let mut basis = Basis::new(model, &needed)?;
-        let or_else = "time in the guest cannot be told from time in exits";
-        let has_kvm = basis.host_should_have(model, basis::ENTRIES, or_else)
-            && basis.host_should_have(model, basis::EXITS, or_else);
-        let or_else = "waits after a wake-up count as sleep, and the steal is too low";
-        let has_wakeups = basis.host_should_have(model, basis::WAKEUPS, or_else);
+        let effect = "time in the guest cannot be told from time in exits";
+        let has_kvm = basis.host_should_have(model, Need::ENTRIES, effect)
+            && basis.host_should_have(model, Need::EXITS, effect);
+        let effect = "waits after a wake-up count as sleep, and the steal is too low";
+        let has_wakeups = basis.host_should_have(model, Need::WAKEUPS, effect);
         basis.should_have_throttling(model);
         basis.should_have_migrations(model);
         basis.should_have_guests(model, "the tasks inside are not named");
-        basis.guests_should_have(model, basis::SWITCHES, "its tasks may be confused");
+        basis.guests_should_have(model, Need::SWITCHES, "its tasks may be confused");
 
         let roles = Roles::new(model);
         let total = Nanos::between(model.start, model.end());
@@ -259,7 +262,7 @@ impl Steal {
         };
         let vcpus: Vec<_> = model.chosen().into_iter().map(describe).collect();
         if vcpus.iter().any(|vcpu| vcpu.unknown_ns == total) {
-            basis.note("A vCPU that is unknown throughout had no events: most likely it slept.");
+            basis.notes.push(AnswerNote::SilentVcpu);
         }
         Ok(Report { vcpus, basis })
     }

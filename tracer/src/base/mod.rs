@@ -3,6 +3,7 @@
 pub(crate) mod clock;
 pub(crate) mod ids;
 pub(crate) mod json;
+pub(crate) mod notes;
 pub(crate) mod text;
 pub(crate) mod time;
 

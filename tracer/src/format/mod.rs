@@ -2,6 +2,7 @@
 
 pub(crate) mod btf;
 pub(crate) mod bytes;
+pub(crate) mod catalog;
 pub(crate) mod dat;
 pub(crate) mod event;
 pub(crate) mod filter;

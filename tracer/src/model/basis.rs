@@ -1,45 +1,18 @@
 //! What an answer rests on, and what its recording lacks.
 
-use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::coverage::{circumstances, unreadable_options};
-use super::facts::Kind;
+use super::notes::{AnswerNote, Unanswerable};
 use super::roster::Vm;
-use super::vcpus::{MachineState, Signs};
+use super::vcpus::Signs;
 use super::{Model, Timebase};
 use crate::base::ids::VmIndex;
-use crate::base::time::{Nanos, Ticks, percent};
+use crate::base::notes::as_notes;
+use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::Need;
 use crate::format::private::sync::{Method, SyncReport};
 use crate::timeline::Seconds;
-
-/// An event that an analysis wants. Any of the kinds will do.
-#[derive(Clone, Copy)]
-pub(crate) struct Wanted(&'static [Kind], &'static str);
-
-pub(crate) const ENTRIES: Wanted = Wanted(&[Kind::Entry], "kvm:kvm_entry");
-pub(crate) const EXITS: Wanted = Wanted(&[Kind::Exit], "kvm:kvm_exit");
-pub(crate) const HALT_ENDS: Wanted = Wanted(&[Kind::HaltEnd], "kvm:kvm_vcpu_wakeup");
-pub(crate) const SUBJECTS: Wanted = Wanted(
-    &[Kind::Msr, Kind::Pio, Kind::Mmio, Kind::FastMmio, Kind::PageFault],
-    "kvm:kvm_msr -e kvm:kvm_pio -e kvm:kvm_mmio",
-);
-pub(crate) const SWITCHES: Wanted = Wanted(&[Kind::Switch], "sched:sched_switch");
-pub(crate) const WAKEUPS: Wanted = Wanted(&[Kind::Waking, Kind::Wakeup], "sched:sched_wakeup");
-pub(crate) const TIMERS: Wanted = Wanted(&[Kind::TimerEntry], "timer:hrtimer_expire_entry");
-pub(crate) const TIMER_STARTS: Wanted = Wanted(&[Kind::TimerStart], "timer:hrtimer_start");
-pub(crate) const INTERRUPTS: Wanted =
-    Wanted(&[Kind::IrqEntry, Kind::VectorEntry], "irq -e irq_vectors");
-
-impl Wanted {
-    pub(crate) fn is_in(self, machine: &MachineState<'_>) -> bool {
-        self.0.iter().any(|&kind| machine.decoder.has_seen(kind))
-    }
-
-    fn name(self) -> String {
-        self.1.replace(" -e ", " or ")
-    }
-}
 
 /// The fields that all answers have. `docs/latency.md` describes them.
 #[derive(Debug, Serialize)]
@@ -48,7 +21,8 @@ pub(crate) struct Basis {
     pub(crate) to_ns: Ticks,
     pub(crate) lost: u64,
     pub(crate) guests: Vec<GuestBasis>,
-    pub(crate) notes: Vec<String>,
+    #[serde(flatten, serialize_with = "as_notes")]
+    pub(crate) notes: Vec<AnswerNote>,
 }
 
 #[derive(Debug, Serialize)]
@@ -61,61 +35,25 @@ pub(crate) struct GuestBasis {
 
 impl Basis {
     /// Fails if the range holds none of the host's time, or the host lacks a `needed` event.
-    pub(crate) fn new(model: &Model<'_>, needed: &[Wanted]) -> Result<Self> {
-        let (scope, host) = (model.scope, model.host());
-        let file = &scope.recording.machines()[scope.host];
-        let path = file.path().display();
-        let cure = "`tracer record --kvm` and `tracer record -A GUEST` record all that is needed \
-                    when they are given no -e";
-        let Some(first) = host.coverage.first else { bail!("{path} holds no events: {cure}") };
-        let (first, last) = (Seconds::from_nanos(first), Seconds::from_nanos(host.coverage.last));
-        ensure!(
-            scope.to > host.coverage.first.unwrap_or_default(),
-            "--to is before {path} begins, at {first}"
-        );
-        ensure!(
-            model.start < model.end() || scope.from == Ticks(0),
-            "--from is after {path} ends, at {last}"
-        );
-        let missing: Vec<_> = needed.iter().filter(|w| !w.is_in(host)).map(|w| w.name()).collect();
-        if !missing.is_empty() {
-            let until = if host.coverage.is_over() { "" } else { " before --to" };
-            let guest = if file.head().time_shift().is_some() {
-                "it is a guest's file, so give its host's"
-            } else {
-                cure
-            };
-            bail!("{path} has no {} events{until}: {guest}", missing.join(" and no "));
-        }
-
-        let lost = host.coverage.lost(file);
-        let mut basis = Self {
-            from_ns: model.start,
-            to_ns: model.end(),
-            lost,
-            guests: Vec::new(),
-            notes: Vec::new(),
-        };
+    pub(crate) fn new(model: &Model<'_>, needed: &[Need]) -> Result<Self, Unanswerable> {
+        ensure_answerable(model, needed)?;
+        let file = model.scope.host_file();
+        let lost = model.host().coverage.lost(file);
+        let mut notes = Vec::new();
         for error in unreadable_options(file) {
-            basis.note(format!("In {path}, {error}."));
+            notes.push(AnswerNote::UnreadableOption { file: file.path().into(), error });
         }
-        if let Timebase::Estimated(hertz) = scope.timebase {
-            basis.note(format!(
-                "The files hold cycles without their rate. The events suggest {hertz} Hz; if you \
-                 know better, give --ts2secs."
-            ));
+        if let Timebase::Estimated(hertz) = model.scope.timebase {
+            notes.push(AnswerNote::EstimatedRate { hertz });
         }
         if lost > 0 {
-            basis.note(format!(
-                "The host lost at least {lost} events. The times around them count as unknown; \
-                 record with a larger buffer (-b)."
-            ));
+            notes.push(AnswerNote::HostLostEvents { count: lost });
         }
         if let Some(failure) = circumstances(file).failure {
-            basis.note(format!(
-                "The host's recording ended early: {failure}. Some of its last second may be unknown."
-            ));
+            notes.push(AnswerNote::HostEndedEarly { failure });
         }
+        let mut basis =
+            Self { from_ns: model.start, to_ns: model.end(), lost, guests: Vec::new(), notes };
         for (index, vm) in chosen_vms(model) {
             basis.add_guest(model, index, vm);
         }
@@ -124,142 +62,129 @@ impl Basis {
 
     fn add_guest(&mut self, model: &Model<'_>, index: VmIndex, vm: &Vm) {
         let Some(machine) = vm.machine else { return };
-        let (name, file) = (&vm.name, &model.scope.recording.machines()[machine]);
+        let (name, file) = (|| vm.name.clone(), &model.scope.recording.machines()[machine]);
         let sync: Option<SyncReport> = file.head().private().flatten().next();
         let lost = model.machines[machine].coverage.lost(file);
         self.guests.push(GuestBasis {
-            name: name.clone(),
+            name: name(),
             method: sync.as_ref().map(|sync| sync.method),
             bound_ns: sync.as_ref().map(|sync| Nanos(sync.bound_ns)),
             lost,
         });
         if lost > 0 {
-            self.note(format!(
-                "{name} lost at least {lost} events: record with a larger buffer (-b)."
-            ));
+            self.notes.push(AnswerNote::GuestLostEvents { vm: name(), count: lost });
         }
         if let Some(failure) = circumstances(file).failure {
-            self.note(format!("The recording of {name} ended early: {failure}."));
+            self.notes.push(AnswerNote::GuestEndedEarly { vm: name(), failure });
         }
         if sync.is_some_and(|sync| !sync.unsynced.is_empty()) {
-            self.note(format!("Some times of {name} are unsynced: `tracer check` says which."));
+            self.notes.push(AnswerNote::UnsyncedSpans { vm: name() });
         }
         let vcpus = || model.roster.all().filter(|&vcpu| model.roster[vcpu].vm == Some(index));
         if vm.inferred {
-            self.note(format!(
-                "The host's file lacks vCPU threads of {name}. It was given the only ones that \
-                 can be its own."
-            ));
+            self.notes.push(AnswerNote::ThreadsInferred { vm: name() });
         } else if vcpus().all(|vcpu| model.roster[vcpu].cpu.is_none()) {
-            self.note(format!(
-                "The host's file names no vCPU threads for {name}, so its events cannot be set \
-                 against the host's. `tracer record -A` finds the threads."
-            ));
+            self.notes.push(AnswerNote::NoThreads { vm: name() });
         }
 
-        let sum = |of: fn(&Signs) -> u64| vcpus().map(|vcpu| of(model.signs(vcpu))).sum::<u64>();
-        let (placed, misplaced) = (sum(|signs| signs.placed), sum(|signs| signs.misplaced));
-        if !ENTRIES.is_in(model.host()) || !EXITS.is_in(model.host()) {
+        if !model.host().has(Need::ENTRIES) || !model.host().has(Need::EXITS) {
             return;
         }
+        let sum = |of: fn(&Signs) -> u64| vcpus().map(|vcpu| of(model.signs(vcpu))).sum::<u64>();
+        let (placed, misplaced) = (sum(|signs| signs.placed), sum(|signs| signs.misplaced));
         if misplaced * 100 > placed {
-            self.note(format!(
-                "The clock sync of {name} is off: {} of its events lie at times when their vCPU \
-                 was not running, so time may go to the wrong guest task. See `tracer check \
-                 --repair`.",
-                percent(misplaced, placed)
-            ));
+            self.notes.push(AnswerNote::SyncIsOff { vm: name(), misplaced, placed });
         } else if sum(|signs| signs.posted) * 10 > sum(|signs| signs.interrupts).max(100) {
-            self.note(format!(
-                "{name} takes interrupts without exits (posted interrupts), so their delivery does \
-                 not show. To see it, load kvm_intel with enable_apicv=0 or kvm_amd with avic=0."
-            ));
+            self.notes.push(AnswerNote::PostedInterrupts { vm: name() });
         }
         if vcpus().any(|vcpu| idles_without_halting(model.signs(vcpu))) {
-            self.note(format!(
-                "{name} idles without halting (idle=poll, or halts that do not exit), so its idle \
-                 time counts as time in the guest. To see halts, boot it without idle=poll, on a VMM \
-                 that intercepts them (QEMU: cpu-pm=off)."
-            ));
+            self.notes.push(AnswerNote::IdlePolling { vm: name() });
         }
     }
 
-    pub(crate) fn note(&mut self, text: impl Into<String>) {
-        self.notes.push(text.into());
-    }
-
-    /// Says what follows if the host lacks an event. Returns whether it has it.
+    /// Notes the `effect` if the host lacks an event. Returns whether it has it.
     pub(crate) fn host_should_have(
         &mut self,
         model: &Model<'_>,
-        wanted: Wanted,
-        or_else: &str,
+        need: Need,
+        effect: &'static str,
     ) -> bool {
-        let has = wanted.is_in(model.host());
+        let has = model.host().has(need);
         if !has {
-            let (name, flags) = (wanted.name(), wanted.1);
-            self.note(format!(
-                "The host has no {name} events, so {or_else}. Record it with -e {flags}."
-            ));
+            self.notes.push(AnswerNote::HostLacks { need, effect });
         }
         has
     }
 
     /// The same for each chosen guest whose file is here.
-    pub(crate) fn guests_should_have(&mut self, model: &Model<'_>, wanted: Wanted, or_else: &str) {
-        for (_, Vm { name: guest, machine, .. }) in chosen_vms(model) {
-            if machine.is_some_and(|machine| !wanted.is_in(&model.machines[machine])) {
-                let (name, flags) = (wanted.name(), wanted.1);
-                self.note(format!(
-                    "{guest} has no {name} events, so {or_else}. Record it with -e {flags} after its -A."
-                ));
+    pub(crate) fn guests_should_have(
+        &mut self,
+        model: &Model<'_>,
+        need: Need,
+        effect: &'static str,
+    ) {
+        for (_, vm) in chosen_vms(model) {
+            if vm.machine.is_some_and(|machine| !model.machines[machine].has(need)) {
+                self.notes.push(AnswerNote::GuestLacks { vm: vm.name.clone(), need, effect });
             }
         }
     }
 
-    /// Says what follows for the chosen VMs whose files are not here.
-    pub(crate) fn should_have_guests(&mut self, model: &Model<'_>, or_else: &str) {
+    /// Notes the `effect` for the chosen VMs whose files are not here.
+    pub(crate) fn should_have_guests(&mut self, model: &Model<'_>, effect: &'static str) {
         let vcpus = model.chosen();
-        let has_vcpus = |vm: VmIndex| vcpus.iter().any(|&vcpu| model.roster[vcpu].vm == Some(vm));
-        let absent =
-            chosen_vms(model).filter(|(index, vm)| vm.machine.is_none() && has_vcpus(*index));
-        let absent: Vec<_> = absent.map(|(_, vm)| vm.name.as_str()).collect();
-        if !absent.is_empty() {
-            let names = absent.join(", ");
-            self.note(format!(
-                "No guest's file is paired for {names}, so {or_else}. Record with -A."
-            ));
+        let has_vcpus = |vm| vcpus.iter().any(|&vcpu| model.roster[vcpu].vm == vm);
+        let mut vms = Vec::new();
+        for (index, vm) in chosen_vms(model) {
+            if vm.machine.is_none() && has_vcpus(Some(index)) {
+                vms.push(vm.name.clone());
+            }
         }
-        if vcpus.iter().any(|&vcpu| model.roster[vcpu].vm.is_none()) {
-            self.note(
-                "The host's file does not say which VM some vCPU threads belong to. `tracer record \
-                 --kvm` stores that.",
-            );
+        if !vms.is_empty() {
+            self.notes.push(AnswerNote::NoGuestFile { vms, effect });
+        }
+        if has_vcpus(None) {
+            self.notes.push(AnswerNote::UnknownVm);
         }
     }
 
     /// Says so if a limit may have throttled a vCPU without a trace.
     pub(crate) fn should_have_throttling(&mut self, model: &Model<'_>) {
         if model.may_hide_throttling() {
-            self.note(
-                "The host's file does not say when cgroups were throttled, so time under a CPU \
-                 limit may be unknown, or go to the task that ran meanwhile. `tracer record --kvm` \
-                 stores that, on a kernel with kprobes and BTF.",
-            );
+            self.notes.push(AnswerNote::ThrottlingNotRecorded);
         }
     }
 
     /// Says so if the host's migrations are needed and missing.
     pub(crate) fn should_have_migrations(&mut self, model: &Model<'_>) {
         if model.unseen_migrations > 0 {
-            let wanted = Wanted(&[Kind::Migrate], "sched:sched_migrate_task");
-            self.host_should_have(
-                model,
-                wanted,
-                "it is not known behind whom a vCPU waited if it moved to another CPU",
-            );
+            let effect = "it is not known behind whom a vCPU waited if it moved to another CPU";
+            self.host_should_have(model, Need::MIGRATIONS, effect);
         }
     }
+}
+
+fn ensure_answerable(model: &Model<'_>, needed: &[Need]) -> Result<(), Unanswerable> {
+    let (scope, coverage) = (model.scope, &model.host().coverage);
+    let host = scope.host_file().path().into();
+    let Some(first) = coverage.first else { return Err(Unanswerable::NoEvents { host }) };
+    if scope.to <= first {
+        return Err(Unanswerable::BeforeStart { host, first: Seconds::from_nanos(first) });
+    }
+    if model.start >= model.end() && scope.from != Ticks(0) {
+        return Err(Unanswerable::AfterEnd { host, last: Seconds::from_nanos(coverage.last) });
+    }
+    let needs: Vec<_> = needed.iter().copied().filter(|&need| !model.host().has(need)).collect();
+    if !needs.is_empty() {
+        let is_guest = scope.host_file().head().time_shift().is_some();
+        return Err(Unanswerable::HostLacks {
+            host,
+            needs,
+            read_all: coverage.is_over(),
+            is_guest,
+        });
+    }
+    Ok(())
 }
 
 fn chosen_vms<'a>(model: &'a Model<'_>) -> impl Iterator<Item = (VmIndex, &'a Vm)> {

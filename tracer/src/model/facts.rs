@@ -5,86 +5,11 @@
 use super::subject::Subject;
 use crate::base::ids::{BufferIndex, CgroupId, Cpu, Pid, VcpuId};
 use crate::base::time::{Ktime, Nanos};
+use crate::format::catalog::KnownEvent;
 use crate::format::event::{Field, Format, Integer};
 use crate::format::private::container::ContainerInfo;
-use crate::format::private::tasks::{PROBE_SYSTEM, Quota, THROTTLED, UNTHROTTLED};
+use crate::format::private::tasks::Quota;
 use crate::timeline::{Event, Machine};
-
-/// A kind of event that the analyses understand.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Kind {
-    Entry,
-    Exit,
-    HaltEnd,
-    UserspaceExit,
-    Msr,
-    Pio,
-    Mmio,
-    FastMmio,
-    PageFault,
-    Switch,
-    Waking,
-    Wakeup,
-    WakeupNew,
-    Migrate,
-    NewTask,
-    Fork,
-    Attach,
-    NewCgroup,
-    Throttled,
-    Unthrottled,
-    IrqEntry,
-    IrqExit,
-    VectorEntry,
-    SoftirqEntry,
-    SoftirqExit,
-    TimerStart,
-    TimerEntry,
-    TimerExit,
-}
-
-impl Kind {
-    /// The kind of an event, and the fields that it needs. `a|b` is either name.
-    fn of(system: &str, name: &str) -> Option<(Self, &'static str)> {
-        Some(match (system, name) {
-            ("kvm", "kvm_entry") => (Self::Entry, "vcpu_id"),
-            ("kvm", "kvm_exit") => {
-                (Self::Exit, "exit_reason|esr_ec|scause guest_rip|vcpu_pc|sepc isa|ret")
-            }
-            ("kvm", "kvm_vcpu_wakeup") => (Self::HaltEnd, "ns"),
-            ("kvm", "kvm_userspace_exit") => (Self::UserspaceExit, "reason errno"),
-            ("kvm", "kvm_msr") => (Self::Msr, "ecx write"),
-            ("kvm", "kvm_pio") => (Self::Pio, "port rw"),
-            ("kvm", "kvm_mmio") => (Self::Mmio, "gpa type"),
-            ("kvm", "kvm_fast_mmio") => (Self::FastMmio, "gpa"),
-            ("kvm", "kvm_page_fault") => (Self::PageFault, "fault_address"),
-            ("sched", "sched_switch") => (
-                Self::Switch,
-                "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state",
-            ),
-            ("sched", "sched_waking") => (Self::Waking, "pid target_cpu prio"),
-            ("sched", "sched_wakeup") => (Self::Wakeup, "pid target_cpu prio"),
-            ("sched", "sched_wakeup_new") => (Self::WakeupNew, "pid target_cpu prio"),
-            ("sched", "sched_process_fork") => (Self::Fork, "child_pid"),
-            ("task", "task_newtask") => (Self::NewTask, "pid clone_flags"),
-            ("cgroup", "cgroup_attach_task") => (Self::Attach, "dst_root dst_id dst_path pid"),
-            ("cgroup", "cgroup_mkdir") => (Self::NewCgroup, "root id path"),
-            (PROBE_SYSTEM, THROTTLED) => (Self::Throttled, "id target_cpu quota period"),
-            (PROBE_SYSTEM, UNTHROTTLED) => (Self::Unthrottled, "id target_cpu quota period"),
-            ("sched", "sched_migrate_task") => (Self::Migrate, "pid dest_cpu"),
-            ("irq", "irq_handler_entry") => (Self::IrqEntry, "irq name"),
-            ("irq", "irq_handler_exit") => (Self::IrqExit, ""),
-            ("irq", "softirq_entry") => (Self::SoftirqEntry, "vec"),
-            ("irq", "softirq_exit") => (Self::SoftirqExit, ""),
-            ("irq_vectors", _) if name.ends_with("_entry") => (Self::VectorEntry, ""),
-            ("irq_vectors", _) if name.ends_with("_exit") => (Self::IrqExit, ""),
-            ("timer", "hrtimer_start") => (Self::TimerStart, "hrtimer expires function"),
-            ("timer", "hrtimer_expire_entry") => (Self::TimerEntry, "hrtimer now function"),
-            ("timer", "hrtimer_expire_exit") => (Self::TimerExit, ""),
-            _ => return None,
-        })
-    }
-}
 
 /// An interrupt, as its machine numbers it.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -231,7 +156,7 @@ const MOST_FIELDS: usize = 7;
 
 /// How to read one kind of event.
 struct Recipe {
-    kind: Kind,
+    kind: KnownEvent,
     fields: [Option<Field>; MOST_FIELDS],
     /// The same fields, where they are numbers.
     numbers: [Option<Integer>; MOST_FIELDS],
@@ -250,8 +175,8 @@ pub(crate) struct Decoder {
     /// By event id.
     slots: Vec<Slot>,
     usable: Vec<bool>,
-    /// A bit for each [`Kind`] that has occurred.
-    seen: u32,
+    /// A bit for each [`KnownEvent`] that has occurred.
+    seen: u64,
 }
 
 impl Decoder {
@@ -267,7 +192,7 @@ impl Decoder {
 
     /// Whether such an event has occurred so far.
     #[inline]
-    pub(crate) fn has_seen(&self, kind: Kind) -> bool {
+    pub(crate) fn has_seen(&self, kind: KnownEvent) -> bool {
         self.seen & 1 << kind as u32 != 0
     }
 
@@ -300,7 +225,7 @@ impl Decoder {
 
 impl Recipe {
     fn new(format: &Format, buffer: BufferIndex) -> Option<Self> {
-        let (kind, names) = Kind::of(&format.system, &format.name)?;
+        let (kind, names) = KnownEvent::find(&format.system, &format.name)?;
         let mut names = names.split(' ');
         let find = |_| names.next()?.split('|').find_map(|name| format.field(name)).cloned();
         let fields: [_; MOST_FIELDS] = std::array::from_fn(find);
@@ -332,78 +257,80 @@ impl Recipe {
             Some(NamedCgroup { hierarchy, id, path: text(2)? })
         };
         Some(match self.kind {
-            Kind::Entry => Fact::Entry { id: number(0).map(|id| VcpuId(id as u32)) },
-            Kind::Exit => Fact::Exit {
+            KnownEvent::Entry => Fact::Entry { id: number(0).map(|id| VcpuId(id as u32)) },
+            KnownEvent::Exit => Fact::Exit {
                 code: number(2).unwrap_or(0) << 32 ^ number(0).unwrap_or(0),
                 address: number(1).unwrap_or(0),
             },
-            Kind::HaltEnd => Fact::HaltEnd { length: Nanos(number(0)?) },
-            Kind::Msr => {
+            KnownEvent::HaltEnd => Fact::HaltEnd { length: Nanos(number(0)?) },
+            KnownEvent::Msr => {
                 Fact::About(Subject::Msr { number: number(0)? as u32, write: number(1)? != 0 })
             }
-            Kind::Pio => {
+            KnownEvent::Pio => {
                 Fact::About(Subject::Port { number: number(0)? as u16, write: number(1)? != 0 })
             }
-            Kind::Mmio => {
+            KnownEvent::Mmio => {
                 Fact::About(Subject::Mmio { address: number(0)?, write: number(1)? == MMIO_WRITE })
             }
-            Kind::FastMmio => Fact::About(Subject::Mmio { address: number(0)?, write: true }),
-            Kind::PageFault => Fact::About(Subject::Page { address: number(0)? & !0xfff }),
-            Kind::UserspaceExit => Fact::UserspaceExit {
+            KnownEvent::FastMmio => Fact::About(Subject::Mmio { address: number(0)?, write: true }),
+            KnownEvent::PageFault => Fact::About(Subject::Page { address: number(0)? & !0xfff }),
+            KnownEvent::UserspaceExit => Fact::UserspaceExit {
                 called_out: match number(1).unwrap_or(0) as i32 {
                     // With an error, `reason` is left over from an earlier exit.
                     ..0 => number(1)? as i32 == -EINTR,
                     _ => number(0)? == KVM_EXIT_INTR,
                 },
             },
-            Kind::Switch => {
+            KnownEvent::Switch => {
                 Fact::Switch { prev: side(0)?, leaving: Leaving::of(number(6)?), next: side(3)? }
             }
-            Kind::Waking | Kind::Wakeup | Kind::WakeupNew => Fact::Wake {
+            KnownEvent::Waking | KnownEvent::Wakeup | KnownEvent::WakeupNew => Fact::Wake {
                 pid: pid(0)?,
                 cpu: cpu(1)?,
-                queued: self.kind != Kind::Waking,
+                queued: self.kind != KnownEvent::Waking,
                 realtime: realtime(2),
-                is_new: self.kind == Kind::WakeupNew,
+                is_new: self.kind == KnownEvent::WakeupNew,
             },
-            Kind::NewTask => Fact::Birth {
+            KnownEvent::NewTask => Fact::Birth {
                 pid: pid(0)?,
                 inherits: Inherits {
                     process: number(1)? & CLONE_THREAD != 0,
                     cgroup: number(1)? & CLONE_INTO_CGROUP == 0,
                 },
             },
-            Kind::Fork => Fact::Birth { pid: pid(0)?, inherits: Inherits::default() },
-            Kind::Attach => Fact::Attach { pid: pid(3)?, to: cgroup()? },
-            Kind::NewCgroup => Fact::NewCgroup(cgroup()?),
-            Kind::Throttled | Kind::Unthrottled => Fact::Throttle {
-                on: self.kind == Kind::Throttled,
+            KnownEvent::Fork => Fact::Birth { pid: pid(0)?, inherits: Inherits::default() },
+            KnownEvent::Attach => Fact::Attach { pid: pid(3)?, to: cgroup()? },
+            KnownEvent::NewCgroup => Fact::NewCgroup(cgroup()?),
+            KnownEvent::Throttled | KnownEvent::Unthrottled => Fact::Throttle {
+                on: self.kind == KnownEvent::Throttled,
                 cgroup: CgroupId(number(0)? as u32),
                 cpu: cpu(1)?,
                 // No limit is -1.
                 quota: (number(2)? as i64 > 0)
                     .then_some(Quota { quota_us: number(2)? / 1000, period_us: number(3)? / 1000 }),
             },
-            Kind::Migrate => Fact::Migrate { pid: pid(0)?, to: cpu(1)? },
-            Kind::IrqEntry => Fact::IrqEntry {
+            KnownEvent::Migrate => Fact::Migrate { pid: pid(0)?, to: cpu(1)? },
+            KnownEvent::IrqEntry => Fact::IrqEntry {
                 irq: Irq::Device(number(0)? as u32),
                 device: text(1).unwrap_or_default(),
             },
-            Kind::VectorEntry => Fact::IrqEntry { irq: Irq::Vector(id), device: b"" },
-            Kind::SoftirqEntry => Fact::IrqEntry { irq: Irq::Soft(number(0)? as u32), device: b"" },
-            Kind::IrqExit => Fact::IrqExit { soft: false },
-            Kind::SoftirqExit => Fact::IrqExit { soft: true },
-            Kind::TimerStart => Fact::TimerStart {
+            KnownEvent::VectorEntry => Fact::IrqEntry { irq: Irq::Vector(id), device: b"" },
+            KnownEvent::SoftirqEntry => {
+                Fact::IrqEntry { irq: Irq::Soft(number(0)? as u32), device: b"" }
+            }
+            KnownEvent::IrqExit => Fact::IrqExit { soft: false },
+            KnownEvent::SoftirqExit => Fact::IrqExit { soft: true },
+            KnownEvent::TimerStart => Fact::TimerStart {
                 timer: number(0)?,
                 expires: Ktime(number(1)?),
                 function: number(2).unwrap_or(0),
             },
-            Kind::TimerEntry => Fact::TimerEntry {
+            KnownEvent::TimerEntry => Fact::TimerEntry {
                 timer: number(0)?,
                 now: Ktime(number(1)?),
                 function: number(2).unwrap_or(0),
             },
-            Kind::TimerExit => Fact::TimerExit,
+            KnownEvent::TimerExit => Fact::TimerExit,
         })
     }
 }

@@ -10,6 +10,7 @@ pub(crate) mod facts;
 #[cfg(test)]
 pub(crate) mod fixture;
 pub(crate) mod names;
+pub(crate) mod notes;
 mod pauses;
 pub(crate) mod roles;
 pub(crate) mod roster;
@@ -26,7 +27,7 @@ pub(crate) use vcpus::{Model, Observer};
 
 use crate::base::ids::{MachineIndex, VmIndex};
 use crate::base::time::Ticks;
-use crate::timeline::Recording;
+use crate::timeline::{Machine, Recording};
 use roster::Roster;
 
 /// Is told how many bytes of how many have been read.
@@ -53,6 +54,10 @@ impl<'a> Scope<'a> {
     pub(crate) fn new(recording: &'a Recording, host: MachineIndex, timebase: Timebase) -> Self {
         let roster = Roster::new(recording, host);
         Self { recording, host, timebase, roster, from: Ticks(0), to: Ticks::MAX, vms: Vec::new() }
+    }
+
+    pub(crate) fn host_file(&self) -> &'a Machine {
+        &self.recording.machines()[self.host]
     }
 
     pub(crate) fn includes(&self, vm: Option<VmIndex>) -> bool {

@@ -7,11 +7,12 @@
 use foldhash::HashMap;
 
 use super::Scope;
-use super::facts::{Decoder, Fact, Kind, Leaving};
+use super::facts::{Decoder, Fact, Leaving};
 use super::names::Reasons;
 use super::roster::{Roster, Vm};
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::KnownEvent;
 use crate::timeline::{Event, Outlook};
 
 /// A VMM calls its vCPUs out for a moment for many reasons. Only this long counts as a pause.
@@ -89,7 +90,7 @@ pub(super) struct Pauses(HashMap<Pid, Vec<(Ticks, Ticks)>>);
 
 impl Pauses {
     pub(super) fn find(scope: &Scope<'_>) -> Self {
-        let host = &scope.recording.machines()[scope.host];
+        let host = scope.host_file();
         let mut search = Search {
             roster: scope.roster.clone(),
             decoder: Decoder::new(host),
@@ -142,7 +143,7 @@ impl Search {
         if event.lost().is_some() {
             self.lose();
         }
-        let knows_halts = self.decoder.has_seen(Kind::HaltEnd);
+        let knows_halts = self.decoder.has_seen(KnownEvent::HaltEnd);
         match fact {
             Fact::Switch { prev, leaving, next } => {
                 self.course(prev.pid).into_iter().for_each(|course| course.leave(now, leaving));
@@ -208,9 +209,12 @@ impl Search {
     }
 
     fn finish(mut self) -> Pauses {
-        let least =
-            if self.decoder.has_seen(Kind::UserspaceExit) { Call::Certain } else { Call::Likely };
-        let knows_halts = self.decoder.has_seen(Kind::HaltEnd);
+        let least = if self.decoder.has_seen(KnownEvent::UserspaceExit) {
+            Call::Certain
+        } else {
+            Call::Likely
+        };
+        let knows_halts = self.decoder.has_seen(KnownEvent::HaltEnd);
         let mut vms = HashMap::<Option<VmIndex>, Vec<(Pid, Vec<Span>)>>::default();
         for vcpu in self.roster.all() {
             let (thread, vm) = (self.roster[vcpu].thread, self.roster[vcpu].vm);

@@ -156,7 +156,7 @@ pub(crate) struct Roles<'a> {
 
 impl<'a> Roles<'a> {
     pub(crate) fn new(model: &'a Model<'a>) -> Self {
-        let host = &model.scope.recording.machines()[model.scope.host];
+        let host = model.scope.host_file();
         Self {
             model,
             recorder: circumstances(host).recorder,

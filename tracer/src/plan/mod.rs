@@ -5,7 +5,7 @@
 
 mod flags;
 mod fold;
-mod preset;
+
 mod select;
 mod target;
 

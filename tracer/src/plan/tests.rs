@@ -2,6 +2,7 @@ use super::select::{nearest, select};
 use super::*;
 use crate::base::clock::Clock;
 use crate::base::ids::Cid;
+use crate::format::catalog::Preset;
 use crate::format::dat::Compression;
 
 fn plan_for(mode: Mode, line: &str) -> anyhow::Result<Plan> {
@@ -45,8 +46,8 @@ fn flags_of_the_whole_run_work_after_a_guest() {
 #[test]
 fn a_machine_with_nothing_to_trace_gets_its_preset() {
     let plan = plan("-A 3 -b 100 -A 4 -e irq --container web -e net");
-    assert_eq!(plan.host.buffers[0].events.len(), preset::HOST.len());
-    assert_eq!(plan.guests[0].arguments.len(), 3 + 2 * preset::GUEST.len());
+    assert_eq!(plan.host.buffers[0].events.len(), Preset::Host.events().len());
+    assert_eq!(plan.guests[0].arguments.len(), 3 + 2 * Preset::Guest.events().len());
     assert_eq!(plan.guests[1].arguments, ["-e", "irq"]);
 }
 

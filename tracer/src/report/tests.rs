@@ -52,7 +52,7 @@ fn a_container_is_chosen_by_name_and_shown_with_its_own_pids() {
     let json = report("web", Style { json: true, ..Style::default() }).unwrap();
     assert!(json.contains(r#""pid":289,"container_pid":1,"#));
     let error = report("db", Style::default()).unwrap_err().to_string();
-    assert!(error.contains("there are: web"), "{error}");
+    assert!(error.contains("web"), "{error}");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 
 use super::correction::Adjustments;
-use super::{Error, Events, names};
+use super::{Error, Events, UnsyncedInstance, names};
 use crate::base::clock::Clock;
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
 use crate::format::bytes::Endian;
@@ -303,21 +303,16 @@ impl Machine {
             || self.head().time_shift().is_none()
     }
 
-    /// A sentence for each instance with events that is not on the time line.
-    pub(crate) fn unsynced_instances(&self) -> Vec<String> {
-        let mut sentences = Vec::new();
+    /// The instances that have events, and are not on the time line.
+    pub(crate) fn unsynced_instances(&self) -> Vec<UnsyncedInstance> {
+        let mut instances = Vec::new();
         for (index, buffer) in BufferIndex::enumerate(self.buffers()) {
             if !self.is_on_time_line(index) && buffer.cpus().next().is_some() {
-                sentences.push(format!(
-                    "its instance {} has the clock {}, but only {} was synced with the host, so \
-                     those events have no place on the time line: give all buffers one clock (-C)",
-                    buffer.name,
-                    buffer.clock,
-                    self.synced_clock()
-                ));
+                let (name, clock) = (buffer.name.clone(), buffer.clock.clone());
+                instances.push(UnsyncedInstance { name, clock, synced: self.synced_clock() });
             }
         }
-        sentences
+        instances
     }
 
     pub(crate) fn layout(&self) -> Layout {

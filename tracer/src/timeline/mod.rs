@@ -12,6 +12,7 @@ mod merge;
 mod names;
 mod recording;
 mod stream;
+mod warnings;
 
 pub(crate) use correction::{Adjustments, NANOS_PER_SECOND, Seconds};
 pub use event::Event;
@@ -21,6 +22,7 @@ pub use machine::Machine;
 pub use merge::Events;
 pub(crate) use names::repeated;
 pub use recording::Recording;
+pub(crate) use warnings::{PairingWarning, UnsyncedInstance};
 
 use std::path::{Path, PathBuf};
 

@@ -5,13 +5,16 @@
 
 use std::path::Path;
 
-use super::{Error, Events, Machine, names};
-use crate::base::ids::{MachineIndex, TraceId};
+use super::{Error, Events, Machine, PairingWarning, names};
+use crate::base::ids::MachineIndex;
 use crate::format::dat::Guest;
 
 /// One or more trace.dat files, read together.
 pub struct Recording {
     machines: Vec<Machine>,
+    /// Each with the guest that it is about.
+    pub(crate) pairing_warnings: Vec<(MachineIndex, PairingWarning)>,
+    /// The same as sentences.
     warnings: Vec<String>,
 }
 
@@ -38,7 +41,7 @@ impl Recording {
             let guests = names::guests((machines[host].head(), machines[host].path()), file_of);
             machines[host].guests = guests;
         }
-        let mut warnings = Vec::new();
+        let mut pairing_warnings = Vec::new();
         for (index, host) in hosts_of(&machines).into_iter().enumerate() {
             if let Some(host) = host {
                 let Guest { name, mut vcpus, .. } =
@@ -46,16 +49,18 @@ impl Recording {
                 vcpus.retain(|(_, thread)| thread.0 > 0);
                 let guest = &mut machines[index];
                 (guest.host, guest.name, guest.vcpus) = (Some(MachineIndex(host)), name, vcpus);
-                for sentence in guest.unsynced_instances() {
-                    warnings.push(format!("{}: {sentence}", guest.path().display()));
+                for instance in guest.unsynced_instances() {
+                    let warning = PairingWarning::Instance { guest: guest.path().into(), instance };
+                    pairing_warnings.push((MachineIndex(index), warning));
                 }
             } else if let Some(why) = mismatch(&machines, index) {
                 machines[index].adjustments.no_shift = true;
-                warnings.push(format!("{why}, so its times stay uncorrected"));
+                pairing_warnings.push((MachineIndex(index), why));
             }
         }
         names::tell_apart(&mut machines);
-        Self { machines, warnings }
+        let warnings = pairing_warnings.iter().map(|(_, warning)| warning.to_string()).collect();
+        Self { machines, pairing_warnings, warnings }
     }
 
     /// The files, in the order given, except that a host comes before its guests.
@@ -111,29 +116,18 @@ fn hosts_of(machines: &[Machine]) -> Vec<Option<usize>> {
 }
 
 /// Why a machine that has no host is not the guest that it seems to be, if it seems to be one.
-fn mismatch(machines: &[Machine], index: usize) -> Option<String> {
+fn mismatch(machines: &[Machine], index: usize) -> Option<PairingWarning> {
     let guest = &machines[index];
     let others = || machines.iter().filter(|other| other.given != guest.given);
     let claimant = others().find(|other| entry(other, guest).is_some());
-    let path = guest.path().display();
+    let (path, id) = (guest.path().into(), guest.head().trace_id());
     let Some(shift) = guest.head().time_shift() else {
-        let host = claimant?.path().display();
-        return Some(format!(
-            "{path} is a guest of {host}, but has no TIME_SHIFT: its clock sync failed"
-        ));
+        return Some(PairingWarning::NoTimeShift { guest: path, host: claimant?.path().into() });
     };
-    let named = others().find(|other| other.head().trace_id() == Some(shift.host));
-    let host = named
-        .or(claimant)
-        .or_else(|| others().find(|other| other.head().time_shift().is_none()))?;
-    let show = |id: Option<TraceId>| id.map_or("none".into(), |id| format!("{:#x}", id.0));
-    let start = format!("{path} is not a guest of {}", host.path().display());
-    if named.is_none() {
-        let (wanted, found) = (show(Some(shift.host)), show(host.head().trace_id()));
-        return Some(format!(
-            "{start}: its TIME_SHIFT names host id {wanted}, and that file's id is {found}"
-        ));
+    if let Some(host) = others().find(|other| other.head().trace_id() == Some(shift.host)) {
+        return Some(PairingWarning::NotListed { guest: path, host: host.path().into(), id });
     }
-    let own = show(guest.head().trace_id());
-    Some(format!("{start}: no GUEST option there names its guest id {own}"))
+    let host = claimant.or_else(|| others().find(|other| other.head().time_shift().is_none()))?;
+    let (wanted, found) = (shift.host, host.head().trace_id());
+    Some(PairingWarning::OtherHost { guest: path, host: host.path().into(), wanted, found })
 }

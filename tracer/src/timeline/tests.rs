@@ -219,10 +219,12 @@ fn a_pair_needs_both_ids_to_agree() {
     let good = pair(2, 1);
     assert_eq!((good.machines()[1].name(), good.machines()[1].host()), ("web", Some(0)));
     assert_eq!((times(&good), good.warnings().len()), ([1, 502], 0));
-    for (bad, complaint) in [(pair(7, 1), "guest id 0x2"), (pair(2, 7), "host id 0x7")] {
-        assert_eq!(times(&bad), [1, 2]);
-        assert!(bad.warnings()[0].contains(complaint), "{:?}", bad.warnings());
-    }
+    let warning = |bad: Recording| {
+        assert_eq!((times(&bad), bad.warnings().len()), ([1, 2], 1));
+        bad.pairing_warnings[0].1.clone()
+    };
+    assert!(matches!(warning(pair(7, 1)), PairingWarning::NotListed { id: Some(TraceId(2)), .. }));
+    assert!(matches!(warning(pair(2, 7)), PairingWarning::OtherHost { wanted: TraceId(7), .. }));
 }
 
 #[test]

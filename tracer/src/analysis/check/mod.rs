@@ -1,25 +1,27 @@
 //! Whether a recording can be trusted.
 
+mod findings;
 mod fit;
 mod losses;
+mod pass;
 pub(crate) mod repair;
 mod windows;
 
-use std::collections::BTreeSet;
-
 use serde::Serialize;
 
-use crate::base::ids::{Cpu, MachineIndex};
-use crate::base::time::{Nanos, Ticks, percent};
+use crate::base::ids::MachineIndex;
+use crate::base::time::Nanos;
+use crate::format::catalog::KnownEvent;
 use crate::format::private::container::MissedTasks;
-use crate::format::private::sync::{Method, SyncReport, Unsynced};
+use crate::format::private::sync::{Method, SyncReport};
 use crate::model::Progress;
-use crate::model::coverage::{Coverage, circumstances, unreadable_options};
-use crate::model::facts::{Decoder, Fact, Kind};
+use crate::model::coverage::{circumstances, unreadable_options};
 use crate::model::roster::Roster;
 use crate::timeline::{self, Machine, Recording};
-use losses::Losses;
-use windows::{Edge, Findings, Judge};
+use findings::Misplacement;
+pub(crate) use findings::{CheckNote, CheckProblem, Remarks};
+use pass::{Tallies, gather};
+use windows::Findings;
 
 /// The verdict on a host's file and those beside it. `docs/check.md` describes the fields.
 #[derive(Debug, Serialize)]
@@ -38,34 +40,6 @@ pub(crate) enum Verdict {
     /// No fault was found, but one of the checks had nothing to go by.
     Unjudged,
     Bad,
-}
-
-#[derive(Debug, Default, Serialize)]
-pub(crate) struct Remarks {
-    /// Reasons not to trust the recording.
-    pub(crate) problems: Vec<String>,
-    /// What could not be judged.
-    pub(crate) notes: Vec<String>,
-    /// Whether one of the notes rules out a good verdict.
-    #[serde(skip)]
-    unjudged: bool,
-}
-
-impl Remarks {
-    fn cannot_judge(&mut self, why: impl ToString) {
-        self.notes.push(why.to_string());
-        self.unjudged = true;
-    }
-
-    fn verdict(&self) -> Verdict {
-        if !self.problems.is_empty() {
-            Verdict::Bad
-        } else if self.unjudged {
-            Verdict::Unjudged
-        } else {
-            Verdict::Good
-        }
-    }
 }
 
 #[derive(Debug, Serialize)]
@@ -112,19 +86,6 @@ pub(crate) struct Request<'a> {
     pub(crate) all_guests: bool,
 }
 
-/// What the pass gathers about one machine.
-struct Tallies {
-    decoder: Decoder,
-    coverage: Coverage,
-    losses: Losses,
-    events: u64,
-    without_format: u64,
-    unmapped_cpus: BTreeSet<Cpu>,
-    sync: Option<SyncReport>,
-    unsynced: u64,
-    findings: Findings,
-}
-
 /// Reads all of every file. Damage is an error.
 pub(crate) fn check(
     request: Request<'_>,
@@ -145,8 +106,7 @@ pub(crate) fn check(
     });
     for guest in absent.filter(|_| request.all_guests) {
         let mut report = GuestReport { name: guest.name.clone(), ..GuestReport::default() };
-        let problem = "the host names this guest, but its file is not beside the host's";
-        report.remarks.problems.push(problem.into());
+        report.remarks.problems.push(CheckProblem::NoGuestFile);
         guests.push(report);
     }
 
@@ -156,108 +116,32 @@ pub(crate) fn check(
     Ok(Report { good: verdict == Verdict::Good, verdict, host, guests })
 }
 
-fn gather(
-    Request { recording, host, .. }: Request<'_>,
-    roster: &Roster,
-    progress: Progress<'_>,
-) -> Result<Vec<Tallies>, timeline::Error> {
-    let mut events = recording.events();
-    let start = |(index, machine): (MachineIndex, &Machine)| {
-        let decoder = Decoder::new(machine);
-        let mut coverage = Coverage::new(&events, index, &decoder);
-        if index == host {
-            coverage.find_tail(machine, &decoder, 1.0);
-        }
-        Tallies {
-            coverage,
-            decoder,
-            losses: Losses::default(),
-            events: 0,
-            without_format: 0,
-            unmapped_cpus: BTreeSet::new(),
-            sync: machine.head().private().flatten().next(),
-            unsynced: 0,
-            findings: Findings::default(),
-        }
-    };
-    let mut all: Vec<_> = recording.numbered().map(start).collect();
-    let mut judges = vec![Judge::default(); roster.len()];
-    for count in 0u64.. {
-        if count.is_multiple_of(crate::model::PROGRESS_STEP) {
-            progress(events.progress());
-        }
-        let Some(event) = events.next_event()? else { break };
-        let (index, time) = (event.machine_id(), event.time());
-        let own = &mut all[index];
-        own.events += 1;
-        own.without_format += u64::from(event.format().is_none());
-        own.losses.pass(&event);
-        if !own.decoder.accepts(&event) {
-            continue;
-        }
-        let loses_next = own.coverage.pass(&event);
-        if index != host {
-            let (cpu, raw) = (event.cpu(), event.raw_time());
-            let holds = |span: &Unsynced| span.cpu == cpu && (span.from..=span.to).contains(&raw);
-            match roster.behind(index, cpu) {
-                _ if own.sync.as_ref().is_some_and(|sync| sync.unsynced.iter().any(holds)) => {
-                    own.unsynced += 1;
-                }
-                Some(vcpu) => judges[vcpu].guest_event(time),
-                None => drop(own.unmapped_cpus.insert(cpu)),
-            }
-            continue;
-        }
-        let (blind, may_lack_cpu) = (own.coverage.is_blind(), own.coverage.may_lack_a_cpu());
-        if let fact @ (Fact::Entry { .. } | Fact::Exit { .. }) = own.decoder.decode(&event)
-            && !own.coverage.is_cut_off()
-            && let Some(vcpu) = roster.find(event.pid())
-            && let Some(guest) = roster.vm_of(vcpu).and_then(|vm| vm.machine)
-        {
-            let judge = &mut judges[vcpu];
-            let enters = matches!(fact, Fact::Entry { .. });
-            if may_lack_cpu {
-                // The vCPU may have spent the time since its last exit on that CPU.
-                judge.forget_if_outside();
-            }
-            judge.edge(Edge { time, enters }, &mut all[guest].findings);
-            if blind {
-                judge.forget();
-            }
-        }
-        if loses_next {
-            judges.iter_mut().for_each(Judge::forget);
-        }
-    }
-    Ok(all)
-}
-
 /// What can be wrong with any one file.
 fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
     let mut remarks = Remarks::default();
     let mut lost = tallies.losses.count(machine).max(tallies.coverage.lost(machine));
     if lost > 0 {
-        let problem = format!("at least {lost} events were lost: record with a larger buffer (-b)");
-        remarks.problems.push(problem);
+        remarks.problems.push(CheckProblem::LostEvents { count: lost });
     }
     for missed in MissedTasks::of(machine.head()) {
         if circumstances(machine).newest_only {
-            remarks.notes.push(format!("{missed}, perhaps before the oldest event that is kept"));
+            remarks.notes.push(CheckNote::MissedTasks { missed });
         } else {
             lost = lost.saturating_add(missed.count());
-            remarks.problems.push(missed.to_string());
+            remarks.problems.push(CheckProblem::MissedTasks { missed });
         }
     }
     if let Some(failure) = circumstances(machine).failure {
-        remarks.problems.push(format!("its recording ended early: {failure}"));
+        remarks.problems.push(CheckProblem::EndedEarly { failure });
     }
     if tallies.without_format > 0 {
-        let count = tallies.without_format;
-        remarks.problems.push(format!("it has no format for {count} of its events"));
+        remarks.problems.push(CheckProblem::NoFormat { count: tallies.without_format });
     }
-    unreadable_options(machine).for_each(|error| remarks.cannot_judge(error));
+    for error in unreadable_options(machine) {
+        remarks.notes.push(CheckNote::UnreadableOption { error });
+    }
     if tallies.events == 0 {
-        remarks.cannot_judge("it holds no events");
+        remarks.notes.push(CheckNote::NoEvents);
     }
     (lost, remarks)
 }
@@ -265,9 +149,9 @@ fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
 fn judge_host(machine: &Machine, tallies: &Tallies, alone: bool) -> HostReport {
     let (lost, mut remarks) = judge_file(machine, tallies);
     if alone && machine.head().time_shift().is_some() {
-        remarks.problems.push("this is a guest's file: give its host's file first".into());
+        remarks.problems.push(CheckProblem::GuestAlone);
     } else if alone {
-        remarks.notes.push("it names no guest, so there is no clock sync to judge".into());
+        remarks.notes.push(CheckNote::NoGuests);
     }
     let file = machine.path().display().to_string();
     HostReport { file, events: tallies.events, lost, remarks }
@@ -302,20 +186,21 @@ fn judge_guest(
         machine: Some(index),
     };
     if !report.paired {
-        let path = machine.path().display().to_string();
-        let why = request.recording.warnings().iter().find(|why| why.starts_with(&path));
-        let unrelated = "no id ties it to the host's file: they were not recorded together";
-        report.remarks.problems.insert(0, why.map_or(unrelated, String::as_str).into());
+        let mut warnings = request.recording.pairing_warnings.iter();
+        let problem = match warnings.find(|(about, _)| *about == index) {
+            Some((_, why)) => CheckProblem::Unpaired { why: why.clone() },
+            None => CheckProblem::Unrelated,
+        };
+        report.remarks.problems.insert(0, problem);
         return report;
     }
 
     let host = &all[request.host];
     if let (Some(a), Some(b)) = (host.coverage.first, own.coverage.first) {
-        let (from, to): (Ticks, Ticks) = (a.max(b), host.coverage.last.min(own.coverage.last));
+        let (from, to) = (a.max(b), host.coverage.last.min(own.coverage.last));
         report.overlap_ns = timed(Some(Nanos::between(from, to)));
         if to < from {
-            let problem = "its events and the host's have no time in common: the sync is far off";
-            report.remarks.problems.push(problem.into());
+            report.remarks.problems.push(CheckProblem::NoOverlap);
         }
     }
     let inferred = roster.vms.iter().any(|vm| vm.machine == Some(index) && vm.inferred);
@@ -326,17 +211,15 @@ fn judge_guest(
 }
 
 fn judge_map(report: &mut GuestReport, own: &Tallies, inferred: bool) {
-    let Remarks { problems, notes, .. } = &mut report.remarks;
-    let cure = "`tracer record` finds them all";
+    let Remarks { problems, notes } = &mut report.remarks;
     if inferred {
-        problems.push(format!("the host's file lacks threads of its vCPUs: {cure}"));
-        notes.push("it was judged against the only vCPU threads that can be its own".into());
+        problems.push(CheckProblem::NoThreads);
+        notes.push(CheckNote::ThreadsInferred);
     } else if !own.unmapped_cpus.is_empty() {
-        let cpus: Vec<_> = own.unmapped_cpus.iter().map(Cpu::to_string).collect();
-        let cpus = cpus.join(", ");
-        problems.push(format!("the host's file names no thread for its CPU {cpus}: {cure}"));
+        let cpus = own.unmapped_cpus.iter().copied().collect();
+        problems.push(CheckProblem::UnmappedCpus { cpus });
     } else if Some(report.mapped) < report.cpus {
-        notes.push("some of its CPUs have no thread and no events, as when offline".into());
+        notes.push(CheckNote::OfflineCpus);
     }
 }
 
@@ -344,53 +227,44 @@ fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
     /// How many unsynced spans are spelled out.
     const MOST_SPANS: usize = 8;
 
-    report.remarks.problems.extend(machine.unsynced_instances());
+    let Remarks { problems, notes } = &mut report.remarks;
+    for instance in machine.unsynced_instances() {
+        problems.push(CheckProblem::UnsyncedInstance { instance });
+    }
     if let Some(error) = machine.head().private::<SyncReport>().find_map(Result::err) {
-        return report.remarks.cannot_judge(error);
+        return notes.push(CheckNote::UnreadableOption { error });
     }
-    let Remarks { problems, notes, .. } = &mut report.remarks;
-    let Some(sync) = &own.sync else {
-        return notes.push("its file states no sync method and no error bound".into());
-    };
+    let Some(sync) = &own.sync else { return notes.push(CheckNote::NoSyncReport) };
     if sync.method == Method::Derived {
-        notes.push("its offsets were derived from the windows, which cannot vouch for them".into());
+        notes.push(CheckNote::DerivedSync);
     }
-    for Unsynced { cpu, from, to, cause } in sync.unsynced.iter().take(MOST_SPANS) {
-        notes.push(format!("CPU {cpu} is unsynced from {from} to {to} on its own clock: {cause}"));
+    for &span in sync.unsynced.iter().take(MOST_SPANS) {
+        notes.push(CheckNote::UnsyncedSpan { span });
     }
     if sync.unsynced.len() > MOST_SPANS {
-        notes.push(format!("{} more spans are unsynced", sync.unsynced.len() - MOST_SPANS));
+        notes.push(CheckNote::MoreUnsyncedSpans { count: sync.unsynced.len() - MOST_SPANS });
     }
     if own.unsynced > 0 {
-        problems.push(format!("{} events lie in unsynced spans, at unknown times", own.unsynced));
+        problems.push(CheckProblem::UnsyncedEvents { count: own.unsynced });
     }
 }
 
 fn judge_windows(report: &mut GuestReport, own: &Tallies, host: &Tallies) {
-    let remarks = &mut report.remarks;
-    let Findings { judged, outside, distances } = &own.findings;
+    let Remarks { problems, notes } = &mut report.remarks;
+    let Findings { judged, outside, ref distances } = own.findings;
     if let (Some(median), Some(worst)) = (distances.percentile(50), distances.max()) {
-        let by = match report.outside_max_ns {
-            Some(_) => format!("a median of {median} and at most {worst}"),
-            None => format!("a median of {} and at most {} clock ticks", median.0, worst.0),
+        let by = if report.outside_max_ns.is_some() {
+            Misplacement::Timed { median, worst, within_bound: Some(worst) <= report.bound_ns }
+        } else {
+            Misplacement::Counted { median: median.0, worst: worst.0 }
         };
-        let within = report.outside_max_ns.is_some_and(|worst| Some(worst) <= report.bound_ns);
-        remarks.problems.push(format!(
-            "{outside} of {judged} events ({}) lie at times when their vCPU was not in the guest, \
-             by {by}{}: `tracer check --repair` can move them",
-            percent(*outside, *judged),
-            if within { ", which is within the stated bound" } else { "" },
-        ));
-    } else if !host.decoder.has_seen(Kind::Entry) || !host.decoder.has_seen(Kind::Exit) {
-        let note = "its clock sync is not judged: the host's file lacks kvm_entry or kvm_exit \
-                    events (record with -e kvm:kvm_entry -e kvm:kvm_exit before -A)";
-        remarks.cannot_judge(note);
-    } else if *judged == 0 {
-        let note = "its clock sync is not judged: none of its events lies between two KVM events \
-                    of its vCPU's thread";
-        remarks.cannot_judge(note);
-    } else if *judged < own.events / 2 {
-        let share = percent(*judged, own.events);
-        remarks.notes.push(format!("only {share} of its events could be held against the windows"));
+        problems.push(CheckProblem::OutsideWindows { outside, judged, by });
+    } else if !host.decoder.has_seen(KnownEvent::Entry) || !host.decoder.has_seen(KnownEvent::Exit)
+    {
+        notes.push(CheckNote::NoKvmEvents);
+    } else if judged == 0 {
+        notes.push(CheckNote::NoneJudged);
+    } else if judged < own.events / 2 {
+        notes.push(CheckNote::FewJudged { judged, events: own.events });
     }
 }

@@ -17,7 +17,8 @@ use foldhash::HashMap;
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
-use crate::model::facts::{Fact, Kind};
+use crate::format::catalog::KnownEvent;
+use crate::model::facts::Fact;
 use crate::model::state::{Pauser, Slice, State};
 use crate::model::stats::Histogram;
 use crate::model::tasks::Task;
@@ -149,7 +150,7 @@ impl Observer for Latency {
             return;
         }
         guest.timers.take(event, fact);
-        let has_wakeups = || model.machines[machine].decoder.has_seen(Kind::Wakeup);
+        let has_wakeups = || model.machines[machine].decoder.has_seen(KnownEvent::Wakeup);
         match *fact {
             Fact::Wake { pid, cpu, queued, .. } => self.wake(model, event, (pid, cpu), queued),
             Fact::Migrate { pid, to } => {
@@ -235,7 +236,7 @@ impl Latency {
     ) {
         let (machine, now) = (event.machine_id(), model.now);
         let (state, guest) = (&model.machines[machine], &mut self.guests[machine]);
-        let is_last_event = queued || !state.decoder.has_seen(Kind::Wakeup);
+        let is_last_event = queued || !state.decoder.has_seen(KnownEvent::Wakeup);
         let is_sleep = |function| {
             let known = guest.sleep_function.get_or_init(|| state.function("hrtimer_wakeup"));
             known.is_none_or(|known| known == function)

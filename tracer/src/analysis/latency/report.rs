@@ -3,15 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::causes::Cause;
 use super::{Finished, Latency, Origin, TaskChoice};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::Need;
 use crate::model::Model;
-use crate::model::basis::{self, Basis};
+use crate::model::basis::Basis;
+use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
 use crate::model::state::Pauser;
 use crate::model::stats::grouped;
@@ -158,27 +159,27 @@ impl Part {
 }
 
 impl Latency {
-    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report> {
+    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report, Unanswerable> {
         self.take_pauses(model);
         self.finish_outlasting(model);
         let mut basis = Basis::new(model, &[])?;
         require_guests(model)?;
-        basis.guests_should_have(model, basis::SWITCHES, "it has no wake-ups to show");
-        basis.guests_should_have(model, basis::WAKEUPS, "it has no wake-ups to show");
-        let or_else = "a timer's wake-up starts when it fired, not when it was due";
-        basis.guests_should_have(model, basis::TIMER_STARTS, or_else);
-        basis.guests_should_have(model, basis::TIMERS, or_else);
-        basis.guests_should_have(model, basis::INTERRUPTS, "its interrupts count as their tasks");
-        let or_else = "time in the guest cannot be explained";
-        let has_kvm = basis.host_should_have(model, basis::ENTRIES, or_else)
-            && basis.host_should_have(model, basis::EXITS, or_else);
-        basis.host_should_have(model, basis::SWITCHES, "a preempted vCPU seems to be in an exit");
+        basis.guests_should_have(model, Need::SWITCHES, "it has no wake-ups to show");
+        basis.guests_should_have(model, Need::WAKEUPS, "it has no wake-ups to show");
+        let effect = "a timer's wake-up starts when it fired, not when it was due";
+        basis.guests_should_have(model, Need::TIMER_STARTS, effect);
+        basis.guests_should_have(model, Need::TIMERS, effect);
+        basis.guests_should_have(model, Need::INTERRUPTS, "its interrupts count as their tasks");
+        let effect = "time in the guest cannot be explained";
+        let has_kvm = basis.host_should_have(model, Need::ENTRIES, effect)
+            && basis.host_should_have(model, Need::EXITS, effect);
+        basis.host_should_have(model, Need::SWITCHES, "a preempted vCPU seems to be in an exit");
         basis.host_should_have(
             model,
-            basis::WAKEUPS,
+            Need::WAKEUPS,
             "the time until a halted vCPU runs is unknown",
         );
-        basis.host_should_have(model, basis::INTERRUPTS, "its interrupts count as exits");
+        basis.host_should_have(model, Need::INTERRUPTS, "its interrupts count as exits");
         basis.should_have_migrations(model);
         basis.should_have_throttling(model);
 
@@ -202,14 +203,10 @@ impl Latency {
         let unfinished = self.longest_unfinished(model);
         if let Some((waited, machine, task)) = unfinished.filter(|found| found.0 > longest) {
             let (task, vm) = (guest_task(model, machine, task), vm_name(model, machine));
-            basis
-                .note(format!("At the end, {task} in {vm} had waited {waited} and still not run."));
+            basis.notes.push(AnswerNote::StillWaiting { vm, task, waited });
         } else if tasks.is_empty() && !self.tasks.is_empty() {
-            let names: Vec<_> = self.tasks.iter().map(TaskChoice::to_string).collect();
-            bail!(
-                "no guest task {} was woken: without --task, all that were are listed",
-                names.join(" or ")
-            );
+            let tasks = self.tasks.iter().map(TaskChoice::to_string).collect();
+            return Err(Unanswerable::NeverWoken { tasks });
         }
         let roles = Roles::new(model);
         let worst = self.worst.iter().map(|one| describe(model, &roles, one, has_kvm)).collect();
@@ -223,13 +220,11 @@ impl Latency {
             let lengths =
                 || guest.pauses.iter().map(|&(from, to)| (Nanos::between(from, to), from));
             if let Some((longest, at)) = lengths().max() {
-                let (vm, at) = (vm_name(model, machine), Seconds::from_nanos(at).to_micros());
-                let all: Nanos = lengths().map(|(length, _)| length).sum();
-                basis.note(match guest.pauses.len() {
-                    1 => format!("{vm} was paused for {longest}, at {at}."),
-                    count => format!(
-                        "{vm} was paused {count} times, for {all} in all. The longest was {longest}, at {at}."
-                    ),
+                let vm = vm_name(model, machine);
+                let all = lengths().map(|(length, _)| length).sum();
+                basis.notes.push(match guest.pauses.len() {
+                    1 => AnswerNote::PausedOnce { vm, length: longest, at },
+                    count => AnswerNote::PausedOften { vm, count, all, longest, at },
                 });
             }
         }
@@ -252,25 +247,17 @@ impl Latency {
 }
 
 /// Fails unless a chosen guest has the events that a wake-up consists of.
-fn require_guests(model: &Model<'_>) -> Result<()> {
+fn require_guests(model: &Model<'_>) -> Result<(), Unanswerable> {
     let scope = model.scope;
     let mut guests: Vec<_> = scope.recording.guests_of(scope.host).collect();
     guests.retain(|(index, _)| scope.includes_machine(*index));
-    let path = scope.recording.machines()[scope.host].path().display();
-    ensure!(
-        !guests.is_empty(),
-        "wake-ups are in a guest's file, and there is none beside {path}: record with `tracer \
-         record -A GUEST`"
-    );
-    let serves = |index: MachineIndex| {
-        [basis::SWITCHES, basis::WAKEUPS].iter().all(|event| event.is_in(&model.machines[index]))
+    let Some((_, first)) = guests.first() else {
+        return Err(Unanswerable::NoGuestFile { host: scope.host_file().path().into() });
     };
-    ensure!(
-        guests.iter().any(|(index, _)| serves(*index)),
-        "{} lacks sched:sched_switch or sched:sched_waking events in this time: `tracer record -A \
-         GUEST` records all that is needed when it is given no -e",
-        guests[0].1.path().display()
-    );
+    let mut states = guests.iter().map(|&(index, _)| &model.machines[index]);
+    if !states.any(|guest| guest.has(Need::SWITCHES) && guest.has(Need::WAKEUPS)) {
+        return Err(Unanswerable::NoWakeups { guest: first.path().into() });
+    }
     Ok(())
 }
 
@@ -306,10 +293,8 @@ fn parts(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool)
             Cause::ForcedIdle => Blame::HostTask { task: roles.forced_idle(vcpu?), inside: None },
             Cause::Throttled(limit) => Blame::Throttled(roles.limit(limit)),
             Cause::Paused(by) => Blame::Paused { by },
-            Cause::Halted if !basis::WAKEUPS.is_in(model.host()) => return None,
-            Cause::Halted
-                if !basis::HALT_ENDS.is_in(model.host()) && time > LONGEST_UNMARKED_HALT =>
-            {
+            Cause::Halted if !model.host().has(Need::WAKEUPS) => return None,
+            Cause::Halted if !model.host().has(Need::HALT_ENDS) && time > LONGEST_UNMARKED_HALT => {
                 return None;
             }
             Cause::Halted | Cause::SlowToWake => Blame::SlowToWake,

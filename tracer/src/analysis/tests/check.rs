@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::show;
 use crate::analysis::check::repair::Repair;
 use crate::analysis::check::{Request, check};
+use crate::base::clock::Clock;
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Compression, FileOption, Version};
@@ -14,7 +15,7 @@ use crate::format::private::sync::{Cause, Method, SyncReport, Unsynced};
 use crate::format::private::{PrivateOption, id};
 use crate::model::Timebase;
 use crate::model::fixture::{file, guest_options, host_options, killed_host_options, open, pair};
-use crate::timeline::Recording;
+use crate::timeline::{PairingWarning, Recording, UnsyncedInstance};
 
 const HOST: MachineIndex = MachineIndex(0);
 const GUEST: MachineIndex = MachineIndex(1);
@@ -172,7 +173,9 @@ fn a_guests_instance_is_on_the_hosts_time_line() {
 #[test]
 fn a_guests_instance_with_another_clock_is_not_shifted() {
     let recording = with_instance("x86-tsc");
-    assert!(recording.warnings()[0].contains("instance io has the clock x86-tsc, but only mono"));
+    let instance = UnsyncedInstance { name: "io".into(), clock: Clock::Tsc, synced: Clock::Mono };
+    let warning = PairingWarning::Instance { guest: "guest.dat".into(), instance };
+    assert_eq!(recording.pairing_warnings, [(GUEST, warning)]);
     assert!(recording.events().next_event().unwrap().unwrap().time() < Ticks(1_000_000_000));
     let report = verdict(&recording);
     assert_eq!((&report["verdict"], &report["guests"][0]["judged"]), (&"bad".into(), &0.into()));
@@ -211,7 +214,9 @@ fn events_in_an_unsynced_span_are_counted_apart() {
     let options = [guest_options(0), vec![FileOption::private(&sync)]].concat();
     let report = verdict(&open([file(&host, host_options()), file(&guest, options)]));
     assert_eq!(show(&report["guests"][0], "method bound_ns unsynced judged"), "cpuid 4 10 90");
-    assert!(report["good"] == false && report.to_string().contains("jumped backward"));
+    assert_eq!(report["good"], false);
+    let codes = show(&report["guests"][0], "problem_codes note_codes");
+    assert_eq!(codes, r#"["unsynced_events"] ["unsynced_span"]"#);
 }
 
 #[test]

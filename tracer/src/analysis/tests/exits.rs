@@ -1,6 +1,8 @@
-use super::{exits, has_note, show, show_all};
+use super::{exits, show, show_all};
 use crate::base::time::Ticks;
+use crate::format::catalog::Need;
 use crate::model::fixture::{pair, scope};
+use crate::model::notes::Unanswerable;
 
 const HOST: &str = "
       0 0 100 kvm_entry 0
@@ -61,15 +63,13 @@ fn the_event_itself_chooses_the_table_of_reasons() {
         show_all(&report["vms"][0]["halts"], "reason off_cpu_ns polling_ns"),
         ["hlt null null"]
     );
-    assert!(
-        has_note(&report, "-e sched:sched_switch") && has_note(&report, "-e kvm:kvm_vcpu_wakeup")
-    );
+    assert!(report.host_lacks(Need::SWITCHES) && report.host_lacks(Need::HALT_ENDS));
 }
 
 #[test]
 fn without_kvm_events_there_is_no_answer() {
     let error = exits(&scope(&pair("1 0 7 sched_switch 7 1 0", ""))).unwrap_err();
-    assert!(error.contains("no kvm:kvm_exit") && error.contains("record --kvm"), "{error}");
+    assert!(matches!(error, Unanswerable::HostLacks { needs, .. } if needs[0] == Need::EXITS));
 }
 
 #[test]

@@ -1,8 +1,9 @@
 use serde_json::Value;
 
-use super::{has_note, latency, show, show_all};
+use super::{latency, show, show_all};
 use crate::base::time::Ticks;
 use crate::model::fixture::{SLEEP_TIMER, pair, scope};
+use crate::model::notes::{AnswerNote, Unanswerable};
 
 fn worst(host: &str, guest: &str) -> Value {
     latency(&scope(&pair(host, guest)), Vec::new()).unwrap()["worst"][0].clone()
@@ -63,7 +64,7 @@ fn tasks_are_chosen_by_name_or_pid() {
     for task in ["21", " T21\r", "t21-21"] {
         assert_eq!(show_all(&ask(task).unwrap()["tasks"], "pid count max_ns"), ["21 1 5080"]);
     }
-    assert!(ask("t2").unwrap_err().contains("no guest task named t2"));
+    assert!(matches!(ask("t2"), Err(Unanswerable::NeverWoken { .. })));
     assert!(ask("other-21").is_err() && ask("t21-22").is_err());
 }
 
@@ -104,7 +105,10 @@ fn a_task_that_never_gets_to_run_is_pointed_out() {
         "5 0 30 sched_switch 30 1 21\n10 0 21 sched_wakeup 30 0\n8010 0 21 tick",
     );
     let report = latency(&scope(&recording), Vec::new()).unwrap();
-    assert!(has_note(&report, "t30-30 in web had waited 8.00 ms"), "{report}");
+    let Some(AnswerNote::StillWaiting { vm, task, waited }) = report.notes.last() else {
+        panic!("{report:?}")
+    };
+    assert_eq!((vm.as_str(), task.pid.0, waited.0), ("web", 30, 8_000_000));
 }
 
 #[test]
@@ -129,7 +133,7 @@ fn no_latency_is_made_up() {
         assert_eq!(worst(host, guest), Value::Null);
     }
     let error = latency(&scope(&pair(host, "1 0 1 tick")), Vec::new()).unwrap_err();
-    assert!(error.contains("guest.dat lacks sched:sched_switch"), "{error}");
+    assert!(matches!(error, Unanswerable::NoWakeups { guest } if guest == *"guest.dat"));
 }
 
 #[test]

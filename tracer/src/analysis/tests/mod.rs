@@ -11,34 +11,67 @@ mod random;
 mod simulation;
 mod steal;
 
+use std::ops::Deref;
+
+use serde::Serialize;
 use serde_json::Value;
 
 use super::exits::Exits;
 use super::latency::{Latency, TaskChoice};
 use super::steal::Steal;
+use crate::format::catalog::Need;
 use crate::format::dat::FileOption;
+use crate::model::basis::Basis;
+use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::{Scope, fixture};
 
-fn json(report: anyhow::Result<impl serde::Serialize>) -> Result<Value, String> {
-    report.map(|report| serde_json::to_value(report).unwrap()).map_err(|error| error.to_string())
+/// A report as its JSON, and the values behind its notes.
+#[derive(Debug, Default)]
+struct Answered {
+    json: Value,
+    notes: Vec<AnswerNote>,
 }
 
-fn steal(scope: &Scope<'_>) -> Result<Value, String> {
+impl Answered {
+    fn new<T: Serialize>(report: T, basis: fn(T) -> Basis) -> Self {
+        Self { json: serde_json::to_value(&report).unwrap(), notes: basis(report).notes }
+    }
+
+    fn has_code(&self, code: &str) -> bool {
+        self.json["note_codes"].as_array().unwrap().contains(&code.into())
+    }
+
+    fn host_lacks(&self, wanted: Need) -> bool {
+        let is_it =
+            |note: &_| matches!(note, AnswerNote::HostLacks { need, .. } if *need == wanted);
+        self.has_code("host_lacks_events") && self.notes.iter().any(is_it)
+    }
+}
+
+impl Deref for Answered {
+    type Target = Value;
+
+    fn deref(&self) -> &Value {
+        &self.json
+    }
+}
+
+fn steal(scope: &Scope<'_>) -> Result<Answered, Unanswerable> {
     let mut steal = Steal::default();
     let model = fixture::run(scope, &mut steal);
-    json(steal.report(&model))
+    Ok(Answered::new(steal.report(&model)?, |report| report.basis))
 }
 
-fn exits(scope: &Scope<'_>) -> Result<Value, String> {
+fn exits(scope: &Scope<'_>) -> Result<Answered, Unanswerable> {
     let mut exits = Exits::default();
     let model = fixture::run(scope, &mut exits);
-    json(exits.report(&model))
+    Ok(Answered::new(exits.report(&model)?, |report| report.basis))
 }
 
-fn latency(scope: &Scope<'_>, tasks: Vec<TaskChoice>) -> Result<Value, String> {
+fn latency(scope: &Scope<'_>, tasks: Vec<TaskChoice>) -> Result<Answered, Unanswerable> {
     let mut latency = Latency::new(tasks, 3);
     let model = fixture::run(scope, &mut latency);
-    json(latency.report(&model))
+    Ok(Answered::new(latency.report(&model)?, |report| report.basis))
 }
 
 /// What `steal` says of the first vCPU of a host.
@@ -60,8 +93,4 @@ fn show(object: &Value, fields: &str) -> String {
 /// The same for each object of a list.
 fn show_all(list: &Value, fields: &str) -> Vec<String> {
     list.as_array().unwrap().iter().map(|object| show(object, fields)).collect()
-}
-
-fn has_note(report: &Value, words: &str) -> bool {
-    report["notes"].as_array().unwrap().iter().any(|note| note.as_str().unwrap().contains(words))
 }

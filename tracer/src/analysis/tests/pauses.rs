@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
-use super::{exits, first_vcpu, has_note, latency, show, show_all, steal};
+use super::{exits, first_vcpu, latency, show, show_all, steal};
 use crate::base::time::Ticks;
 use crate::model::fixture::{self, host_options, host_options_with, pair, scope};
+use crate::model::notes::AnswerNote;
 
 const STATES: &str = "asleep_ns paused_ns steal_ns unknown_ns";
 
@@ -98,7 +99,10 @@ fn worst(host: &str, reading: u64) -> Value {
        503010 0  0 sched_switch 0 0 21"
     );
     let report = latency(&scope(&pair(host, &guest)), Vec::new()).unwrap();
-    assert!(has_note(&report, "web was paused for 500 ms, at 0.002000"), "{report}");
+    let Some(AnswerNote::PausedOnce { vm, length, at }) = report.notes.last() else {
+        panic!("{report:?}")
+    };
+    assert_eq!((vm.as_str(), length.0 / 1_000_000, *at), ("web", 500, Ticks(2_000_000)));
     report["worst"][0].clone()
 }
 

@@ -1,12 +1,14 @@
-use super::{has_note, show, show_all, steal};
+use super::{show, show_all, steal};
 use crate::base::ids::{Pid, VcpuId};
 use crate::base::time::Ticks;
+use crate::format::catalog::Need;
 use crate::format::dat::FileOption;
 use crate::format::private::container::{ContainerInfo, Task};
 use crate::format::private::id;
 use crate::format::private::recording::Recording;
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::model::fixture::{self, pair, scope};
+use crate::model::notes::{AnswerNote, Unanswerable};
 
 const PARTS: &str = "total_ns guest_ns exits_ns asleep_ns steal_ns unknown_ns";
 
@@ -60,7 +62,7 @@ fn a_range_cuts_through_waits() {
     assert_eq!(show(vcpu, PARTS), "320 80 20 190 30 0");
     assert_eq!(show_all(&vcpu["by"], "tid ns"), ["8 20", "7 10"]);
     (scope.from, scope.to) = (Ticks(2_000_000), Ticks::MAX);
-    assert!(steal(&scope).unwrap_err().contains("--from is after host.dat ends"));
+    assert!(matches!(steal(&scope), Err(Unanswerable::AfterEnd { .. })));
 }
 
 #[test]
@@ -68,7 +70,7 @@ fn lost_events_make_time_unknown_and_not_stolen() {
     let report =
         steal(&scope(&pair(&HOST.replace("7 sched_switch", "7 !sched_switch"), GUEST))).unwrap();
     assert_eq!(show(&report["vcpus"][0], PARTS), "1000 270 40 190 200 300");
-    assert!(has_note(&report, "lost at least 7 events"));
+    assert!(matches!(report.notes[0], AnswerNote::HostLostEvents { count: 7 }));
 }
 
 #[test]
@@ -84,7 +86,7 @@ fn a_wait_does_not_outlast_the_events_of_a_killed_hosts_cpu() {
     assert_eq!(show(&report(fixture::host_options())["vcpus"][0], PARTS), "1000 100 10 0 890 0");
     let killed = report(fixture::killed_host_options());
     assert_eq!(show(&killed["vcpus"][0], PARTS), "1000 100 10 0 90 800");
-    assert!(has_note(&killed, "ended early: it was killed"));
+    assert!(killed.has_code("host_ended_early"));
 }
 
 #[test]
@@ -93,14 +95,15 @@ fn what_is_missing_is_named() {
         let host: Vec<_> = HOST.lines().filter(|line| !line.contains(event)).collect();
         steal(&scope(&pair(&host.join("\n"), GUEST)))
     };
-    assert!(without("sched_switch").unwrap_err().contains("no sched:sched_switch events"));
+    let error = without("sched_switch").unwrap_err();
+    assert!(matches!(error, Unanswerable::HostLacks { needs, .. } if needs == [Need::SWITCHES]));
     let report = without("sched_wakeup").unwrap();
-    assert!(has_note(&report, "-e sched:sched_wakeup") && report["vcpus"][0]["woken_ns"].is_null());
+    assert!(report.host_lacks(Need::WAKEUPS) && report["vcpus"][0]["woken_ns"].is_null());
     let report = without("migrate").unwrap();
-    assert!(has_note(&report, "-e sched:sched_migrate_task"));
+    assert!(report.host_lacks(Need::MIGRATIONS));
     assert_eq!(show_all(&report["vcpus"][0]["by"], "tid ns"), ["7 300"]);
     let report = without("kvm_").unwrap();
-    assert!(has_note(&report, "-e kvm:kvm_entry"));
+    assert!(report.host_lacks(Need::ENTRIES));
     assert_eq!(show(&report["vcpus"][0], "guest_ns steal_ns"), "null 500");
 }
 
@@ -142,11 +145,14 @@ fn hidden_exits_are_pointed_out() {
     let ticks = (1..200)
         .map(|n| format!("{0}000 0 0 ^local_timer_entry\n{0}010 0 0 ^local_timer_exit\n", n));
     let report = steal(&scope(&pair(host, &ticks.collect::<String>()))).unwrap();
-    assert!(has_note(&report, "posted interrupts") && has_note(&report, "idle=poll"));
+    assert!(report.has_code("posted_interrupts") && report.has_code("idles_without_halting"));
     let report = steal(&scope(&pair(host, "1 0 0 tick"))).unwrap();
-    assert!(!has_note(&report, "idle=poll"), "nothing is known after the guest's last event");
+    assert!(
+        !report.has_code("idles_without_halting"),
+        "nothing is known after the guest's last event"
+    );
     let report = steal(&scope(&pair(HOST, GUEST))).unwrap();
-    assert!(!has_note(&report, "posted interrupts") && !has_note(&report, "idle=poll"));
+    assert!(!report.has_code("posted_interrupts") && !report.has_code("idles_without_halting"));
 }
 
 #[test]
@@ -155,5 +161,5 @@ fn a_list_of_vms_from_a_later_release_is_not_passed_over_in_silence() {
     options.push(FileOption::Other { id: id::VMS, bytes: b"tracer\0\x02{}".into() });
     let host = "1 0 100 sched_switch 100 0 7\n9 0 7 sched_switch 7 0 100";
     let recording = fixture::open([fixture::file(host, options)]);
-    assert!(has_note(&steal(&fixture::scope(&recording)).unwrap(), "upgrade tracer"));
+    assert!(steal(&fixture::scope(&recording)).unwrap().has_code("unreadable_option"));
 }

@@ -141,7 +141,7 @@ fn heading(basis: &Basis) -> String {
             None => format!(" {} states no sync bound.", guest.name),
         };
     }
-    paragraph("", &text)
+    paragraph("", text)
 }
 
 /// A time as `report` shows it.
@@ -199,11 +199,11 @@ pub(in crate::cli) fn print_json(value: &impl Serialize) -> Result<()> {
 }
 
 /// `label` and then `text`, which may be a stranger's, wrapped and indented to start below itself.
-pub(in crate::cli) fn paragraph(label: &str, text: &str) -> String {
+pub(in crate::cli) fn paragraph(label: &str, text: impl ToString) -> String {
     let indent = label.chars().count();
     let (mut out, mut column) = (label.to_owned(), indent);
     // A flag stays with its value. No control character is left that could pass for the mark.
-    for word in printable(text).replace(" -e ", " -e\0").split(' ') {
+    for word in printable(&text.to_string()).replace(" -e ", " -e\0").split(' ') {
         let width = word.chars().count();
         if column > indent && column + 1 + width > PAGE_WIDTH {
             out += &format!("\n{:indent$}", "");

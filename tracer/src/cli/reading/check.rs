@@ -108,7 +108,7 @@ fn guest_to_repair(report: &Report) -> Result<MachineIndex> {
         ([only], _) | (_, &[only]) => only,
         _ => bail!("--repair takes one guest at a time: give its file after the host's"),
     };
-    let why = guest.remarks.problems.first().map_or("", String::as_str);
+    let why = guest.remarks.problems.first().map(ToString::to_string).unwrap_or_default();
     let machine = guest.machine.filter(|_| guest.paired);
     machine.with_context(|| format!("cannot repair {}: {why}", guest.name))
 }
@@ -163,7 +163,7 @@ fn text(report: &Report) -> String {
 
     let mut out = table.to_string();
     let guests = report.guests.iter().map(|g| (g.file.as_ref().unwrap_or(&g.name), &g.remarks));
-    for (name, Remarks { problems, notes, .. }) in
+    for (name, Remarks { problems, notes }) in
         [(&host.file, &host.remarks)].into_iter().chain(guests)
     {
         if !problems.is_empty() || !notes.is_empty() {

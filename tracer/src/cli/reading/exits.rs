@@ -58,7 +58,7 @@ fn text(vm: &VmReport, top: usize) -> String {
     } else {
         String::new()
     };
-    paragraph("", &(summary + &paused)) + &blocks.join("\n")
+    paragraph("", summary + &paused) + &blocks.join("\n")
 }
 
 fn reasons(rows: &[ReasonReport]) -> Table {

@@ -16,7 +16,8 @@ use crate::cli::support::table::Table;
 use crate::export::perfetto::{Perfetto, Placement};
 use crate::export::picture::Picture;
 use crate::files::{Destination, Format};
-use crate::model::basis::{self, Basis};
+use crate::format::catalog::Need;
+use crate::model::basis::Basis;
 use crate::model::{Model, Scope};
 
 /// Write a host and its guests as a Perfetto trace, or draw a stretch
@@ -122,19 +123,19 @@ fn draw<'a>(
 
 fn basis_of(model: &Model<'_>) -> Result<Basis> {
     let mut basis = Basis::new(model, &[])?;
-    for event in [basis::ENTRIES, basis::EXITS] {
+    for event in [Need::ENTRIES, Need::EXITS] {
         basis.host_should_have(model, event, "no vCPU shows when it was in its guest");
     }
-    basis.host_should_have(model, basis::SWITCHES, "neither its scheduling nor steal shows");
-    basis.host_should_have(model, basis::WAKEUPS, "a vCPU that waits after a halt seems asleep");
+    basis.host_should_have(model, Need::SWITCHES, "neither its scheduling nor steal shows");
+    basis.host_should_have(model, Need::WAKEUPS, "a vCPU that waits after a halt seems asleep");
     basis.should_have_guests(model, "only the host's view of it shows");
-    basis.guests_should_have(model, basis::SWITCHES, "its scheduling does not show");
+    basis.guests_should_have(model, Need::SWITCHES, "its scheduling does not show");
     Ok(basis)
 }
 
 fn text(report: &Report) -> String {
     let what = report.wakeup.as_ref().map(|wakeup| format!(": {}", wakeup.headline()));
-    let out = paragraph("", &format!("Wrote {}{}.", report.file, what.unwrap_or_default()));
+    let out = paragraph("", format!("Wrote {}{}.", report.file, what.unwrap_or_default()));
     if report.machines.is_empty() {
         return out;
     }

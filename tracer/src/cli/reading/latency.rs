@@ -75,5 +75,5 @@ fn explanation(wakeup: &Wakeup) -> String {
     if !rest.is_empty() {
         row(rest.iter().map(|part| part.ns).sum(), "-", &format!("{} smaller parts", rest.len()));
     }
-    format!("\n{}{}  {}\n", paragraph("", &summary), indented(&table), printable(&wakeup.command))
+    format!("\n{}{}  {}\n", paragraph("", summary), indented(&table), printable(&wakeup.command))
 }

@@ -147,7 +147,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let mut parts = Parts { machines, heads, inputs, earlier };
     parts.destinations(&first)?;
     let spool = tempfile::tempfile_in(directory_of(&first));
-    let mut extract = Extract::new(spool.with_context(|| format!("cannot write {first:?}"))?);
+    let mut extract =
+        Extract::new(spool.with_context(|| format!("cannot write \"{}\"", first.display()))?);
 
     let (progress, mut events) = (Progress::new("splitting"), recording.events());
     let mut start = args.start.map(|start| start.ticks(machines[0].in_nanoseconds()));
@@ -167,7 +168,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
                 }
                 (count, start) = (0, Some(event.time()));
             }
-            extract.add(&event).with_context(|| format!("cannot write beside {first:?}"))?;
+            extract
+                .add(&event)
+                .with_context(|| format!("cannot write beside \"{}\"", first.display()))?;
             count += 1;
         }
         seen += 1;

@@ -89,7 +89,7 @@ fn details(vcpu: &VcpuReport, top: usize) -> String {
         woken.unwrap_or_default()
     );
 
-    let mut out = format!("\n{}", paragraph("", &summary));
+    let mut out = format!("\n{}", paragraph("", summary));
     let tables = if vcpu.by_program.len() == vcpu.by.len() {
         vec![Some(takers(vcpu, threads(vcpu), top)), cgroups(vcpu, top)]
     } else {
@@ -100,7 +100,7 @@ fn details(vcpu: &VcpuReport, top: usize) -> String {
     let suffered = vcpu.suffered.iter().flatten().take(top);
     let suffered: Vec<_> = suffered.map(|share| format!("{} ({})", share.task, share.ns)).collect();
     if !suffered.is_empty() {
-        out += &paragraph("  Suffered by: ", &suffered.join(", "));
+        out += &paragraph("  Suffered by: ", suffered.join(", "));
     }
     out
 }

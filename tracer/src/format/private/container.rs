@@ -39,6 +39,7 @@ pub(crate) struct Missed {
 }
 
 /// How many tasks of one container have events missing, in part or altogether.
+#[derive(Debug)]
 pub(crate) struct MissedTasks {
     instance: String,
     late: usize,

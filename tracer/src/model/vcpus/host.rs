@@ -3,7 +3,8 @@
 use super::track::{Phase, Track};
 use super::{Model, Observer, is_plausible};
 use crate::base::ids::{Cpu, Pid, VcpuIndex};
-use crate::model::facts::{Fact, Kind, Leaving, Side};
+use crate::format::catalog::KnownEvent;
+use crate::model::facts::{Fact, Leaving, Side};
 use crate::model::pauses::Call;
 use crate::model::state::Pauser;
 use crate::model::tasks::Task;
@@ -52,7 +53,7 @@ impl Model<'_> {
             }
             Fact::Wake { pid, cpu, queued, realtime, is_new } if is_plausible(cpu) => {
                 // Like the kernel's own count, a wait begins when the thread is on a run queue.
-                if (queued || !self.host().decoder.has_seen(Kind::Wakeup))
+                if (queued || !self.host().decoder.has_seen(KnownEvent::Wakeup))
                     && let Some(vcpu) = self.roster.find(pid)
                 {
                     self.tracks[vcpu].realtime = realtime;
@@ -172,7 +173,7 @@ impl Model<'_> {
                 self.forget_holders(vcpu, observer);
             }
             // Its wake-up is missing, so some of this sleep was a wait.
-            Phase::Asleep { .. } if self.host().decoder.has_seen(Kind::Wakeup) => {
+            Phase::Asleep { .. } if self.host().decoder.has_seen(KnownEvent::Wakeup) => {
                 self.retract(vcpu, observer);
             }
             _ => {}

@@ -16,7 +16,7 @@ use std::cell::OnceCell;
 
 use super::cgroups::Cgroups;
 use super::coverage::{Coverage, circumstances};
-use super::facts::{Decoder, Fact, Inherits, Irq, Kind};
+use super::facts::{Decoder, Fact, Inherits, Irq};
 use super::names::{Irqs, Reasons};
 use super::pauses::Pauses;
 use super::roster::Roster;
@@ -26,6 +26,7 @@ use super::{PROGRESS_STEP, Progress, Scope};
 use crate::base::ids::{Cpu, Pid, VcpuIndex, VmIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
+use crate::format::catalog::{KnownEvent, Need};
 use crate::format::dat::limit;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::private::tasks::HostTasks;
@@ -120,13 +121,18 @@ impl MachineState<'_> {
     /// switches are recorded.
     #[inline]
     fn shows_other_task(&self, event: &Event<'_>, runs: Pid) -> Option<Pid> {
-        event.next_pid().filter(|&next| next != runs && self.decoder.has_seen(Kind::Switch))
+        event.next_pid().filter(|&next| next != runs && self.decoder.has_seen(KnownEvent::Switch))
     }
 
     /// The task that a CPU's next event is of, if the switch to it is missing.
     #[inline]
     pub(crate) fn turns_up_on(&self, cpu: Cpu) -> Option<Pid> {
         self.processors.get(cpu.index())?.gap.map(|[_, next]| next)
+    }
+
+    /// Whether any of the events for a need has occurred so far.
+    pub(crate) fn has(&self, need: Need) -> bool {
+        need.events().any(|event| self.decoder.has_seen(event))
     }
 
     /// The address of one of its kernel's functions.

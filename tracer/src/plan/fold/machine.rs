@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::{number, positive};
 use crate::base::clock::Clock;
 use crate::base::ids::Pid;
+use crate::format::catalog::Preset;
 use crate::format::dat::{Compression, Version};
 use crate::plan::flags::{Given, Mode};
 use crate::plan::{BufferPlan, EventChoice, MachinePlan};
@@ -117,7 +118,7 @@ impl Machine {
     }
 
     /// Adds a preset if the machine has nothing to trace, and tells whether it did.
-    pub(super) fn fill_with(&mut self, preset: &[&str]) -> bool {
+    pub(super) fn fill_with(&mut self, preset: Preset) -> bool {
         let is_own = |buffer: &BufferPlan| buffer.container.is_none() && buffer.traces_something();
         let empty = !self.plan.buffers.iter().any(is_own);
         if empty {
@@ -127,8 +128,8 @@ impl Machine {
     }
 
     /// It goes first, so that the user's filters and exclusions apply to it.
-    pub(super) fn add_preset(&mut self, preset: &[&str]) {
-        let choices = preset.iter().map(|&pattern| EventChoice {
+    pub(super) fn add_preset(&mut self, preset: Preset) {
+        let choices = preset.events().into_iter().map(|pattern| EventChoice {
             pattern: pattern.into(),
             optional: true,
             ..EventChoice::default()

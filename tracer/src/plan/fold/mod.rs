@@ -12,9 +12,10 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgMatches, ValueEnum};
 
 use super::flags::{self, Given, Mode, Scope};
-use super::{BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target, preset};
+use super::{BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target};
 use crate::base::clock::Clock;
 use crate::base::text::path_component;
+use crate::format::catalog::Preset;
 use machine::Machine;
 
 struct Guest {
@@ -156,13 +157,13 @@ impl Fold {
         let Self { mode, mut plan, mut host, guests, key_file, .. } = self;
         plan.version = host.version(None)?;
         let has_host_preset = if mode == Mode::Agent {
-            host.fill_with(preset::GUEST);
+            host.fill_with(Preset::Guest);
             false
         } else if plan.kvm {
-            host.add_preset(preset::HOST);
+            host.add_preset(Preset::Host);
             true
         } else {
-            !guests.is_empty() && host.fill_with(preset::HOST)
+            !guests.is_empty() && host.fill_with(Preset::Host)
         };
         plan.host = host.finish(mode, plan.command_only, plan.clock.as_ref())?;
         let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
@@ -199,8 +200,8 @@ impl Fold {
 impl Guest {
     fn finish(mut self, number: usize, plan: &Plan, key: Option<&KeyFile>) -> Result<GuestPlan> {
         let name = path_component(&self.target.name.clone().unwrap_or(format!("unnamed-{number}")));
-        if self.machine.fill_with(preset::GUEST) {
-            let events = preset::GUEST.iter().flat_map(|&event| ["-e", event]);
+        if self.machine.fill_with(Preset::Guest) {
+            let events = Preset::Guest.events().into_iter().flat_map(|event| ["-e", event]);
             self.arguments.splice(0..0, ["-i"].into_iter().chain(events).map(String::from));
         }
         let version = self.machine.version(Some(plan.version))?;

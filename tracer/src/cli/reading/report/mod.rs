@@ -3,6 +3,7 @@
 mod facts;
 mod flags;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -74,7 +75,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 
 fn open(args: &Args) -> Result<Recording> {
     let mut recording = input::open(args.paths(), args.guests)?;
-    let read = |path| std::fs::read(path).with_context(|| format!("cannot read {path:?}"));
+    let read = |path: &PathBuf| {
+        std::fs::read(path).with_context(|| format!("cannot read \"{}\"", path.display()))
+    };
     let symbols = args.kallsyms.as_ref().map(read).transpose()?;
     for machine in recording.machines_mut() {
         machine.adjustments = Adjustments {

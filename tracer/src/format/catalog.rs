@@ -1,0 +1,201 @@
+//! The one list of the events that the analyses use.
+//!
+//! The recorder's presets, the model's decoder and the notes on what a recording lacks all follow
+//! from [`CATALOG`]. A new event takes a row there, and an arm in the decoder that reads its fields.
+
+use KnownEvent::*;
+
+/// A kind of event that the analyses understand.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum KnownEvent {
+    Entry,
+    Exit,
+    HaltEnd,
+    UserspaceExit,
+    Msr,
+    Pio,
+    Mmio,
+    FastMmio,
+    PageFault,
+    Switch,
+    Waking,
+    Wakeup,
+    WakeupNew,
+    Migrate,
+    NewTask,
+    Fork,
+    Attach,
+    NewCgroup,
+    Throttled,
+    Unthrottled,
+    IrqEntry,
+    IrqExit,
+    VectorEntry,
+    SoftirqEntry,
+    SoftirqExit,
+    TimerStart,
+    TimerEntry,
+    TimerExit,
+}
+
+/// What a machine records when it is given no `-e` or `-p`.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Preset {
+    Host,
+    Guest,
+}
+
+const HOST: &[Preset] = &[Preset::Host];
+const GUEST: &[Preset] = &[Preset::Guest];
+const BOTH: &[Preset] = &[Preset::Host, Preset::Guest];
+/// Understood if a file has it, but in no preset.
+const NONE: &[Preset] = &[];
+
+/// Each row has the presets that enable the event, its name, its kind, and the fields that the
+/// decoder reads, in the decoder's order. In a name, `*` is any text. A field `a|b` has either name.
+#[rustfmt::skip]
+const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
+    // When each vCPU is in its guest, and how long it polls before it sleeps.
+    (HOST, "kvm:kvm_entry", Entry, "vcpu_id"),
+    (HOST, "kvm:kvm_exit", Exit, "exit_reason|esr_ec|scause guest_rip|vcpu_pc|sepc isa|ret"),
+    (HOST, "kvm:kvm_vcpu_wakeup", HaltEnd, "ns"),
+    // When it returns to its VMM, as for a pause.
+    (HOST, "kvm:kvm_userspace_exit", UserspaceExit, "reason errno"),
+    // Which MSR, port or address an exit was about.
+    (HOST, "kvm:kvm_msr", Msr, "ecx write"),
+    (HOST, "kvm:kvm_pio", Pio, "port rw"),
+    (HOST, "kvm:kvm_mmio", Mmio, "gpa type"),
+    (HOST, "kvm:kvm_fast_mmio", FastMmio, "gpa"),
+    (HOST, "kvm:kvm_page_fault", PageFault, "fault_address"),
+    // When a task waits, on which CPU, and behind whom.
+    (BOTH, "sched:sched_switch", Switch,
+        "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state"),
+    (BOTH, "sched:sched_waking", Waking, "pid target_cpu prio"),
+    (BOTH, "sched:sched_wakeup", Wakeup, "pid target_cpu prio"),
+    (GUEST, "sched:sched_wakeup_new", WakeupNew, "pid target_cpu prio"),
+    (BOTH, "sched:sched_migrate_task", Migrate, "pid dest_cpu"),
+    // Which process and which cgroup a task is in, and when a pid becomes another task's.
+    (HOST, "task:task_newtask", NewTask, "pid clone_flags"),
+    (NONE, "sched:sched_process_fork", Fork, "child_pid"),
+    (HOST, "cgroup:cgroup_attach_task", Attach, "dst_root dst_id dst_path pid"),
+    (HOST, "cgroup:cgroup_mkdir", NewCgroup, "root id path"),
+    // The recorder's own probes, which it adds wherever the host's preset is used.
+    (NONE, "tracer:cgroup_throttled", Throttled, "id target_cpu quota period"),
+    (NONE, "tracer:cgroup_unthrottled", Unthrottled, "id target_cpu quota period"),
+    // Interrupts that take a task's time.
+    (BOTH, "irq:irq_handler_entry", IrqEntry, "irq name"),
+    (BOTH, "irq:irq_handler_exit", IrqExit, ""),
+    (BOTH, "irq:softirq_entry", SoftirqEntry, "vec"),
+    (BOTH, "irq:softirq_exit", SoftirqExit, ""),
+    (BOTH, "irq_vectors:local_timer_entry", VectorEntry, ""),
+    (BOTH, "irq_vectors:local_timer_exit", IrqExit, ""),
+    (HOST, "irq_vectors:call_function_entry", VectorEntry, ""),
+    (HOST, "irq_vectors:call_function_exit", IrqExit, ""),
+    (HOST, "irq_vectors:call_function_single_entry", VectorEntry, ""),
+    (HOST, "irq_vectors:call_function_single_exit", IrqExit, ""),
+    (HOST, "irq_vectors:irq_work_entry", VectorEntry, ""),
+    (HOST, "irq_vectors:irq_work_exit", IrqExit, ""),
+    (NONE, "irq_vectors:*_entry", VectorEntry, ""),
+    (NONE, "irq_vectors:*_exit", IrqExit, ""),
+    // In a guest, when a timer was due and which wake-ups it caused. On the host, the timers that
+    // end throttling.
+    (GUEST, "timer:hrtimer_start", TimerStart, "hrtimer expires function"),
+    (BOTH, "timer:hrtimer_expire_entry", TimerEntry, "hrtimer now function"),
+    (GUEST, "timer:hrtimer_expire_exit", TimerExit, ""),
+];
+
+impl Preset {
+    /// Each as `system:name`.
+    pub(crate) fn events(self) -> Vec<&'static str> {
+        CATALOG.iter().filter(|(presets, ..)| presets.contains(&self)).map(|row| row.1).collect()
+    }
+}
+
+impl KnownEvent {
+    /// The kind of an event, and the fields to read of it.
+    pub(crate) fn find(system: &str, name: &str) -> Option<(Self, &'static str)> {
+        let event = format!("{system}:{name}");
+        let matches = |pattern: &str| match pattern.split_once('*') {
+            Some((start, end)) => event.starts_with(start) && event.ends_with(end),
+            None => pattern == event,
+        };
+        CATALOG.iter().find(|row| matches(row.1)).map(|&(_, _, kind, fields)| (kind, fields))
+    }
+
+    /// The first event of this kind, as `system:name`.
+    pub(crate) fn name(self) -> &'static str {
+        CATALOG.iter().find(|row| row.2 == self).expect("each kind has a row").1
+    }
+}
+
+/// Something that an analysis needs to know. Any one of its events will do.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Need {
+    /// Those that a user is told to record.
+    advised: &'static [KnownEvent],
+    others: &'static [KnownEvent],
+    /// Whether the advice is to record their whole systems.
+    by_system: bool,
+}
+
+impl Need {
+    pub(crate) const ENTRIES: Self = Self::of(&[Entry]);
+    pub(crate) const EXITS: Self = Self::of(&[Exit]);
+    pub(crate) const HALT_ENDS: Self = Self::of(&[HaltEnd]);
+    pub(crate) const SUBJECTS: Self =
+        Self { others: &[FastMmio, PageFault], ..Self::of(&[Msr, Pio, Mmio]) };
+    pub(crate) const SWITCHES: Self = Self::of(&[Switch]);
+    pub(crate) const WAKEUPS: Self = Self { others: &[Waking], ..Self::of(&[Wakeup]) };
+    pub(crate) const MIGRATIONS: Self = Self::of(&[Migrate]);
+    pub(crate) const TIMERS: Self = Self::of(&[TimerEntry]);
+    pub(crate) const TIMER_STARTS: Self = Self::of(&[TimerStart]);
+    pub(crate) const INTERRUPTS: Self =
+        Self { by_system: true, ..Self::of(&[IrqEntry, VectorEntry]) };
+
+    const fn of(advised: &'static [KnownEvent]) -> Self {
+        Self { advised, others: &[], by_system: false }
+    }
+
+    pub(crate) fn events(self) -> impl Iterator<Item = KnownEvent> {
+        self.advised.iter().chain(self.others).copied()
+    }
+
+    /// For a sentence: `a or b`.
+    pub(crate) fn names(self) -> String {
+        self.advice().join(" or ")
+    }
+
+    /// The flags that record it: `-e a -e b`.
+    pub(crate) fn flags(self) -> String {
+        format!("-e {}", self.advice().join(" -e "))
+    }
+
+    fn advice(self) -> Vec<&'static str> {
+        let advise = |event: &KnownEvent| match event.name().split_once(':') {
+            Some((system, _)) if self.by_system => system,
+            _ => event.name(),
+        };
+        self.advised.iter().map(advise).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::private::tasks::{PROBE_SYSTEM, THROTTLED, UNTHROTTLED};
+
+    #[test]
+    fn probes_and_vectors_are_found() {
+        let kind = |system, name| KnownEvent::find(system, name).map(|found| found.0);
+        assert_eq!(kind(PROBE_SYSTEM, THROTTLED), Some(Throttled));
+        assert_eq!(kind(PROBE_SYSTEM, UNTHROTTLED), Some(Unthrottled));
+        assert_eq!(kind("irq_vectors", "reschedule_exit"), Some(IrqExit));
+        assert_eq!(kind("irq_vectors", "vector_config"), None);
+    }
+
+    #[test]
+    fn the_advice_comes_from_the_catalog() {
+        assert_eq!(Need::INTERRUPTS.flags(), "-e irq -e irq_vectors");
+        assert_eq!(Need::SUBJECTS.names(), "kvm:kvm_msr or kvm:kvm_pio or kvm:kvm_mmio");
+    }
+}

@@ -15,11 +15,11 @@ const EDGES: &[(&str, &str)] = &[
     ("format", ""),
     ("files", ""),
     // The reading stack.
-    ("timeline", ""),
+    ("timeline", "files"),
     ("report", "timeline"),
     ("model", "timeline"),
     ("analysis", "timeline model"),
-    ("export", "timeline model analysis"),
+    ("export", "files timeline model analysis"),
     // The recording stack.
     ("plan", ""),
     ("kernel", "plan"),

@@ -1,4 +1,4 @@
-//! A recording for the eye: as a Perfetto trace, or as a picture.
+//! Writes a recording as a Perfetto trace, or draws a stretch of it.
 
 mod arguments;
 mod packets;
@@ -7,3 +7,98 @@ pub(crate) mod picture;
 mod protobuf;
 mod schema;
 mod svg;
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::analysis::latency::{Latency, TaskChoice, Wakeup};
+use crate::base::time::Nanos;
+use crate::files::Destination;
+use crate::format::catalog::Need;
+use crate::model::basis::Basis;
+use crate::model::{Model, Scope};
+use crate::timeline::OnProgress;
+use perfetto::{Perfetto, Placement};
+use picture::Picture;
+
+/// What was written. `docs/latency.md` describes the fields.
+#[derive(Serialize)]
+pub(crate) struct Report {
+    pub(crate) file: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) machines: Vec<Placement>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) wakeup: Option<Wakeup>,
+    #[serde(flatten)]
+    pub(crate) basis: Basis,
+}
+
+pub(crate) fn write_perfetto<'a>(
+    scope: &'a Scope<'a>,
+    output: &Destination,
+    progress: OnProgress<'_>,
+) -> Result<(Model<'a>, Report)> {
+    output.write(|out| {
+        let mut perfetto = Perfetto::new(scope, out)?;
+        let model = Model::run(scope, &mut perfetto, progress);
+        let basis = basis_of(&model)?;
+        let machines = perfetto.finish(&model)?;
+        let file = output.path().display().to_string();
+        Ok((model, Report { file, machines, wakeup: None, basis }))
+    })
+}
+
+/// Draws the whole range of `scope`, which one of the next two functions has narrowed.
+pub(crate) fn write_picture<'a>(
+    scope: &'a Scope<'a>,
+    wakeup: Option<Wakeup>,
+    output: &Destination,
+    progress: OnProgress<'_>,
+) -> Result<(Model<'a>, Report)> {
+    let mut picture = Picture::new(scope);
+    let model = Model::run(scope, &mut picture, progress);
+    let basis = basis_of(&model)?;
+    let svg = picture.draw(&model, wakeup.as_ref());
+    output.write(|out| Ok(out.write_all(svg.as_bytes())?))?;
+    let file = output.path().display().to_string();
+    Ok((model, Report { file, machines: Vec::new(), wakeup, basis }))
+}
+
+/// Narrows the range to the part that the host's events cover.
+pub(crate) fn narrow_to_events(scope: &mut Scope<'_>, progress: OnProgress<'_>) -> Result<()> {
+    let basis = Basis::new(&Model::run(scope, &mut (), progress), &[])?;
+    (scope.from, scope.to) = (basis.from_ns, basis.to_ns);
+    Ok(())
+}
+
+/// Narrows the range to the worst wake-up of `tasks`, or of any if there are none.
+pub(crate) fn narrow_to_worst_wakeup(
+    scope: &mut Scope<'_>,
+    tasks: Vec<TaskChoice>,
+    progress: OnProgress<'_>,
+) -> Result<Wakeup> {
+    /// The wake-up has a margin of this part of its length on each side.
+    const MARGIN: u64 = 6;
+
+    let mut latency = Latency::new(tasks, 1);
+    let model = Model::run(scope, &mut latency, progress);
+    let cure = "there is no wake-up to draw, so choose a stretch with --from and --to";
+    let wakeup = latency.report(&model).context(cure)?.worst.pop().context(cure)?;
+    let margin = Nanos(wakeup.latency_ns.0 / MARGIN + 1);
+    (scope.from, scope.to) = (wakeup.start_ns.minus(margin), wakeup.end_ns.plus(margin));
+    Ok(wakeup)
+}
+
+fn basis_of(model: &Model<'_>) -> Result<Basis> {
+    let mut basis = Basis::new(model, &[])?;
+    for event in [Need::ENTRIES, Need::EXITS] {
+        basis.host_should_have(model, event, "no vCPU shows when it was in its guest");
+    }
+    basis.host_should_have(model, Need::SWITCHES, "neither its scheduling nor steal shows");
+    basis.host_should_have(model, Need::WAKEUPS, "a vCPU that waits after a halt seems asleep");
+    basis.should_have_guests(model, "only the host's view of it shows");
+    basis.guests_should_have(model, Need::SWITCHES, "its scheduling does not show");
+    Ok(basis)
+}

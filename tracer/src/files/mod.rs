@@ -5,6 +5,7 @@
 //! `NAME.old`. A symlink is never followed: it is kept in the same way.
 
 mod draft;
+mod extensions;
 mod names;
 
 use std::fs::{self, File, Metadata};
@@ -15,7 +16,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub(crate) use draft::Draft;
-pub(crate) use names::{Format, directory_of, guest_path, machine_paths};
+pub(crate) use extensions::Format;
+pub(crate) use names::{
+    directory_of, files_beside, guest_name_in, guest_path, is_guest_path, machine_paths,
+};
 
 /// The files that a command makes its own from.
 #[derive(Default)]

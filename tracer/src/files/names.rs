@@ -1,8 +1,6 @@
-//! What files are called, and what a name promises.
+//! What the files of a host's guests are called, for the recorder and the reader alike.
 
 use std::path::{Path, PathBuf};
-
-use anyhow::{Result, ensure};
 
 use crate::base::text::path_component;
 
@@ -22,6 +20,36 @@ pub(crate) fn guest_path(host: &Path, guest: &str) -> PathBuf {
     host.with_file_name(name)
 }
 
+/// The reverse: `trace.dat` and `trace-web.dat` give `web`. Any other file gives its whole stem.
+pub(crate) fn guest_name_in(host: &Path, guest: &Path) -> String {
+    let [host, guest] = [host, guest].map(|p| p.file_stem().unwrap_or_default().to_string_lossy());
+    let own = guest.strip_prefix(&*host).and_then(|rest| rest.strip_prefix('-'));
+    own.unwrap_or(&guest).into()
+}
+
+/// Whether [`guest_path`] could have given `path`.
+pub(crate) fn is_guest_path(host: &Path, path: &Path) -> bool {
+    path.extension() == host.extension()
+        && after_stem(host, path).is_some_and(|rest| rest.starts_with(b"-"))
+}
+
+/// The other files in the directory of `host`, those with the most similar names first.
+pub(crate) fn files_beside(host: &Path) -> Vec<PathBuf> {
+    let entries = directory_of(host).read_dir().into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| host.with_file_name(entry.file_name())).collect();
+    paths.retain(|path| path.is_file() && path != host);
+    paths.sort_by_cached_key(|path| {
+        (path.extension() != host.extension(), after_stem(host, path).is_none(), path.clone())
+    });
+    paths
+}
+
+/// The rest of a file's name, if it starts with the stem of `host`.
+fn after_stem<'a>(host: &Path, path: &'a Path) -> Option<&'a [u8]> {
+    let stem = host.file_stem().unwrap_or_default().as_encoded_bytes();
+    path.file_name()?.as_encoded_bytes().strip_prefix(stem)
+}
+
 /// The files of a host and then of its guests. A guest whose name is taken gets its number added.
 pub(crate) fn machine_paths<'a>(
     host: &Path,
@@ -36,60 +64,4 @@ pub(crate) fn machine_paths<'a>(
         paths.push(path);
     }
     paths
-}
-
-/// What a command writes.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Format {
-    TraceDat,
-    Perfetto,
-    Svg,
-}
-
-const PERFETTO: [&str; 3] = ["pftrace", "perfetto-trace", "perfetto"];
-/// Not Perfetto's own, but true of its traces.
-const BINARY: [&str; 5] = ["pb", "proto", "protobuf", "trace", "bin"];
-/// These promise nothing.
-const NEUTRAL: [&str; 3] = ["tmp", "new", "out"];
-/// A trace.dat goes by any name, such as `trace.dat.host`, but for these.
-const FOREIGN: &str = "csv tsv json jsonl ndjson txt text md html htm xml yaml yml toml svg svgz \
-    png jpg jpeg gif webp pdf gz tgz bz2 xz zst lz4 zip tar 7z xls xlsx ods parquet sqlite ctf pcap";
-
-impl Format {
-    /// Fails if the extension of `path` promises another format.
-    pub(crate) fn ensure_fits(self, path: &Path) -> Result<()> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let Some((_, extension)) = name.trim_end().rsplit_once('.') else { return Ok(()) };
-        let is_perfetto = PERFETTO.contains(&extension);
-        // A number or a date is no format.
-        let is_neutral = NEUTRAL.contains(&extension) || !extension.contains(char::is_alphabetic);
-        let (fits, content, own) = match self {
-            Self::TraceDat => {
-                let is_foreign = FOREIGN.split(' ').any(|foreign| foreign == extension);
-                (!is_foreign && !is_perfetto, "a trace.dat", "dat")
-            }
-            Self::Perfetto => (
-                is_perfetto || BINARY.contains(&extension) || is_neutral,
-                "a Perfetto trace",
-                "pftrace",
-            ),
-            Self::Svg => (extension == "svg" || is_neutral, "an SVG picture", "svg"),
-        };
-        let hint = match extension {
-            "svg" if self == Self::Perfetto => ", or add --svg for a picture",
-            "svg" => ". `tracer export --svg` draws a picture",
-            _ if is_perfetto && self == Self::Svg => ", or leave out --svg",
-            _ if is_perfetto => ". `tracer export` writes a Perfetto trace",
-            "csv" | "tsv" | "json" | "jsonl" | "ndjson" | "txt" => {
-                ". `tracer report` prints the events as text, and with --json as JSON"
-            }
-            _ => "",
-        };
-        ensure!(
-            fits,
-            "{} would hold {content}, which .{extension} does not stand for: end the name in .{own}{hint}",
-            path.display()
-        );
-        Ok(())
-    }
 }

@@ -2,18 +2,13 @@
 
 use foldhash::HashMap;
 
+use super::arch;
 use super::facts::Irq;
 use crate::format::print::Symbolic;
 use crate::timeline::Event;
 
 /// How many exit reasons, and how many interrupts of a machine, are told apart.
 const MOST_NAMES: usize = 4096;
-
-/// What Intel, AMD and arm64 call the exits of a guest that has nothing to do.
-const HALTS: [&str; 5] = ["hlt", "idle-halt", "idle_halt", "wfx", "wfi"];
-
-/// What they call the exits that an interrupt of the host causes, such as the one for a signal.
-const INTERRUPTS: [&str; 3] = ["external_interrupt", "interrupt", "irq"];
 
 /// An exit reason.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -51,7 +46,7 @@ impl Reasons {
             Some(&reason) => reason,
             None if self.by_code.len() >= MOST_NAMES => self.intern("(other)".into()),
             None => {
-                let reason = self.intern(reason_name(code, exit));
+                let reason = self.intern(arch::reason_name(code, exit));
                 self.by_code.insert(code, reason);
                 reason
             }
@@ -59,8 +54,7 @@ impl Reasons {
     }
 
     fn intern(&mut self, name: String) -> Reason {
-        let is_among = |names: &[&str]| names.iter().any(|known| known.eq_ignore_ascii_case(&name));
-        let (is_halt, is_interrupt) = (is_among(&HALTS), is_among(&INTERRUPTS));
+        let (is_halt, is_interrupt) = (arch::is_halt(&name), arch::is_interrupt(&name));
         let index = self.names.iter().rposition(|known| *known == name).unwrap_or_else(|| {
             self.names.push(name);
             self.names.len() - 1
@@ -73,25 +67,8 @@ impl Reasons {
     }
 }
 
-/// arm64 has a kind of exit in `ret`, and a class in `esr_ec` only for a trap.
-#[cold]
-fn reason_name(code: u64, exit: &Event<'_>) -> String {
-    symbolic(exit, "ret")
-        .filter(|kind| kind != "TRAP")
-        .or_else(|| symbolic(exit, "exit_reason").filter(|_| !has_reserved_bits(code)))
-        .or_else(|| symbolic(exit, "esr_ec"))
-        .unwrap_or_else(|| format!("{:#x}", code as u32))
-}
-
-/// Intel's table names the low half of a reason. Above that are bits that mean nothing, and flags.
-fn has_reserved_bits(code: u64) -> bool {
-    const INTEL: u64 = 1;
-    const RESERVED: u64 = 0x01ff_0000;
-    code >> 32 == INTEL && code & RESERVED != 0
-}
-
 /// What the event's own format calls the value of a field.
-fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
+pub(super) fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
     Some(Symbolic::new(event.format()?, field)?.name(event.payload())?.to_owned())
 }
 

@@ -2,20 +2,7 @@
 
 use std::fmt;
 
-/// The MSRs that running guests use most.
-const MSR_NAMES: &[(u32, &str)] = &[
-    (0x3b, "TSC_ADJUST"),
-    (0x48, "SPEC_CTRL"),
-    (0x49, "PRED_CMD"),
-    (0xe7, "MPERF"),
-    (0xe8, "APERF"),
-    (0x38f, "PERF_GLOBAL_CTRL"),
-    (0x6e0, "TSC_DEADLINE"),
-    (0x80b, "APIC EOI"),
-    (0x830, "APIC ICR"),
-    (0x838, "APIC timer"),
-    (0x83f, "APIC self IPI"),
-];
+use super::arch::x86;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Subject {
@@ -43,8 +30,10 @@ impl fmt::Display for Subject {
         match *self {
             Self::Msr { number, write } => {
                 write!(f, "{} MSR {number:#x}", verb(write))?;
-                let name = MSR_NAMES.iter().find(|known| known.0 == number);
-                name.map_or(Ok(()), |(_, name)| write!(f, " {name}"))
+                match x86::msr_name(number) {
+                    Some(name) => write!(f, " {name}"),
+                    None => Ok(()),
+                }
             }
             Self::Port { number, write } => write!(f, "{} port {number:#x}", verb(write)),
             Self::Mmio { address, write } => write!(f, "{} MMIO {address:#x}", verb(write)),

@@ -1,30 +1,43 @@
-//! Time, the pairing of hosts with guests, and the merged event stream.
+//! Finding and pairing files, correcting their times, the merged event stream, and cutting.
 //!
 //! A [`Machine`] is one opened file. A [`Recording`] is any number of them, with hosts and guests
 //! paired. Its [`Events`] come in order of corrected time.
 
 mod ahead;
+mod convert;
 mod correction;
 mod event;
 mod extract;
+mod find;
 mod machine;
 mod merge;
 mod names;
 mod recording;
+mod seconds;
+mod split;
 mod stream;
 mod warnings;
 
-pub(crate) use correction::{Adjustments, NANOS_PER_SECOND, Seconds};
+pub(crate) use convert::convert;
+pub(crate) use correction::{Adjustments, NANOS_PER_SECOND};
 pub use event::Event;
 pub(crate) use event::Outlook;
-pub(crate) use extract::Extract;
+
 pub use machine::Machine;
 pub use merge::Events;
 pub(crate) use names::repeated;
 pub use recording::Recording;
-pub(crate) use warnings::{PairingWarning, UnsyncedInstance};
+pub(crate) use seconds::Seconds;
+pub(crate) use split::Split;
+pub(crate) use warnings::{MissingGuest, PairingWarning, UnsyncedInstance};
 
 use std::path::{Path, PathBuf};
+
+/// Is told how many bytes of how many have been read.
+pub(crate) type OnProgress<'a> = &'a dyn Fn((u64, u64));
+
+/// How many events are read between two reports of progress.
+pub(crate) const PROGRESS_STEP: u64 = 1 << 16;
 
 /// A file cannot be opened, or is damaged. The message says what is wrong, and at which offset.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use super::Machine;
+use crate::files::guest_name_in;
 use crate::format::dat::{Guest, Head};
 use crate::format::private::vms::{HostVm, HostVms};
 
@@ -29,7 +30,7 @@ pub(super) fn guests<'a>(
 
     for guest in guests.iter_mut().filter(|guest| is_blank(&guest.name)) {
         let listed = vm_of(guest).map(|vm| vm.name.clone());
-        let by_file = file_of(guest).map(|file| in_file_name(path, file));
+        let by_file = file_of(guest).map(|file| guest_name_in(path, file));
         let name = listed.into_iter().chain(by_file).find(|name| !is_blank(name));
         guest.name = name.unwrap_or_else(|| "guest".into());
     }
@@ -56,13 +57,6 @@ pub(crate) fn repeated<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<
 
 fn is_blank(name: &str) -> bool {
     name.trim().is_empty()
-}
-
-/// `trace.dat` and `trace-web.dat` give `web`.
-fn in_file_name(host: &Path, guest: &Path) -> String {
-    let [host, guest] = [host, guest].map(|p| p.file_stem().unwrap_or_default().to_string_lossy());
-    let own = guest.strip_prefix(&*host).and_then(|rest| rest.strip_prefix('-'));
-    own.unwrap_or(&guest).into()
 }
 
 #[cfg(test)]

@@ -3,10 +3,12 @@
 //! A pair needs its ids to agree both ways: the guest's `TIME_SHIFT` names the host, and a `GUEST`
 //! option of the host names the guest.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::{Error, Events, Machine, PairingWarning, names};
+use super::{Error, Events, Machine, MissingGuest, PairingWarning, find, names};
 use crate::base::ids::MachineIndex;
+use crate::base::time::Ticks;
+use crate::files::{Inputs, guest_path};
 use crate::format::dat::Guest;
 
 /// One or more trace.dat files, read together.
@@ -23,6 +25,14 @@ impl Recording {
     pub fn open<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<Self, Error> {
         let machines = paths.into_iter().map(|path| Machine::open(path.as_ref()));
         Ok(Self::new(machines.collect::<Result<_, _>>()?))
+    }
+
+    /// The same, with the guests' files that lie beside their hosts'. Also says which are missing.
+    pub(crate) fn open_with_guests(paths: &[PathBuf]) -> Result<(Self, Vec<MissingGuest>), Error> {
+        let mut machines =
+            paths.iter().map(|path| Machine::open(path)).collect::<Result<_, _>>()?;
+        let missing = find::add_guests(&mut machines);
+        Ok((Self::new(machines), missing))
     }
 
     pub(crate) fn new(mut machines: Vec<Machine>) -> Self {
@@ -89,6 +99,35 @@ impl Recording {
         host: MachineIndex,
     ) -> impl Iterator<Item = (MachineIndex, &Machine)> {
         self.numbered().filter(move |(_, machine)| machine.host == Some(host))
+    }
+
+    /// The machine that the others are guests of, or else the first that was given.
+    pub(crate) fn main_host(&self) -> MachineIndex {
+        if let Some(host) = self.machines.iter().find_map(|machine| machine.host) {
+            return host;
+        }
+        let naming_guests = self.machines.iter().position(|m| m.head().guests().next().is_some());
+        MachineIndex(naming_guests.unwrap_or(0))
+    }
+
+    /// Moves all times so that the first event is at 0.
+    pub(crate) fn align_to_first_event(&mut self) {
+        let first = self.events().next_until(Ticks::MAX).map_or(0, |event| event.time().0);
+        for machine in &mut self.machines {
+            machine.adjustments.offset = machine.adjustments.offset.wrapping_sub_unsigned(first);
+        }
+    }
+
+    /// What no output may replace: these files, and those of their guests.
+    pub(crate) fn inputs(&self) -> Inputs {
+        let mut inputs = Inputs::default();
+        for machine in &self.machines {
+            inputs.add(machine.path());
+            for guest in machine.head().guests() {
+                inputs.protect(&guest_path(machine.path(), &guest.name));
+            }
+        }
+        inputs
     }
 
     /// Starts a pass over all events, in order of corrected time.

@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
+use super::extract::Extract;
 use super::*;
 use crate::base::ids::{Cpu, MachineIndex, Pid, TraceId};
 use crate::base::time::{Ticks, Timestamp};

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::Error;
 use crate::base::clock::Clock;
 use crate::base::ids::TraceId;
 use crate::base::notes::coded;
@@ -28,6 +29,24 @@ coded! {
         ),
         Instance { guest: PathBuf, instance: UnsyncedInstance }: "instance_unsynced" => (
             "{}: {instance}", guest.display()
+        ),
+    }
+}
+
+coded! {
+    /// Why a guest that a host names was not found beside it.
+    enum MissingGuest {
+        NoFile { name: String, file: PathBuf }: "guest_file_missing" => (
+            "going on without guest {name}: there is no {}", file.display()
+        ),
+        OtherRecording { name: String, file: PathBuf, found: TraceId, wanted: TraceId }:
+            "guest_file_unrelated" => (
+            "going on without guest {name}: {} is from another recording: its guest id is {:#x}, \
+             and the host names {:#x}",
+            file.display(), found.0, wanted.0
+        ),
+        Damaged { name: String, error: Error }: "guest_file_damaged" => (
+            "going on without guest {name}: {} is damaged or unreadable", error.path().display()
         ),
     }
 }

@@ -14,10 +14,9 @@ use crate::base::time::Nanos;
 use crate::format::catalog::KnownEvent;
 use crate::format::private::container::MissedTasks;
 use crate::format::private::sync::{Method, SyncReport};
-use crate::model::Progress;
 use crate::model::coverage::{circumstances, unreadable_options};
 use crate::model::roster::Roster;
-use crate::timeline::{self, Machine, Recording};
+use crate::timeline::{self, Machine, OnProgress, Recording};
 use findings::Misplacement;
 pub(crate) use findings::{CheckNote, CheckProblem, Remarks};
 use pass::{Tallies, gather};
@@ -89,7 +88,7 @@ pub(crate) struct Request<'a> {
 /// Reads all of every file. Damage is an error.
 pub(crate) fn check(
     request: Request<'_>,
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<Report, timeline::Error> {
     let Request { recording, host, .. } = request;
     recording.machines().iter().for_each(Machine::read_blocks);

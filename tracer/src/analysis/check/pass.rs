@@ -7,11 +7,10 @@ use super::losses::Losses;
 use super::windows::{Edge, Findings, Judge};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::format::private::sync::{SyncReport, Unsynced};
-use crate::model::Progress;
 use crate::model::coverage::Coverage;
 use crate::model::facts::{Decoder, Fact};
 use crate::model::roster::Roster;
-use crate::timeline::{self, Machine};
+use crate::timeline::{self, Machine, OnProgress, PROGRESS_STEP};
 
 /// What the pass gathers about one machine.
 pub(super) struct Tallies {
@@ -29,7 +28,7 @@ pub(super) struct Tallies {
 pub(super) fn gather(
     Request { recording, host, .. }: Request<'_>,
     roster: &Roster,
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<Vec<Tallies>, timeline::Error> {
     let mut events = recording.events();
     let start = |(index, machine): (MachineIndex, &Machine)| {
@@ -53,7 +52,7 @@ pub(super) fn gather(
     let mut all: Vec<_> = recording.numbered().map(start).collect();
     let mut judges = vec![Judge::default(); roster.len()];
     for count in 0u64.. {
-        if count.is_multiple_of(crate::model::PROGRESS_STEP) {
+        if count.is_multiple_of(PROGRESS_STEP) {
             progress(events.progress());
         }
         let Some(event) = events.next_event()? else { break };

@@ -6,22 +6,35 @@ use std::io::{Seek, Write};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::fit::{Fit, Interval, Segment};
+use super::{GuestReport, Report};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Timestamp};
 use crate::format::dat::{self, FileOption, Sample};
 use crate::format::private::id;
 use crate::format::private::sync::{Method, SyncReport};
-use crate::model::Progress;
 use crate::model::coverage::Coverage;
 use crate::model::facts::{Decoder, Fact};
 use crate::model::roster::Roster;
-use crate::timeline::{Machine, Recording};
+use crate::timeline::{Machine, OnProgress, PROGRESS_STEP, Recording};
 
 /// How far from the stored offsets the true ones are sought, in turn.
 const REACHES: [Nanos; 3] = [Nanos::millis(2), Nanos::millis(20), Nanos::millis(200)];
 
 /// A fit may leave one event in this many unplaced.
 const TOLERANCE: u64 = 100;
+
+/// The guest that `--repair` is meant for: the only one, or the only one with events outside.
+pub(crate) fn guest_to_repair(report: &Report) -> Result<MachineIndex> {
+    let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
+    let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
+        ([], _) => bail!("there is no guest to repair: give its file after the host's"),
+        ([only], _) | (_, &[only]) => only,
+        _ => bail!("--repair takes one guest at a time: give its file after the host's"),
+    };
+    let why = guest.remarks.problems.first().map(ToString::to_string).unwrap_or_default();
+    let machine = guest.machine.filter(|_| guest.paired);
+    machine.with_context(|| format!("cannot repair {}: {why}", guest.name))
+}
 
 /// New offsets for one guest.
 pub(crate) struct Repair<'a> {
@@ -51,7 +64,7 @@ impl<'a> Repair<'a> {
     pub(crate) fn find(
         recording: &'a Recording,
         (host, guest): (MachineIndex, MachineIndex),
-        progress: Progress<'_>,
+        progress: OnProgress<'_>,
     ) -> Result<Self> {
         let roster = Roster::new(recording, host);
         let machines = recording.machines();
@@ -162,7 +175,7 @@ fn attempt(
     guest_index: MachineIndex,
     reach: Nanos,
     ticks_per_nano: f64,
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<Attempt> {
     let reach = i128::from((reach.0 as f64 * ticks_per_nano) as u64);
     let machine = &guest.machines()[0];
@@ -219,7 +232,7 @@ fn attempt(
         }
         fits[cpu].add_event(time, offsets);
         events += 1;
-        if events.is_multiple_of(crate::model::PROGRESS_STEP) {
+        if events.is_multiple_of(PROGRESS_STEP) {
             progress(host_events.progress());
         }
     }

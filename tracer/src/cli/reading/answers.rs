@@ -4,21 +4,19 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::input;
-use crate::base::ids::MachineIndex;
+use crate::cli::support::prose::paragraph;
+
 use crate::base::json;
-use crate::base::text::printable;
+
 use crate::base::time::{Nanos, Ticks};
 use crate::cli::support::progress::Progress;
 use crate::model::basis::Basis;
-use crate::model::{Model, Observer, Scope, Timebase};
-use crate::timeline::{Machine, Recording, Seconds};
-
-/// The width that prose is wrapped to.
-const PAGE_WIDTH: usize = 100;
+use crate::model::{HostRecording, Model, Observer, Scope};
+use crate::timeline::Seconds;
 
 /// The files, VMs and times that a question is about.
 #[derive(clap::Args)]
@@ -46,64 +44,14 @@ pub(in crate::cli) struct Question {
     json: bool,
 }
 
-/// The files of a [`Question`], opened.
-pub(in crate::cli) struct Files {
-    recording: Recording,
-    host: MachineIndex,
-    timebase: Timebase,
-}
-
 impl Question {
-    pub(in crate::cli) fn open(&self) -> Result<Files> {
+    pub(in crate::cli) fn open(&self) -> Result<HostRecording> {
         let paths = [std::slice::from_ref(&self.host), &self.guests].concat();
-        let mut recording = input::open(&paths, true)?;
-        let host = host_of(&recording);
-        let host_path = recording.machines()[host].path().display().to_string();
-        let belongs = |(index, machine): &(MachineIndex, &Machine)| {
-            *index == host || machine.host == Some(host)
-        };
-        let (own, others): (Vec<_>, Vec<_>) = recording.numbered().partition(belongs);
-        if let Some((_, stranger)) = others.iter().find(|(_, other)| other.given < paths.len()) {
-            let stranger = stranger.path().display();
-            bail!(
-                "{stranger} does not pair with {host_path}: leave it out, and see `tracer check`"
-            );
-        }
-        if !others.is_empty() {
-            // A guest whose clock sync failed has been warned of, and has no place on the time line.
-            let own = own.iter().map(|(_, machine)| machine.reread());
-            recording = Recording::new(own.collect::<Result<_, _>>()?);
-        }
-        let (host, machines) = (host_of(&recording), recording.machines());
-        machines.iter().for_each(Machine::read_blocks);
-        let clock = machines[host].head().clock().unwrap_or_default();
-        let timebase = Timebase::apply(&mut recording, host, self.ts2secs).with_context(|| {
-            format!(
-                "the clock of {host_path} is {clock}, and nothing in it says how fast that counts: \
-                 give --ts2secs HZ, or record with -C mono"
-            )
-        })?;
-        Ok(Files { recording, host, timebase })
+        HostRecording::new(input::open(&paths, true)?, paths.len(), self.ts2secs)
     }
 
-    pub(in crate::cli) fn scope<'a>(&self, files: &'a Files) -> Result<Scope<'a>> {
-        let mut scope = Scope::new(&files.recording, files.host, files.timebase);
-        scope.from = self.from.map_or(scope.from, |time| time.ticks(true));
-        scope.to = self.to.map_or(scope.to, |time| time.ticks(true));
-        ensure!(scope.from < scope.to, "--to must be later than --from");
-        for wanted in self.vm.iter().map(|name| name.trim()) {
-            let (vms, chosen) = (&scope.roster.vms, scope.roster.choose(wanted));
-            let names: Vec<_> = vms.iter().map(|vm| vm.name.as_str()).collect();
-            match (chosen.is_empty(), names.is_empty()) {
-                (false, _) => scope.vms.extend(chosen),
-                (true, false) => bail!("no VM is called {wanted}: there is {}", names.join(", ")),
-                (true, true) => bail!(
-                    "the host's file names no VM, so --vm cannot choose one: `tracer record --kvm` \
-                     stores their names"
-                ),
-            }
-        }
-        Ok(scope)
+    pub(in crate::cli) fn scope<'a>(&self, files: &'a HostRecording) -> Result<Scope<'a>> {
+        files.scope(self.from, self.to, &self.vm)
     }
 
     /// Prints an answer. If the files were damaged, that is then an error.
@@ -120,9 +68,10 @@ impl Question {
             let notes: String = basis.notes.iter().map(|note| paragraph("Note: ", note)).collect();
             write!(io::stdout().lock(), "{}\n{}{gap}{notes}", heading(basis), text())?;
         }
-        model.damage.map_or(Ok(ExitCode::SUCCESS), |damage| {
-            Err(damage).context("this is from the events that could be read")
-        })
+        match model.damage {
+            Some(damage) => Err(damage).context("this is from the events that could be read"),
+            None => Ok(ExitCode::SUCCESS),
+        }
     }
 }
 
@@ -149,43 +98,12 @@ pub(in crate::cli) fn moment(time: Ticks) -> String {
     Seconds::from_nanos(time).to_micros()
 }
 
-/// `text`, cut to the width of a table's cell.
-pub(in crate::cli) fn clipped(text: &str, width: usize) -> String {
-    if text.chars().count() <= width {
-        return text.into();
-    }
-    text.chars().take(width - 1).chain(['…']).collect()
-}
-
-/// As [`clipped`], for a name or a path, whose end tells it from others.
-pub(in crate::cli) fn shortened(text: &str, width: usize) -> String {
-    let (length, start) = (text.chars().count(), width / 3);
-    if length <= width {
-        return text.into();
-    }
-    let end = text.chars().skip(length - (width - start - 1));
-    text.chars().take(start).chain(['…']).chain(end).collect()
-}
-
-pub(in crate::cli) fn indented(block: &impl std::fmt::Display) -> String {
-    block.to_string().lines().map(|line| format!("  {line}\n")).collect()
-}
-
 /// The line that stands for rows beyond `--top`, if there are any.
 pub(in crate::cli) fn and_more(all: usize, shown: usize, what: &str) -> String {
     match all.saturating_sub(shown) {
         0 => String::new(),
         more => format!("({what} not shown: {more}; see --top)\n"),
     }
-}
-
-/// The machine that the others are guests of, or else the first that was given.
-pub(in crate::cli) fn host_of(recording: &Recording) -> MachineIndex {
-    let machines = recording.machines();
-    let with_guests = machines.iter().find_map(|machine| machine.host);
-    let naming_guests =
-        || machines.iter().position(|m| m.head().guests().next().is_some()).map(MachineIndex);
-    with_guests.or_else(naming_guests).unwrap_or(MachineIndex(0))
 }
 
 pub(in crate::cli) fn parse_hertz(text: &str) -> Result<u64, String> {
@@ -196,24 +114,4 @@ pub(in crate::cli) fn parse_hertz(text: &str) -> Result<u64, String> {
 pub(in crate::cli) fn print_json(value: &impl Serialize) -> Result<()> {
     let text = json::document(value)?;
     Ok(writeln!(io::stdout().lock(), "{text}")?)
-}
-
-/// `label` and then `text`, which may be a stranger's, wrapped and indented to start below itself.
-pub(in crate::cli) fn paragraph(label: &str, text: impl ToString) -> String {
-    let indent = label.chars().count();
-    let (mut out, mut column) = (label.to_owned(), indent);
-    // A flag stays with its value. No control character is left that could pass for the mark.
-    for word in printable(&text.to_string()).replace(" -e ", " -e\0").split(' ') {
-        let width = word.chars().count();
-        if column > indent && column + 1 + width > PAGE_WIDTH {
-            out += &format!("\n{:indent$}", "");
-            column = indent;
-        } else if column > indent {
-            out.push(' ');
-            column += 1;
-        }
-        out += &word.replace('\0', " ");
-        column += width;
-    }
-    out + "\n"
 }

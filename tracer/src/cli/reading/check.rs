@@ -4,17 +4,18 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use super::answers::{host_of, paragraph, parse_hertz, print_json};
+use super::answers::{parse_hertz, print_json};
 use super::input;
-use crate::analysis::check::repair::Repair;
-use crate::analysis::check::{self, GuestReport, Remarks, Report, Request, Verdict};
+use crate::analysis::check::repair::{Repair, guest_to_repair};
+use crate::analysis::check::{self, Remarks, Report, Request, Verdict};
 use crate::base::ids::MachineIndex;
 use crate::base::text::printable;
 use crate::base::time::Nanos;
 use crate::cli::support::messages;
 use crate::cli::support::progress::Progress;
+use crate::cli::support::prose::paragraph;
 use crate::cli::support::table::{Column, Table, or_dash};
 use crate::files::{Destination, Format};
 use crate::format::private::sync::Method;
@@ -86,37 +87,24 @@ fn examine(args: &Args) -> Result<Report> {
     };
     let report = judge(&mut recording, all_guests, args.ts2secs)?;
     let Some(output) = &args.output else { return Ok(report) };
-    let host = host_of(&recording);
+    let host = recording.main_host();
     repair(&recording, (host, guest_to_repair(&report)?), output)?;
     let pair = vec![recording.machines()[host].reread()?, Machine::open(output)?];
     judge(&mut Recording::new(pair), false, args.ts2secs)
 }
 
 fn judge(recording: &mut Recording, all_guests: bool, hertz: Option<u64>) -> Result<Report> {
-    let host = host_of(recording);
+    let host = recording.main_host();
     let timed = Timebase::apply(recording, host, hertz).is_some();
     let progress = Progress::new("checking");
     let request = Request { recording, host, timed, all_guests };
     Ok(check::check(request, &|done| progress.update(done))?)
 }
 
-/// The guest that `--repair` is meant for: the only one, or the only one with events outside.
-fn guest_to_repair(report: &Report) -> Result<MachineIndex> {
-    let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
-    let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
-        ([], _) => bail!("there is no guest to repair: give its file after the host's"),
-        ([only], _) | (_, &[only]) => only,
-        _ => bail!("--repair takes one guest at a time: give its file after the host's"),
-    };
-    let why = guest.remarks.problems.first().map(ToString::to_string).unwrap_or_default();
-    let machine = guest.machine.filter(|_| guest.paired);
-    machine.with_context(|| format!("cannot repair {}: {why}", guest.name))
-}
-
 fn repair(recording: &Recording, pair: (MachineIndex, MachineIndex), output: &Path) -> Result<()> {
     let guest = &recording.machines()[pair.1];
     Format::TraceDat.ensure_fits(output)?;
-    let destination = Destination::new(output, &input::files_of(recording.machines()))?;
+    let destination = Destination::new(output, &recording.inputs())?;
     let repair = destination.write(|file| {
         let progress = Progress::new("repairing");
         let repair = Repair::find(recording, pair, &|done| progress.update(done))

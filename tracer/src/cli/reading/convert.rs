@@ -1,19 +1,16 @@
 //! `tracer convert`.
 
-use std::cell::Cell;
-use std::io::{self, Read};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
-use log::warn;
+use anyhow::{Result, bail};
 
-use super::input::{self, DEFAULT_FILE};
+use super::input::DEFAULT_FILE;
 use crate::cli::support::messages::Verbosity;
 use crate::cli::support::progress::Progress;
 use crate::files::{Destination, Format};
-use crate::format::dat::{self, ChunksReader, Compression, Version};
-use crate::timeline::Machine;
+use crate::format::dat::{Compression, Version};
+use crate::timeline::{self, Recording};
 
 const EXAMPLE: &str = "\
 Example:
@@ -57,7 +54,6 @@ impl Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    const SALVAGE: &str = "nothing was converted (`tracer split` copies the events that are whole)";
     args.verbosity.apply();
     let version = args.version()?;
     if let (None, Some(word)) = (&args.input, &args.last_word)
@@ -68,42 +64,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     }
     let output = args.output.or(args.last_word).unwrap_or_default();
     Format::TraceDat.ensure_fits(&output)?;
-    let machine = Machine::open(&args.input.unwrap_or(DEFAULT_FILE.into()))?;
-    let output = Destination::new(&output, &input::files_of(std::slice::from_ref(&machine)))?;
-    machine.damage().context(SALVAGE)?;
-    let head = machine.whole_head().context(SALVAGE)?;
-    let (sections, _) = machine.contents().sections(machine.source());
-    for section in sections.iter().filter(|section| !section.is_known()) {
-        warn!("leaving out a section of the unknown kind {}, which cannot be moved", section.id);
-    }
-    let extras = head.metadata.btf.len() + head.metadata.modules.len();
-    if extras > 0 && version.compression() == Compression::None {
-        warn!("leaving out the BTF and the module list: trace-cmd reads them only if compressed");
-    }
-    let (progress, done) = (Progress::new("converting"), Cell::new(0));
-    let total = machine.source().size();
-    let advance = |bytes: u64| progress.update((done.replace(done.get() + bytes), total));
-    let buffers = machine.buffers_to_copy(|chunks| Watched { chunks, advance: &advance });
-    output.write(|file| {
-        dat::write(file, &head, version, buffers).map_err(|error| match error.downcast() {
-            Ok(damage) => anyhow::Error::from(machine.error(damage)).context(SALVAGE),
-            Err(other) => other.into(),
-        })
-    })?;
+    let recording = Recording::open([args.input.unwrap_or(DEFAULT_FILE.into())])?;
+    let output = Destination::new(&output, &recording.inputs())?;
+    let progress = Progress::new("converting");
+    timeline::convert(&recording.machines()[0], version, &output, &|done| progress.update(done))?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Tells how many stored bytes each read has passed.
-struct Watched<'a> {
-    chunks: ChunksReader<'a>,
-    advance: &'a dyn Fn(u64),
-}
-
-impl Read for Watched<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let before = self.chunks.progress().0;
-        let length = self.chunks.read(buffer)?;
-        (self.advance)(self.chunks.progress().0 - before);
-        Ok(length)
-    }
 }

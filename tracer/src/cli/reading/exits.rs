@@ -4,9 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::answers::{Question, and_more, clipped, indented, observe, paragraph};
+use super::answers::{Question, and_more, observe};
 use crate::analysis::exits::{Exits, ReasonReport, VmReport};
 use crate::base::time::Nanos;
+use crate::cli::support::prose::{clipped, indented, paragraph};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::{Table, or_dash};
 use crate::model::stats::grouped;

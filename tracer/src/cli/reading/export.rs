@@ -1,24 +1,18 @@
 //! `tracer export`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use anyhow::{Result, ensure};
 
-use super::answers::{Question, clipped, observe, paragraph};
-use super::input;
-use crate::analysis::latency::{Latency, TaskChoice, Wakeup};
-use crate::base::time::Nanos;
+use super::answers::Question;
+use crate::analysis::latency::TaskChoice;
+use crate::cli::support::progress::Progress;
+use crate::cli::support::prose::{clipped, paragraph};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::Table;
-use crate::export::perfetto::{Perfetto, Placement};
-use crate::export::picture::Picture;
+use crate::export::{self, Report};
 use crate::files::{Destination, Format};
-use crate::format::catalog::Need;
-use crate::model::basis::Basis;
-use crate::model::{Model, Scope};
 
 /// Write a host and its guests as a Perfetto trace, or draw a stretch
 ///
@@ -42,18 +36,6 @@ pub(in crate::cli) struct Args {
     task: Vec<TaskChoice>,
 }
 
-/// What was written. `docs/latency.md` describes the fields.
-#[derive(Serialize)]
-struct Report {
-    file: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    machines: Vec<Placement>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    wakeup: Option<Wakeup>,
-    #[serde(flatten)]
-    basis: Basis,
-}
-
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let question = &args.question;
     let (format, extension) =
@@ -62,75 +44,24 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     ensure!(output != Path::new("-"), "-o takes a file, since a summary goes to standard output");
     let files = question.open()?;
     let mut scope = question.scope(&files)?;
-    let output = Destination::or_stream(&output, &input::files_of(scope.recording.machines()))?;
+    let output = Destination::or_stream(&output, &scope.recording.inputs())?;
     format.ensure_fits(output.path())?;
-    let wakeup = if args.svg { choose_stretch(&args, &mut scope)? } else { None };
-    let (model, report) =
-        if args.svg { draw(&scope, wakeup, &output)? } else { convert(&scope, &output)? };
+    let bar = Progress::new("reading");
+    let progress = &|done| bar.update(done);
+    let (model, report) = if args.svg {
+        let has_range = question.from.is_some() || question.to.is_some();
+        let wakeup = if has_range && args.task.is_empty() {
+            export::narrow_to_events(&mut scope, progress)?;
+            None
+        } else {
+            Some(export::narrow_to_worst_wakeup(&mut scope, args.task, progress)?)
+        };
+        export::write_picture(&scope, wakeup, &output, progress)?
+    } else {
+        export::write_perfetto(&scope, &output, progress)?
+    };
+    drop(bar);
     question.answer(model, (&report, &report.basis), || text(&report))
-}
-
-fn convert<'a>(scope: &'a Scope<'a>, output: &Destination) -> Result<(Model<'a>, Report)> {
-    output.write(|file| {
-        let mut perfetto = Perfetto::new(scope, file)?;
-        let model = observe(scope, &mut perfetto);
-        let basis = basis_of(&model)?;
-        let machines = perfetto.finish(&model)?;
-        Ok((
-            model,
-            Report { file: output.path().display().to_string(), machines, wakeup: None, basis },
-        ))
-    })
-}
-
-/// Narrows `scope` to what is to be drawn, and returns the wake-up if it is one.
-fn choose_stretch(args: &Args, scope: &mut Scope<'_>) -> Result<Option<Wakeup>> {
-    /// The wake-up has a margin of this part of its length on each side.
-    const MARGIN: u64 = 6;
-
-    let (from, to) = (args.question.from.is_some(), args.question.to.is_some());
-    if args.task.is_empty() && (from || to) {
-        let model = observe(scope, &mut ());
-        let basis = Basis::new(&model, &[])?;
-        (scope.from, scope.to) = (basis.from_ns, basis.to_ns);
-        return Ok(None);
-    }
-    let mut latency = Latency::new(args.task.clone(), 1);
-    let model = observe(scope, &mut latency);
-    let cure = "there is no wake-up to draw, so choose a stretch with --from and --to";
-    let wakeup = latency.report(&model).context(cure)?.worst.pop().context(cure)?;
-    let margin = Nanos(wakeup.latency_ns.0 / MARGIN + 1);
-    scope.from = wakeup.start_ns.minus(margin);
-    scope.to = wakeup.end_ns.plus(margin);
-    Ok(Some(wakeup))
-}
-
-fn draw<'a>(
-    scope: &'a Scope<'a>,
-    wakeup: Option<Wakeup>,
-    output: &Destination,
-) -> Result<(Model<'a>, Report)> {
-    let mut picture = Picture::new(scope);
-    let model = observe(scope, &mut picture);
-    let basis = basis_of(&model)?;
-    let svg = picture.draw(&model, wakeup.as_ref());
-    output.write(|file| Ok(file.write_all(svg.as_bytes())?))?;
-    Ok((
-        model,
-        Report { file: output.path().display().to_string(), machines: Vec::new(), wakeup, basis },
-    ))
-}
-
-fn basis_of(model: &Model<'_>) -> Result<Basis> {
-    let mut basis = Basis::new(model, &[])?;
-    for event in [Need::ENTRIES, Need::EXITS] {
-        basis.host_should_have(model, event, "no vCPU shows when it was in its guest");
-    }
-    basis.host_should_have(model, Need::SWITCHES, "neither its scheduling nor steal shows");
-    basis.host_should_have(model, Need::WAKEUPS, "a vCPU that waits after a halt seems asleep");
-    basis.should_have_guests(model, "only the host's view of it shows");
-    basis.guests_should_have(model, Need::SWITCHES, "its scheduling does not show");
-    Ok(basis)
 }
 
 fn text(report: &Report) -> String {

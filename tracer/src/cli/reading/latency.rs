@@ -4,10 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::answers::{Question, and_more, indented, moment, observe, paragraph, shortened};
+use super::answers::{Question, and_more, moment, observe};
 use crate::analysis::latency::{Latency, Report, TaskChoice, Wakeup};
 use crate::base::text::printable;
 use crate::base::time::{Nanos, percent};
+use crate::cli::support::prose::{indented, paragraph, shortened};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::Table;
 

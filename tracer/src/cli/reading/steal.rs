@@ -5,9 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::answers::{Question, and_more, indented, moment, observe, paragraph, shortened};
+use super::answers::{Question, and_more, moment, observe};
 use crate::analysis::steal::{Report, Steal, VcpuReport};
 use crate::base::time::{Nanos, percent};
+use crate::cli::support::prose::{indented, paragraph, shortened};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::{Table, or_dash};
 

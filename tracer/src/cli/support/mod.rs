@@ -3,4 +3,5 @@
 pub(crate) mod messages;
 pub(crate) mod output;
 pub(crate) mod progress;
+pub(crate) mod prose;
 pub(crate) mod table;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ratatui::text::Span;
+use unicode_width::UnicodeWidthStr;
 
 use crate::base::text::printable;
 
@@ -47,23 +47,18 @@ pub(in crate::cli) fn or_dash(value: Option<impl fmt::Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
-/// How many columns of a terminal `text` takes.
-fn width(text: &str) -> usize {
-    Span::raw(text).width()
-}
-
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut widths = vec![0; self.to_the_right.len()];
         for row in &self.rows {
             for (widest, cell) in widths.iter_mut().zip(row) {
-                *widest = width(cell).max(*widest);
+                *widest = cell.width().max(*widest);
             }
         }
         for row in &self.rows {
             let mut line = String::new();
             for ((cell, widest), &right) in row.iter().zip(&widths).zip(&self.to_the_right) {
-                let padding = " ".repeat(widest - width(cell));
+                let padding = " ".repeat(widest - cell.width());
                 line.extend(if right { [&padding, cell, GAP] } else { [cell, &padding, GAP] });
             }
             writeln!(f, "{}", line.trim_end())?;

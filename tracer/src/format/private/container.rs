@@ -30,7 +30,6 @@ pub(crate) struct ContainerInfo {
 
 /// The members that ftrace may not have traced all along, by their pids in the events.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(default)]
 pub(crate) struct Missed {
     /// They had run before they were put on ftrace's list.
     pub(crate) late: BTreeSet<Pid>,
@@ -85,7 +84,7 @@ pub(crate) struct Task {
     pub(crate) inside: Pid,
     /// If an earlier member had the same `pid`: an uncorrected reading of the instance's clock,
     /// from just before this one was born.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) since: Option<Timestamp>,
 }
 

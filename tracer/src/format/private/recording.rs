@@ -7,7 +7,6 @@ use crate::base::ids::Pid;
 
 /// In the file of each machine.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default)]
 pub(crate) struct Recording {
     /// The threads of the recorder. Empty in a guest's file.
     pub(crate) recorder: Vec<Pid>,

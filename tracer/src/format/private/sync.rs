@@ -45,14 +45,10 @@ pub(crate) struct SyncReport {
     /// in nanoseconds on every clock.
     pub(crate) bound_ns: u64,
     /// The same for each guest CPU. One that was offline throughout has none.
-    #[serde(default)]
     pub(crate) cpu_bounds_ns: Vec<Option<u64>>,
-    #[serde(default)]
     pub(crate) rounds: u64,
     /// How often the clock paused or jumped, on the CPU where it did so most.
-    #[serde(default)]
     pub(crate) jumps: u32,
-    #[serde(default)]
     pub(crate) unsynced: Vec<Unsynced>,
 }
 
@@ -87,19 +83,5 @@ impl fmt::Display for Cause {
             Self::BackwardJump => "the guest's clock jumped backward",
             Self::UnplacedJump => "the guest's clock paused or jumped at an unknown moment",
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_report_needs_only_its_method_and_bound() {
-        let payload = b"tracer\0\x01{\"method\":\"cpuid\",\"bound_ns\":18000}";
-        let report = SyncReport::from_payload(id::SYNC, payload).unwrap().unwrap();
-        assert_eq!((report.method, report.bound_ns), (Method::Cpuid, 18_000));
-        let again = SyncReport::from_payload(id::SYNC, &report.to_payload()).unwrap().unwrap();
-        assert_eq!(again, report);
     }
 }

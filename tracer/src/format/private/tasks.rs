@@ -14,7 +14,6 @@ pub(crate) const UNTHROTTLED: &str = "cgroup_unthrottled";
 
 /// In the file of a host whose VMs were recorded.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(default)]
 pub(crate) struct HostTasks {
     /// Whether [`THROTTLED`] and [`UNTHROTTLED`] were recorded.
     pub(crate) probed: bool,
@@ -31,7 +30,6 @@ pub(crate) struct HostTasks {
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(default)]
 pub(crate) struct HostCgroup {
     pub(crate) id: CgroupId,
     pub(crate) path: String,
@@ -41,10 +39,10 @@ pub(crate) struct HostCgroup {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) throttled: Option<bool>,
     /// Its own threads at the start.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) threads: Vec<Pid>,
     /// The others that it had at the end.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) later_threads: Vec<Pid>,
 }
 

@@ -21,7 +21,6 @@ pub(crate) struct HostVm {
     /// In the order of their ids.
     pub(crate) vcpus: Vec<HostVcpu>,
     /// The VMM's threads that run no vCPU, and its vhost workers even where they are the kernel's.
-    #[serde(default)]
     pub(crate) other_threads: Vec<Pid>,
     /// Whether all its vCPUs were held outside KVM when the recording began.
     #[serde(default)]

@@ -14,6 +14,7 @@ mod wait;
 
 use std::cell::OnceCell;
 
+use super::Scope;
 use super::cgroups::Cgroups;
 use super::coverage::{Coverage, circumstances};
 use super::facts::{Decoder, Fact, Inherits, Irq};
@@ -22,7 +23,6 @@ use super::pauses::Pauses;
 use super::roster::Roster;
 use super::state::{Activity, Exit, Slice};
 use super::tasks::{Task, Tasks};
-use super::{PROGRESS_STEP, Progress, Scope};
 use crate::base::ids::{Cpu, Pid, VcpuIndex, VmIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
@@ -30,7 +30,7 @@ use crate::format::catalog::{KnownEvent, Need};
 use crate::format::dat::limit;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::private::tasks::HostTasks;
-use crate::timeline::{self, Event, Machine};
+use crate::timeline::{self, Event, Machine, OnProgress, PROGRESS_STEP};
 pub(crate) use guest::Signs;
 use limits::Limits;
 use track::{Phase, Track};
@@ -177,7 +177,7 @@ impl<'a> Model<'a> {
     pub(crate) fn run<O: Observer>(
         scope: &'a Scope<'a>,
         observer: &mut O,
-        progress: Progress<'_>,
+        progress: OnProgress<'_>,
     ) -> Self {
         let mut events = scope.recording.events();
         let machines = scope.recording.numbered().map(|(index, machine)| {

@@ -3,15 +3,18 @@
 //! Each function here prepares a [`Body`] for one format. It returns `None` if the format lacks a
 //! field that it needs, and the kernel's own format then serves.
 
+mod arch;
 mod arguments;
 mod function;
 mod graph;
-mod kvm;
+
 mod others;
 mod sched;
 
 pub(super) use function::CallStack;
 pub(super) use others::trace_printk;
+
+use arch::x86;
 
 use super::Style;
 use super::body::Body;
@@ -36,11 +39,11 @@ pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> 
         ("ftrace", "raw_data") => others::raw_data(format),
         ("sched", "sched_switch") => sched::switch(format),
         ("sched", "sched_wakeup" | "sched_wakeup_new") => sched::wakeup(format),
-        ("kvm", "kvm_entry") => kvm::entry(format),
-        ("kvm", "kvm_exit") => kvm::exit(format, names),
-        ("kvm", "kvm_emulate_insn") => kvm::instruction(format),
-        ("kvm", "kvm_nested_vmexit") => kvm::nested_exit(format, names, true),
-        ("kvm", "kvm_nested_vmexit_inject") => kvm::nested_exit(format, names, false),
+        ("kvm", "kvm_entry") => x86::entry(format),
+        ("kvm", "kvm_exit") => x86::exit(format, names),
+        ("kvm", "kvm_emulate_insn") => x86::instruction(format),
+        ("kvm", "kvm_nested_vmexit") => x86::nested_exit(format, names, true),
+        ("kvm", "kvm_nested_vmexit_inject") => x86::nested_exit(format, names, false),
         (
             "kvmmmu",
             "kvm_mmu_get_page"
@@ -48,7 +51,7 @@ pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> 
             | "kvm_mmu_unsync_page"
             | "kvm_mmu_zap_page"
             | "kvm_mmu_prepare_zap_page",
-        ) => kvm::shadow_page(format),
+        ) => x86::shadow_page(format),
         ("timer", "hrtimer_start") => others::timer_start(format),
         ("timer", "hrtimer_expire_entry") => others::timer_expiry(format),
         (

@@ -92,10 +92,7 @@ fn open(args: &Args) -> Result<Recording> {
         }
     }
     if args.times.align_ts {
-        let first = recording.events().next_until(Ticks::MAX).map_or(0, |e| e.time().0);
-        for machine in recording.machines_mut() {
-            machine.adjustments.offset = machine.adjustments.offset.wrapping_sub_unsigned(first);
-        }
+        recording.align_to_first_event();
     }
     Ok(recording)
 }

@@ -3,12 +3,12 @@
 
 use foldhash::HashMap;
 
-use super::Number;
 use crate::format::event::Format;
 use crate::format::print::Program;
 use crate::format::print::out::{Out, Snippet};
 use crate::report::body::{Body, Shared, body};
 use crate::report::names::Names;
+use crate::report::plugins::Number;
 use crate::timeline::Event;
 
 /// trace-cmd's names, which are not all the kernel's. A number restarts the count.
@@ -97,7 +97,7 @@ fn put_rip(address: u64, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u
     put_guest_symbol(address, shared, event, out);
 }
 
-pub(super) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
+pub(in crate::report) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
     let [vcpu, rip] = Number::all(format, ["vcpu_id", "rip"])?;
     Some(body(move |shared, event, out| {
         out.put(" vcpu ");
@@ -106,7 +106,7 @@ pub(super) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
     }))
 }
 
-pub(super) fn exit<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
+pub(in crate::report) fn exit<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
     let (rip, info) = (Number::of(format, "guest_rip")?, Number::all(format, ["info1", "info2"]));
     let reason = Reason::of(format, "exit_reason", names)?;
     Some(body(move |shared, event, out| {
@@ -121,7 +121,7 @@ pub(super) fn exit<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
     }))
 }
 
-pub(super) fn instruction(format: &Format) -> Option<Body<'_>> {
+pub(in crate::report) fn instruction(format: &Format) -> Option<Body<'_>> {
     let [base, rip, length, failed] = Number::all(format, ["csbase", "rip", "len", "failed"])?;
     let code = format.field("insn")?;
     Some(body(move |shared, event, out| {
@@ -136,7 +136,7 @@ pub(super) fn instruction(format: &Format) -> Option<Body<'_>> {
     }))
 }
 
-pub(super) fn nested_exit<'a>(
+pub(in crate::report) fn nested_exit<'a>(
     format: &Format,
     names: &Names<'a>,
     with_rip: bool,
@@ -160,7 +160,7 @@ pub(super) fn nested_exit<'a>(
     }))
 }
 
-pub(super) fn shadow_page<'a>(format: &Format) -> Option<Body<'a>> {
+pub(in crate::report) fn shadow_page<'a>(format: &Format) -> Option<Body<'a>> {
     let [role, roots, unsync] = Number::all(format, ["role", "root_count", "unsync"])?;
     // No file holds the layout of the role's bits, but the format's code names some of them.
     let mentions = |text: &str| format.print_fmt.contains(text);

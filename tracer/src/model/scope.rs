@@ -1,0 +1,107 @@
+//! Chooses the files, the VMs and the times that an answer covers.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Timebase;
+use super::roster::Roster;
+use crate::base::ids::{MachineIndex, VmIndex};
+use crate::base::time::Ticks;
+use crate::timeline::{Machine, Recording, Seconds};
+
+/// One host and the guests that pair with it, timed in nanoseconds.
+pub(crate) struct HostRecording {
+    recording: Recording,
+    host: MachineIndex,
+    timebase: Timebase,
+}
+
+impl HostRecording {
+    /// The user named the first `named` files, and the others were found. `hertz` is the clock's
+    /// rate, if the user gave it.
+    pub(crate) fn new(mut recording: Recording, named: usize, hertz: Option<u64>) -> Result<Self> {
+        let host = recording.main_host();
+        let host_path = recording.machines()[host].path().display().to_string();
+        let (own, others): (Vec<_>, Vec<_>) = recording
+            .numbered()
+            .partition(|&(index, machine)| index == host || machine.host == Some(host));
+        if let Some((_, other)) = others.iter().find(|(_, other)| other.given < named) {
+            let other = other.path().display();
+            bail!("{other} does not pair with {host_path}: leave it out, and see `tracer check`");
+        }
+        if !others.is_empty() {
+            // A guest whose clock sync failed has been warned of, and has no place on the time line.
+            let own = own.iter().map(|(_, machine)| machine.reread());
+            recording = Recording::new(own.collect::<Result<_, _>>()?);
+        }
+        let (host, machines) = (recording.main_host(), recording.machines());
+        machines.iter().for_each(Machine::read_blocks);
+        let clock = machines[host].head().clock().unwrap_or_default();
+        let timebase = Timebase::apply(&mut recording, host, hertz).with_context(|| {
+            format!(
+                "the clock of {host_path} is {clock}, and nothing in it says how fast that counts: \
+                 give --ts2secs HZ, or record with -C mono"
+            )
+        })?;
+        Ok(Self { recording, host, timebase })
+    }
+
+    /// The part between two times, and of the VMs that a user names, or else of all.
+    pub(crate) fn scope(
+        &self,
+        from: Option<Seconds>,
+        to: Option<Seconds>,
+        vms: &[String],
+    ) -> Result<Scope<'_>> {
+        let mut scope = Scope::new(&self.recording, self.host, self.timebase);
+        scope.from = from.map_or(scope.from, |time| time.ticks(true));
+        scope.to = to.map_or(scope.to, |time| time.ticks(true));
+        ensure!(scope.from < scope.to, "--to must be later than --from");
+        for wanted in vms.iter().map(|name| name.trim()) {
+            let names: Vec<_> = scope.roster.vms.iter().map(|vm| vm.name.as_str()).collect();
+            ensure!(
+                !names.is_empty(),
+                "the host's file names no VM, so --vm cannot choose one: `tracer record --kvm` \
+                 stores their names"
+            );
+            let chosen = scope.roster.choose(wanted);
+            ensure!(!chosen.is_empty(), "no VM is called {wanted}: there is {}", names.join(", "));
+            scope.vms.extend(chosen);
+        }
+        Ok(scope)
+    }
+}
+
+/// What a question is about. The recording is one host and its guests, timed in nanoseconds.
+#[derive(Clone)]
+pub(crate) struct Scope<'a> {
+    pub(crate) recording: &'a Recording,
+    pub(crate) host: MachineIndex,
+    pub(crate) timebase: Timebase,
+    pub(crate) roster: Roster,
+    pub(crate) from: Ticks,
+    pub(crate) to: Ticks,
+    /// The chosen VMs. If it is empty, all are chosen, and the vCPUs of unknown ones.
+    pub(crate) vms: Vec<VmIndex>,
+}
+
+impl<'a> Scope<'a> {
+    /// All of a recording.
+    pub(crate) fn new(recording: &'a Recording, host: MachineIndex, timebase: Timebase) -> Self {
+        let roster = Roster::new(recording, host);
+        Self { recording, host, timebase, roster, from: Ticks(0), to: Ticks::MAX, vms: Vec::new() }
+    }
+
+    pub(crate) fn host_file(&self) -> &'a Machine {
+        &self.recording.machines()[self.host]
+    }
+
+    pub(crate) fn includes(&self, vm: Option<VmIndex>) -> bool {
+        self.vms.is_empty() || vm.is_some_and(|vm| self.vms.contains(&vm))
+    }
+
+    /// Whether a machine is the host or a chosen guest.
+    pub(crate) fn includes_machine(&self, machine: MachineIndex) -> bool {
+        let vm = self.roster.vm_in(machine);
+        machine == self.host || vm.is_some() && self.includes(vm)
+    }
+}

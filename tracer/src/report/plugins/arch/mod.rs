@@ -1,0 +1,3 @@
+//! The plugins that depend on the processor of the traced machine.
+
+pub(super) mod x86;

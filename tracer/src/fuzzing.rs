@@ -9,9 +9,11 @@ use crate::base::time::Timestamp;
 use crate::format::bytes::Endian;
 use crate::format::dat::{self, Head};
 use crate::format::event::Format;
-use crate::format::filter::{Filter, Subject};
-use crate::format::page::{Builder, Layout, Page, Walker};
-use crate::format::print::{NoKernel, PackedProgram, Program, RawProgram, Symbolic, flag_names};
+use crate::format::filter::{Filter, FilterInput};
+use crate::format::page::{Builder, Layout, SubBuffer, Walker};
+use crate::format::print::{
+    NoKernel, PackedProgram, PrintProgram, RawProgram, Symbolic, flag_names,
+};
 use crate::format::protocol::{HEADER_SIZE, Message};
 use crate::report::{Printer, Style};
 use crate::timeline::{Machine, Recording};
@@ -59,13 +61,14 @@ pub fn page(bytes: &[u8]) {
     let [choice, bytes @ ..] = bytes else { return };
     let endian = if choice & 1 == 0 { Endian::Little } else { Endian::Big };
     let layout = Layout { endian, long_size: 4 << (choice >> 1 & 1), ancient: choice & 4 != 0 };
-    let Ok(page) = Page::new(layout, bytes) else { return };
+    let Ok(page) = SubBuffer::new(layout, bytes) else { return };
     let mut lost = Walker::start(layout, bytes).ok().and_then(|(_, lost)| lost);
     let events: Vec<_> = page.flatten().collect();
     let (mut builder, mut packed) = (Builder::new(layout, bytes.len()), Vec::new());
     events.iter().for_each(|(time, data)| builder.push(&mut packed, *time, lost.take(), data));
     builder.flush(&mut packed);
-    let pages = packed.chunks(bytes.len()).map(|page| Page::new(layout, page).expect("a header"));
+    let pages =
+        packed.chunks(bytes.len()).map(|page| SubBuffer::new(layout, page).expect("a header"));
     assert_eq!(pages.flatten().collect::<Result<Vec<(Timestamp, &[u8])>, _>>(), Ok(events));
 }
 
@@ -76,7 +79,7 @@ pub fn format(bytes: &[u8]) {
     let mut out = Vec::new();
     PackedProgram::compile(text, Endian::Little, 8).run(payload, 0, &NoKernel, &mut out);
     let Ok(format) = Format::parse("fuzz", text, Endian::Little, 8) else { return };
-    let program = Program::compile(&format, &NoKernel).ok();
+    let program = PrintProgram::compile(&format, &NoKernel).ok();
     program.iter().for_each(|program| program.run(payload, &NoKernel, &mut out));
     RawProgram::new(&format, &NoKernel).run(payload, &NoKernel, &mut out);
     RawProgram::by_types(&format).run(payload, &NoKernel, &mut out);
@@ -91,12 +94,12 @@ pub fn filter(bytes: &[u8]) {
     let Ok(filter) = Filter::parse(&String::from_utf8_lossy(bytes)) else { return };
     let format = Format::parse("fuzz", FIELDS.as_bytes(), Endian::Little, 8).expect("a format");
     let _ = (filter.selects("fuzz", "sample"), filter.fields());
-    let _ = filter.compile(&format).map(|test| test.holds(&Sample));
+    let _ = filter.compile(&format).map(|test| test.holds(&SampleEvent));
 }
 
-struct Sample;
+struct SampleEvent;
 
-impl Subject for Sample {
+impl FilterInput for SampleEvent {
     fn payload(&self) -> &[u8] {
         PAYLOAD
     }

@@ -8,15 +8,15 @@ use serde::Serialize;
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::Nanos;
 use crate::format::catalog::Need;
-use crate::model::basis::Basis;
-use crate::model::names::Reason;
+use crate::model::names::ExitReason;
 use crate::model::notes::Unanswerable;
+use crate::model::quality::DataQuality;
 use crate::model::roles::GuestTask;
 use crate::model::state::Exit;
-use crate::model::stats::{Amount, Histogram, Tally, grouped};
-use crate::model::subject::Subject;
+use crate::model::stats::{Amount, Histogram, TimeTotals, grouped};
+use crate::model::subject::ExitSubject;
 use crate::model::tasks::Task;
-use crate::model::{Model, Observer};
+use crate::model::{HostModel, Observer};
 
 /// How many places one reason of one VM tells apart. Further ones are counted without their subject,
 /// and after as many again, without their address.
@@ -24,10 +24,10 @@ const MOST_SITES: usize = 1 << 16;
 
 /// The answer. `docs/latency.md` describes the fields.
 #[derive(Debug, Serialize)]
-pub(crate) struct Report {
+pub(crate) struct ExitsReport {
     pub(crate) vms: Vec<VmReport>,
     #[serde(flatten)]
-    pub(crate) basis: Basis,
+    pub(crate) quality: DataQuality,
 }
 
 #[derive(Debug, Serialize)]
@@ -51,20 +51,20 @@ pub(crate) struct ReasonReport {
     pub(crate) asleep_ns: Option<Nanos>,
     pub(crate) waiting_ns: Option<Nanos>,
     pub(crate) paused_ns: Option<Nanos>,
-    pub(crate) programs: Option<Vec<Counted<Program>>>,
-    pub(crate) tasks: Option<Vec<Counted<GuestTask>>>,
-    pub(crate) sites: Vec<Counted<Site>>,
+    pub(crate) programs: Option<Vec<WithCost<ExitingProgram>>>,
+    pub(crate) tasks: Option<Vec<WithCost<GuestTask>>>,
+    pub(crate) sites: Vec<WithCost<Site>>,
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Counted<T> {
+pub(crate) struct WithCost<T> {
     #[serde(flatten)]
     pub(crate) what: T,
     pub(crate) count: u64,
     pub(crate) on_cpu_ns: Nanos,
 }
 
-impl<T> Counted<T> {
+impl<T> WithCost<T> {
     fn new(what: T, amount: Amount) -> Self {
         Self { what, count: amount.count, on_cpu_ns: amount.time }
     }
@@ -72,7 +72,7 @@ impl<T> Counted<T> {
 
 /// All tasks of one name.
 #[derive(Debug, Serialize)]
-pub(crate) struct Program {
+pub(crate) struct ExitingProgram {
     pub(crate) comm: String,
     pub(crate) threads: usize,
 }
@@ -89,7 +89,7 @@ pub(crate) struct Site {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Account {
+struct ReasonTotals {
     count: u64,
     on_cpu: Nanos,
     polling: Nanos,
@@ -97,41 +97,45 @@ struct Account {
     asleep: Nanos,
     waiting: Nanos,
     paused: Nanos,
-    /// Of the whole ones.
+    /// Of the exits that lie wholly in the range.
     durations: Histogram,
     longest: Nanos,
-    tasks: Tally<Task>,
-    sites: Tally<(Option<Task>, Option<u64>, Option<Subject>)>,
+    tasks: TimeTotals<Task>,
+    sites: TimeTotals<(Option<Task>, Option<u64>, Option<ExitSubject>)>,
 }
 
 /// Gathers the answer.
 #[derive(Default)]
-pub(crate) struct Exits {
-    accounts: HashMap<(Option<VmIndex>, Reason), Account>,
+pub(crate) struct ExitCosts {
+    totals: HashMap<(Option<VmIndex>, ExitReason), ReasonTotals>,
 }
 
-impl Observer for Exits {
+impl Observer for ExitCosts {
     #[inline]
     fn exit(&mut self, vm: Option<VmIndex>, exit: &Exit) {
-        let account = self.accounts.entry((vm, exit.reason)).or_default();
-        account.count += 1;
-        account.on_cpu += exit.on_cpu;
-        account.polling += exit.polling;
-        account.interrupts += exit.interrupts;
-        account.asleep += exit.asleep;
-        account.waiting += exit.waiting;
-        account.paused += exit.paused;
-        account.longest = account.longest.max(exit.on_cpu);
+        let totals = self.totals.entry((vm, exit.reason)).or_default();
+        totals.count += 1;
+        totals.on_cpu += exit.on_cpu;
+        totals.polling += exit.polling;
+        totals.interrupts += exit.interrupts;
+        totals.asleep += exit.asleep;
+        totals.waiting += exit.waiting;
+        totals.paused += exit.paused;
+        totals.longest = totals.longest.max(exit.on_cpu);
         if exit.complete {
-            account.durations.add(exit.on_cpu, 1);
+            totals.durations.add(exit.on_cpu, 1);
         }
-        exit.task.into_iter().for_each(|task| account.tasks.add(task, exit.on_cpu));
+        if let Some(task) = exit.task {
+            totals.tasks.add(task, exit.on_cpu);
+        }
         let mut site = (exit.task, exit.address, exit.subject);
-        if !account.sites.has_room_for(&site, MOST_SITES) {
+        if !totals.sites.has_room_for(&site, MOST_SITES) {
             site.2 = None;
-            site.1 = site.1.filter(|_| account.sites.has_room_for(&site, 2 * MOST_SITES));
+            if !totals.sites.has_room_for(&site, 2 * MOST_SITES) {
+                site.1 = None;
+            }
         }
-        account.sites.add(site, exit.on_cpu);
+        totals.sites.add(site, exit.on_cpu);
     }
 }
 
@@ -144,67 +148,69 @@ struct Known {
     interrupts: bool,
 }
 
-impl Exits {
-    pub(crate) fn report(self, model: &Model<'_>) -> Result<Report, Unanswerable> {
-        let mut basis = Basis::new(model, &[Need::EXITS, Need::ENTRIES])?;
-        let any_halt = self.accounts.keys().any(|(_, reason)| reason.is_halt);
+impl ExitCosts {
+    pub(crate) fn report(self, model: &HostModel<'_>) -> Result<ExitsReport, Unanswerable> {
+        let mut quality = DataQuality::new(model, &[Need::EXITS, Need::ENTRIES])?;
+        let any_halt = self.totals.keys().any(|(_, reason)| reason.is_halt);
         let effect = "time off the CPU counts as time on it";
-        let switches = basis.host_should_have(model, Need::SWITCHES, effect);
+        let switches = quality.host_should_have(model, Need::SWITCHES, effect);
         let effect = "halt polling is not shown";
         let known = Known {
             switches,
             wakeups: switches && model.host().has(Need::WAKEUPS),
-            polling: any_halt && basis.host_should_have(model, Need::HALT_ENDS, effect) && switches,
+            polling: any_halt
+                && quality.host_should_have(model, Need::HALT_ENDS, effect)
+                && switches,
             interrupts: model.host().has(Need::INTERRUPTS),
         };
-        basis.host_should_have(model, Need::SUBJECTS, "no MSR, port or address is named");
-        basis.should_have_guests(model, "tasks and functions are not named");
-        basis.guests_should_have(model, Need::SWITCHES, "its tasks may be confused");
+        quality.host_should_have(model, Need::SUBJECTS, "no MSR, port or address is named");
+        quality.should_have_guests(model, "tasks and functions are not named");
+        quality.guests_should_have(model, Need::SWITCHES, "its tasks may be confused");
 
         // Each chosen VM is listed, even if it had no exits.
         let mut vms: Vec<_> =
-            model.chosen().into_iter().map(|vcpu| model.roster[vcpu].vm).collect();
+            model.chosen().into_iter().map(|vcpu| model.vcpu_table[vcpu].vm).collect();
         vms.dedup();
         let vms = vms.into_iter().map(|vm| {
             let rows = |halts: bool| {
                 let own =
-                    self.accounts.iter().filter(|(key, _)| key.0 == vm && key.1.is_halt == halts);
+                    self.totals.iter().filter(|(key, _)| key.0 == vm && key.1.is_halt == halts);
                 let mut rows: Vec<_> =
-                    own.map(|(key, account)| describe(model, vm, key.1, account, known)).collect();
+                    own.map(|(key, totals)| describe(model, vm, key.1, totals, known)).collect();
                 rows.sort_by_cached_key(|row| (Reverse(row.on_cpu_ns), row.reason.clone()));
                 rows
             };
-            let name = vm.map(|vm| model.roster.vms[vm].name.clone());
+            let name = vm.map(|vm| model.vcpu_table.vms[vm].name.clone());
             VmReport { vm: name, exits: rows(false), halts: rows(true) }
         });
-        Ok(Report { vms: vms.collect(), basis })
+        Ok(ExitsReport { vms: vms.collect(), quality })
     }
 }
 
 fn describe(
-    model: &Model<'_>,
+    model: &HostModel<'_>,
     vm: Option<VmIndex>,
-    reason: Reason,
-    account: &Account,
+    reason: ExitReason,
+    totals: &ReasonTotals,
     known: Known,
 ) -> ReasonReport {
-    let machine = vm.and_then(|vm| model.roster.vms[vm].machine);
+    let machine = vm.and_then(|vm| model.vcpu_table.vms[vm].machine);
     let name = |task: Task| machine.map(|machine| model.machines[machine].tasks.name(task));
     let function = |address: u64| {
         let symbol = model.scope.recording.machines()[machine?].symbol(address)?;
         // Where `kptr_restrict` hid the addresses, every symbol is at 0.
         (symbol.offset != address).then(|| String::from_utf8_lossy(symbol.name).into_owned())
     };
-    let tasks = account.tasks.largest_first().into_iter().map(|(task, amount)| {
-        Counted::new(GuestTask { comm: name(task).unwrap_or_default(), pid: task.pid }, amount)
+    let tasks = totals.tasks.largest_first().into_iter().map(|(task, amount)| {
+        WithCost::new(GuestTask { comm: name(task).unwrap_or_default(), pid: task.pid }, amount)
     });
     let tasks: Vec<_> = tasks.collect();
     let programs = grouped(&tasks, |task| &task.what.comm, |task| task.on_cpu_ns).into_iter();
     let programs = programs.map(|(time, all)| {
-        let program = Program { comm: all[0].what.comm.clone(), threads: all.len() };
-        Counted::new(program, Amount { time, count: all.iter().map(|task| task.count).sum() })
+        let program = ExitingProgram { comm: all[0].what.comm.clone(), threads: all.len() };
+        WithCost::new(program, Amount { time, count: all.iter().map(|task| task.count).sum() })
     });
-    let sites = account.sites.largest_first().into_iter().map(|((task, at, subject), amount)| {
+    let sites = totals.sites.largest_first().into_iter().map(|((task, at, subject), amount)| {
         let site = Site {
             comm: task.and_then(name),
             pid: task.map(|task| task.pid),
@@ -212,21 +218,21 @@ fn describe(
             function: at.and_then(function),
             subject: subject.map(|subject| subject.to_string()),
         };
-        Counted::new(site, amount)
+        WithCost::new(site, amount)
     });
     ReasonReport {
         reason: model.reasons.name(reason).into(),
-        count: account.count,
-        on_cpu_ns: account.on_cpu,
-        median_ns: account.durations.percentile(50),
-        p99_ns: account.durations.percentile(99),
-        max_ns: Some(account.longest),
-        polling_ns: (known.polling && reason.is_halt).then_some(account.polling),
-        interrupts_ns: known.interrupts.then_some(account.interrupts),
-        off_cpu_ns: known.switches.then_some(account.asleep + account.waiting),
-        asleep_ns: known.wakeups.then_some(account.asleep),
-        waiting_ns: known.wakeups.then_some(account.waiting),
-        paused_ns: known.switches.then_some(account.paused),
+        count: totals.count,
+        on_cpu_ns: totals.on_cpu,
+        median_ns: totals.durations.percentile(50),
+        p99_ns: totals.durations.percentile(99),
+        max_ns: Some(totals.longest),
+        polling_ns: (known.polling && reason.is_halt).then_some(totals.polling),
+        interrupts_ns: known.interrupts.then_some(totals.interrupts),
+        off_cpu_ns: known.switches.then_some(totals.asleep + totals.waiting),
+        asleep_ns: known.wakeups.then_some(totals.asleep),
+        waiting_ns: known.wakeups.then_some(totals.waiting),
+        paused_ns: known.switches.then_some(totals.paused),
         programs: machine.map(|_| programs.collect()),
         tasks: machine.map(|_| tasks),
         sites: sites.collect(),

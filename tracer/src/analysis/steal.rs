@@ -7,21 +7,21 @@ use crate::base::ids::{Cpu, Pid, VcpuId, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
-use crate::model::basis::Basis;
 use crate::model::cgroups::CgroupIndex;
 use crate::model::notes::{AnswerNote, Unanswerable};
+use crate::model::quality::DataQuality;
 use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
-use crate::model::state::{Holder, Limit, Slice, State};
-use crate::model::stats::{Amount, Tally, grouped};
+use crate::model::state::{Limit, Slice, VcpuState, WaitCause};
+use crate::model::stats::{Amount, TimeTotals, grouped};
 use crate::model::tasks::Task;
-use crate::model::{Model, Observer};
+use crate::model::{HostModel, Observer};
 
 /// The answer. `docs/latency.md` describes the fields.
 #[derive(Debug, Serialize)]
-pub(crate) struct Report {
+pub(crate) struct StealReport {
     pub(crate) vcpus: Vec<VcpuReport>,
     #[serde(flatten)]
-    pub(crate) basis: Basis,
+    pub(crate) quality: DataQuality,
 }
 
 #[derive(Debug, Serialize)]
@@ -49,7 +49,7 @@ pub(crate) struct VcpuReport {
     pub(crate) worst_ns: Option<Nanos>,
     pub(crate) worst_at_ns: Option<Ticks>,
     pub(crate) limits: Vec<Throttling>,
-    pub(crate) by_program: Vec<Program>,
+    pub(crate) by_program: Vec<HostProgram>,
     pub(crate) by_cgroup: Option<Vec<CgroupShare>>,
     pub(crate) by: Vec<Taker>,
     pub(crate) suffered: Option<Vec<Share>>,
@@ -64,7 +64,7 @@ pub(crate) struct Throttling {
 
 /// All takers that run one program, and are the same thing to the vCPU.
 #[derive(Debug, Serialize)]
-pub(crate) struct Program {
+pub(crate) struct HostProgram {
     pub(crate) program: String,
     pub(crate) role: Option<Role>,
     pub(crate) vm: Option<String>,
@@ -106,7 +106,7 @@ pub(crate) struct Share {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Account {
+struct VcpuTotals {
     guest: Nanos,
     host: Nanos,
     asleep: Nanos,
@@ -116,33 +116,33 @@ struct Account {
     forced_idle: Nanos,
     waits: u64,
     worst: Option<(Nanos, Ticks)>,
-    limits: Tally<Limit>,
-    takers: Tally<Task>,
-    cgroups: Tally<Option<CgroupIndex>>,
-    inside_takers: Tally<(Task, Task)>,
-    sufferers: Tally<Task>,
+    limits: TimeTotals<Limit>,
+    takers: TimeTotals<Task>,
+    cgroups: TimeTotals<Option<CgroupIndex>>,
+    inside_takers: TimeTotals<(Task, Task)>,
+    sufferers: TimeTotals<Task>,
     /// Steal while the guest was idle. It delays the task that runs next, if one does before the
     /// vCPU halts again.
     unclaimed: Nanos,
     has_run_since: bool,
 }
 
-impl Account {
-    fn charge(&mut self, slice: &Slice, woken: bool, behind: Holder) {
+impl VcpuTotals {
+    fn charge(&mut self, slice: &Slice, woken: bool, behind: WaitCause) {
         let length = slice.length();
         *(if woken { &mut self.woken } else { &mut self.preempted }) += length;
         match behind {
-            Holder::Task { task, cgroup, inside } => {
+            WaitCause::Task { task, cgroup, inside } => {
                 self.takers.add(task, length);
                 self.cgroups.add(cgroup, length);
-                inside
-                    .into_iter()
-                    .for_each(|inside| self.inside_takers.add((task, inside), length));
+                if let Some(inside) = inside {
+                    self.inside_takers.add((task, inside), length);
+                }
             }
-            Holder::Idle => self.takers.add(Task::IDLE, length),
-            Holder::ForcedIdle => self.forced_idle += length,
-            Holder::Throttled(limit) => self.limits.add(limit, length),
-            Holder::Unknown => {}
+            WaitCause::Idle => self.takers.add(Task::IDLE, length),
+            WaitCause::ForcedIdle => self.forced_idle += length,
+            WaitCause::Throttled(limit) => self.limits.add(limit, length),
+            WaitCause::Unknown => {}
         }
         match slice.guest.task {
             Some(Task::IDLE) => {
@@ -163,114 +163,113 @@ impl Account {
 /// Gathers the answer.
 #[derive(Default)]
 pub(crate) struct Steal {
-    accounts: Vec<Account>,
+    totals: Vec<VcpuTotals>,
 }
 
 impl Observer for Steal {
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
-        let account = slot(&mut self.accounts, vcpu.get());
+        let totals = slot(&mut self.totals, vcpu.get());
         match slice.state {
-            State::Unknown => account.unclaimed = Nanos::ZERO,
-            State::Paused { .. } => account.paused += slice.length(),
-            State::Guest => {
-                account.guest += slice.length();
-                account.has_run_since = true;
+            VcpuState::Unknown => totals.unclaimed = Nanos::ZERO,
+            VcpuState::Paused { .. } => totals.paused += slice.length(),
+            VcpuState::Guest => {
+                totals.guest += slice.length();
+                totals.has_run_since = true;
                 if let Some(task) = slice.guest.task.filter(|&task| task != Task::IDLE) {
-                    account.claim(task);
+                    totals.claim(task);
                 }
             }
-            State::Host { exit, .. } => {
-                account.host += slice.length();
-                if account.has_run_since && exit.is_some_and(|reason| reason.is_halt) {
-                    account.unclaimed = Nanos::ZERO;
+            VcpuState::Host { exit, .. } => {
+                totals.host += slice.length();
+                if totals.has_run_since && exit.is_some_and(|reason| reason.is_halt) {
+                    totals.unclaimed = Nanos::ZERO;
                 }
             }
-            State::Asleep { .. } => account.asleep += slice.length(),
-            State::Waiting { woken, behind } => account.charge(slice, woken, behind),
+            VcpuState::Asleep { .. } => totals.asleep += slice.length(),
+            VcpuState::Waiting { woken, behind } => totals.charge(slice, woken, behind),
         }
     }
 
     fn wait(&mut self, vcpu: VcpuIndex, from: Ticks, to: Ticks) {
-        let account = slot(&mut self.accounts, vcpu.get());
-        account.waits += 1;
-        account.worst = account.worst.max(Some((Nanos::between(from, to), from)));
+        let totals = slot(&mut self.totals, vcpu.get());
+        totals.waits += 1;
+        totals.worst = totals.worst.max(Some((Nanos::between(from, to), from)));
     }
 }
 
 impl Steal {
-    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report, Unanswerable> {
+    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<StealReport, Unanswerable> {
         let mut needed = vec![Need::SWITCHES];
-        if model.roster.len() == 0 {
+        if model.vcpu_table.len() == 0 {
             needed.push(Need::ENTRIES);
         }
-        let mut basis = Basis::new(model, &needed)?;
+        let mut quality = DataQuality::new(model, &needed)?;
         let effect = "time in the guest cannot be told from time in exits";
-        let has_kvm = basis.host_should_have(model, Need::ENTRIES, effect)
-            && basis.host_should_have(model, Need::EXITS, effect);
+        let has_kvm = quality.host_should_have(model, Need::ENTRIES, effect)
+            && quality.host_should_have(model, Need::EXITS, effect);
         let effect = "waits after a wake-up count as sleep, and the steal is too low";
-        let has_wakeups = basis.host_should_have(model, Need::WAKEUPS, effect);
-        basis.should_have_throttling(model);
-        basis.should_have_migrations(model);
-        basis.should_have_guests(model, "the tasks inside are not named");
-        basis.guests_should_have(model, Need::SWITCHES, "its tasks may be confused");
+        let has_wakeups = quality.host_should_have(model, Need::WAKEUPS, effect);
+        quality.should_have_throttling(model);
+        quality.should_have_migrations(model);
+        quality.should_have_guests(model, "the tasks inside are not named");
+        quality.guests_should_have(model, Need::SWITCHES, "its tasks may be confused");
 
         let roles = Roles::new(model);
         let total = Nanos::between(model.start, model.end());
         let describe = |vcpu: VcpuIndex| {
-            let account = slot(&mut self.accounts, vcpu.get());
-            let by = takers(account, vcpu, &roles);
-            let sufferers = account.sufferers.largest_first().into_iter();
+            let totals = slot(&mut self.totals, vcpu.get());
+            let by = takers(totals, vcpu, &roles);
+            let sufferers = totals.sufferers.largest_first().into_iter();
             let suffered = sufferers.filter_map(|(task, amount)| {
                 Some(Share { task: roles.guest_task(task, vcpu)?, ns: amount.time })
             });
-            let limits = account.limits.largest_first().into_iter();
+            let limits = totals.limits.largest_first().into_iter();
             let limits: Vec<_> = limits
                 .map(|(limit, amount)| Throttling { limit: roles.limit(limit), ns: amount.time })
                 .collect();
             let throttled = limits.iter().map(|limit| limit.ns).sum();
-            let (running, steal) =
-                (account.guest + account.host, account.preempted + account.woken);
-            let own = model.roster[vcpu];
+            let (running, steal) = (totals.guest + totals.host, totals.preempted + totals.woken);
+            let own = model.vcpu_table[vcpu];
             VcpuReport {
-                label: model.roster.label(vcpu),
-                vm: model.roster.vm_of(vcpu).map(|vm| vm.name.clone()),
+                label: model.vcpu_table.label(vcpu),
+                vm: model.vcpu_table.vm_of(vcpu).map(|vm| vm.name.clone()),
                 id: own.id,
                 cpu: own.cpu,
                 tid: own.thread,
                 total_ns: total,
-                guest_ns: has_kvm.then_some(account.guest),
-                exits_ns: has_kvm.then_some(account.host),
+                guest_ns: has_kvm.then_some(totals.guest),
+                exits_ns: has_kvm.then_some(totals.host),
                 running_ns: running,
-                asleep_ns: account.asleep,
-                paused_ns: account.paused,
+                asleep_ns: totals.asleep,
+                paused_ns: totals.paused,
                 steal_ns: steal,
-                unknown_ns: total - running - account.asleep - account.paused - steal,
-                preempted_ns: account.preempted,
-                woken_ns: has_wakeups.then_some(account.woken),
+                unknown_ns: total - running - totals.asleep - totals.paused - steal,
+                preempted_ns: totals.preempted,
+                woken_ns: has_wakeups.then_some(totals.woken),
                 throttled_ns: throttled,
                 unattributed_ns: steal - throttled - by.iter().map(|by| by.ns).sum(),
-                waits: account.waits,
-                worst_ns: account.worst.map(|worst| worst.0),
-                worst_at_ns: account.worst.map(|worst| worst.1),
+                waits: totals.waits,
+                worst_ns: totals.worst.map(|worst| worst.0),
+                worst_at_ns: totals.worst.map(|worst| worst.1),
                 limits,
                 by_program: programs(&by),
-                by_cgroup: model.cgroups.are_known().then(|| cgroups(account, model)),
+                by_cgroup: model.cgroups.are_known().then(|| cgroups(totals, model)),
                 by,
                 suffered: model.guest_of(vcpu).map(|_| suffered.collect()),
             }
         };
         let vcpus: Vec<_> = model.chosen().into_iter().map(describe).collect();
         if vcpus.iter().any(|vcpu| vcpu.unknown_ns == total) {
-            basis.notes.push(AnswerNote::SilentVcpu);
+            quality.notes.push(AnswerNote::SilentVcpu);
         }
-        Ok(Report { vcpus, basis })
+        Ok(StealReport { vcpus, quality })
     }
 }
 
-fn takers(account: &Account, victim: VcpuIndex, roles: &Roles<'_>) -> Vec<Taker> {
+fn takers(totals: &VcpuTotals, victim: VcpuIndex, roles: &Roles<'_>) -> Vec<Taker> {
     let mut inside = HashMap::<Task, Vec<Share>>::default();
-    for ((thread, task), amount) in account.inside_takers.largest_first() {
+    for ((thread, task), amount) in totals.inside_takers.largest_first() {
         let share = roles.task_inside(thread, task).map(|task| Share { task, ns: amount.time });
         inside.entry(thread).or_default().extend(share);
     }
@@ -279,21 +278,21 @@ fn takers(account: &Account, victim: VcpuIndex, roles: &Roles<'_>) -> Vec<Taker>
         ns: amount.time,
         inside: inside.remove(&task).unwrap_or_default(),
     };
-    let mut takers: Vec<_> = account.takers.largest_first().into_iter().map(describe).collect();
-    if account.forced_idle > Nanos::ZERO {
-        let (task, ns) = (roles.forced_idle(victim), account.forced_idle);
+    let mut takers: Vec<_> = totals.takers.largest_first().into_iter().map(describe).collect();
+    if totals.forced_idle > Nanos::ZERO {
+        let (task, ns) = (roles.forced_idle(victim), totals.forced_idle);
         let rank = takers.partition_point(|other| other.ns >= ns);
         takers.insert(rank, Taker { task, ns, inside: Vec::new() });
     }
     takers
 }
 
-fn programs(takers: &[Taker]) -> Vec<Program> {
+fn programs(takers: &[Taker]) -> Vec<HostProgram> {
     let describe = |(ns, threads): (Nanos, Vec<&Taker>)| {
         let inside = threads.iter().flat_map(|thread| &thread.inside);
         let inside = grouped(inside, |share| &share.task.comm, |share| share.ns).into_iter();
         let task = &threads[0].task;
-        Program {
+        HostProgram {
             program: task.program.clone(),
             role: task.role,
             vm: task.vm.clone(),
@@ -306,12 +305,15 @@ fn programs(takers: &[Taker]) -> Vec<Program> {
             role_text: task.role_text(),
         }
     };
-    grouped(takers, |taker| taker.task.kin(), |taker| taker.ns).into_iter().map(describe).collect()
+    grouped(takers, |taker| taker.task.culprit_key(), |taker| taker.ns)
+        .into_iter()
+        .map(describe)
+        .collect()
 }
 
 /// A cgroup that is removed and made again counts as one.
-fn cgroups(account: &Account, model: &Model<'_>) -> Vec<CgroupShare> {
-    let all = account.cgroups.largest_first().into_iter();
+fn cgroups(totals: &VcpuTotals, model: &HostModel<'_>) -> Vec<CgroupShare> {
+    let all = totals.cgroups.largest_first().into_iter();
     let all = all.map(|(cgroup, sum)| (cgroup.map(|known| &model.cgroups[known].path), sum.time));
     let paths = grouped(all, |share| share.0, |share| share.1).into_iter();
     paths.map(|(ns, same)| CgroupShare { cgroup: same[0].0.cloned(), ns }).collect()

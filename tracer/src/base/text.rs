@@ -36,9 +36,12 @@ pub(crate) fn is_same_name(typed: &str, name: &str) -> bool {
 pub(crate) fn path_component(name: &str) -> String {
     /// In bytes.
     const LONGEST: usize = 100;
-    let keep = |c: char| match c.is_ascii() {
-        true => c.is_ascii_alphanumeric() || "._-+:@".contains(c),
-        false => !c.is_whitespace() && !steers_terminal(c),
+    let keep = |c: char| {
+        if c.is_ascii() {
+            c.is_ascii_alphanumeric() || "._-+:@".contains(c)
+        } else {
+            !c.is_whitespace() && !steers_terminal(c)
+        }
     };
     let mut safe: String = name.chars().map(|c| if keep(c) { c } else { '_' }).collect();
     safe.truncate(safe.floor_char_boundary(LONGEST));

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use crate::base::ids::Pid;
 use crate::base::time::Timestamp;
-use crate::format::private::container::Task;
+use crate::format::private::container::ContainerTask;
 
 /// How many tasks are kept: some 25 MB in memory, and as much in the file.
 pub(super) const MOST_TASKS: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Roster {
-    /// The pid inside, by the machine's pid and [`Task::since`].
+    /// The pid inside, by the machine's pid and [`ContainerTask::since`].
     tasks: BTreeMap<(Pid, Option<Timestamp>), Pid>,
-    checkpoint: Vec<Task>,
+    checkpoint: Vec<ContainerTask>,
 }
 
 impl Roster {
@@ -41,15 +41,18 @@ impl Roster {
 
     /// The tasks, as of the last time that they had grown by a hundredth. Whoever stores each
     /// change thus has little to do in a storm of forks.
-    pub(super) fn checkpoint(&mut self) -> Vec<Task> {
+    pub(super) fn checkpoint(&mut self) -> Vec<ContainerTask> {
         if self.tasks.len() - self.checkpoint.len() > self.checkpoint.len() / 100 {
             self.checkpoint = self.tasks();
         }
         self.checkpoint.clone()
     }
 
-    pub(super) fn tasks(&self) -> Vec<Task> {
-        self.tasks.iter().map(|(&(pid, since), &inside)| Task { pid, inside, since }).collect()
+    pub(super) fn tasks(&self) -> Vec<ContainerTask> {
+        self.tasks
+            .iter()
+            .map(|(&(pid, since), &inside)| ContainerTask { pid, inside, since })
+            .collect()
     }
 }
 

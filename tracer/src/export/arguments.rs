@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::protobuf::{Message, Pair, Short};
+use super::protobuf::{Pair, ProtoMessage, Short};
 use super::schema::{annotation, track_event};
 use crate::format::event::{Field, Integer, Shape, Value};
 use crate::format::print::out::{Out, Snippet};
@@ -12,8 +12,8 @@ use crate::timeline::{Event, Machine};
 const MOST_FUNCTIONS: usize = 1 << 14;
 
 /// How to write one field of one kind of event.
-pub(super) struct Argument {
-    number: Option<Number>,
+pub(super) struct FieldWriter {
+    number: Option<NumberWriter>,
     /// Whether that number is the address of a function.
     is_function: bool,
     is_text: bool,
@@ -21,13 +21,13 @@ pub(super) struct Argument {
     field: Field,
 }
 
-struct Number {
+struct NumberWriter {
     integer: Integer,
     /// For a value without its top bit, and for one with it.
     starts: [Pair; 2],
 }
 
-impl Argument {
+impl FieldWriter {
     /// `name` is the field of a `DebugAnnotation` that names it.
     pub(super) fn new(field: &Field, name: Short) -> Self {
         let number = || {
@@ -37,7 +37,7 @@ impl Argument {
                 false => [annotation::UINT, annotation::POINTER],
             }
             .map(|kind| Pair::new(track_event::ANNOTATION, name, kind));
-            Some(Number { integer: Integer::new(field)?, starts: [small?, large?] })
+            Some(NumberWriter { integer: Integer::new(field)?, starts: [small?, large?] })
         };
         Self {
             number: number().filter(|_| field.shape == Shape::Scalar),
@@ -49,8 +49,13 @@ impl Argument {
     }
 
     #[inline(always)]
-    pub(super) fn write(&self, event: &Event<'_>, functions: &mut Functions, out: &mut Message) {
-        if let Some(Number { integer, starts }) = &self.number
+    pub(super) fn write(
+        &self,
+        event: &Event<'_>,
+        functions: &mut Functions,
+        out: &mut ProtoMessage,
+    ) {
+        if let Some(NumberWriter { integer, starts }) = &self.number
             && let Some(number) = integer.read(event.payload())
         {
             if !(self.is_function && self.write_function(number as u64, event, functions, out)) {
@@ -68,7 +73,7 @@ impl Argument {
         address: u64,
         event: &Event<'_>,
         functions: &mut Functions,
-        out: &mut Message,
+        out: &mut ProtoMessage,
     ) -> bool {
         let Some(function) = functions.at(address, event.machine()) else { return false };
         let argument = out.open(Short::EMPTY, track_event::ANNOTATION, self.name);
@@ -78,7 +83,7 @@ impl Argument {
     }
 
     #[inline(never)]
-    fn write_other(&self, payload: &[u8], out: &mut Message) {
+    fn write_other(&self, payload: &[u8], out: &mut ProtoMessage) {
         let argument = out.open(Short::EMPTY, track_event::ANNOTATION, self.name);
         if self.is_text {
             out.text(annotation::STRING, "", self.field.text(payload).unwrap_or_default());
@@ -89,7 +94,7 @@ impl Argument {
     }
 }
 
-fn write_value(value: &Value<'_>, out: &mut Message) {
+fn write_value(value: &Value<'_>, out: &mut ProtoMessage) {
     match value {
         Value::Signed(number) => out.int(annotation::INT, *number),
         Value::Unsigned(number) => out.uint(annotation::UINT, *number),
@@ -114,7 +119,7 @@ impl Functions {
             self.0.clear();
         }
         let encode = || {
-            let mut value = Message::default();
+            let mut value = ProtoMessage::default();
             value.text(annotation::STRING, "", machine.symbol(address)?.name);
             Some(Snippet::new(value.0))
         };
@@ -133,11 +138,11 @@ mod tests {
             format!("1 0 7 hrtimer_expire_entry -1 300 {PERIOD_TIMER}\n2 0 7 sched_wakeup 9");
         let recording = fixture::pair(&script, "");
         let (mut events, mut functions) = (recording.events(), Functions::default());
-        let mut out = Message::default();
+        let mut out = ProtoMessage::default();
         while let Some(event) = events.next_event().unwrap() {
             for field in &event.format().unwrap().fields {
                 let name = Short::uint(annotation::NAME_IID, 5);
-                Argument::new(field, name).write(&event, &mut functions, &mut out);
+                FieldWriter::new(field, name).write(&event, &mut functions, &mut out);
             }
         }
         let expected: [&[u8]; 7] = [

@@ -1,6 +1,6 @@
 //! The packets of a Perfetto trace, and the numbers that they hand out.
 
-use super::protobuf::{Message, Short, Tag};
+use super::protobuf::{ProtoMessage, Short, Tag};
 use super::schema::{annotation, bundle, interned, packet, system_info, trace};
 use super::schema::{track, track_event, utsname};
 use crate::base::time::Ticks;
@@ -10,22 +10,22 @@ const SEQUENCE: u64 = 1;
 
 /// A track that has been declared.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Track {
+pub(super) struct PerfettoTrack {
     uuid: u64,
     /// The field that puts a `TrackEvent` on it.
     field: Short,
 }
 
 /// The packets that have not been written yet.
-pub(super) struct Packets {
-    pub(super) buffer: Message,
+pub(super) struct PacketWriter {
+    pub(super) buffer: ProtoMessage,
     last_id: u64,
 }
 
-impl Packets {
+impl PacketWriter {
     /// Starts a trace. The `release` of the kernel tells what the bits of `prev_state` mean.
     pub(super) fn new(release: Option<&str>) -> Self {
-        let mut packets = Self { buffer: Message::default(), last_id: 0 };
+        let mut packets = Self { buffer: ProtoMessage::default(), last_id: 0 };
         packets.packet(|out| {
             out.uint(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
             out.uint(packet::FIRST_ON_SEQUENCE, 1);
@@ -43,7 +43,7 @@ impl Packets {
         packets
     }
 
-    fn packet(&mut self, fill: impl FnOnce(&mut Message)) {
+    fn packet(&mut self, fill: impl FnOnce(&mut ProtoMessage)) {
         self.buffer.nested(trace::PACKET, |out| {
             out.uint(packet::SEQUENCE_ID, SEQUENCE);
             fill(out);
@@ -54,9 +54,9 @@ impl Packets {
     pub(super) fn track_event(
         &mut self,
         time: Ticks,
-        track: &Track,
+        track: &PerfettoTrack,
         kind: u64,
-        fill: impl FnOnce(&mut Message),
+        fill: impl FnOnce(&mut ProtoMessage),
     ) {
         let out = &mut self.buffer;
         let whole = out.open(Short::EMPTY, trace::PACKET, Short::uint(packet::TIMESTAMP, time.0));
@@ -70,7 +70,11 @@ impl Packets {
     }
 
     /// Declares a track, which is shown among its siblings in order of their rank.
-    pub(super) fn track(&mut self, name: &str, parent: Option<(Track, u32)>) -> Track {
+    pub(super) fn track(
+        &mut self,
+        name: &str,
+        parent: Option<(PerfettoTrack, u32)>,
+    ) -> PerfettoTrack {
         self.last_id += 1;
         let uuid = self.last_id;
         self.packet(|out| {
@@ -86,7 +90,7 @@ impl Packets {
                 }
             });
         });
-        Track { uuid, field: Short::uint(track_event::TRACK_UUID, uuid) }
+        PerfettoTrack { uuid, field: Short::uint(track_event::TRACK_UUID, uuid) }
     }
 
     /// Interns a name, and returns the field that gives it to a `TrackEvent`.
@@ -115,7 +119,7 @@ impl Packets {
     }
 
     /// Takes a CPU's scheduling `events`.
-    pub(super) fn bundle(&mut self, cpu: u32, events: &mut Message, after_loss: bool) {
+    pub(super) fn bundle(&mut self, cpu: u32, events: &mut ProtoMessage, after_loss: bool) {
         self.packet(|out| {
             out.nested(packet::FTRACE_EVENTS, |out| {
                 out.uint(bundle::CPU, cpu.into());

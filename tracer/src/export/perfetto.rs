@@ -11,9 +11,9 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::arguments::{Argument, Functions};
-use super::packets::{Packets, Track};
-use super::protobuf::{Message, Short};
+use super::arguments::{FieldWriter, Functions};
+use super::packets::{PacketWriter, PerfettoTrack};
+use super::protobuf::{ProtoMessage, Short};
 use super::schema::{bundle, ftrace, switch, track_event, waking};
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
@@ -21,10 +21,10 @@ use crate::base::time::Ticks;
 use crate::format::dat::FileOption;
 use crate::format::event::{Field, Format, Integer};
 use crate::format::print::out::Out;
-use crate::model::facts::Fact;
-use crate::model::names::Reason;
-use crate::model::state::{Holder, Slice, State};
-use crate::model::{Model, Observer, Scope};
+use crate::model::decode::Decoded;
+use crate::model::names::ExitReason;
+use crate::model::state::{Slice, VcpuState, WaitCause};
+use crate::model::{AnalysisScope, HostModel, Observer};
 use crate::timeline::{Event, Machine};
 
 /// Perfetto refuses a trace with more.
@@ -38,7 +38,7 @@ const WRITE_SIZE: usize = 256 << 10;
 
 /// Where a machine is in the trace.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Placement {
+pub(crate) struct MachineRanges {
     pub(crate) name: String,
     pub(crate) events: u64,
     pub(crate) first_cpu: u32,
@@ -46,7 +46,7 @@ pub(crate) struct Placement {
     pub(crate) first_pid: i32,
 }
 
-impl Placement {
+impl MachineRanges {
     /// The idle task is 0 on every machine, since Perfetto knows it by that.
     #[inline]
     fn pid(&self, pid: Pid) -> i64 {
@@ -55,24 +55,24 @@ impl Placement {
 }
 
 /// One machine's part of the trace.
-struct Part {
-    placement: Placement,
+struct MachineTracks {
+    placement: MachineRanges,
     /// What its tasks' names start with.
     prefix: String,
-    /// The track that holds its others.
-    group: Track,
+    /// The parent of all its other tracks.
+    group: PerfettoTrack,
     /// By event id.
     templates: Vec<Option<Box<Template>>>,
     functions: Functions,
     /// Each CPU's scheduling events that have not been written yet.
-    bundles: Vec<Message>,
+    bundles: Vec<ProtoMessage>,
 }
 
 /// How to write one kind of event.
 struct Template {
     name: Short,
-    arguments: Vec<Argument>,
-    /// For a scheduling event, the fields that its fact lacks.
+    arguments: Vec<FieldWriter>,
+    /// For a scheduling event, the fields that the decoder does not read.
     prio: Option<Integer>,
     prev_state: Option<Integer>,
     next_prio: Option<Integer>,
@@ -81,9 +81,9 @@ struct Template {
 
 impl Template {
     #[cold]
-    fn new(format: &Format, packets: &mut Packets) -> Box<Self> {
+    fn new(format: &Format, packets: &mut PacketWriter) -> Box<Self> {
         let task = format.common.iter().filter(|field| field.name == "common_pid");
-        let argument = |field: &Field| Argument::new(field, packets.argument_name(&field.name));
+        let argument = |field: &Field| FieldWriter::new(field, packets.argument_name(&field.name));
         let integer = |name| Integer::new(format.field(name)?);
         Box::new(Self {
             arguments: task.chain(&format.fields).map(argument).collect(),
@@ -100,48 +100,48 @@ impl Template {
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 enum Label {
     Guest,
-    Exit(Option<Reason>),
+    Exit(Option<ExitReason>),
     Asleep,
     Paused,
-    Steal(Holder),
+    Steal(WaitCause),
 }
 
 impl Label {
     #[inline]
-    fn of(state: State) -> Option<Self> {
+    fn of(state: VcpuState) -> Option<Self> {
         Some(match state {
-            State::Unknown => return None,
-            State::Guest => Self::Guest,
-            State::Host { exit, .. } => Self::Exit(exit),
-            State::Asleep { .. } => Self::Asleep,
-            State::Paused { .. } => Self::Paused,
-            State::Waiting { behind: Holder::Task { task, .. }, .. } => {
-                Self::Steal(Holder::Task { task, cgroup: None, inside: None })
+            VcpuState::Unknown => return None,
+            VcpuState::Guest => Self::Guest,
+            VcpuState::Host { exit, .. } => Self::Exit(exit),
+            VcpuState::Asleep { .. } => Self::Asleep,
+            VcpuState::Paused { .. } => Self::Paused,
+            VcpuState::Waiting { behind: WaitCause::Task { task, .. }, .. } => {
+                Self::Steal(WaitCause::Task { task, cgroup: None, inside: None })
             }
-            State::Waiting { behind, .. } => Self::Steal(behind),
+            VcpuState::Waiting { behind, .. } => Self::Steal(behind),
         })
     }
 
     /// Without the name of a task.
     #[cold]
-    fn text(self, model: &Model<'_>) -> String {
+    fn text(self, model: &HostModel<'_>) -> String {
         match self {
             Self::Guest => "guest".into(),
             Self::Exit(Some(reason)) => format!("exit: {}", model.reasons.name(reason)),
             Self::Exit(None) => "on the host".into(),
             Self::Asleep => "asleep".into(),
-            Self::Steal(Holder::Idle) => "steal: CPU leaving idle".into(),
+            Self::Steal(WaitCause::Idle) => "steal: CPU leaving idle".into(),
             Self::Paused => "paused".into(),
-            Self::Steal(Holder::ForcedIdle) => "steal: CPU kept idle by core scheduling".into(),
-            Self::Steal(Holder::Throttled(_)) => "steal: throttled".into(),
-            Self::Steal(Holder::Task { .. } | Holder::Unknown) => "steal".into(),
+            Self::Steal(WaitCause::ForcedIdle) => "steal: CPU kept idle by core scheduling".into(),
+            Self::Steal(WaitCause::Throttled(_)) => "steal: throttled".into(),
+            Self::Steal(WaitCause::Task { .. } | WaitCause::Unknown) => "steal".into(),
         }
     }
 }
 
 #[derive(Default)]
-struct Vcpu {
-    track: Option<Track>,
+struct VcpuSlices {
+    track: Option<PerfettoTrack>,
     /// Whether a slice has begun on that, and not ended.
     is_open: bool,
     /// What it is doing in its latest slice, and when that ends.
@@ -153,12 +153,12 @@ struct Vcpu {
 pub(crate) struct Perfetto<W> {
     out: W,
     failure: io::Result<()>,
-    packets: Packets,
+    packets: PacketWriter,
     /// By machine, for those that were chosen.
-    parts: Vec<Option<Part>>,
+    parts: Vec<Option<MachineTracks>>,
     /// The track of each lane of events.
-    lanes: Vec<Option<Track>>,
-    vcpus: Vec<Vcpu>,
+    lanes: Vec<Option<PerfettoTrack>>,
+    vcpus: Vec<VcpuSlices>,
     names: HashMap<Label, Short>,
     /// Changes of a vCPU's label that wait for the model to name them.
     changes: Vec<(VcpuIndex, Ticks, Option<Label>)>,
@@ -178,14 +178,14 @@ impl<W: Write> Observer for Perfetto<W> {
     }
 
     #[inline]
-    fn event(&mut self, model: &Model<'_>, event: &Event<'_>, fact: &Fact<'_>) {
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
         if !self.changes.is_empty() {
             self.write_changes(model);
         }
         if (model.scope.from..=model.scope.to).contains(&event.time())
             && event.machine().is_on_time_line(event.buffer())
         {
-            self.write_event(event, fact);
+            self.write_event(event, decoded);
         }
         if self.packets.buffer.0.len() >= WRITE_SIZE {
             self.flush();
@@ -194,10 +194,10 @@ impl<W: Write> Observer for Perfetto<W> {
 }
 
 impl<W: Write> Perfetto<W> {
-    pub(crate) fn new(scope: &Scope<'_>, out: W) -> Result<Self> {
+    pub(crate) fn new(scope: &AnalysisScope<'_>, out: W) -> Result<Self> {
         let machines = scope.recording.machines();
-        let mut packets = Packets::new(release(&machines[scope.host]));
-        let mut parts: Vec<Option<Part>> = machines.iter().map(|_| None).collect();
+        let mut packets = PacketWriter::new(release(&machines[scope.host]));
+        let mut parts: Vec<Option<MachineTracks>> = machines.iter().map(|_| None).collect();
         let (mut first_cpu, mut first_pid) = (0, 0);
         for index in
             MachineIndex::all(machines.len()).filter(|&index| scope.includes_machine(index))
@@ -212,17 +212,24 @@ impl<W: Write> Perfetto<W> {
                 "a Perfetto trace holds {MOST_CPUS} CPUs of {} machines at most: choose VMs with --vm",
                 i32::MAX / PID_RANGE
             );
-            let (name, prefix) = match index == scope.host {
-                true => ("host", String::new()),
-                false => (machine.name(), format!("{}/", machine.name())),
+            let (name, prefix) = if index == scope.host {
+                ("host", String::new())
+            } else {
+                (machine.name(), format!("{}/", machine.name()))
             };
-            parts[index] = Some(Part {
-                placement: Placement { name: name.into(), events: 0, first_cpu, cpus, first_pid },
+            parts[index] = Some(MachineTracks {
+                placement: MachineRanges {
+                    name: name.into(),
+                    events: 0,
+                    first_cpu,
+                    cpus,
+                    first_pid,
+                },
                 prefix,
                 group: packets.track(name, None),
                 templates: Vec::new(),
                 functions: Functions::default(),
-                bundles: vec![Message::default(); cpus as usize],
+                bundles: vec![ProtoMessage::default(); cpus as usize],
             });
             (first_cpu, first_pid) = (first_cpu + cpus, first_pid + PID_RANGE);
         }
@@ -231,9 +238,9 @@ impl<W: Write> Perfetto<W> {
     }
 
     #[inline]
-    fn write_event(&mut self, event: &Event<'_>, fact: &Fact<'_>) {
+    fn write_event(&mut self, event: &Event<'_>, decoded: &Decoded<'_>) {
         let Some(part) = &mut self.parts[event.machine_id()] else { return };
-        let Part { placement, prefix, group, templates, functions, bundles } = part;
+        let MachineTracks { placement, prefix, group, templates, functions, bundles } = part;
         let Some(events) = bundles.get_mut(event.cpu().index()) else { return };
         let template = match slot(templates, event.id().into()) {
             Some(template) => template,
@@ -248,8 +255,8 @@ impl<W: Write> Perfetto<W> {
             self.packets.bundle(cpu, events, false);
             self.packets.bundle(cpu, events, true);
         }
-        if matches!(fact, Fact::Switch { .. } | Fact::Wake { queued: false, .. }) {
-            write_scheduling(event, fact, template, (placement, prefix), events);
+        if matches!(decoded, Decoded::Switch { .. } | Decoded::Wake { queued: false, .. }) {
+            write_scheduling(event, decoded, template, (placement, prefix), events);
             if events.0.len() >= BUNDLE_SIZE {
                 self.packets.bundle(cpu, events, false);
             }
@@ -268,18 +275,18 @@ impl<W: Write> Perfetto<W> {
         });
     }
 
-    fn write_changes(&mut self, model: &Model<'_>) {
+    fn write_changes(&mut self, model: &HostModel<'_>) {
         for &(index, time, label) in &self.changes {
-            if !model.scope.includes(model.roster[index].vm) {
+            if !model.scope.includes(model.vcpu_table[index].vm) {
                 continue;
             }
             let vcpu = &mut self.vcpus[index];
             let track = vcpu.track.get_or_insert_with(|| {
                 let (machine, rank) =
-                    model.roster.guest_cpu(index).unwrap_or((model.scope.host, Cpu(0)));
+                    model.vcpu_table.guest_cpu(index).unwrap_or((model.scope.host, Cpu(0)));
                 let parent =
                     self.parts[machine].as_ref().map(|part| (part.group, rank.0.min(MOST_CPUS)));
-                self.packets.track(&format!("vCPU {}", model.roster.label(index)), parent)
+                self.packets.track(&format!("vCPU {}", model.vcpu_table.label(index)), parent)
             });
             if std::mem::replace(&mut vcpu.is_open, label.is_some()) {
                 self.packets.track_event(time, track, track_event::SLICE_END, |_| {});
@@ -287,9 +294,9 @@ impl<W: Write> Perfetto<W> {
             match label {
                 None => {}
                 // Tasks come and go, so their names are not interned.
-                Some(Label::Steal(Holder::Task { task, .. })) => {
+                Some(Label::Steal(WaitCause::Task { task, .. })) => {
                     self.packets.track_event(time, track, track_event::SLICE_BEGIN, |out| {
-                        out.nested(track_event::NAME, |Message(name)| {
+                        out.nested(track_event::NAME, |ProtoMessage(name)| {
                             name.put("steal: ");
                             name.put(model.host().tasks.name(task));
                             name.push(b'-');
@@ -319,7 +326,7 @@ impl<W: Write> Perfetto<W> {
     }
 
     /// Writes what is left, and says where each machine is.
-    pub(crate) fn finish(mut self, model: &Model<'_>) -> io::Result<Vec<Placement>> {
+    pub(crate) fn finish(mut self, model: &HostModel<'_>) -> io::Result<Vec<MachineRanges>> {
         self.write_changes(model);
         for vcpu in &self.vcpus {
             if let Some(track) = vcpu.track.filter(|_| vcpu.is_open) {
@@ -348,10 +355,10 @@ fn release(machine: &Machine) -> Option<&str> {
 /// Adds an `FtraceEvent` to a bundle. `prefix` is for the names of the machine's tasks.
 fn write_scheduling(
     event: &Event<'_>,
-    fact: &Fact<'_>,
+    decoded: &Decoded<'_>,
     template: &Template,
-    (placement, prefix): (&Placement, &str),
-    out: &mut Message,
+    (placement, prefix): (&MachineRanges, &str),
+    out: &mut ProtoMessage,
 ) {
     let payload = event.payload();
     let number =
@@ -360,8 +367,8 @@ fn write_scheduling(
     let whole =
         out.open(Short::EMPTY, bundle::EVENT, Short::uint(ftrace::TIMESTAMP, event.time().0));
     out.int(ftrace::PID, placement.pid(event.pid()));
-    match *fact {
-        Fact::Switch { prev, next, .. } => out.nested(ftrace::SCHED_SWITCH, |out| {
+    match *decoded {
+        Decoded::Switch { prev, next, .. } => out.nested(ftrace::SCHED_SWITCH, |out| {
             out.text(switch::PREV_COMM, prefix(prev.pid), prev.name);
             out.int(switch::PREV_PID, placement.pid(prev.pid));
             out.int(switch::PREV_PRIO, number(&template.prio));
@@ -370,7 +377,7 @@ fn write_scheduling(
             out.int(switch::NEXT_PID, placement.pid(next.pid));
             out.int(switch::NEXT_PRIO, number(&template.next_prio));
         }),
-        Fact::Wake { pid, cpu, .. } => out.nested(ftrace::SCHED_WAKING, |out| {
+        Decoded::Wake { pid, cpu, .. } => out.nested(ftrace::SCHED_WAKING, |out| {
             let comm = template.comm.as_ref().and_then(|comm| comm.text(payload));
             out.text(waking::COMM, prefix(pid), comm.unwrap_or_default());
             out.int(waking::PID, placement.pid(pid));

@@ -8,12 +8,12 @@ use crate::analysis::latency::Wakeup;
 use crate::base::ids::{Cpu, MachineIndex, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
-use crate::model::facts::Fact;
+use crate::model::decode::Decoded;
 use crate::model::roles::{GuestTask, Roles};
-use crate::model::state::{Holder, Slice, State};
+use crate::model::state::{Slice, VcpuState, WaitCause};
 use crate::model::tasks::Task;
-use crate::model::{Model, Observer, Scope};
-use crate::timeline::{Event, Outlook, Seconds};
+use crate::model::{AnalysisScope, HostModel, Observer};
+use crate::timeline::{Event, NextInLane, Seconds};
 
 /// How many lanes each group has. Those that matter most are kept.
 const MOST_LANES: usize = 12;
@@ -37,15 +37,15 @@ const LATE: Paint = paint("should be running", "#f6c9c4", false);
 
 /// What a lane shows in each run of columns.
 #[derive(Clone, Debug)]
-struct Lane<T>(Vec<(u32, u32, T)>);
+struct PictureLane<T>(Vec<(u32, u32, T)>);
 
-impl<T> Default for Lane<T> {
+impl<T> Default for PictureLane<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T: Copy + PartialEq> Lane<T> {
+impl<T: Copy + PartialEq> PictureLane<T> {
     fn add(&mut self, (from, to): (u32, u32), what: T) {
         match self.0.last_mut() {
             Some(last) if last.1 == from && last.2 == what => last.1 = to,
@@ -72,53 +72,53 @@ struct HostCpu {
     /// Its task since a time, unless events have been lost.
     running: Option<(Task, Ticks)>,
     has_events: bool,
-    lane: Lane<Task>,
+    lane: PictureLane<Task>,
 }
 
-/// Gathers the lanes for the range of a [`Scope`].
+/// Gathers the lanes for the range of a [`AnalysisScope`].
 pub(crate) struct Picture<'a> {
-    scope: &'a Scope<'a>,
+    scope: &'a AnalysisScope<'a>,
     cpus: Vec<HostCpu>,
-    vcpus: BTreeMap<VcpuIndex, Lane<State>>,
+    vcpus: BTreeMap<VcpuIndex, PictureLane<VcpuState>>,
     /// By machine and task: whether the task's vCPU was in the guest.
-    tasks: BTreeMap<(MachineIndex, Task), Lane<bool>>,
+    tasks: BTreeMap<(MachineIndex, Task), PictureLane<bool>>,
     takers: BTreeSet<Task>,
 }
 
 impl Observer for Picture<'_> {
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
         let columns = self.columns(slice.from, slice.to);
-        let roster = &self.scope.roster;
-        let is_known = vcpu.get() < roster.len();
-        if columns.0 == columns.1 || is_known && !self.scope.includes(roster[vcpu].vm) {
+        let vcpu_table = &self.scope.vcpu_table;
+        let is_known = vcpu.get() < vcpu_table.len();
+        if columns.0 == columns.1 || is_known && !self.scope.includes(vcpu_table[vcpu].vm) {
             return;
         }
         let state = match slice.state {
-            State::Host { exit, .. } => State::Host { exit, irq: None },
-            State::Waiting { behind: Holder::Task { task, .. }, .. } => {
+            VcpuState::Host { exit, .. } => VcpuState::Host { exit, irq: None },
+            VcpuState::Waiting { behind: WaitCause::Task { task, .. }, .. } => {
                 self.takers.insert(task);
-                let behind = Holder::Task { task, cgroup: None, inside: None };
-                State::Waiting { woken: false, behind }
+                let behind = WaitCause::Task { task, cgroup: None, inside: None };
+                VcpuState::Waiting { woken: false, behind }
             }
             state => state,
         };
         self.vcpus.entry(vcpu).or_default().add(columns, state);
         if let Some(task) = slice.guest.task.filter(|&task| task != Task::IDLE)
             && is_known
-            && let Some((machine, _)) = roster.guest_cpu(vcpu)
-            && state != State::Unknown
+            && let Some((machine, _)) = vcpu_table.guest_cpu(vcpu)
+            && state != VcpuState::Unknown
         {
-            self.tasks.entry((machine, task)).or_default().add(columns, state == State::Guest);
+            self.tasks.entry((machine, task)).or_default().add(columns, state == VcpuState::Guest);
         }
     }
 
-    fn event(&mut self, model: &Model<'_>, event: &Event<'_>, _: &Fact<'_>) {
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, _: &Decoded<'_>) {
         if event.machine_id() != self.scope.host || !model.host().decoder.accepts(event) {
             return;
         }
         let task = model.host().activity(event.cpu()).task;
         let is_gap = model.host().turns_up_on(event.cpu()).is_some();
-        if task.is_none() && !is_gap && event.outlook() != Outlook::Loss {
+        if task.is_none() && !is_gap && event.next_in_lane() != NextInLane::Loss {
             return;
         }
         let cpu = slot(&mut self.cpus, event.cpu().index());
@@ -133,7 +133,7 @@ impl Observer for Picture<'_> {
 }
 
 impl<'a> Picture<'a> {
-    pub(crate) fn new(scope: &'a Scope<'a>) -> Self {
+    pub(crate) fn new(scope: &'a AnalysisScope<'a>) -> Self {
         let (cpus, vcpus, tasks, takers) = Default::default();
         Self { scope, cpus, vcpus, tasks, takers }
     }
@@ -156,7 +156,7 @@ impl<'a> Picture<'a> {
     }
 
     /// Returns the SVG. With a wake-up, it is about that.
-    pub(crate) fn draw(mut self, model: &Model<'_>, wakeup: Option<&Wakeup>) -> String {
+    pub(crate) fn draw(mut self, model: &HostModel<'_>, wakeup: Option<&Wakeup>) -> String {
         (0..self.cpus.len() as u32).for_each(|cpu| self.end_turn(Cpu(cpu), model.now));
         let mut groups = vec![
             self.host_lanes(model),
@@ -191,12 +191,13 @@ impl<'a> Picture<'a> {
         drawing.render()
     }
 
-    fn host_lanes(&self, model: &Model<'_>) -> Group {
+    fn host_lanes(&self, model: &HostModel<'_>) -> Group {
         let tasks = &model.host().tasks;
-        let vcpu = |task| model.roster.run_by(task, tasks).filter(|v| self.vcpus.contains_key(v));
+        let vcpu =
+            |task| model.vcpu_table.run_by(task, tasks).filter(|v| self.vcpus.contains_key(v));
         let look = |task: Task| match vcpu(task) {
             _ if task == Task::IDLE => None,
-            Some(vcpu) => Some((VCPU_THREAD, model.roster.label(vcpu))),
+            Some(vcpu) => Some((VCPU_THREAD, model.vcpu_table.label(vcpu))),
             None => {
                 let paint = if self.takers.contains(&task) { TAKER } else { OTHER_TASK };
                 Some((paint, format!("{}-{}", tasks.name(task), task.pid)))
@@ -211,18 +212,18 @@ impl<'a> Picture<'a> {
         group("Host CPUs", lanes.collect())
     }
 
-    fn vcpu_lanes(&self, model: &Model<'_>, wakeup: Option<&Wakeup>) -> Group {
+    fn vcpu_lanes(&self, model: &HostModel<'_>, wakeup: Option<&Wakeup>) -> Group {
         let roles = Roles::new(model);
         let lane = |vcpu: VcpuIndex| {
             let look = |state| match state {
-                State::Unknown => None,
-                State::Guest => Some((IN_GUEST, String::new())),
-                State::Host { exit, .. } => {
+                VcpuState::Unknown => None,
+                VcpuState::Guest => Some((IN_GUEST, String::new())),
+                VcpuState::Host { exit, .. } => {
                     Some((IN_EXIT, exit.map_or("", |exit| model.reasons.name(exit)).into()))
                 }
-                State::Asleep { .. } => Some((ASLEEP, String::new())),
-                State::Paused { .. } => Some((PAUSED, String::new())),
-                State::Waiting { behind: Holder::Task { task, .. }, .. } => {
+                VcpuState::Asleep { .. } => Some((ASLEEP, String::new())),
+                VcpuState::Paused { .. } => Some((PAUSED, String::new())),
+                VcpuState::Waiting { behind: WaitCause::Task { task, .. }, .. } => {
                     let task = roles.host_task(task, vcpu);
                     let role = task.role_text().map(|role| format!(" ({role})"));
                     Some((
@@ -230,29 +231,32 @@ impl<'a> Picture<'a> {
                         format!("waits for {}-{}{}", task.comm, task.tid, role.unwrap_or_default()),
                     ))
                 }
-                State::Waiting { behind: Holder::Throttled(limit), .. } => {
+                VcpuState::Waiting { behind: WaitCause::Throttled(limit), .. } => {
                     Some((THROTTLED, roles.limit(limit).to_string()))
                 }
-                State::Waiting { .. } => Some((STEAL, String::new())),
+                VcpuState::Waiting { .. } => Some((STEAL, String::new())),
             };
             let lane = self.vcpus.get(&vcpu)?;
-            let is_subject =
-                wakeup.is_some_and(|w| model.roster.guest_cpu(vcpu) == Some((w.machine, w.cpu)));
-            let awake = lane.width(|state| !matches!(state, State::Asleep { .. } | State::Unknown));
+            let is_subject = wakeup
+                .is_some_and(|w| model.vcpu_table.guest_cpu(vcpu) == Some((w.machine, w.cpu)));
+            let awake =
+                lane.width(|state| !matches!(state, VcpuState::Asleep { .. } | VcpuState::Unknown));
             Some((
                 if is_subject { u32::MAX } else { awake },
-                model.roster.label(vcpu),
+                model.vcpu_table.label(vcpu),
                 lane.bars(look),
             ))
         };
         group("vCPUs", model.chosen().into_iter().filter_map(lane).collect())
     }
 
-    fn task_lanes(&mut self, model: &Model<'_>, wakeup: Option<&Wakeup>) -> Group {
+    fn task_lanes(&mut self, model: &HostModel<'_>, wakeup: Option<&Wakeup>) -> Group {
         let subject = wakeup.map(|wakeup| (wakeup.machine, wakeup.subject));
-        subject.into_iter().for_each(|subject| _ = self.tasks.entry(subject).or_default());
+        if let Some(subject) = subject {
+            self.tasks.entry(subject).or_default();
+        }
         let lanes = self.tasks.iter().map(|(&(machine, task), lane)| {
-            let guest = model.roster.name_of(machine).unwrap_or_default();
+            let guest = model.vcpu_table.name_of(machine).unwrap_or_default();
             let name = format!("{guest}: {}", GuestTask::new(&model.machines[machine].tasks, task));
             let mut bars =
                 lane.bars(|runs| Some((if runs { RUNNING } else { STALLED }, String::new())));

@@ -109,9 +109,9 @@ pub(super) struct Open(usize);
 
 /// The fields of a message so far.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Message(pub(super) Vec<u8>);
+pub(super) struct ProtoMessage(pub(super) Vec<u8>);
 
-impl Message {
+impl ProtoMessage {
     #[inline(always)]
     pub(super) fn put(&mut self, short: Short) {
         self.0.put_block(&short.bytes.to_le_bytes(), short.length);
@@ -193,7 +193,7 @@ mod tests {
 
     #[test]
     fn the_examples_of_the_encoding_guide() {
-        let mut message = Message::default();
+        let mut message = ProtoMessage::default();
         message.nested(3, |inner| inner.uint(1, 150));
         message.int(1, -2);
         assert_eq!(message.0, b"\x1a\x03\x08\x96\x01\x08\xfe\xff\xff\xff\xff\xff\xff\xff\xff\x01");
@@ -210,7 +210,7 @@ mod tests {
                 rest >>= 7;
             }
             expected.push(rest as u8);
-            let mut message = Message::default();
+            let mut message = ProtoMessage::default();
             message.put(Short::uint(87, value));
             assert_eq!(message.0, expected);
         }
@@ -219,7 +219,7 @@ mod tests {
     #[test]
     fn a_pair_is_an_ordinary_message() {
         for (first, second) in [(1, 0), (127, 300), (16_383, u64::MAX)] {
-            let (mut quick, mut plain) = (Message::default(), Message::default());
+            let (mut quick, mut plain) = (ProtoMessage::default(), ProtoMessage::default());
             quick.put(Pair::new(4, Short::uint(1, first), 15).unwrap().with(second));
             plain.nested(4, |inner| {
                 inner.uint(1, first);
@@ -234,7 +234,7 @@ mod tests {
     fn a_length_is_the_same_whether_it_is_known_before_or_after() {
         for length in [0, 127, 128, 16_383, 16_384] {
             let body: Vec<u8> = (0..length).map(|at| (at % 101) as u8).collect();
-            let (mut before, mut after) = (Message::default(), Message::default());
+            let (mut before, mut after) = (ProtoMessage::default(), ProtoMessage::default());
             before.bytes(60, &body);
             after.text(60, "", &body);
             assert_eq!(before.0, after.0);

@@ -65,9 +65,10 @@ impl Canvas {
     /// Cuts `text` to `room`.
     fn text(&mut self, (x, y): (f64, f64), room: f64, fill: &str, style: &str, text: &str) {
         let (text, most) = (printable(text), (room / CHARACTER) as usize);
-        let text: String = match text.chars().count() > most {
-            true => text.chars().take(most.saturating_sub(1)).chain(['…']).collect(),
-            false => text.into(),
+        let text: String = if text.chars().count() > most {
+            text.chars().take(most.saturating_sub(1)).chain(['…']).collect()
+        } else {
+            text.into()
         };
         self.add(format_args!(
             r#"<text x="{x:.1}" y="{y}" fill="{fill}"{style}>{}</text>"#,

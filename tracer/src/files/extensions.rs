@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 /// What a command writes.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Format {
+pub(crate) enum FileFormat {
     TraceDat,
     Perfetto,
     Svg,
@@ -21,7 +21,7 @@ const NEUTRAL: [&str; 3] = ["tmp", "new", "out"];
 const FOREIGN: &str = "csv tsv json jsonl ndjson txt text md html htm xml yaml yml toml svg svgz \
     png jpg jpeg gif webp pdf gz tgz bz2 xz zst lz4 zip tar 7z xls xlsx ods parquet sqlite ctf pcap";
 
-impl Format {
+impl FileFormat {
     /// Fails if the extension of `path` promises another format.
     pub(crate) fn ensure_fits(self, path: &Path) -> Result<()> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();

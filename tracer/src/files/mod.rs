@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub(crate) use draft::Draft;
-pub(crate) use extensions::Format;
+pub(crate) use extensions::FileFormat;
 pub(crate) use names::{
     directory_of, files_beside, guest_name_in, guest_path, is_guest_path, machine_paths,
 };

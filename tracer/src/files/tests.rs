@@ -42,12 +42,12 @@ fn each_machine_has_a_name_of_its_own() {
 fn a_name_must_not_promise_another_format() {
     for (format, good, bad) in [
         (
-            Format::Perfetto,
+            FileFormat::Perfetto,
             "x|x.PFTRACE|x.pb|a.csv/x|x.2026-01-02",
             "x.csv|x.CSV |.json|x.dat|x.svg|x.pftrace.gz|x.7z",
         ),
-        (Format::Svg, "x|x.Svg|x.tmp", "x.png|x.pftrace|x.svgz"),
-        (Format::TraceDat, "x|x.dat.1|trace.dat.host", "x.Json|x.pftrace|x.dat.gz|x.xls"),
+        (FileFormat::Svg, "x|x.Svg|x.tmp", "x.png|x.pftrace|x.svgz"),
+        (FileFormat::TraceDat, "x|x.dat.1|trace.dat.host", "x.Json|x.pftrace|x.dat.gz|x.xls"),
     ] {
         good.split('|').for_each(|name| format.ensure_fits(name.as_ref()).unwrap());
         bad.split('|')

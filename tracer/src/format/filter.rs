@@ -139,7 +139,7 @@ impl Filter {
 }
 
 /// The event that a [`Test`] is applied to.
-pub(crate) trait Subject {
+pub(crate) trait FilterInput {
     fn payload(&self) -> &[u8];
     fn cpu(&self) -> Cpu;
     fn task(&self) -> &[u8];
@@ -151,7 +151,7 @@ pub(crate) trait Subject {
 pub(crate) struct Test(Node);
 
 impl Test {
-    pub(crate) fn holds(&self, subject: &dyn Subject) -> bool {
+    pub(crate) fn holds(&self, subject: &dyn FilterInput) -> bool {
         self.0.holds(subject)
     }
 }
@@ -226,11 +226,11 @@ fn compare_text(op: Binary, name: &str, text: &str, format: &Format) -> Result<N
 }
 
 impl Node {
-    fn holds(&self, subject: &dyn Subject) -> bool {
+    fn holds(&self, subject: &dyn FilterInput) -> bool {
         self.value(subject).is_some_and(|value| value != 0)
     }
 
-    fn value(&self, subject: &dyn Subject) -> Option<i128> {
+    fn value(&self, subject: &dyn FilterInput) -> Option<i128> {
         Some(match self {
             Self::Missing => return None,
             Self::Constant(value) => *value,
@@ -291,9 +291,9 @@ mod tests {
     use super::*;
     use crate::format::bytes::Endian;
 
-    struct Sample;
+    struct TestInput;
 
-    impl Subject for Sample {
+    impl FilterInput for TestInput {
         fn payload(&self) -> &[u8] {
             b"\xfe\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xffa|b()\0\0\0"
         }
@@ -316,7 +316,7 @@ mod tests {
             field:unsigned long ip; offset:4; size:8; signed:0;\n\
             field:char name[8]; offset:12; size:8; signed:0;\n";
         let format = Format::parse("s", text, Endian::Little, 8).unwrap();
-        Ok(Filter::parse(&format!("e:{expression}"))?.compile(&format)?.holds(&Sample))
+        Ok(Filter::parse(&format!("e:{expression}"))?.compile(&format)?.holds(&TestInput))
     }
 
     #[test]

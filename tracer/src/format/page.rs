@@ -86,7 +86,7 @@ impl Layout {
 
 /// An event's place in its sub-buffer, and its uncorrected time.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct Entry {
+pub(crate) struct PageEntry {
     pub(crate) time: Timestamp,
     pub(crate) payload: Range<usize>,
 }
@@ -131,13 +131,13 @@ impl Walker {
 
     /// Steps to the next event of the same `page`. After an error there are no more.
     #[inline]
-    pub(crate) fn next(&mut self, page: &[u8]) -> Result<Option<Entry>, Error> {
+    pub(crate) fn next(&mut self, page: &[u8]) -> Result<Option<PageEntry>, Error> {
         while self.at < self.end {
             let at = self.at;
             match self.step(page) {
                 Some(payload) if self.at <= self.end => {
                     if let Some(payload) = payload {
-                        return Ok(Some(Entry { time: Timestamp(self.time), payload }));
+                        return Ok(Some(PageEntry { time: Timestamp(self.time), payload }));
                     }
                 }
                 _ => {
@@ -209,18 +209,18 @@ fn top_for(stamp: u64, before: u64) -> u64 {
 }
 
 /// The events of one sub-buffer, each with its uncorrected time and its payload.
-pub(crate) struct Page<'a> {
+pub(crate) struct SubBuffer<'a> {
     bytes: &'a [u8],
     walker: Walker,
 }
 
-impl<'a> Page<'a> {
+impl<'a> SubBuffer<'a> {
     pub(crate) fn new(layout: Layout, bytes: &'a [u8]) -> Result<Self, Error> {
         Walker::start(layout, bytes).map(|(walker, _)| Self { bytes, walker })
     }
 }
 
-impl<'a> Iterator for Page<'a> {
+impl<'a> Iterator for SubBuffer<'a> {
     type Item = Result<(Timestamp, &'a [u8]), Error>;
 
     #[inline]
@@ -338,7 +338,7 @@ mod tests {
             &[1, 0xdd],
         ];
         let bytes = page(top + 100, 0, &words.concat());
-        let events = Page::new(LAYOUT, &bytes).unwrap().map(Result::unwrap);
+        let events = SubBuffer::new(LAYOUT, &bytes).unwrap().map(Result::unwrap);
         let seen: Vec<_> = events.map(|(time, data)| (time.0 - top, data[0], data.len())).collect();
         assert_eq!(seen, [(105, 0xaa, 4), (110 + (2 << 27), 0xbb, 8), (9 + (1 << 27), 0xdd, 4)]);
     }
@@ -347,7 +347,7 @@ mod tests {
     fn an_absolute_time_carries_into_the_bits_that_it_lacks() {
         let after = |base| {
             let bytes = page(base, 0, &[TIME_STAMP | 9 << 5, 0, 1, 0xaa]);
-            Page::new(LAYOUT, &bytes).unwrap().next().unwrap().unwrap().0
+            SubBuffer::new(LAYOUT, &bytes).unwrap().next().unwrap().unwrap().0
         };
         assert_eq!(after((4 << 59) - 5), Timestamp((4 << 59) + 9));
         assert_eq!(after((1 << 59) - 5), Timestamp((1 << 59) + 9));
@@ -365,7 +365,7 @@ mod tests {
     #[test]
     fn an_entry_may_not_outrun_the_commit() {
         let bytes = page(0, 0, &[1, 0, 3, 0]);
-        assert_eq!(Page::new(LAYOUT, &bytes).unwrap().last(), Some(Err(Error::Entry(24))));
-        assert_eq!(Page::new(LAYOUT, &bytes).unwrap().flatten().count(), 1);
+        assert_eq!(SubBuffer::new(LAYOUT, &bytes).unwrap().last(), Some(Err(Error::Entry(24))));
+        assert_eq!(SubBuffer::new(LAYOUT, &bytes).unwrap().flatten().count(), 1);
     }
 }

@@ -4,7 +4,7 @@ use std::iter::successors;
 
 use foldhash::HashMap;
 
-use super::facts::NamedCgroup;
+use super::decode::NamedCgroup;
 use super::state::Limit;
 use crate::base::ids::{CgroupId, Cpu};
 use crate::format::private::tasks::{HostTasks, Quota};
@@ -19,7 +19,7 @@ const DEEPEST: usize = 64;
 pub(crate) struct CgroupIndex(u32);
 
 #[derive(Debug)]
-pub(crate) struct Cgroup {
+pub(crate) struct CgroupNode {
     pub(crate) path: String,
     /// The latest that it is known to have had.
     pub(crate) quota: Option<Quota>,
@@ -34,7 +34,7 @@ pub(crate) struct Cgroups {
     /// Whether the file has an event for each start and end of throttling.
     pub(super) probed: bool,
     hierarchy: Option<u32>,
-    all: Vec<Cgroup>,
+    all: Vec<CgroupNode>,
     by_id: HashMap<CgroupId, CgroupIndex>,
     by_path: HashMap<String, CgroupIndex>,
     /// How many of a cgroup and its ancestors are throttled on a CPU, if any are.
@@ -43,7 +43,7 @@ pub(crate) struct Cgroups {
 
 impl Cgroups {
     pub(super) fn new(stored: &HostTasks) -> Self {
-        let hierarchy = Some(stored.hierarchy).filter(|_| !stored.cgroups.is_empty());
+        let hierarchy = if stored.cgroups.is_empty() { None } else { Some(stored.hierarchy) };
         let mut cgroups = Self { probed: stored.probed, hierarchy, ..Self::default() };
         for cgroup in &stored.cgroups {
             if let Some(index) = cgroups.add(cgroup.id, cgroup.path.clone()) {
@@ -55,14 +55,18 @@ impl Cgroups {
     }
 
     fn add(&mut self, id: CgroupId, path: String) -> Option<CgroupIndex> {
-        let index =
-            (self.all.len() < MOST_CGROUPS).then_some(CgroupIndex(self.all.len() as u32))?;
-        let above = path.rsplit_once('/').filter(|_| path != "/");
-        let above = above.map(|(above, _)| if above.is_empty() { "/" } else { above });
-        let parent = above.and_then(|above| self.by_path.get(above).copied());
+        if self.all.len() >= MOST_CGROUPS {
+            return None;
+        }
+        let index = CgroupIndex(self.all.len() as u32);
+        let parent = match path.rsplit_once('/') {
+            None | Some(("", "")) => None,
+            Some(("", _)) => self.by_path.get("/").copied(),
+            Some((above, _)) => self.by_path.get(above).copied(),
+        };
         self.by_id.insert(id, index);
         self.by_path.insert(path.clone(), index);
-        self.all.push(Cgroup { path, quota: None, id, parent, counted: None });
+        self.all.push(CgroupNode { path, quota: None, id, parent, counted: None });
         Some(index)
     }
 
@@ -98,7 +102,9 @@ impl Cgroups {
     pub(super) fn throttle(&mut self, on: bool, id: CgroupId, cpu: Cpu) -> bool {
         let count = self.throttled.remove(&(id, cpu)).unwrap_or(0);
         let now = if on { count.saturating_add(1) } else { count.saturating_sub(1) };
-        self.throttled.extend((now > 0).then_some(((id, cpu), now)));
+        if now > 0 {
+            self.throttled.insert((id, cpu), now);
+        }
         on || count > 0
     }
 
@@ -143,9 +149,9 @@ impl Cgroups {
 }
 
 impl std::ops::Index<CgroupIndex> for Cgroups {
-    type Output = Cgroup;
+    type Output = CgroupNode;
 
-    fn index(&self, cgroup: CgroupIndex) -> &Cgroup {
+    fn index(&self, cgroup: CgroupIndex) -> &CgroupNode {
         &self.all[cgroup.0 as usize]
     }
 }

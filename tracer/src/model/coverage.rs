@@ -1,7 +1,7 @@
 //! Which times one machine's events cover, and where some are missing.
 //!
-//! The kernel marks a loss on the event after it. An analysis has to know before, so a lane counts
-//! as blind from the event before the mark.
+//! The kernel marks a loss on the first event after it. An analysis has to know when the loss begins,
+//! so a lane (one CPU of one buffer) counts as *blind* from the event before the mark until the mark.
 //!
 //! Nothing marks the events that were still in the rings when a recorder was killed. Each CPU's ring
 //! is flushed on its own, so a vCPU may have run on one whose events break off before the others'.
@@ -10,22 +10,22 @@
 
 use std::collections::BTreeMap;
 
-use super::facts::{Decoder, Fact};
+use super::decode::{Decoded, Decoder};
 use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::dat::FileOption;
 use crate::format::private;
-use crate::format::private::recording::Recording as Circumstances;
+use crate::format::private::recording::RecordingInfo;
 use crate::format::private::tasks::HostTasks;
 use crate::format::private::vms::HostVms;
-use crate::timeline::{Event, Events, Machine, Outlook};
+use crate::timeline::{Event, Events, Machine, NextInLane};
 
 /// How much a quiet CPU may lack at the end: twice the period at which a recorder flushes its rings.
 const TAIL: Nanos = Nanos::millis(1000);
 
 /// How one CPU's events end.
 #[derive(Clone, Copy, Default)]
-struct Ending {
+struct CpuEnding {
     last: Option<Ticks>,
     ran_vcpu: bool,
     /// Whether its last event left it running a task, or a task was sent to it after that.
@@ -44,7 +44,7 @@ pub(crate) struct Coverage {
     blind: Vec<Cpu>,
     /// The CPUs that have had their last event.
     ended: Vec<Cpu>,
-    /// After this time, such a CPU may have had more.
+    /// If the recording ended early: the time after which those CPUs may have had unrecorded events.
     tail: Option<Ticks>,
     lost: u64,
     /// Those lost before a lane's first event, as when a full buffer is overwritten.
@@ -59,7 +59,9 @@ impl Coverage {
         for event in events.upcoming().filter(own) {
             coverage.first = Some(coverage.first.map_or(event.time(), |t| t.min(event.time())));
             coverage.lanes_left += 1;
-            coverage.blind.extend(event.lost().map(|_| event.cpu()));
+            if event.lost().is_some() {
+                coverage.blind.push(event.cpu());
+            }
             coverage.lost_at_start = coverage.lost_at_start.saturating_add(lost_before(&event));
         }
         coverage
@@ -67,13 +69,13 @@ impl Coverage {
 
     /// For a host, before the pass. If its recording ended early, this reads it once to find where.
     pub(crate) fn find_tail(&mut self, host: &Machine, decoder: &Decoder, ticks_per_nano: f64) {
-        if circumstances(host).failure.is_none() {
+        if recording_info(host).failure.is_none() {
             return;
         }
         // A decoder learns as it reads, and the caller's is for the pass to come.
         let (mut events, mut own_decoder) = (host.events(), Decoder::new(host));
-        let mut endings: BTreeMap<Cpu, Ending> =
-            (0..host.cpus()).map(|cpu| (Cpu(cpu), Ending::default())).collect();
+        let mut endings: BTreeMap<Cpu, CpuEnding> =
+            (0..host.cpus()).map(|cpu| (Cpu(cpu), CpuEnding::default())).collect();
         let (mut start, mut end) = (None, Ticks(0));
         while let Some(event) = events.next_until(Ticks::MAX) {
             if !decoder.accepts(&event) {
@@ -84,9 +86,9 @@ impl Coverage {
             let own = endings.entry(event.cpu()).or_default();
             (own.last, own.has_work) = (Some(event.time()), event.pid() != Pid(0));
             match own_decoder.decode(&event) {
-                Fact::Entry { .. } | Fact::Exit { .. } => own.ran_vcpu = true,
-                Fact::Switch { next, .. } => own.has_work = next.pid != Pid(0),
-                Fact::Wake { cpu, queued: true, .. } | Fact::Migrate { to: cpu, .. } => {
+                Decoded::Entry { .. } | Decoded::Exit { .. } => own.ran_vcpu = true,
+                Decoded::Switch { next, .. } => own.has_work = next.pid != Pid(0),
+                Decoded::Wake { cpu, queued: true, .. } | Decoded::Migrate { to: cpu, .. } => {
                     endings.entry(cpu).and_modify(|target| target.has_work = true);
                 }
                 _ => {}
@@ -116,13 +118,13 @@ impl Coverage {
                 self.blind.swap_remove(at);
             }
         }
-        match event.outlook() {
-            Outlook::More => false,
-            Outlook::Loss => {
+        match event.next_in_lane() {
+            NextInLane::More => false,
+            NextInLane::Loss => {
                 self.blind.push(event.cpu());
                 true
             }
-            Outlook::End => {
+            NextInLane::End => {
                 self.lanes_left = self.lanes_left.saturating_sub(1);
                 self.ended.push(event.cpu());
                 self.is_cut_off()
@@ -162,7 +164,7 @@ impl Coverage {
     /// How many events are missing, at least. The old ones that a flight recording overwrote on
     /// purpose do not count.
     pub(crate) fn lost(&self, machine: &Machine) -> u64 {
-        if circumstances(machine).newest_only {
+        if recording_info(machine).newest_only {
             return self.lost.saturating_sub(self.lost_at_start);
         }
         self.lost.max(counted_by_kernel(machine).next().unwrap_or(0))
@@ -174,7 +176,7 @@ pub(crate) fn lost_before(event: &Event<'_>) -> u64 {
 }
 
 /// What the recorder noted about how it went. A stock file says nothing.
-pub(crate) fn circumstances(machine: &Machine) -> Circumstances {
+pub(crate) fn recording_info(machine: &Machine) -> RecordingInfo {
     machine.head().private().flatten().next().unwrap_or_default()
 }
 
@@ -184,7 +186,7 @@ pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = priv
     let tasks = machine.head().private::<HostTasks>().find_map(Result::err);
     vms.into_iter()
         .chain(tasks)
-        .chain(machine.head().private::<Circumstances>().find_map(Result::err))
+        .chain(machine.head().private::<RecordingInfo>().find_map(Result::err))
 }
 
 /// The losses in the statistics of each buffer, the top-level one first. Events that a full buffer

@@ -8,15 +8,17 @@ use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
 use std::sync::Arc;
 
-use super::{Model, Observer, Scope, Timebase};
+use super::{AnalysisScope, HostModel, Observer, Timebase};
 use crate::base::ids::{CgroupId, Cpu, MachineIndex, Pid, TraceId, VcpuId};
 use crate::base::time::Timestamp;
 use crate::format::bytes::c_integer;
-use crate::format::dat::{self, Buffer, BufferData, FileOption, Guest, Head, Metadata, System};
+use crate::format::dat::{
+    self, Buffer, BufferData, FileOption, GuestOption, Head, Metadata, System,
+};
 use crate::format::dat::{Sample, TimeShift, Version};
 use crate::format::event::IN_HARD_IRQ;
 use crate::format::page::{Builder, Lost};
-use crate::format::private::recording::Recording as Circumstances;
+use crate::format::private::recording::RecordingInfo;
 use crate::format::private::tasks::{HostCgroup, HostTasks};
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::timeline::{Machine, Recording};
@@ -147,7 +149,7 @@ pub(crate) fn file(script: &str, options: Vec<FileOption>) -> Vec<u8> {
 
 pub(crate) fn host_options() -> Vec<FileOption> {
     let vcpus = vec![(Cpu(0), Pid(100)), (Cpu(1), Pid(101))];
-    let guest = Guest { name: "web".into(), trace_id: TraceId(2), vcpus };
+    let guest = GuestOption { name: "web".into(), trace_id: TraceId(2), vcpus };
     vec![FileOption::TraceId(TraceId(1)), FileOption::Guest(guest)]
 }
 
@@ -186,7 +188,7 @@ pub(crate) fn host_options_with(
 
 /// For a host whose recorder was killed.
 pub(crate) fn killed_host_options() -> Vec<FileOption> {
-    let killed = Circumstances { failure: Some("it was killed".into()), ..Default::default() };
+    let killed = RecordingInfo { failure: Some("it was killed".into()), ..Default::default() };
     [host_options(), vec![FileOption::private(&killed)]].concat()
 }
 
@@ -207,10 +209,10 @@ pub(crate) fn pair(host: &str, guest: &str) -> Recording {
     open([file(host, host_options()), file(guest, guest_options(0))])
 }
 
-pub(crate) fn scope(recording: &Recording) -> Scope<'_> {
-    Scope::new(recording, MachineIndex(0), Timebase::Stored)
+pub(crate) fn scope(recording: &Recording) -> AnalysisScope<'_> {
+    AnalysisScope::new(recording, MachineIndex(0), Timebase::Stored)
 }
 
-pub(crate) fn run<'a>(scope: &'a Scope<'a>, observer: &mut impl Observer) -> Model<'a> {
-    Model::run(scope, observer, &|_| {})
+pub(crate) fn run<'a>(scope: &'a AnalysisScope<'a>, observer: &mut impl Observer) -> HostModel<'a> {
+    HostModel::run(scope, observer, &|_| {})
 }

@@ -1,20 +1,20 @@
 //! What each thread, CPU and vCPU of a KVM host and its guests did, and when.
 //!
-//! [`facts`] reads events, the [`roster`] knows which thread is which vCPU, and the [`Model`] turns
-//! both into each vCPU's [`state`] over time, which it hands to an analysis as it goes.
+//! [`decode`] reads events, and the [`vcpu_table`] knows which thread is which vCPU. The
+//! [`HostModel`] turns both into each vCPU's [`state`] over time, which it hands to an analysis as
+//! it goes.
 
 mod arch;
-pub(crate) mod basis;
 pub(crate) mod cgroups;
 pub(crate) mod coverage;
-pub(crate) mod facts;
+pub(crate) mod decode;
 #[cfg(test)]
 pub(crate) mod fixture;
 pub(crate) mod names;
 pub(crate) mod notes;
 mod pauses;
+pub(crate) mod quality;
 pub(crate) mod roles;
-pub(crate) mod roster;
 mod scope;
 pub(crate) mod state;
 pub(crate) mod stats;
@@ -22,8 +22,9 @@ pub(crate) mod subject;
 pub(crate) mod tasks;
 mod throttle;
 mod timebase;
+pub(crate) mod vcpu_table;
 mod vcpus;
 
-pub(crate) use scope::{HostRecording, Scope};
+pub(crate) use scope::{AnalysisScope, HostRecording};
 pub(crate) use timebase::Timebase;
-pub(crate) use vcpus::{Model, Observer};
+pub(crate) use vcpus::{HostModel, Observer};

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::arch;
-use super::facts::Irq;
+use super::decode::Irq;
 use crate::format::print::Symbolic;
 use crate::timeline::Event;
 
@@ -12,36 +12,36 @@ const MOST_NAMES: usize = 4096;
 
 /// An exit reason.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Reason {
+pub(crate) struct ExitReason {
     index: u16,
     pub(crate) is_halt: bool,
     pub(super) is_interrupt: bool,
 }
 
-impl Reason {
+impl ExitReason {
     /// KVM left the guest and went back in without a `kvm_exit`. On AMD before Linux 6.5, the
     /// exits that it handles on its fast path have none.
     pub(crate) const UNTRACED: Self = Self { index: 0, is_halt: false, is_interrupt: false };
     /// Stands for the reason of an exit from the moment that a signal has called the vCPU out.
-    pub(crate) const CALLED_OUT: Self = Self { index: 1, ..Self::UNTRACED };
+    pub(crate) const KICKED: Self = Self { index: 1, ..Self::UNTRACED };
 }
 
 /// The exit reasons that have occurred.
-pub(crate) struct Reasons {
-    by_code: HashMap<u64, Reason>,
+pub(crate) struct ExitReasons {
+    by_code: HashMap<u64, ExitReason>,
     names: Vec<String>,
 }
 
-impl Default for Reasons {
+impl Default for ExitReasons {
     fn default() -> Self {
         let names = vec!["(no kvm_exit)".into(), "(called out by a signal)".into()];
         Self { by_code: HashMap::default(), names }
     }
 }
 
-impl Reasons {
+impl ExitReasons {
     #[inline]
-    pub(super) fn learn(&mut self, code: u64, exit: &Event<'_>) -> Reason {
+    pub(super) fn learn(&mut self, code: u64, exit: &Event<'_>) -> ExitReason {
         match self.by_code.get(&code) {
             Some(&reason) => reason,
             None if self.by_code.len() >= MOST_NAMES => self.intern("(other)".into()),
@@ -53,16 +53,16 @@ impl Reasons {
         }
     }
 
-    fn intern(&mut self, name: String) -> Reason {
+    fn intern(&mut self, name: String) -> ExitReason {
         let (is_halt, is_interrupt) = (arch::is_halt(&name), arch::is_interrupt(&name));
         let index = self.names.iter().rposition(|known| *known == name).unwrap_or_else(|| {
             self.names.push(name);
             self.names.len() - 1
         });
-        Reason { index: index as u16, is_halt, is_interrupt }
+        ExitReason { index: index as u16, is_halt, is_interrupt }
     }
 
-    pub(crate) fn name(&self, reason: Reason) -> &str {
+    pub(crate) fn name(&self, reason: ExitReason) -> &str {
         &self.names[usize::from(reason.index)]
     }
 }

@@ -6,21 +6,21 @@
 
 use foldhash::HashMap;
 
-use super::Scope;
-use super::facts::{Decoder, Fact, Leaving};
-use super::names::Reasons;
-use super::roster::{Roster, Vm};
+use super::AnalysisScope;
+use super::decode::{Decoded, Decoder, Leaving};
+use super::names::ExitReasons;
+use super::vcpu_table::{KnownVm, VcpuTable};
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
-use crate::timeline::{Event, Outlook};
+use crate::timeline::{Event, NextInLane};
 
 /// A VMM calls its vCPUs out for a moment for many reasons. Only this long counts as a pause.
 pub(super) const SHORTEST: Nanos = Nanos::millis(10);
 
-/// What says that a vCPU was called out of KVM since it last entered its guest.
+/// Whether a signal has kicked a vCPU out of KVM since it last entered its guest.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) enum Call {
+pub(super) enum Kick {
     #[default]
     None,
     /// It left its guest for an interrupt, or its halt ended, and it did not go back in. This counts
@@ -34,14 +34,14 @@ pub(super) enum Call {
 struct Span {
     from: Ticks,
     to: Ticks,
-    call: Call,
+    kick: Kick,
 }
 
 /// One vCPU thread, through the pass.
 #[derive(Debug, Default)]
-struct Course {
+struct SleepHistory {
     has_events: bool,
-    call: Call,
+    kick: Kick,
     /// Its latest exit is a halt, or is not known.
     may_halt: bool,
     sleep: Option<Span>,
@@ -52,7 +52,7 @@ struct Course {
     spans: Vec<Span>,
 }
 
-impl Course {
+impl SleepHistory {
     /// Takes in a wake-up, or a switch to it.
     fn wake(&mut self, now: Ticks, woken: bool) {
         if let Some(sleep) = self.sleep.take().filter(|_| woken || !self.has_yielded)
@@ -70,16 +70,16 @@ impl Course {
     fn leave(&mut self, now: Ticks, leaving: Leaving) {
         // Only a frozen vCPU sleeps uninterruptibly in a pause. Many that are blocked do.
         let is_sure =
-            self.call == Call::Certain || leaving == Leaving::Asleep { interruptible: true };
+            self.kick == Kick::Certain || leaving == Leaving::Asleep { interruptible: true };
         let span =
-            Span { from: now, to: Ticks::MAX, call: if is_sure { self.call } else { Call::None } };
+            Span { from: now, to: Ticks::MAX, kick: if is_sure { self.kick } else { Kick::None } };
         self.has_yielded = leaving == Leaving::Yielded;
         self.sleep = match leaving {
             Leaving::Preempted | Leaving::Dead => None,
             _ => Some(span),
         };
         if leaving == Leaving::Dead {
-            self.spans.push(Span { call: Call::None, ..span });
+            self.spans.push(Span { kick: Kick::None, ..span });
         }
     }
 }
@@ -89,13 +89,13 @@ impl Course {
 pub(super) struct Pauses(HashMap<Pid, Vec<(Ticks, Ticks)>>);
 
 impl Pauses {
-    pub(super) fn find(scope: &Scope<'_>) -> Self {
+    pub(super) fn find(scope: &AnalysisScope<'_>) -> Self {
         let host = scope.host_file();
-        let mut search = Search {
-            roster: scope.roster.clone(),
+        let mut search = PauseSearch {
+            vcpu_table: scope.vcpu_table.clone(),
             decoder: Decoder::new(host),
-            reasons: Reasons::default(),
-            courses: HashMap::default(),
+            reasons: ExitReasons::default(),
+            histories: HashMap::default(),
             has_lost: false,
         };
         let mut events = host.events();
@@ -114,133 +114,140 @@ impl Pauses {
     }
 }
 
-struct Search {
-    roster: Roster,
+struct PauseSearch {
+    vcpu_table: VcpuTable,
     decoder: Decoder,
-    reasons: Reasons,
-    courses: HashMap<Pid, Course>,
+    reasons: ExitReasons,
+    histories: HashMap<Pid, SleepHistory>,
     has_lost: bool,
 }
 
-impl Search {
-    /// A vCPU's course. Before its first event, it has slept.
-    fn course(&mut self, thread: Pid) -> Option<&mut Course> {
-        let was_paused = self.roster.vm_of(self.roster.find(thread)?).map(|vm| vm.paused_at_start);
-        let course = self.courses.entry(thread).or_default();
-        if !std::mem::replace(&mut course.has_events, true) {
-            course.may_halt = true;
-            course.call = if was_paused == Some(true) { Call::Certain } else { Call::None };
-            course.sleep = Some(Span { from: Ticks(0), to: Ticks::MAX, call: course.call });
+impl PauseSearch {
+    /// The history of a vCPU's thread. It counts as asleep until its first event.
+    fn history(&mut self, thread: Pid) -> Option<&mut SleepHistory> {
+        let was_paused =
+            self.vcpu_table.vm_of(self.vcpu_table.find(thread)?).map(|vm| vm.paused_at_start);
+        let history = self.histories.entry(thread).or_default();
+        if !std::mem::replace(&mut history.has_events, true) {
+            history.may_halt = true;
+            history.kick = if was_paused == Some(true) { Kick::Certain } else { Kick::None };
+            history.sleep = Some(Span { from: Ticks(0), to: Ticks::MAX, kick: history.kick });
             if self.has_lost {
-                (course.call, course.sleep) = (Call::None, None);
+                (history.kick, history.sleep) = (Kick::None, None);
             }
         }
-        Some(course)
+        Some(history)
     }
 
     fn take(&mut self, event: &Event<'_>) {
-        let (now, fact) = (event.time(), self.decoder.decode(event));
+        let (now, decoded) = (event.time(), self.decoder.decode(event));
         if event.lost().is_some() {
             self.lose();
         }
         let knows_halts = self.decoder.has_seen(KnownEvent::HaltEnd);
-        match fact {
-            Fact::Switch { prev, leaving, next } => {
-                self.course(prev.pid).into_iter().for_each(|course| course.leave(now, leaving));
-                self.course(next.pid).into_iter().for_each(|course| course.wake(now, false));
+        match decoded {
+            Decoded::Switch { prev, leaving, next } => {
+                if let Some(history) = self.history(prev.pid) {
+                    history.leave(now, leaving);
+                }
+                if let Some(history) = self.history(next.pid) {
+                    history.wake(now, false);
+                }
             }
-            Fact::Wake { pid, is_new, .. } => {
-                if let Some(course) = self.course(pid) {
-                    course.wake(now, true);
+            Decoded::Wake { pid, is_new, .. } => {
+                if let Some(history) = self.history(pid) {
+                    history.wake(now, true);
                     if is_new {
-                        course.unsettled.clear();
+                        history.unsettled.clear();
                     }
                 }
             }
-            Fact::Birth { pid, .. } => {
-                if let Some(course) = self.course(pid) {
-                    course.sleep = None;
-                    course.spans.push(Span { from: Ticks(0), to: now, call: Call::None });
+            Decoded::Birth { pid, .. } => {
+                if let Some(history) = self.history(pid) {
+                    history.sleep = None;
+                    history.spans.push(Span { from: Ticks(0), to: now, kick: Kick::None });
                 }
             }
-            Fact::Entry { .. }
-            | Fact::Exit { .. }
-            | Fact::HaltEnd { .. }
-            | Fact::UserspaceExit { .. } => self.kvm_event(event, fact, knows_halts),
+            Decoded::Entry { .. }
+            | Decoded::Exit { .. }
+            | Decoded::HaltEnd { .. }
+            | Decoded::UserspaceExit { .. } => self.kvm_event(event, decoded, knows_halts),
             _ => {}
         }
-        if event.outlook() == Outlook::Loss {
+        if event.next_in_lane() == NextInLane::Loss {
             self.lose();
         }
     }
 
-    fn kvm_event(&mut self, event: &Event<'_>, fact: Fact<'_>, knows_halts: bool) {
-        self.roster.enrol(event.pid());
-        let reason = match fact {
-            Fact::Exit { code, .. } => Some(self.reasons.learn(code, event)),
+    fn kvm_event(&mut self, event: &Event<'_>, decoded: Decoded<'_>, knows_halts: bool) {
+        self.vcpu_table.find_or_add(event.pid());
+        let reason = match decoded {
+            Decoded::Exit { code, .. } => Some(self.reasons.learn(code, event)),
             _ => None,
         };
-        let Some(course) = self.course(event.pid()) else { return };
-        course.sleep = None;
-        if let Fact::HaltEnd { length } = fact {
+        let Some(history) = self.history(event.pid()) else { return };
+        history.sleep = None;
+        if let Decoded::HaltEnd { length } = decoded {
             let began = event.time().minus(length);
-            course.unsettled.retain(|sleep| sleep.from.0.midpoint(sleep.to.0) < began.0);
+            history.unsettled.retain(|sleep| sleep.from.0.midpoint(sleep.to.0) < began.0);
             // A halt that began before the recording covers the sleep that did.
-            course.unsettled.retain(|sleep| sleep.from > Ticks(0) || sleep.to <= began);
+            history.unsettled.retain(|sleep| sleep.from > Ticks(0) || sleep.to <= began);
         }
-        course.settle(knows_halts);
-        course.call = match fact {
-            Fact::UserspaceExit { called_out: true } => Call::Certain,
-            Fact::HaltEnd { .. } => Call::Likely,
-            _ if reason.is_some_and(|reason| reason.is_interrupt) => Call::Likely,
-            _ => Call::None,
+        history.settle(knows_halts);
+        history.kick = match decoded {
+            Decoded::UserspaceExit { kicked: true } => Kick::Certain,
+            Decoded::HaltEnd { .. } => Kick::Likely,
+            _ if reason.is_some_and(|reason| reason.is_interrupt) => Kick::Likely,
+            _ => Kick::None,
         };
-        course.may_halt = reason.map_or(course.may_halt, |reason| reason.is_halt);
+        if let Some(reason) = reason {
+            history.may_halt = reason.is_halt;
+        }
     }
 
     /// The event that would settle a sleep may be among the lost ones.
     #[cold]
     fn lose(&mut self) {
         self.has_lost = true;
-        for course in self.courses.values_mut() {
-            (course.call, course.sleep) = (Call::None, None);
-            course.unsettled.clear();
+        for history in self.histories.values_mut() {
+            (history.kick, history.sleep) = (Kick::None, None);
+            history.unsettled.clear();
         }
     }
 
     fn finish(mut self) -> Pauses {
         let least = if self.decoder.has_seen(KnownEvent::UserspaceExit) {
-            Call::Certain
+            Kick::Certain
         } else {
-            Call::Likely
+            Kick::Likely
         };
         let knows_halts = self.decoder.has_seen(KnownEvent::HaltEnd);
         let mut vms = HashMap::<Option<VmIndex>, Vec<(Pid, Vec<Span>)>>::default();
-        for vcpu in self.roster.all() {
-            let (thread, vm) = (self.roster[vcpu].thread, self.roster[vcpu].vm);
-            let is = |what: fn(&Vm) -> bool| self.roster.vm_of(vcpu).is_some_and(what);
+        for vcpu in self.vcpu_table.all() {
+            let (thread, vm) = (self.vcpu_table[vcpu].thread, self.vcpu_table[vcpu].vm);
+            let is = |what: fn(&KnownVm) -> bool| self.vcpu_table.vm_of(vcpu).is_some_and(what);
             let (at_start, at_end) = (is(|vm| vm.paused_at_start), is(|vm| vm.paused_at_end));
-            let is_silent = !self.courses.contains_key(&thread);
-            let Some(course) = self.course(thread) else { continue };
-            course.settle(knows_halts);
-            if let Some(sleep) = course.sleep {
+            let is_silent = !self.histories.contains_key(&thread);
+            let Some(history) = self.history(thread) else { continue };
+            history.settle(knows_halts);
+            if let Some(sleep) = history.sleep {
                 if at_end || at_start && is_silent {
-                    course.spans.push(Span { call: Call::Certain, ..sleep });
-                } else if !course.may_halt && !course.has_yielded {
-                    course.spans.push(sleep);
+                    history.spans.push(Span { kick: Kick::Certain, ..sleep });
+                } else if !history.may_halt && !history.has_yielded {
+                    history.spans.push(sleep);
                 }
             }
             // If the vCPUs of all unknown VMs are held at once, each of those VMs is.
-            vms.entry(vm).or_default().push((thread, std::mem::take(&mut course.spans)));
+            vms.entry(vm).or_default().push((thread, std::mem::take(&mut history.spans)));
         }
         Pauses(vms.into_values().flat_map(|vcpus| held_together(vcpus, least)).collect())
     }
 }
 
-/// The pauses of each vCPU of one VM. `least` is the call that counts.
+/// The pauses of each vCPU of one VM. A kick counts if it is at least as certain as `least`.
 fn held_together(
     mut vcpus: Vec<(Pid, Vec<Span>)>,
-    least: Call,
+    least: Kick,
 ) -> impl Iterator<Item = (Pid, Vec<(Ticks, Ticks)>)> {
     vcpus.iter_mut().for_each(|(_, spans)| spans.sort_by_key(|span| span.from));
     let mut pauses = vec![Vec::<(Ticks, Ticks)>::new(); vcpus.len()];
@@ -251,10 +258,10 @@ fn held_together(
         let Some(first_to_end) = (0..spans.len()).min_by_key(|&at| spans[at].to) else { break };
         let from = spans.iter().map(|span| span.from).max().unwrap_or_default();
         let to = spans[first_to_end].to;
-        if Nanos::between(from, to) >= SHORTEST && spans.iter().any(|span| span.call >= least) {
+        if Nanos::between(from, to) >= SHORTEST && spans.iter().any(|span| span.kick >= least) {
             for (own, span) in pauses.iter_mut().zip(&spans) {
                 // One that was not called out was blocked anyway, before and after.
-                let pause = if span.call >= least { (span.from, span.to) } else { (from, to) };
+                let pause = if span.kick >= least { (span.from, span.to) } else { (from, to) };
                 if own.last().is_none_or(|last| last.1 <= pause.0) {
                     own.push(pause);
                 }

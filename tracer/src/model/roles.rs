@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Model;
-use super::coverage::circumstances;
+use super::HostModel;
+use super::coverage::recording_info;
 use super::state::Limit;
 use super::tasks::{Task, Tasks};
 use crate::base::ids::{Pid, VcpuIndex};
@@ -95,7 +95,7 @@ impl HostTask {
     }
 
     /// What is the same for all threads that count as one culprit.
-    pub(crate) fn kin(&self) -> impl Ord + use<> {
+    pub(crate) fn culprit_key(&self) -> impl Ord + use<> {
         (self.program.clone(), self.role, self.vm.clone(), self.container.clone())
     }
 }
@@ -149,28 +149,29 @@ impl fmt::Display for GuestTask {
 
 /// Describes tasks, once the pass is over.
 pub(crate) struct Roles<'a> {
-    model: &'a Model<'a>,
+    model: &'a HostModel<'a>,
     recorder: Vec<Pid>,
     containers: Vec<ContainerInfo>,
 }
 
 impl<'a> Roles<'a> {
-    pub(crate) fn new(model: &'a Model<'a>) -> Self {
+    pub(crate) fn new(model: &'a HostModel<'a>) -> Self {
         let host = model.scope.host_file();
         Self {
             model,
-            recorder: circumstances(host).recorder,
+            recorder: recording_info(host).recorder,
             containers: host.head().private().flatten().collect(),
         }
     }
 
     /// Describes a task as `victim` sees it.
     pub(crate) fn host_task(&self, task: Task, victim: VcpuIndex) -> HostTask {
-        let (roster, tasks, tid) = (&self.model.roster, &self.model.host().tasks, task.pid);
+        let (vcpu_table, tasks, tid) = (&self.model.vcpu_table, &self.model.host().tasks, task.pid);
         let (comm, process) = (tasks.name(task), tasks.process(task));
         let cgroup = tasks.last_cgroup(task).map(|cgroup| self.model.cgroups[cgroup].path.clone());
-        let vcpu = roster.run_by(task, tasks);
-        let vm = vcpu.and_then(|vcpu| roster[vcpu].vm).or(roster.vm_helped_by(task, process));
+        let vcpu = vcpu_table.run_by(task, tasks);
+        let vm =
+            vcpu.and_then(|vcpu| vcpu_table[vcpu].vm).or(vcpu_table.vm_helped_by(task, process));
         let is_member = |container: &&ContainerInfo| container.pid_inside(tid, |_| true).is_some();
         // With a pid that several tasks have had, the file's lists do not say which is meant.
         let is_only = Tasks::is_first(tasks.current(tid));
@@ -184,8 +185,8 @@ impl<'a> Roles<'a> {
             && cgroup.as_deref().is_none_or(|path| path == "/");
         let role = match (vm, vcpu) {
             _ if task == Task::IDLE => Some(Role::Idle),
-            (Some(_), Some(_)) if vm == roster[victim].vm => Some(Role::SiblingVcpu),
-            (Some(_), None) if vm == roster[victim].vm => Some(Role::Vmm),
+            (Some(_), Some(_)) if vm == vcpu_table[victim].vm => Some(Role::SiblingVcpu),
+            (Some(_), None) if vm == vcpu_table[victim].vm => Some(Role::Vmm),
             (Some(_), _) => Some(Role::OtherVm),
             (None, Some(_)) => Some(Role::Vcpu),
             _ if is_recorder => Some(Role::Recorder),
@@ -196,7 +197,7 @@ impl<'a> Roles<'a> {
             comm,
             tid,
             role,
-            vm: vm.map(|vm| roster.vms[vm].name.clone()),
+            vm: vm.map(|vm| vcpu_table.vms[vm].name.clone()),
             container: container.map(|c| c.name.as_ref().unwrap_or(&c.instance).clone()),
             program: tasks.program(task),
             cgroup,
@@ -227,6 +228,6 @@ impl<'a> Roles<'a> {
 
     /// Describes the task that ran inside a vCPU's thread.
     pub(crate) fn task_inside(&self, thread: Task, task: Task) -> Option<GuestTask> {
-        self.guest_task(task, self.model.roster.run_by(thread, &self.model.host().tasks)?)
+        self.guest_task(task, self.model.vcpu_table.run_by(thread, &self.model.host().tasks)?)
     }
 }

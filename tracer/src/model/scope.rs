@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Timebase;
-use super::roster::Roster;
+use super::vcpu_table::VcpuTable;
 use crate::base::ids::{MachineIndex, VmIndex};
 use crate::base::time::Ticks;
 use crate::timeline::{Machine, Recording, Seconds};
@@ -51,19 +51,19 @@ impl HostRecording {
         from: Option<Seconds>,
         to: Option<Seconds>,
         vms: &[String],
-    ) -> Result<Scope<'_>> {
-        let mut scope = Scope::new(&self.recording, self.host, self.timebase);
+    ) -> Result<AnalysisScope<'_>> {
+        let mut scope = AnalysisScope::new(&self.recording, self.host, self.timebase);
         scope.from = from.map_or(scope.from, |time| time.ticks(true));
         scope.to = to.map_or(scope.to, |time| time.ticks(true));
         ensure!(scope.from < scope.to, "--to must be later than --from");
         for wanted in vms.iter().map(|name| name.trim()) {
-            let names: Vec<_> = scope.roster.vms.iter().map(|vm| vm.name.as_str()).collect();
+            let names: Vec<_> = scope.vcpu_table.vms.iter().map(|vm| vm.name.as_str()).collect();
             ensure!(
                 !names.is_empty(),
                 "the host's file names no VM, so --vm cannot choose one: `tracer record --kvm` \
                  stores their names"
             );
-            let chosen = scope.roster.choose(wanted);
+            let chosen = scope.vcpu_table.choose(wanted);
             ensure!(!chosen.is_empty(), "no VM is called {wanted}: there is {}", names.join(", "));
             scope.vms.extend(chosen);
         }
@@ -73,22 +73,30 @@ impl HostRecording {
 
 /// What a question is about. The recording is one host and its guests, timed in nanoseconds.
 #[derive(Clone)]
-pub(crate) struct Scope<'a> {
+pub(crate) struct AnalysisScope<'a> {
     pub(crate) recording: &'a Recording,
     pub(crate) host: MachineIndex,
     pub(crate) timebase: Timebase,
-    pub(crate) roster: Roster,
+    pub(crate) vcpu_table: VcpuTable,
     pub(crate) from: Ticks,
     pub(crate) to: Ticks,
     /// The chosen VMs. If it is empty, all are chosen, and the vCPUs of unknown ones.
     pub(crate) vms: Vec<VmIndex>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> AnalysisScope<'a> {
     /// All of a recording.
     pub(crate) fn new(recording: &'a Recording, host: MachineIndex, timebase: Timebase) -> Self {
-        let roster = Roster::new(recording, host);
-        Self { recording, host, timebase, roster, from: Ticks(0), to: Ticks::MAX, vms: Vec::new() }
+        let vcpu_table = VcpuTable::new(recording, host);
+        Self {
+            recording,
+            host,
+            timebase,
+            vcpu_table,
+            from: Ticks(0),
+            to: Ticks::MAX,
+            vms: Vec::new(),
+        }
     }
 
     pub(crate) fn host_file(&self) -> &'a Machine {
@@ -101,7 +109,7 @@ impl<'a> Scope<'a> {
 
     /// Whether a machine is the host or a chosen guest.
     pub(crate) fn includes_machine(&self, machine: MachineIndex) -> bool {
-        let vm = self.roster.vm_in(machine);
+        let vm = self.vcpu_table.vm_in(machine);
         machine == self.host || vm.is_some() && self.includes(vm)
     }
 }

@@ -3,25 +3,25 @@
 use serde::Serialize;
 
 use super::cgroups::CgroupIndex;
-use super::facts::Irq;
-use super::names::Reason;
-use super::subject::Subject;
+use super::decode::Irq;
+use super::names::ExitReason;
+use super::subject::ExitSubject;
 use super::tasks::Task;
 use crate::base::time::{Nanos, Ticks};
 
 /// What a vCPU's thread is doing.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum State {
+pub(crate) enum VcpuState {
     /// The recording does not say: it has only just begun, has lost events, or contradicts itself.
     Unknown,
     Guest,
     /// On a CPU, between an exit and the next entry. The exit may be from before the recording.
     Host {
-        exit: Option<Reason>,
+        exit: Option<ExitReason>,
         irq: Option<Irq>,
     },
     Asleep {
-        exit: Option<Reason>,
+        exit: Option<ExitReason>,
     },
     /// Held on purpose. A trace does not tell a VMM's monitor or API from a freezer.
     Paused {
@@ -30,7 +30,7 @@ pub(crate) enum State {
     /// Runnable, after being woken or else preempted. This is steal.
     Waiting {
         woken: bool,
-        behind: Holder,
+        behind: WaitCause,
     },
 }
 
@@ -43,7 +43,7 @@ pub(crate) enum Pauser {
 
 /// What keeps a runnable vCPU from its CPU.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Holder {
+pub(crate) enum WaitCause {
     /// If it is a vCPU of a recorded guest, `inside` is the task that runs there.
     Task {
         task: Task,
@@ -69,7 +69,7 @@ pub(crate) enum Limit {
 
 /// What a CPU is running.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub(crate) struct Activity {
+pub(crate) struct CpuActivity {
     pub(crate) task: Option<Task>,
     pub(crate) irq: Option<Irq>,
 }
@@ -79,9 +79,9 @@ pub(crate) struct Activity {
 pub(crate) struct Slice {
     pub(crate) from: Ticks,
     pub(crate) to: Ticks,
-    pub(crate) state: State,
+    pub(crate) state: VcpuState,
     /// What the guest runs on this vCPU, or would run.
-    pub(crate) guest: Activity,
+    pub(crate) guest: CpuActivity,
 }
 
 impl Slice {
@@ -98,9 +98,9 @@ impl Slice {
     }
 
     /// What it waits behind, if it is part of a wait.
-    pub(super) fn holder(&self) -> Option<Holder> {
+    pub(super) fn wait_cause(&self) -> Option<WaitCause> {
         match self.state {
-            State::Waiting { behind, .. } => Some(behind),
+            VcpuState::Waiting { behind, .. } => Some(behind),
             _ => None,
         }
     }
@@ -110,11 +110,11 @@ impl Slice {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Exit {
     pub(crate) time: Ticks,
-    pub(crate) reason: Reason,
+    pub(crate) reason: ExitReason,
     /// Of the guest's instruction.
     pub(crate) address: Option<u64>,
     pub(crate) task: Option<Task>,
-    pub(crate) subject: Option<Subject>,
+    pub(crate) subject: Option<ExitSubject>,
     pub(crate) on_cpu: Nanos,
     /// The part of `on_cpu` that went into host interrupts.
     pub(crate) interrupts: Nanos,
@@ -132,7 +132,7 @@ impl Exit {
     pub(super) fn new(time: Ticks, task: Option<Task>) -> Self {
         Self {
             time,
-            reason: Reason::UNTRACED,
+            reason: ExitReason::UNTRACED,
             address: None,
             task,
             subject: None,
@@ -149,14 +149,16 @@ impl Exit {
     #[inline]
     pub(super) fn add(&mut self, slice: &Slice) {
         match slice.state {
-            State::Host { irq, .. } => {
+            VcpuState::Host { irq, .. } => {
                 self.on_cpu += slice.length();
-                self.interrupts += irq.map_or(Nanos::ZERO, |_| slice.length());
+                if irq.is_some() {
+                    self.interrupts += slice.length();
+                }
             }
-            State::Asleep { .. } => self.asleep += slice.length(),
-            State::Waiting { .. } => self.waiting += slice.length(),
-            State::Paused { .. } => self.paused += slice.length(),
-            State::Unknown | State::Guest => {}
+            VcpuState::Asleep { .. } => self.asleep += slice.length(),
+            VcpuState::Waiting { .. } => self.waiting += slice.length(),
+            VcpuState::Paused { .. } => self.paused += slice.length(),
+            VcpuState::Unknown | VcpuState::Guest => {}
         }
     }
 }

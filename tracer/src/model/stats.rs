@@ -67,15 +67,15 @@ pub(crate) struct Amount {
 
 /// An [`Amount`] for each key.
 #[derive(Clone, Debug)]
-pub(crate) struct Tally<K>(HashMap<K, Amount>);
+pub(crate) struct TimeTotals<K>(HashMap<K, Amount>);
 
-impl<K> Default for Tally<K> {
+impl<K> Default for TimeTotals<K> {
     fn default() -> Self {
         Self(HashMap::default())
     }
 }
 
-impl<K: Copy + Hash + Ord> Tally<K> {
+impl<K: Copy + Hash + Ord> TimeTotals<K> {
     #[inline]
     pub(crate) fn add(&mut self, key: K, time: Nanos) {
         let amount = self.0.entry(key).or_default();

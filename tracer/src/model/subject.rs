@@ -5,7 +5,7 @@ use std::fmt;
 use super::arch::x86;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Subject {
+pub(crate) enum ExitSubject {
     Msr {
         number: u32,
         write: bool,
@@ -24,7 +24,7 @@ pub(crate) enum Subject {
     },
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for ExitSubject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = |write| if write { "write" } else { "read" };
         match *self {

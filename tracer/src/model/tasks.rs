@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::cgroups::{CgroupIndex, Cgroups};
-use super::facts::{Inherits, Leaving, Side};
+use super::decode::{Inherits, Leaving, SwitchSide};
 use crate::base::ids::Pid;
 use crate::format::bytes::until_nul;
 use crate::format::private::tasks::HostTasks;
@@ -44,7 +44,7 @@ enum Stage {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Life {
+struct TaskRecord {
     predecessors: u32,
     stage: Stage,
     name: Option<[u8; TASK_NAME]>,
@@ -61,8 +61,8 @@ struct Life {
 pub(crate) struct Tasks<'a> {
     machine: &'a Machine,
     /// The latest holder of each pid.
-    latest: HashMap<Pid, Life>,
-    earlier: HashMap<Task, Life>,
+    latest: HashMap<Pid, TaskRecord>,
+    earlier: HashMap<Task, TaskRecord>,
 }
 
 impl<'a> Tasks<'a> {
@@ -83,9 +83,9 @@ impl<'a> Tasks<'a> {
         }
         for cgroup in &stored.cgroups {
             for &pid in &cgroup.later_threads {
-                let life = self.entry(pid);
-                life.last_cgroup = cgroups.find(cgroup.id);
-                life.cgroup = life.cgroup.filter(|_| from_the_start).or(life.last_cgroup);
+                let record = self.entry(pid);
+                record.last_cgroup = cgroups.find(cgroup.id);
+                record.cgroup = record.cgroup.filter(|_| from_the_start).or(record.last_cgroup);
             }
         }
         for process in &stored.processes {
@@ -100,19 +100,19 @@ impl<'a> Tasks<'a> {
     }
 
     #[inline]
-    fn entry(&mut self, pid: Pid) -> &mut Life {
+    fn entry(&mut self, pid: Pid) -> &mut TaskRecord {
         self.latest.entry(pid).or_default()
     }
 
-    fn life(&self, task: Task) -> Option<&Life> {
+    fn record(&self, task: Task) -> Option<&TaskRecord> {
         let latest = self.latest.get(&task.pid);
-        latest.filter(|life| life.predecessors == task.predecessors).or(self.earlier.get(&task))
+        latest.filter(|record| record.predecessors == task.predecessors).or(self.earlier.get(&task))
     }
 
     /// The task that has this pid now.
     #[inline]
     pub(crate) fn current(&self, pid: Pid) -> Task {
-        Task { pid, predecessors: self.latest.get(&pid).map_or(0, |life| life.predecessors) }
+        Task { pid, predecessors: self.latest.get(&pid).map_or(0, |record| record.predecessors) }
     }
 
     /// Whether the file's lists of threads mean this task, and not one that got its pid later.
@@ -122,46 +122,53 @@ impl<'a> Tasks<'a> {
 
     /// Takes in a context switch. Returns the task that runs next.
     #[inline]
-    pub(super) fn switch(&mut self, prev: Side<'_>, leaving: Leaving, next: Side<'_>) -> Task {
+    pub(super) fn switch(
+        &mut self,
+        prev: SwitchSide<'_>,
+        leaving: Leaving,
+        next: SwitchSide<'_>,
+    ) -> Task {
         if prev.pid != Pid(0) {
-            let life = self.entry(prev.pid);
-            (life.name, life.is_running) = (Some(padded(prev.name)), false);
-            life.stage = if leaving == Leaving::Dead { Stage::Dead } else { Stage::Alive };
+            let record = self.entry(prev.pid);
+            (record.name, record.is_running) = (Some(padded(prev.name)), false);
+            record.stage = if leaving == Leaving::Dead { Stage::Dead } else { Stage::Alive };
         }
         if next.pid == Pid(0) {
             return Task::IDLE;
         }
-        let mut life = self.entry(next.pid);
-        if life.stage == Stage::Dead {
-            life = self.begin_life(next.pid);
+        let mut record = self.entry(next.pid);
+        if record.stage == Stage::Dead {
+            record = self.begin_task(next.pid);
         }
-        (life.name, life.is_running, life.stage) = (Some(padded(next.name)), true, Stage::Alive);
-        Task { pid: next.pid, predecessors: life.predecessors }
+        (record.name, record.is_running, record.stage) =
+            (Some(padded(next.name)), true, Stage::Alive);
+        Task { pid: next.pid, predecessors: record.predecessors }
     }
 
     /// A task that is exiting shows as dead whenever it sleeps. Unlike a new task, it is then woken.
     #[inline]
     pub(super) fn wake(&mut self, pid: Pid) {
-        if let Some(life) = self.latest.get_mut(&pid).filter(|life| life.stage == Stage::Dead) {
-            life.stage = Stage::Alive;
+        if let Some(record) = self.latest.get_mut(&pid).filter(|record| record.stage == Stage::Dead)
+        {
+            record.stage = Stage::Alive;
         }
     }
 
-    /// Takes in one of the events that a birth has.
+    /// Takes in an event that reports a new task. There may be several for one task.
     pub(super) fn birth(&mut self, pid: Pid, parent: Pid, inherits: Inherits) {
         if pid == Pid(0) {
             return;
         }
         let (maker, parent) = (self.current(parent), self.entry(parent).clone());
         let process = inherits.process.then(|| parent.process.unwrap_or(maker));
-        let life = match self.entry(pid).stage {
+        let record = match self.entry(pid).stage {
             Stage::Born => self.entry(pid),
-            _ => self.begin_life(pid),
+            _ => self.begin_task(pid),
         };
-        life.process = process.or(life.process);
-        life.cookie = life.cookie.or(parent.cookie);
+        record.process = process.or(record.process);
+        record.cookie = record.cookie.or(parent.cookie);
         if inherits.cgroup {
-            life.cgroup = parent.cgroup.or(life.cgroup);
+            record.cgroup = parent.cgroup.or(record.cgroup);
         }
         if process.is_some() {
             self.entry(maker.pid).process = process;
@@ -169,28 +176,28 @@ impl<'a> Tasks<'a> {
     }
 
     #[cold]
-    fn begin_life(&mut self, pid: Pid) -> &mut Life {
-        let life = self.latest.entry(pid).or_default();
-        if life.stage != Stage::Unseen {
-            let (predecessors, cgroup) = (life.predecessors, life.last_cgroup);
-            let next = Life {
+    fn begin_task(&mut self, pid: Pid) -> &mut TaskRecord {
+        let record = self.latest.entry(pid).or_default();
+        if record.stage != Stage::Unseen {
+            let (predecessors, cgroup) = (record.predecessors, record.last_cgroup);
+            let next = TaskRecord {
                 predecessors: predecessors + 1,
                 cgroup,
                 last_cgroup: cgroup,
-                ..Life::default()
+                ..TaskRecord::default()
             };
-            self.earlier.insert(Task { pid, predecessors }, std::mem::replace(life, next));
+            self.earlier.insert(Task { pid, predecessors }, std::mem::replace(record, next));
         }
-        life.stage = Stage::Born;
-        life
+        record.stage = Stage::Born;
+        record
     }
 
     /// The event names just the first thread when a whole process moves, and also when that thread
     /// moves alone. So where the others end up is sure only for those that were with it.
     pub(super) fn attach(&mut self, pid: Pid, to: Option<CgroupIndex>) {
-        let (task, life) = (self.current(pid), self.entry(pid));
-        let from = std::mem::replace(&mut life.cgroup, to);
-        if life.process == Some(task) {
+        let (task, record) = (self.current(pid), self.entry(pid));
+        let from = std::mem::replace(&mut record.cgroup, to);
+        if record.process == Some(task) {
             let others = self.latest.iter_mut().filter(|(other, _)| **other != pid);
             for (_, other) in others.filter(|(_, other)| other.process == Some(task)) {
                 other.cgroup = match other.last_cgroup {
@@ -212,19 +219,21 @@ impl<'a> Tasks<'a> {
 
     /// The cgroup that a task was in last.
     pub(super) fn last_cgroup(&self, task: Task) -> Option<CgroupIndex> {
-        self.life(task)?.cgroup
+        self.record(task)?.cgroup
     }
 
     /// The first thread of a task's process, if it is known to have several.
     pub(super) fn process(&self, task: Task) -> Option<Task> {
-        self.life(task)?.process
+        self.record(task)?.process
     }
 
     /// The name that the task had when it last left a CPU, or else in the file's table.
     pub(crate) fn name(&self, task: Task) -> String {
         let stored = self.machine.task_name(task.pid).filter(|_| self.current(task.pid) == task);
-        let name = match self.life(task) {
-            Some(Life { name: Some(name), is_running, .. }) if !is_running || stored.is_none() => {
+        let name = match self.record(task) {
+            Some(TaskRecord { name: Some(name), is_running, .. })
+                if !is_running || stored.is_none() =>
+            {
                 until_nul(name)
             }
             _ => stored.unwrap_or(b"<...>"),

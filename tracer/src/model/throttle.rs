@@ -8,7 +8,7 @@
 
 use foldhash::HashMap;
 
-use super::state::{Holder, Slice};
+use super::state::{Slice, WaitCause};
 use crate::base::time::{Nanos, Ticks};
 
 /// A CPU does not take this long to come out of idle.
@@ -18,7 +18,7 @@ pub(super) const SLOWEST_WAKING: Nanos = Nanos::millis(2);
 /// whose quota has been refilled runs within this time.
 const LONGEST_TURN: Nanos = Nanos::millis(15);
 
-/// How many waits it takes to turn the suspicion of a vCPU around.
+/// The bound on `suspicion`, so that a few waits of the other kind reverse it.
 const MEMORY: i8 = 3;
 
 /// More limited cgroups than a host has. A table that has grown to this size starts afresh.
@@ -26,7 +26,7 @@ const MOST_TIMERS: usize = 1 << 14;
 
 /// What was noticed during one wait.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Clues {
+pub(super) struct WaitEvidence {
     /// When its CPU first chose to go idle.
     pub(super) passed_over: Option<Ticks>,
     /// A real-time task ran, which explains any wait.
@@ -67,7 +67,7 @@ struct Refill {
 
 /// The first part of a wait, which cannot be put down to the tasks that ran.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Verdict {
+pub(super) struct SuspectedThrottling {
     pub(super) until: Ticks,
     /// From when on that part is proven to be throttled.
     pub(super) proven_from: Option<Ticks>,
@@ -75,26 +75,26 @@ pub(super) struct Verdict {
 
 /// What the waits of one vCPU have shown so far.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Marks {
+pub(super) struct ThrottleHistory {
     /// The timer of its own cgroup.
     own: Option<u64>,
     /// The timers that may have ended its last idle wait.
     suspects: Vec<u64>,
-    /// Above zero, its long waits tend to end with a refill.
+    /// Goes up for each long wait that ends with a refill, and down for each that does not.
     suspicion: i8,
 }
 
-impl Marks {
+impl ThrottleHistory {
     /// Judges the wait that consists of `slices`.
     pub(super) fn judge(
         &mut self,
         slices: &[Slice],
-        clues: Clues,
+        evidence: WaitEvidence,
         refills: &Refills,
-    ) -> Option<Verdict> {
+    ) -> Option<SuspectedThrottling> {
         let (start, end) = (slices.first()?.from, slices.last()?.to);
         let fired = refills.since(start);
-        let idle = || slices.iter().filter(|slice| slice.holder() == Some(Holder::Idle));
+        let idle = || slices.iter().filter(|slice| slice.wait_cause() == Some(WaitCause::Idle));
         let idle_until = idle().next_back().map_or(start, |slice| slice.to);
         let may_have_ended = |refill: &&Refill| {
             Nanos::between(refill.at, end) <= LONGEST_TURN
@@ -102,37 +102,48 @@ impl Marks {
         };
         let own = fired.iter().find(|refill| Some(refill.timer) == self.own);
 
-        if let Some(passed_over) = clues.passed_over {
+        if let Some(passed_over) = evidence.passed_over {
             let ending = || fired.iter().filter(may_have_ended).filter(|r| r.at > passed_over);
             let mut likely = ending().filter(|refill| match self.own {
                 Some(own) => refill.timer == own,
                 None => self.suspects.contains(&refill.timer) || fired.len() == 1 && refill.once,
             });
-            let proof = likely.next().filter(|_| likely.next().is_none()).copied();
+            let proof = match (likely.next(), likely.next()) {
+                (Some(&only), None) => Some(only),
+                _ => None,
+            };
             self.suspects = ending().map(|refill| refill.timer).collect();
-            self.own = proof.map(|refill| refill.timer).or(self.own);
-            let unproven = self.suspects.first().and(ending().next_back()).map(|r| r.at);
+            if let Some(refill) = proof {
+                self.own = Some(refill.timer);
+            }
+            let unproven = ending().next_back().map(|refill| refill.at);
             return Some(match proof {
-                Some(refill) => Verdict { until: refill.at, proven_from: Some(passed_over) },
-                None => {
-                    Verdict { until: idle_until.max(unproven.unwrap_or(start)), proven_from: None }
+                Some(refill) => {
+                    SuspectedThrottling { until: refill.at, proven_from: Some(passed_over) }
                 }
+                None => SuspectedThrottling {
+                    until: idle_until.max(unproven.unwrap_or(start)),
+                    proven_from: None,
+                },
             });
         }
         // A vCPU that is woken while it is throttled finds its CPU idle already.
         if idle().map(Slice::length).sum::<Nanos>() >= SLOWEST_WAKING
             && let Some(refill) = own.filter(may_have_ended)
         {
-            return Some(Verdict { until: refill.at, proven_from: idle().next().map(|s| s.from) });
+            return Some(SuspectedThrottling {
+                until: refill.at,
+                proven_from: idle().next().map(|s| s.from),
+            });
         }
         let ending = fired.iter().filter(may_have_ended).rfind(|refill| refill.once);
-        let is_long = !clues.behind_realtime && longest_turn(slices) >= LONGEST_TURN;
+        let is_long = !evidence.behind_realtime && longest_turn(slices) >= LONGEST_TURN;
         if is_long {
             let vote = if ending.is_some() { 1 } else { -1 };
             self.suspicion = (self.suspicion + vote).clamp(-MEMORY, MEMORY);
         }
-        let suspect = own.or(ending.or(fired.last()).filter(|_| self.suspicion > 0));
-        suspect.map(|refill| Verdict { until: refill.at, proven_from: None })
+        let suspect = if self.suspicion > 0 { own.or(ending).or(fired.last()) } else { own };
+        suspect.map(|refill| SuspectedThrottling { until: refill.at, proven_from: None })
     }
 }
 
@@ -141,8 +152,8 @@ fn longest_turn(slices: &[Slice]) -> Nanos {
     if slices.iter().map(Slice::length).sum::<Nanos>() < LONGEST_TURN {
         return Nanos::ZERO;
     }
-    let turn = |slice: &Slice| match slice.holder()? {
-        Holder::Task { task, .. } => Some((task, slice.length())),
+    let turn = |slice: &Slice| match slice.wait_cause()? {
+        WaitCause::Task { task, .. } => Some((task, slice.length())),
         _ => None,
     };
     let mut turns: Vec<_> = slices.iter().filter_map(turn).collect();

@@ -5,7 +5,7 @@
 
 use foldhash::HashMap;
 
-use super::facts::{Decoder, Fact};
+use super::decode::{Decoded, Decoder};
 use crate::base::clock::Clock;
 use crate::base::ids::{MachineIndex, Pid};
 use crate::base::time::{Nanos, Ticks};
@@ -76,12 +76,12 @@ fn estimate(recording: &Recording, host: MachineIndex) -> Option<u64> {
         }
         let cycles_since = |then: Ticks| event.time().0.saturating_sub(then.0);
         match decoder.decode(&event) {
-            Fact::TimerEntry { now, .. } if !now.is_wall_clock() => {
+            Decoded::TimerEntry { now, .. } if !now.is_wall_clock() => {
                 let (then, time) = *first_timer.get_or_insert((now, event.time()));
                 by_timers = (now.since(then), cycles_since(time));
             }
-            Fact::Exit { .. } => drop(exits.insert(event.pid(), event.time())),
-            Fact::HaltEnd { length } => {
+            Decoded::Exit { .. } => drop(exits.insert(event.pid(), event.time())),
+            Decoded::HaltEnd { length } => {
                 if let Some(exit) = exits.remove(&event.pid()) {
                     by_halt = by_halt.max((length, cycles_since(exit)));
                 }

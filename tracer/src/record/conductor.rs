@@ -23,7 +23,7 @@ use super::store::{MachineNumber, Part, Shelf, Slot};
 use crate::base::ids::Pid;
 use crate::capture::{Checked, Pace, WATCH_PERIOD, packed_symbols};
 use crate::format::dat::FileOption;
-use crate::format::private::recording::Recording;
+use crate::format::private::recording::RecordingInfo;
 use crate::kernel::command::{HeldCommand, RunningCommand};
 use crate::kernel::probes::Probes;
 use crate::kernel::signals::StopSignals;
@@ -364,7 +364,7 @@ impl Conductor<'_> {
     fn put_endings(&self, trigger: Option<&str>, threads: &[Pid], otherwise: Option<&str>) {
         let plan = &self.common.plan;
         for (number, failure) in self.failures.iter().enumerate() {
-            let recording = Recording {
+            let recording = RecordingInfo {
                 recorder: if number == 0 { threads.into() } else { Vec::new() },
                 newest_only: plan.flight || plan.cap.is_some(),
                 trigger: trigger.map(String::from),

@@ -1,45 +1,45 @@
 //! Chooses how each kind of event is printed.
 
 use super::Style;
-use super::names::Names;
+use super::names::MachineNames;
 use super::plugins::{self, CallStack};
 use crate::base::slot;
 use crate::base::time::Timestamp;
 use crate::format::event::Format;
 use crate::format::filter::NamePattern;
 use crate::format::print::out::{Out, Snippet};
-use crate::format::print::{Program, RawProgram};
+use crate::format::print::{PrintProgram, RawProgram};
 use crate::timeline::{Event, Recording};
 
 /// Appends what follows an event's name.
-pub(super) type Body<'a> = Box<dyn FnMut(&mut Shared<'a>, &Event<'_>, &mut Vec<u8>) + 'a>;
+pub(super) type Body<'a> = Box<dyn FnMut(&mut PrintState<'a>, &Event<'_>, &mut Vec<u8>) + 'a>;
 
 /// Boxes a [`Body`]. Passing through here also gives a closure's arguments their types.
 pub(super) fn body<'a>(
-    write: impl FnMut(&mut Shared<'a>, &Event<'_>, &mut Vec<u8>) + 'a,
+    write: impl FnMut(&mut PrintState<'a>, &Event<'_>, &mut Vec<u8>) + 'a,
 ) -> Body<'a> {
     Box::new(write)
 }
 
 /// What the bodies of all kinds of event read and change.
-pub(super) struct Shared<'a> {
+pub(super) struct PrintState<'a> {
     pub(super) recording: &'a Recording,
     /// By machine.
-    pub(super) names: Vec<Names<'a>>,
+    pub(super) names: Vec<MachineNames<'a>>,
     /// By lane.
     pub(super) call_stacks: Vec<CallStack<'a>>,
     /// By lane: the time of a function's exit that has been shown together with its entry.
     leaves: Vec<Option<Timestamp>>,
 }
 
-impl<'a> Shared<'a> {
-    pub(super) fn new(recording: &'a Recording, names: Vec<Names<'a>>) -> Self {
+impl<'a> PrintState<'a> {
+    pub(super) fn new(recording: &'a Recording, names: Vec<MachineNames<'a>>) -> Self {
         Self { recording, names, call_stacks: Vec::new(), leaves: Vec::new() }
     }
 
     /// The names on the machine of `event`.
     #[inline]
-    pub(super) fn of(&self, event: &Event<'_>) -> &Names<'a> {
+    pub(super) fn of(&self, event: &Event<'_>) -> &MachineNames<'a> {
         &self.names[event.machine_id()]
     }
 
@@ -56,7 +56,7 @@ impl<'a> Shared<'a> {
 }
 
 /// One kind of event, ready to print.
-pub(super) struct Kind<'a> {
+pub(super) struct EventPrinter<'a> {
     /// The name, with its padding.
     pub(super) label: Snippet,
     pub(super) body: Body<'a>,
@@ -64,8 +64,8 @@ pub(super) struct Kind<'a> {
     pub(super) ends_call: bool,
 }
 
-impl<'a> Kind<'a> {
-    pub(super) fn new(names: &Names<'a>, id: u16, style: &Style) -> Self {
+impl<'a> EventPrinter<'a> {
+    pub(super) fn new(names: &MachineNames<'a>, id: u16, style: &Style) -> Self {
         let label = |name: &str| Snippet::new(format!(" {:22}", format!("{name}: ")));
         let Some(format) = names.machine.format(id) else {
             let body = body(move |_, _, out| out.put(format!("[UNKNOWN EVENT] id={id}")));
@@ -86,11 +86,11 @@ impl<'a> Kind<'a> {
 }
 
 /// The body that the kernel's own format describes.
-pub(super) fn plain<'a>(format: &'a Format, names: &Names<'a>) -> Body<'a> {
+pub(super) fn plain<'a>(format: &'a Format, names: &MachineNames<'a>) -> Body<'a> {
     if let Some(body) = plugins::trace_printk(format) {
         return body;
     }
-    match Program::compile(format, names) {
+    match PrintProgram::compile(format, names) {
         Ok(program) => {
             body(move |shared, event, out| program.run(event.payload(), shared.of(event), out))
         }

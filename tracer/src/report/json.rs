@@ -1,7 +1,7 @@
 //! One event as one line of JSON. `docs/reading.md` describes the members.
 
-use super::line::Lane;
-use super::names::Names;
+use super::line::LaneColumns;
+use super::names::MachineNames;
 use crate::base::json::VERSION;
 use crate::base::text::steers_terminal;
 use crate::format::event::Value;
@@ -11,8 +11,8 @@ use crate::timeline::Event;
 /// `text` is the event's body.
 pub(super) fn write(
     event: &Event<'_>,
-    lane: &Lane,
-    names: &Names<'_>,
+    lane: &LaneColumns,
+    names: &MachineNames<'_>,
     text: &[u8],
     out: &mut Vec<u8>,
 ) {

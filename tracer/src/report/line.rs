@@ -1,7 +1,7 @@
 //! The columns before an event's name: file, task, CPU, flags and time.
 
 use super::Style;
-use super::names::Names;
+use super::names::MachineNames;
 use crate::base::ids::{BufferIndex, MachineIndex, Pid};
 use crate::base::time::Ticks;
 use crate::format::bytes::sign_extend;
@@ -68,7 +68,7 @@ fn aligned<'a>(label: &str, among: impl Iterator<Item = &'a String>) -> String {
 }
 
 /// What is the same for all lines of one CPU of one buffer.
-pub(super) struct Lane {
+pub(super) struct LaneColumns {
     prefix: Snippet,
     cpu: Snippet,
     /// The task of the latest line and the state of the names then, if `start` holds for them.
@@ -85,16 +85,17 @@ pub(super) struct Lane {
     container: Option<Box<ContainerInfo>>,
 }
 
-impl Lane {
+impl LaneColumns {
     pub(super) fn new(event: &Event<'_>, prefixes: &Prefixes, style: &Style) -> Self {
         let (machine, cpu) = (event.machine(), event.cpu());
         let common = |name| machine.common_field(name).cloned();
         let space = if style.raw { "" } else { " " };
         Self {
             prefix: Snippet::new(prefixes.of_events(event.machine_id(), event.buffer())),
-            cpu: Snippet::new(match style.latency {
-                true => format!(" {cpu:3}"),
-                false => format!(" [{cpu:03}]{space}"),
+            cpu: Snippet::new(if style.latency {
+                format!(" {cpu:3}")
+            } else {
+                format!(" [{cpu:03}]{space}")
             }),
             latest: None,
             start: ([0; START], 0),
@@ -121,7 +122,7 @@ impl Lane {
     }
 
     #[inline(never)]
-    fn write_start(&mut self, event: &Event<'_>, names: &Names<'_>, out: &mut Vec<u8>) {
+    fn write_start(&mut self, event: &Event<'_>, names: &MachineNames<'_>, out: &mut Vec<u8>) {
         let (from, pid) = (out.len(), event.pid());
         out.put_snippet(&self.prefix);
         if let Some(lost) = event.lost() {
@@ -137,7 +138,7 @@ impl Lane {
     }
 
     #[inline]
-    pub(super) fn write(&mut self, event: &Event<'_>, names: &Names<'_>, out: &mut Vec<u8>) {
+    pub(super) fn write(&mut self, event: &Event<'_>, names: &MachineNames<'_>, out: &mut Vec<u8>) {
         if self.latest == Some((event.pid(), names.changes)) && event.lost().is_none() {
             out.put_block(&self.start.0, self.start.1);
         } else {
@@ -192,7 +193,7 @@ impl TimeColumn {
     }
 
     #[inline]
-    pub(super) fn write(&mut self, time: Ticks, lane: &Lane, out: &mut Vec<u8>) {
+    pub(super) fn write(&mut self, time: Ticks, lane: &LaneColumns, out: &mut Vec<u8>) {
         let (time, micros) = (time.0, time.0.wrapping_add(500) / 1000);
         if !lane.in_nanoseconds {
             out.put_repeated(b' ', 12usize.saturating_sub(decimal_length(time)));

@@ -13,12 +13,12 @@ mod style;
 mod tasks;
 mod wakeups;
 
-pub(crate) use select::{Rule, Selection, Wishes};
+pub(crate) use select::{Criteria, Rule, Selection};
 pub(crate) use style::{Style, escape_for_terminal};
 
-use body::{Kind, Shared};
-use line::{Lane, Prefixes, TimeColumn};
-use names::Names;
+use body::{EventPrinter, PrintState};
+use line::{LaneColumns, Prefixes, TimeColumn};
+use names::MachineNames;
 use wakeups::Wakeups;
 
 use crate::base::ids::{MachineIndex, Pid};
@@ -31,10 +31,10 @@ pub(crate) struct Printer<'a> {
     style: Style,
     prefixes: Prefixes,
     /// By machine, then by event id.
-    kinds: Vec<Vec<Option<Box<Kind<'a>>>>>,
+    kinds: Vec<Vec<Option<Box<EventPrinter<'a>>>>>,
     /// By [`Event::lane`].
-    lanes: Vec<Option<Lane>>,
-    shared: Shared<'a>,
+    lanes: Vec<Option<LaneColumns>>,
+    shared: PrintState<'a>,
     time: TimeColumn,
     /// By machine. Empty unless the style asks for them.
     wakeups: Vec<Wakeups>,
@@ -43,12 +43,12 @@ pub(crate) struct Printer<'a> {
 impl<'a> Printer<'a> {
     pub(crate) fn new(recording: &'a Recording, style: Style) -> Self {
         let machines = recording.machines();
-        let names = machines.iter().map(|machine| Names::new(machine, style.latency));
+        let names = machines.iter().map(|machine| MachineNames::new(machine, style.latency));
         Self {
             prefixes: Prefixes::new(machines),
             kinds: machines.iter().map(|_| Vec::new()).collect(),
             lanes: Vec::new(),
-            shared: Shared::new(recording, names.collect()),
+            shared: PrintState::new(recording, names.collect()),
             time: TimeColumn::new(&style),
             wakeups: machines.iter().filter(|_| style.wakeups).map(Wakeups::new).collect(),
             style,
@@ -73,13 +73,13 @@ impl<'a> Printer<'a> {
     pub(crate) fn print(&mut self, event: &Event<'_>, out: &mut Vec<u8>) {
         let (machine, id, start) = (event.machine_id(), event.id(), out.len());
         let kind = slot(&mut self.kinds[machine], id.into()).get_or_insert_with(|| {
-            Box::new(Kind::new(&self.shared.names[machine], id, &self.style))
+            Box::new(EventPrinter::new(&self.shared.names[machine], id, &self.style))
         });
         if kind.ends_call && self.shared.was_leaf(event) {
             return;
         }
         let lane = slot(&mut self.lanes, event.lane())
-            .get_or_insert_with(|| Lane::new(event, &self.prefixes, &self.style));
+            .get_or_insert_with(|| LaneColumns::new(event, &self.prefixes, &self.style));
         if self.style.json {
             (kind.body)(&mut self.shared, event, out);
             let text = out.split_off(start);

@@ -17,10 +17,10 @@ const RECENT_BITS: u32 = 13;
 /// The kernel's own `PID_MAX_LIMIT`.
 const MOST_TASKS: usize = 1 << 22;
 
-pub(super) struct Names<'a> {
+pub(super) struct MachineNames<'a> {
     pub(super) machine: &'a Machine,
     /// The start of a line for each task that has a name.
-    columns: HashMap<Pid, Task>,
+    columns: HashMap<Pid, TaskColumn>,
     /// How often those have changed.
     pub(super) changes: u64,
     narrow: bool,
@@ -31,12 +31,12 @@ pub(super) struct Names<'a> {
 
 type Lookup<'a> = (u64, Option<Symbol<'a>>);
 
-struct Task {
+struct TaskColumn {
     name: Box<[u8]>,
     column: Snippet,
 }
 
-impl<'a> Names<'a> {
+impl<'a> MachineNames<'a> {
     pub(super) fn new(machine: &'a Machine, narrow: bool) -> Self {
         let recent = vec![Cell::new(None); 1 << RECENT_BITS];
         let mut names = Self {
@@ -62,7 +62,7 @@ impl<'a> Names<'a> {
         self.changes += 1;
         let mut column = Vec::new();
         self.put_column(name, pid, &mut column);
-        self.columns.insert(pid, Task { name: name.into(), column: Snippet::new(column) });
+        self.columns.insert(pid, TaskColumn { name: name.into(), column: Snippet::new(column) });
     }
 
     /// Names a task that has no name yet.
@@ -117,7 +117,7 @@ impl<'a> Names<'a> {
     }
 }
 
-impl Kernel for Names<'_> {
+impl Kernel for MachineNames<'_> {
     fn long_size(&self) -> usize {
         self.machine.layout().long_size
     }

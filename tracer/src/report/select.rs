@@ -5,12 +5,12 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Printer;
-use super::names::Names;
+use super::names::MachineNames;
 use super::tasks::{with_name, with_pid};
 use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::base::slot;
 use crate::format::event::{Field, Format};
-use crate::format::filter::{Filter, Subject, Test};
+use crate::format::filter::{Filter, FilterInput, Test};
 use crate::format::private::container::ContainerInfo;
 use crate::timeline::{Event, Machine, Recording};
 
@@ -26,7 +26,7 @@ pub(crate) struct Rule {
 
 /// What the user wants to see.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Wishes {
+pub(crate) struct Criteria {
     pub(crate) rules: Vec<Rule>,
     /// Tasks of the first file, by pid and by name. Either may be a `NAME-PID` of any file.
     pub(crate) pids: Vec<String>,
@@ -37,14 +37,14 @@ pub(crate) struct Wishes {
     pub(crate) hidden_flags: u8,
 }
 
-/// The [`Wishes`], checked against a recording.
+/// The [`Criteria`], checked against a recording.
 pub(crate) struct Selection {
     machines: Vec<Rules>,
     cpus: Vec<RangeInclusive<u32>>,
     /// Each chosen container's machine and instance.
     instances: Vec<(MachineIndex, String)>,
     hidden_flags: u8,
-    lanes: Vec<Option<Lane>>,
+    lanes: Vec<Option<LaneChoice>>,
 }
 
 #[derive(Default)]
@@ -53,19 +53,19 @@ struct Rules {
     hiding: Vec<Filter>,
     pids: Vec<Pid>,
     /// By event id.
-    kinds: Vec<Option<Box<Kind>>>,
+    kinds: Vec<Option<Box<EventTests>>>,
 }
 
 /// The rules that bear on one kind of event.
 #[derive(Default)]
-struct Kind {
+struct EventTests {
     showing: Vec<Test>,
     hiding: Vec<Test>,
     pid_fields: Vec<Field>,
     is_stack: bool,
 }
 
-struct Lane {
+struct LaneChoice {
     wanted: bool,
     /// Whether its last event was shown, so that the stack trace after it is too.
     shown: bool,
@@ -73,8 +73,8 @@ struct Lane {
 
 impl Selection {
     /// Returns `None` if all is wanted.
-    pub(crate) fn new(recording: &Recording, wishes: Wishes) -> Result<Option<Self>> {
-        let Wishes { rules, pids, tasks, cpus, containers, hidden_flags } = wishes;
+    pub(crate) fn new(recording: &Recording, criteria: Criteria) -> Result<Option<Self>> {
+        let Criteria { rules, pids, tasks, cpus, containers, hidden_flags } = criteria;
         let all = recording.machines();
         let mut machines: Vec<_> = all.iter().map(|_| Rules::default()).collect();
         for rule in &rules {
@@ -116,7 +116,7 @@ impl Selection {
             };
             let wanted = (self.instances.is_empty() || self.instances.iter().any(holds))
                 && (self.cpus.is_empty() || self.cpus.iter().any(|c| c.contains(&event.cpu().0)));
-            Lane { wanted, shown: false }
+            LaneChoice { wanted, shown: false }
         });
         if !lane.wanted {
             return false;
@@ -125,7 +125,7 @@ impl Selection {
         let kind = slot(kinds, event.id().into()).get_or_insert_with(|| {
             event
                 .format()
-                .map(|format| Kind::new(format, showing, hiding))
+                .map(|format| EventTests::new(format, showing, hiding))
                 .unwrap_or_default()
                 .into()
         });
@@ -145,7 +145,7 @@ impl Selection {
     }
 }
 
-impl Kind {
+impl EventTests {
     fn new(format: &Format, showing: &[Filter], hiding: &[Filter]) -> Self {
         let tests = |filters: &[Filter]| {
             let chosen = filters.iter().filter(|f| f.selects(&format.system, &format.name));
@@ -161,7 +161,7 @@ impl Kind {
     }
 }
 
-impl Subject for (&Event<'_>, &Names<'_>) {
+impl FilterInput for (&Event<'_>, &MachineNames<'_>) {
     fn payload(&self) -> &[u8] {
         self.0.payload()
     }

@@ -7,14 +7,18 @@ use crate::base::time::Ticks;
 use crate::timeline::Machine;
 
 /// A task, after the position of its machine.
-type Task = (MachineIndex, Pid);
+type MachineTask = (MachineIndex, Pid);
 
 /// The fields in which the scheduler's events give a task's pid and its name.
 const NAMING_FIELDS: [(&str, &str); 3] =
     [("prev_pid", "prev_comm"), ("next_pid", "next_comm"), ("pid", "comm")];
 
 /// `first` is the machine that a bare pid is for.
-pub(super) fn with_pid(machines: &[Machine], first: MachineIndex, text: &str) -> Result<Vec<Task>> {
+pub(super) fn with_pid(
+    machines: &[Machine],
+    first: MachineIndex,
+    text: &str,
+) -> Result<Vec<MachineTask>> {
     match text.trim().parse() {
         Ok(pid) => Ok(vec![(first, Pid(pid))]),
         Err(_) => with_label(machines, first, text),
@@ -26,7 +30,7 @@ pub(super) fn with_name(
     machines: &[Machine],
     first: MachineIndex,
     name: &str,
-) -> Result<Vec<Task>> {
+) -> Result<Vec<MachineTask>> {
     let machine = &machines[first];
     let pids = machine.tasks().keys().copied().chain([Pid(0)]);
     let named = pids.filter(|pid| machine.task_name(*pid) == Some(name.as_bytes()));
@@ -35,12 +39,12 @@ pub(super) fn with_name(
 }
 
 /// The tasks of any machine that lines and tables show as `label`, which is `NAME-PID`.
-fn with_label(machines: &[Machine], first: MachineIndex, label: &str) -> Result<Vec<Task>> {
+fn with_label(machines: &[Machine], first: MachineIndex, label: &str) -> Result<Vec<MachineTask>> {
     let label = label.trim();
     let parts = label.rsplit_once('-').and_then(|(name, pid)| Some((name, Pid(pid.parse().ok()?))));
     let mut tasks = Vec::new();
     if let Some((name, pid)) = parts {
-        let having = |test: fn(&Machine, Pid, &[u8]) -> bool| -> Vec<Task> {
+        let having = |test: fn(&Machine, Pid, &[u8]) -> bool| -> Vec<MachineTask> {
             let found = MachineIndex::all(machines.len())
                 .filter(|&m| test(&machines[m], pid, name.as_bytes()));
             found.map(|machine| (machine, pid)).collect()

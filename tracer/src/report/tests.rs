@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::*;
 use crate::base::ids::MachineIndex;
 use crate::format::dat::{self, Version};
-use crate::format::private::container::{ContainerInfo, Task};
+use crate::format::private::container::{ContainerInfo, ContainerTask};
 use crate::timeline::Machine;
 
 /// The shell that the instance `second_one` starts with.
@@ -21,7 +21,7 @@ fn with_container() -> Recording {
     head.add_private(&ContainerInfo {
         instance: "second_one".into(),
         name: Some("web".into()),
-        tasks: vec![Task { pid: SHELL, inside: Pid(1), since: None }],
+        tasks: vec![ContainerTask { pid: SHELL, inside: Pid(1), since: None }],
         ..ContainerInfo::default()
     });
     let mut file = Cursor::new(Vec::new());
@@ -31,8 +31,8 @@ fn with_container() -> Recording {
 
 fn report(container: &str, style: Style) -> anyhow::Result<String> {
     let recording = with_container();
-    let wishes = Wishes { containers: vec![container.into()], ..Wishes::default() };
-    let mut selection = Selection::new(&recording, wishes)?.unwrap();
+    let criteria = Criteria { containers: vec![container.into()], ..Criteria::default() };
+    let mut selection = Selection::new(&recording, criteria)?.unwrap();
     let (mut printer, mut events) = (Printer::new(&recording, style), recording.events());
     let mut text = Vec::new();
     while let Some(event) = events.next_event()? {

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use crate::format::dat::{self, Chunks, Unpacker};
 
 /// A piece that has been read, and the position after it.
-pub(super) struct Piece<'a> {
+pub(super) struct DecodedPiece<'a> {
     pub(super) chunks: Chunks<'a>,
     pub(super) bytes: Vec<u8>,
     /// What [`Chunks::next`] said.
@@ -17,9 +17,9 @@ pub(super) struct Piece<'a> {
 
 /// The thread ends when this is dropped.
 pub(super) struct ReadAhead<'a> {
-    orders: Sender<(Chunks<'a>, Vec<u8>, SyncSender<Piece<'a>>)>,
+    orders: Sender<(Chunks<'a>, Vec<u8>, SyncSender<DecodedPiece<'a>>)>,
     /// By lane.
-    awaited: HashMap<u64, Receiver<Piece<'a>>>,
+    awaited: HashMap<u64, Receiver<DecodedPiece<'a>>>,
 }
 
 impl<'a> ReadAhead<'a> {
@@ -36,7 +36,7 @@ impl<'a> ReadAhead<'a> {
             for (mut chunks, mut bytes, reply) in queue {
                 let outcome = chunks.next(&mut unpacker, &mut bytes);
                 // The pass may have ended early.
-                let _ = reply.send(Piece { chunks, bytes, outcome });
+                let _ = reply.send(DecodedPiece { chunks, bytes, outcome });
             }
         };
         Builder::new().spawn_scoped(scope, serve).ok().map(|_| ahead)
@@ -51,7 +51,7 @@ impl<'a> ReadAhead<'a> {
     }
 
     /// Waits for the piece that was ordered, if one was.
-    pub(super) fn collect(&mut self, lane: usize) -> Option<Piece<'a>> {
+    pub(super) fn collect(&mut self, lane: usize) -> Option<DecodedPiece<'a>> {
         self.awaited.remove(&(lane as u64))?.recv().ok()
     }
 }

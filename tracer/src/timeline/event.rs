@@ -1,7 +1,7 @@
 //! One event of the merged stream.
 
 use super::Machine;
-use super::stream::Stream;
+use super::stream::CpuStream;
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::event::{Format, Value};
@@ -10,8 +10,8 @@ use crate::format::page::Lost;
 /// One event. It borrows from [`super::Events`], so it lasts until the next is read.
 #[derive(Clone, Copy)]
 pub struct Event<'a> {
-    pub(super) streams: &'a [Stream<'a>],
-    pub(super) stream: &'a Stream<'a>,
+    pub(super) streams: &'a [CpuStream<'a>],
+    pub(super) stream: &'a CpuStream<'a>,
     pub(super) time: Ticks,
     pub(super) raw_time: Timestamp,
     pub(super) lost: Option<Lost>,
@@ -22,7 +22,7 @@ pub struct Event<'a> {
 
 /// What comes next in a lane.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Outlook {
+pub(crate) enum NextInLane {
     More,
     /// Lost events, and then more.
     Loss,
@@ -146,11 +146,11 @@ impl<'a> Event<'a> {
 
     /// What comes after this event in its lane.
     #[inline]
-    pub(crate) fn outlook(&self) -> Outlook {
+    pub(crate) fn next_in_lane(&self) -> NextInLane {
         match &self.stream.ahead {
-            Some(next) if next.lost.is_some() => Outlook::Loss,
-            Some(_) => Outlook::More,
-            None => Outlook::End,
+            Some(next) if next.lost.is_some() => NextInLane::Loss,
+            Some(_) => NextInLane::More,
+            None => NextInLane::End,
         }
     }
 

@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use foldhash::HashMap;
 
-use super::stream::Place;
+use super::stream::LaneId;
 use super::{Event, Machine};
 use crate::base::ids::MachineIndex;
 use crate::format::dat::{self, Buffer, BufferData, Head};
@@ -23,11 +23,11 @@ const BATCH: usize = 64 << 10;
 pub(crate) struct Extract {
     /// Runs of sub-buffers of all lanes, as they filled up.
     spool: File,
-    lanes: HashMap<u64, Lane>,
+    lanes: HashMap<u64, SpooledLane>,
 }
 
-struct Lane {
-    place: Place,
+struct SpooledLane {
+    place: LaneId,
     builder: Builder,
     /// The offset and length of each run in the spool.
     spooled: VecDeque<(u64, usize)>,
@@ -45,7 +45,7 @@ impl Extract {
             let machine = event.machine();
             let page_size = machine.buffers()[event.buffer()].page_size as usize;
             let builder = Builder::new(machine.layout(), page_size);
-            Lane {
+            SpooledLane {
                 place: event.stream.place,
                 builder,
                 spooled: VecDeque::new(),

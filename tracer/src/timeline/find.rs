@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Error, Machine, MissingGuest};
 use crate::files::{files_beside, guest_path, is_guest_path};
-use crate::format::dat::Guest;
+use crate::format::dat::GuestOption;
 
 /// How many of a directory's files are opened in search of a guest's that was renamed.
 const MOST_CANDIDATES: usize = 200;
@@ -34,7 +34,7 @@ pub(super) fn add_guests(machines: &mut Vec<Machine>) -> Vec<MissingGuest> {
 }
 
 /// Looks under the usual name first. The id decides, since `--name` or a user may have chosen another.
-fn find_guest(host: &Path, guest: &Guest) -> Result<Machine, MissingGuest> {
+fn find_guest(host: &Path, guest: &GuestOption) -> Result<Machine, MissingGuest> {
     let (name, usual) = (|| guest.name.clone(), guest_path(host, &guest.name));
     let matches = |machine: &Machine| machine.head().trace_id() == Some(guest.trace_id);
     let mut why = if usual.is_file() {

@@ -11,13 +11,14 @@ use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 
+use super::common::CommonFields;
 use super::correction::Adjustments;
 use super::{Error, Events, UnsyncedInstance, names};
 use crate::base::clock::Clock;
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
-use crate::format::bytes::Endian;
-use crate::format::dat::{self, Block, Chunks, Contents, Extent, Head, Source, StoredBuffer};
-use crate::format::dat::{Buffer, BufferData, ChunksReader, Guest, StoredData};
+
+use crate::format::dat::{self, Block, ByteSource, Chunks, Contents, Extent, Head, StoredBuffer};
+use crate::format::dat::{Buffer, BufferData, ChunksReader, GuestOption, StoredData};
 use crate::format::event::{self, Field, Format};
 use crate::format::page::Layout;
 use crate::format::tables::{self, Symbol, Symbols};
@@ -26,13 +27,13 @@ use crate::format::tables::{self, Symbol, Symbols};
 pub struct Machine {
     path: PathBuf,
     pub(super) name: String,
-    pub(super) guests: Vec<Guest>,
-    source: Arc<dyn Source>,
+    pub(super) guests: Vec<GuestOption>,
+    source: Arc<dyn ByteSource>,
     contents: Contents,
     layout: Layout,
     /// By event id.
     formats: Vec<Option<Box<FormatSlot>>>,
-    pub(super) common: Common,
+    pub(super) common: CommonFields,
     tasks: OnceLock<HashMap<Pid, Vec<u8>>>,
     strings: OnceLock<HashMap<u64, Vec<u8>>>,
     symbols: OnceLock<Symbols>,
@@ -54,38 +55,6 @@ struct FormatSlot {
     parsed: OnceLock<Option<Format>>,
 }
 
-/// The fields that all of one kernel's events have in the same place.
-#[derive(Default)]
-pub(super) struct Common {
-    pub(super) id: Option<Field>,
-    pub(super) pid: Option<Field>,
-    pub(super) flags: Option<Field>,
-    pub(super) preempt_count: Option<Field>,
-    /// Whether these fill the first eight bytes in the usual order, and are little-endian.
-    pub(super) usual: bool,
-}
-
-impl Common {
-    /// The fields of a payload, put in the usual order. A missing pid is -1.
-    #[inline]
-    pub(super) fn read(&self, payload: &[u8]) -> u64 {
-        match payload.first_chunk() {
-            Some(word) if self.usual => u64::from_le_bytes(*word),
-            _ => self.gather(payload),
-        }
-    }
-
-    fn gather(&self, payload: &[u8]) -> u64 {
-        let read = |field: &Option<Field>| field.as_ref()?.unsigned(payload);
-        let [id, flags, count] =
-            [&self.id, &self.flags, &self.preempt_count].map(|field| read(field).unwrap_or(0));
-        id & 0xffff
-            | (flags & 0xff) << 16
-            | (count & 0xff) << 24
-            | read(&self.pid).unwrap_or(u64::MAX) << 32
-    }
-}
-
 impl Machine {
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
         let file = open_seekable(path).map_err(|error| Error::new(path, error))?;
@@ -99,7 +68,7 @@ impl Machine {
     }
 
     /// Reads a file from anywhere. `path` only names it.
-    pub(crate) fn read(path: &Path, source: Arc<dyn Source>) -> Result<Self, Error> {
+    pub(crate) fn read(path: &Path, source: Arc<dyn ByteSource>) -> Result<Self, Error> {
         let contents = Contents::read(&*source).map_err(|error| Error::new(path, error))?;
         Ok(Self::new(path, source, contents))
     }
@@ -113,7 +82,7 @@ impl Machine {
         Self { symbols: symbols.into(), ..machine }
     }
 
-    fn new(path: &Path, source: Arc<dyn Source>, contents: Contents) -> Self {
+    fn new(path: &Path, source: Arc<dyn ByteSource>, contents: Contents) -> Self {
         let metadata = &contents.head.metadata;
         let mut formats = Vec::new();
         let systems = metadata.systems.iter().map(|system| &system.formats);
@@ -134,7 +103,7 @@ impl Machine {
             layout: metadata.layout(),
             contents,
             formats,
-            common: Common::default(),
+            common: CommonFields::default(),
             tasks: OnceLock::new(),
             strings: OnceLock::new(),
             symbols: OnceLock::new(),
@@ -145,14 +114,7 @@ impl Machine {
             host: None,
             vcpus: Vec::new(),
         };
-        let field = |name| machine.common_field(name).cloned();
-        let fields =
-            ["common_type", "common_flags", "common_preempt_count", "common_pid"].map(field);
-        let places = fields.each_ref().map(|field| field.as_ref().map(|f| (f.offset, f.size)));
-        let usual = places == [(0, 2), (2, 1), (3, 1), (4, 4)].map(Some)
-            && machine.layout.endian == Endian::Little;
-        let [id, flags, preempt_count, pid] = fields;
-        machine.common = Common { id, pid, flags, preempt_count, usual };
+        machine.common = CommonFields::new(&machine);
         machine
     }
 
@@ -168,7 +130,7 @@ impl Machine {
     }
 
     /// The guests that a host's file lists, each with a name of its own to show.
-    pub(crate) fn guests(&self) -> &[Guest] {
+    pub(crate) fn guests(&self) -> &[GuestOption] {
         &self.guests
     }
 
@@ -276,7 +238,7 @@ impl Machine {
         &self.contents
     }
 
-    pub(crate) fn source(&self) -> &dyn Source {
+    pub(crate) fn source(&self) -> &dyn ByteSource {
         &*self.source
     }
 

@@ -9,7 +9,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::thread::Scope;
 
 use super::ahead::ReadAhead;
-use super::stream::{Feed, Place, Shared, Stream};
+use super::stream::{CpuStream, LaneId, MergeState, PieceSource};
 use super::{Error, Event, Machine};
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex};
 use crate::base::time::Ticks;
@@ -18,10 +18,10 @@ use crate::format::dat::TimeShift;
 /// A pass over the events of a [`super::Recording`].
 pub struct Events<'a> {
     machines: &'a [Machine],
-    streams: Vec<Stream<'a>>,
+    streams: Vec<CpuStream<'a>>,
     /// The key of each stream that has an event ahead. Its low half is the stream's position.
     queue: BinaryHeap<Reverse<u128>>,
-    shared: Shared<'a>,
+    shared: MergeState<'a>,
     finished: bool,
 }
 
@@ -32,7 +32,7 @@ impl<'a> Events<'a> {
             for (buffer, stored) in BufferIndex::enumerate(machine.buffers()) {
                 feeds.extend(stored.cpus().map(|(cpu, extent)| {
                     (
-                        Place { machine: index, buffer, cpu },
+                        LaneId { machine: index, buffer, cpu },
                         machine.chunks(extent, stored.page_size),
                     )
                 }));
@@ -42,7 +42,7 @@ impl<'a> Events<'a> {
         let (streams, queue, shared) = Default::default();
         let mut events = Self { machines, streams, queue, shared, finished: false };
         for (place, chunks) in feeds {
-            let lane = events.add(place, Feed::File(chunks));
+            let lane = events.add(place, PieceSource::File(chunks));
             events.wake(lane);
         }
         events
@@ -56,9 +56,9 @@ impl<'a> Events<'a> {
         self.shared.read_ahead = ReadAhead::start(scope);
     }
 
-    fn add(&mut self, place: Place, feed: Feed<'a>) -> usize {
+    fn add(&mut self, place: LaneId, feed: PieceSource<'a>) -> usize {
         let lane = self.streams.len();
-        self.streams.push(Stream::new(&self.machines[place.machine], place, lane, feed));
+        self.streams.push(CpuStream::new(&self.machines[place.machine], place, lane, feed));
         lane
     }
 
@@ -120,11 +120,11 @@ impl<'a> Events<'a> {
     /// How many stored bytes of events have been read, and how many there are.
     pub(crate) fn progress(&self) -> (u64, u64) {
         self.streams.iter().fold((0, 0), |(done, total), stream| match &stream.feed {
-            Feed::File(chunks) => {
+            PieceSource::File(chunks) => {
                 let (read, size) = chunks.progress();
                 (done.saturating_add(read), total.saturating_add(size))
             }
-            Feed::Live(_) => (done, total),
+            PieceSource::Live(_) => (done, total),
         })
     }
 
@@ -136,10 +136,10 @@ impl<'a> Events<'a> {
         cpu: Cpu,
         pages: Vec<u8>,
     ) -> Option<Ticks> {
-        let lane = self.live_lane(Place { machine, buffer, cpu });
+        let lane = self.live_lane(LaneId { machine, buffer, cpu });
         let stream = &mut self.streams[lane];
         let last = stream.last_time(&pages);
-        if let Feed::Live(queue) = &mut stream.feed {
+        if let PieceSource::Live(queue) = &mut stream.feed {
             queue.push_back(pages);
         }
         self.wake(lane);
@@ -150,14 +150,14 @@ impl<'a> Events<'a> {
     pub(crate) fn reshift(&mut self, machine: MachineIndex, shift: &TimeShift) {
         for buffer in BufferIndex::all(self.machines[machine].buffers().len()) {
             for cpu in (0..shift.cpus.len() as u32).map(Cpu) {
-                let lane = self.live_lane(Place { machine, buffer, cpu });
+                let lane = self.live_lane(LaneId { machine, buffer, cpu });
                 self.streams[lane].correction.set_shift(shift, cpu);
             }
         }
     }
 
-    fn live_lane(&mut self, place: Place) -> usize {
+    fn live_lane(&mut self, place: LaneId) -> usize {
         let known = self.streams.iter().position(|stream| stream.place == place);
-        known.unwrap_or_else(|| self.add(place, Feed::Live(VecDeque::new())))
+        known.unwrap_or_else(|| self.add(place, PieceSource::Live(VecDeque::new())))
     }
 }

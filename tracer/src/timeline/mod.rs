@@ -4,6 +4,7 @@
 //! paired. Its [`Events`] come in order of corrected time.
 
 mod ahead;
+mod common;
 mod convert;
 mod correction;
 mod event;
@@ -21,7 +22,7 @@ mod warnings;
 pub(crate) use convert::convert;
 pub(crate) use correction::{Adjustments, NANOS_PER_SECOND};
 pub use event::Event;
-pub(crate) use event::Outlook;
+pub(crate) use event::NextInLane;
 
 pub use machine::Machine;
 pub use merge::Events;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::Machine;
 use crate::files::guest_name_in;
-use crate::format::dat::{Guest, Head};
+use crate::format::dat::{GuestOption, Head};
 use crate::format::private::vms::{HostVm, HostVms};
 
 /// The guests that `host` lists. `file_of` gives the path of one whose file is at hand.
@@ -15,9 +15,9 @@ use crate::format::private::vms::{HostVm, HostVms};
 /// the pid of the VMM, or else their place in the list.
 pub(super) fn guests<'a>(
     (host, path): (&Head, &Path),
-    file_of: impl Fn(&Guest) -> Option<&'a Path>,
-) -> Vec<Guest> {
-    let mut guests: Vec<Guest> = host.guests().cloned().collect();
+    file_of: impl Fn(&GuestOption) -> Option<&'a Path>,
+) -> Vec<GuestOption> {
+    let mut guests: Vec<GuestOption> = host.guests().cloned().collect();
     if guests.is_empty() {
         return guests;
     }
@@ -26,7 +26,8 @@ pub(super) fn guests<'a>(
     for vm in &vms {
         by_thread.extend(vm.vcpus.iter().filter_map(|vcpu| Some((vcpu.thread?, vm))));
     }
-    let vm_of = |guest: &Guest| guest.vcpus.iter().find_map(|(_, t)| by_thread.get(t).copied());
+    let vm_of =
+        |guest: &GuestOption| guest.vcpus.iter().find_map(|(_, t)| by_thread.get(t).copied());
 
     for guest in guests.iter_mut().filter(|guest| is_blank(&guest.name)) {
         let listed = vm_of(guest).map(|vm| vm.name.clone());
@@ -71,7 +72,11 @@ mod tests {
         let mut head = Head::default();
         for (n, name) in (0..).zip(stored) {
             let (trace_id, vcpus) = (TraceId(n as u64), vec![(Cpu(0), Pid(101 + n))]);
-            head.options.push(FileOption::Guest(Guest { name: (*name).into(), trace_id, vcpus }));
+            head.options.push(FileOption::Guest(GuestOption {
+                name: (*name).into(),
+                trace_id,
+                vcpus,
+            }));
         }
         let vcpus = vec![HostVcpu { id: VcpuId(0), thread: Some(Pid(101)) }];
         let vm = HostVm { name: "listed".into(), pid: Pid(100), vcpus, ..HostVm::default() };

@@ -9,7 +9,7 @@ use super::{Error, Events, Machine, MissingGuest, PairingWarning, find, names};
 use crate::base::ids::MachineIndex;
 use crate::base::time::Ticks;
 use crate::files::{Inputs, guest_path};
-use crate::format::dat::Guest;
+use crate::format::dat::GuestOption;
 
 /// One or more trace.dat files, read together.
 pub struct Recording {
@@ -44,7 +44,7 @@ impl Recording {
             _ => (machine.given, 0),
         });
         for host in 0..machines.len() {
-            let file_of = |guest: &Guest| {
+            let file_of = |guest: &GuestOption| {
                 let is_it = |file: &&Machine| file.head().trace_id() == Some(guest.trace_id);
                 machines.iter().find(is_it).map(Machine::path)
             };
@@ -54,7 +54,7 @@ impl Recording {
         let mut pairing_warnings = Vec::new();
         for (index, host) in hosts_of(&machines).into_iter().enumerate() {
             if let Some(host) = host {
-                let Guest { name, mut vcpus, .. } =
+                let GuestOption { name, mut vcpus, .. } =
                     entry(&machines[host], &machines[index]).cloned().unwrap_or_default();
                 vcpus.retain(|(_, thread)| thread.0 > 0);
                 let guest = &mut machines[index];
@@ -137,7 +137,7 @@ impl Recording {
 }
 
 /// The `GUEST` option in which `host` names `guest`.
-fn entry<'a>(host: &'a Machine, guest: &Machine) -> Option<&'a Guest> {
+fn entry<'a>(host: &'a Machine, guest: &Machine) -> Option<&'a GuestOption> {
     host.guests().iter().find(|entry| Some(entry.trace_id) == guest.head().trace_id())
 }
 

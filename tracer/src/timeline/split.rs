@@ -10,7 +10,7 @@ use super::extract::Extract;
 use super::{Event, Machine, OnProgress, PROGRESS_STEP, Recording, Seconds};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Ticks};
-use crate::files::{Destination, Format, Inputs, directory_of, machine_paths};
+use crate::files::{Destination, FileFormat, Inputs, directory_of, machine_paths};
 use crate::format::dat::{Head, StoredData};
 
 /// Which events to keep, and where a part ends.
@@ -49,7 +49,7 @@ impl Split {
         };
         let heads: Vec<Head> = machines.iter().map(salvage).collect();
         let first = self.part_path(input, 1);
-        self.output.iter().try_for_each(|output| Format::TraceDat.ensure_fits(output))?;
+        self.output.iter().try_for_each(|output| FileFormat::TraceDat.ensure_fits(output))?;
         let inputs = recording.inputs();
         let earlier = if self.repeat { earlier_parts(&first, &inputs)? } else { Vec::new() };
         let mut parts = PartWriter { machines, heads, inputs, earlier };

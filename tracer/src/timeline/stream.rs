@@ -15,13 +15,13 @@ use crate::format::page::{self, Lost, Walker};
 const MOST_AHEAD: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) struct Place {
+pub(super) struct LaneId {
     pub(super) machine: MachineIndex,
     pub(super) buffer: BufferIndex,
     pub(super) cpu: Cpu,
 }
 
-pub(super) enum Feed<'a> {
+pub(super) enum PieceSource<'a> {
     File(Chunks<'a>),
     /// Runs of whole sub-buffers from a recording in progress.
     Live(VecDeque<Vec<u8>>),
@@ -39,8 +39,8 @@ impl Found {
     #[inline]
     pub(super) fn event<'a>(
         &self,
-        streams: &'a [Stream<'a>],
-        stream: &'a Stream<'a>,
+        streams: &'a [CpuStream<'a>],
+        stream: &'a CpuStream<'a>,
         piece: &'a [u8],
     ) -> Event<'a> {
         let Self { time, raw_time, lost, .. } = *self;
@@ -52,7 +52,7 @@ impl Found {
 
 /// What all streams of a merge share.
 #[derive(Default)]
-pub(super) struct Shared<'a> {
+pub(super) struct MergeState<'a> {
     pub(super) read_ahead: Option<ReadAhead<'a>>,
     unpacker: Unpacker,
     /// The piece that a stream has just left, which still holds the event being looked at.
@@ -62,7 +62,7 @@ pub(super) struct Shared<'a> {
     pub(super) damage: Option<Error>,
 }
 
-impl Shared<'_> {
+impl MergeState<'_> {
     pub(super) fn note(&mut self, error: Error) {
         match &mut self.damage {
             Some(first) => first.more += 1 + error.more,
@@ -71,11 +71,11 @@ impl Shared<'_> {
     }
 }
 
-pub(super) struct Stream<'a> {
+pub(super) struct CpuStream<'a> {
     pub(super) machine: &'a Machine,
-    pub(super) place: Place,
+    pub(super) place: LaneId,
     pub(super) lane: usize,
-    pub(super) feed: Feed<'a>,
+    pub(super) feed: PieceSource<'a>,
     pub(super) correction: Correction,
     pub(super) piece: Vec<u8>,
     pub(super) ahead: Option<Found>,
@@ -83,12 +83,17 @@ pub(super) struct Stream<'a> {
     /// The sub-buffer being walked, within `piece`.
     page: Range<usize>,
     walker: Walker,
-    /// A mark that waits for the next event.
+    /// A loss that a sub-buffer's header reported, which the next event will carry.
     lost: Option<Lost>,
 }
 
-impl<'a> Stream<'a> {
-    pub(super) fn new(machine: &'a Machine, place: Place, lane: usize, feed: Feed<'a>) -> Self {
+impl<'a> CpuStream<'a> {
+    pub(super) fn new(
+        machine: &'a Machine,
+        place: LaneId,
+        lane: usize,
+        feed: PieceSource<'a>,
+    ) -> Self {
         let correction = if machine.is_on_time_line(place.buffer) {
             Correction::new(machine.head(), machine.adjustments, place.cpu)
         } else {
@@ -117,7 +122,7 @@ impl<'a> Stream<'a> {
 
     /// Finds the next event. Returns whether the piece that held the last one has been retired.
     #[inline]
-    pub(super) fn advance(&mut self, shared: &mut Shared<'a>) -> bool {
+    pub(super) fn advance(&mut self, shared: &mut MergeState<'a>) -> bool {
         let mut retired = false;
         loop {
             match self.walker.next(&self.piece[self.page.clone()]) {
@@ -142,7 +147,7 @@ impl<'a> Stream<'a> {
     }
 
     #[cold]
-    fn turn_page(&mut self, shared: &mut Shared<'a>, retired: &mut bool) -> bool {
+    fn turn_page(&mut self, shared: &mut MergeState<'a>, retired: &mut bool) -> bool {
         while self.page.end >= self.piece.len() {
             shared.held -= self.piece.len() as u64;
             if !std::mem::replace(retired, true) {
@@ -171,10 +176,10 @@ impl<'a> Stream<'a> {
     }
 
     /// Reads the next piece that is whole.
-    fn load(&mut self, shared: &mut Shared<'a>) -> bool {
+    fn load(&mut self, shared: &mut MergeState<'a>) -> bool {
         let chunks = match &mut self.feed {
-            Feed::File(chunks) => chunks,
-            Feed::Live(queue) => {
+            PieceSource::File(chunks) => chunks,
+            PieceSource::Live(queue) => {
                 return queue.pop_front().map(|piece| self.piece = piece).is_some();
             }
         };
@@ -206,10 +211,10 @@ impl<'a> Stream<'a> {
     }
 
     #[cold]
-    fn bad_page(&self, shared: &mut Shared<'a>, error: page::Error) {
+    fn bad_page(&self, shared: &mut MergeState<'a>, error: page::Error) {
         let offset = match &self.feed {
-            Feed::File(chunks) => chunks.offset_of(self.page.start),
-            Feed::Live(_) => 0,
+            PieceSource::File(chunks) => chunks.offset_of(self.page.start),
+            PieceSource::Live(_) => 0,
         };
         // Where the file ends inside a sub-buffer, the next read says so.
         let cut = offset + self.page.len() as u64 == self.machine.source().size();
@@ -220,7 +225,7 @@ impl<'a> Stream<'a> {
 
     /// The corrected time of the last event in some sub-buffers.
     pub(super) fn last_time(&self, pages: &[u8]) -> Option<Ticks> {
-        let last = |page| page::Page::new(self.machine.layout(), page).ok()?.flatten().last();
+        let last = |page| page::SubBuffer::new(self.machine.layout(), page).ok()?.flatten().last();
         pages.chunks(self.page_size).rev().find_map(last).map(|(raw, _)| self.correction.apply(raw))
     }
 }

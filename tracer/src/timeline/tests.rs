@@ -14,8 +14,8 @@ use crate::base::ids::{Cpu, MachineIndex, Pid, TraceId};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::bytes::Endian;
 use crate::format::dat::{
-    self, Buffer, BufferData, Compression, FileOption, Guest, Head, Metadata, Sample, TimeShift,
-    Version,
+    self, Buffer, BufferData, Compression, FileOption, GuestOption, Head, Metadata, Sample,
+    TimeShift, Version,
 };
 use crate::format::page::{Builder, Lost};
 
@@ -29,9 +29,9 @@ const BUFFERS: [&str; 2] = ["", "instance"];
 const CPUS: u32 = 3;
 
 /// Buffer, CPU, raw time, mark and payload.
-type Record = (usize, Cpu, Timestamp, Option<Lost>, Vec<u8>);
+type TestEvent = (usize, Cpu, Timestamp, Option<Lost>, Vec<u8>);
 
-fn records() -> impl Strategy<Value = Vec<Record>> {
+fn records() -> impl Strategy<Value = Vec<TestEvent>> {
     let step = prop_oneof![8 => 0..1000u64, 1 => 0..1u64 << 40, 1 => Just(1 << 55)];
     let lost = proptest::option::weighted(0.1, proptest::option::of(1..1000u64));
     let one = (0..BUFFERS.len(), 0..CPUS, step, lost, vec(any::<[u8; 4]>(), 1..40));
@@ -60,14 +60,14 @@ fn heads() -> impl Strategy<Value = Head> {
                 ..Metadata::default()
             };
             let vcpus = vec![(Cpu(0), Pid(n as i32))];
-            let guest = Guest { name: "vm".into(), trace_id: TraceId(n as u64), vcpus };
+            let guest = GuestOption { name: "vm".into(), trace_id: TraceId(n as u64), vcpus };
             let options = vec![FileOption::Guest(guest), FileOption::Other { id, bytes }];
             Head { metadata, cpus: CPUS, options }
         },
     )
 }
 
-fn encode(head: &Head, version: Version, records: &[Record]) -> Vec<u8> {
+fn encode(head: &Head, version: Version, records: &[TestEvent]) -> Vec<u8> {
     let page_size = head.metadata.page_size;
     let pages = |buffer, cpu| -> (Cpu, Box<dyn Read>) {
         let mut builder = Builder::new(head.metadata.layout(), page_size as usize);
@@ -93,7 +93,7 @@ fn machine(bytes: Vec<u8>) -> Result<Machine, Error> {
     Machine::read("test.dat".as_ref(), Arc::new(bytes))
 }
 
-fn decode(recording: &Recording) -> (Vec<Record>, Result<(), Error>) {
+fn decode(recording: &Recording) -> (Vec<TestEvent>, Result<(), Error>) {
     std::thread::scope(|scope| {
         let (mut events, mut records) = (recording.events(), Vec::new());
         events.read_ahead(scope);
@@ -141,7 +141,7 @@ proptest! {
         bytes.truncate(cut.index(bytes.len()));
         if let Ok(machine) = machine(bytes) {
             let (found, outcome) = decode(&Recording::new(vec![machine]));
-            let same = |a: &Record, b: &Record| (a.0, a.1, a.2, &a.4) == (b.0, b.1, b.2, &b.4);
+            let same = |a: &TestEvent, b: &TestEvent| (a.0, a.1, a.2, &a.4) == (b.0, b.1, b.2, &b.4);
             prop_assert!(found.iter().all(|a| records.iter().any(|b| same(a, b))));
             let told = outcome.is_err_and(|error| error.to_string().contains("at offset"));
             prop_assert!(told || found.len() == records.len());
@@ -195,7 +195,7 @@ fn pair(names: u64, host: u64) -> Recording {
         ),
         (
             1,
-            FileOption::Guest(Guest {
+            FileOption::Guest(GuestOption {
                 name: "web".into(),
                 trace_id: TraceId(names),
                 vcpus: vec![],

@@ -13,14 +13,14 @@ use crate::format::private::sync::Unsynced;
 use crate::timeline::{PairingWarning, UnsyncedInstance};
 
 #[derive(Debug, Default, Serialize)]
-pub(crate) struct Remarks {
+pub(crate) struct CheckFindings {
     #[serde(flatten, serialize_with = "as_problems")]
     pub(crate) problems: Vec<CheckProblem>,
     #[serde(flatten, serialize_with = "as_notes")]
     pub(crate) notes: Vec<CheckNote>,
 }
 
-impl Remarks {
+impl CheckFindings {
     pub(super) fn verdict(&self) -> Verdict {
         if !self.problems.is_empty() {
             Verdict::Bad

@@ -1,7 +1,7 @@
 //! Counts what a machine lost in all of its buffers, those that no analysis reads included.
 
 use crate::base::slot;
-use crate::model::coverage::{circumstances, counted_by_kernel, lost_before};
+use crate::model::coverage::{counted_by_kernel, lost_before, recording_info};
 use crate::timeline::{Event, Machine};
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ impl Losses {
 
     /// At least so many. The old events that a flight recording overwrote on purpose do not count.
     pub(super) fn count(&self, machine: &Machine) -> u64 {
-        if circumstances(machine).newest_only {
+        if recording_info(machine).newest_only {
             return self.later;
         }
         let counted = counted_by_kernel(machine).fold(0, u64::saturating_add);

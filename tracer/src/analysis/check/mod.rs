@@ -14,17 +14,17 @@ use crate::base::time::Nanos;
 use crate::format::catalog::KnownEvent;
 use crate::format::private::container::MissedTasks;
 use crate::format::private::sync::{Method, SyncReport};
-use crate::model::coverage::{circumstances, unreadable_options};
-use crate::model::roster::Roster;
+use crate::model::coverage::{recording_info, unreadable_options};
+use crate::model::vcpu_table::VcpuTable;
 use crate::timeline::{self, Machine, OnProgress, Recording};
 use findings::Misplacement;
-pub(crate) use findings::{CheckNote, CheckProblem, Remarks};
-use pass::{Tallies, gather};
-use windows::Findings;
+pub(crate) use findings::{CheckFindings, CheckNote, CheckProblem};
+use pass::{MachineCounts, gather};
+use windows::WindowCounts;
 
 /// The verdict on a host's file and those beside it. `docs/check.md` describes the fields.
 #[derive(Debug, Serialize)]
-pub(crate) struct Report {
+pub(crate) struct CheckReport {
     pub(crate) good: bool,
     pub(crate) verdict: Verdict,
     pub(crate) host: HostReport,
@@ -47,7 +47,7 @@ pub(crate) struct HostReport {
     pub(crate) events: u64,
     pub(crate) lost: u64,
     #[serde(flatten)]
-    pub(crate) remarks: Remarks,
+    pub(crate) findings: CheckFindings,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -68,7 +68,7 @@ pub(crate) struct GuestReport {
     pub(crate) outside_median_ns: Option<Nanos>,
     pub(crate) outside_max_ns: Option<Nanos>,
     #[serde(flatten)]
-    pub(crate) remarks: Remarks,
+    pub(crate) findings: CheckFindings,
     /// Its position among the machines.
     #[serde(skip)]
     pub(crate) machine: Option<MachineIndex>,
@@ -76,7 +76,7 @@ pub(crate) struct GuestReport {
 
 /// What to check.
 #[derive(Clone, Copy)]
-pub(crate) struct Request<'a> {
+pub(crate) struct CheckRequest<'a> {
     pub(crate) recording: &'a Recording,
     pub(crate) host: MachineIndex,
     /// Whether the times are nanoseconds.
@@ -87,83 +87,85 @@ pub(crate) struct Request<'a> {
 
 /// Reads all of every file. Damage is an error.
 pub(crate) fn check(
-    request: Request<'_>,
+    request: CheckRequest<'_>,
     progress: OnProgress<'_>,
-) -> Result<Report, timeline::Error> {
-    let Request { recording, host, .. } = request;
+) -> Result<CheckReport, timeline::Error> {
+    let CheckRequest { recording, host, .. } = request;
     recording.machines().iter().for_each(Machine::read_blocks);
-    let roster = Roster::new(recording, host);
-    let tallies = gather(request, &roster, progress)?;
+    let vcpu_table = VcpuTable::new(recording, host);
+    let counts = gather(request, &vcpu_table, progress)?;
 
     let machines = recording.machines();
     let mut guests: Vec<_> = MachineIndex::all(machines.len())
         .filter(|&index| index != host)
-        .map(|index| judge_guest(request, &roster, &tallies, index))
+        .map(|index| judge_guest(request, &vcpu_table, &counts, index))
         .collect();
     let absent = machines[host].guests().iter().filter(|guest| {
         machines.iter().all(|machine| machine.head().trace_id() != Some(guest.trace_id))
     });
-    for guest in absent.filter(|_| request.all_guests) {
-        let mut report = GuestReport { name: guest.name.clone(), ..GuestReport::default() };
-        report.remarks.problems.push(CheckProblem::NoGuestFile);
-        guests.push(report);
+    if request.all_guests {
+        for guest in absent {
+            let mut report = GuestReport { name: guest.name.clone(), ..GuestReport::default() };
+            report.findings.problems.push(CheckProblem::NoGuestFile);
+            guests.push(report);
+        }
     }
 
-    let host = judge_host(&machines[host], &tallies[host], guests.is_empty());
-    let verdicts = guests.iter().map(|guest| guest.remarks.verdict());
-    let verdict = verdicts.fold(host.remarks.verdict(), Verdict::max);
-    Ok(Report { good: verdict == Verdict::Good, verdict, host, guests })
+    let host = judge_host(&machines[host], &counts[host], guests.is_empty());
+    let verdicts = guests.iter().map(|guest| guest.findings.verdict());
+    let verdict = verdicts.fold(host.findings.verdict(), Verdict::max);
+    Ok(CheckReport { good: verdict == Verdict::Good, verdict, host, guests })
 }
 
 /// What can be wrong with any one file.
-fn judge_file(machine: &Machine, tallies: &Tallies) -> (u64, Remarks) {
-    let mut remarks = Remarks::default();
-    let mut lost = tallies.losses.count(machine).max(tallies.coverage.lost(machine));
+fn judge_file(machine: &Machine, counts: &MachineCounts) -> (u64, CheckFindings) {
+    let mut findings = CheckFindings::default();
+    let mut lost = counts.losses.count(machine).max(counts.coverage.lost(machine));
     if lost > 0 {
-        remarks.problems.push(CheckProblem::LostEvents { count: lost });
+        findings.problems.push(CheckProblem::LostEvents { count: lost });
     }
     for missed in MissedTasks::of(machine.head()) {
-        if circumstances(machine).newest_only {
-            remarks.notes.push(CheckNote::MissedTasks { missed });
+        if recording_info(machine).newest_only {
+            findings.notes.push(CheckNote::MissedTasks { missed });
         } else {
             lost = lost.saturating_add(missed.count());
-            remarks.problems.push(CheckProblem::MissedTasks { missed });
+            findings.problems.push(CheckProblem::MissedTasks { missed });
         }
     }
-    if let Some(failure) = circumstances(machine).failure {
-        remarks.problems.push(CheckProblem::EndedEarly { failure });
+    if let Some(failure) = recording_info(machine).failure {
+        findings.problems.push(CheckProblem::EndedEarly { failure });
     }
-    if tallies.without_format > 0 {
-        remarks.problems.push(CheckProblem::NoFormat { count: tallies.without_format });
+    if counts.without_format > 0 {
+        findings.problems.push(CheckProblem::NoFormat { count: counts.without_format });
     }
     for error in unreadable_options(machine) {
-        remarks.notes.push(CheckNote::UnreadableOption { error });
+        findings.notes.push(CheckNote::UnreadableOption { error });
     }
-    if tallies.events == 0 {
-        remarks.notes.push(CheckNote::NoEvents);
+    if counts.events == 0 {
+        findings.notes.push(CheckNote::NoEvents);
     }
-    (lost, remarks)
+    (lost, findings)
 }
 
-fn judge_host(machine: &Machine, tallies: &Tallies, alone: bool) -> HostReport {
-    let (lost, mut remarks) = judge_file(machine, tallies);
+fn judge_host(machine: &Machine, counts: &MachineCounts, alone: bool) -> HostReport {
+    let (lost, mut findings) = judge_file(machine, counts);
     if alone && machine.head().time_shift().is_some() {
-        remarks.problems.push(CheckProblem::GuestAlone);
+        findings.problems.push(CheckProblem::GuestAlone);
     } else if alone {
-        remarks.notes.push(CheckNote::NoGuests);
+        findings.notes.push(CheckNote::NoGuests);
     }
     let file = machine.path().display().to_string();
-    HostReport { file, events: tallies.events, lost, remarks }
+    HostReport { file, events: counts.events, lost, findings }
 }
 
 fn judge_guest(
-    request: Request<'_>,
-    roster: &Roster,
-    all: &[Tallies],
+    request: CheckRequest<'_>,
+    vcpu_table: &VcpuTable,
+    all: &[MachineCounts],
     index: MachineIndex,
 ) -> GuestReport {
     let (machine, own) = (&request.recording.machines()[index], &all[index]);
-    let (lost, remarks) = judge_file(machine, own);
+    let (lost, findings) = judge_file(machine, own);
     let timed = |length: Option<Nanos>| length.filter(|_| request.timed);
     let mut report = GuestReport {
         name: machine.name().into(),
@@ -177,11 +179,11 @@ fn judge_guest(
         events: own.events,
         lost,
         unsynced: own.unsynced,
-        judged: own.findings.judged,
-        outside: own.findings.outside,
-        outside_median_ns: timed(own.findings.distances.percentile(50)),
-        outside_max_ns: timed(own.findings.distances.max()),
-        remarks,
+        judged: own.windows.judged,
+        outside: own.windows.outside,
+        outside_median_ns: timed(own.windows.distances.percentile(50)),
+        outside_max_ns: timed(own.windows.distances.max()),
+        findings,
         machine: Some(index),
     };
     if !report.paired {
@@ -190,7 +192,7 @@ fn judge_guest(
             Some((_, why)) => CheckProblem::Unpaired { why: why.clone() },
             None => CheckProblem::Unrelated,
         };
-        report.remarks.problems.insert(0, problem);
+        report.findings.problems.insert(0, problem);
         return report;
     }
 
@@ -199,18 +201,18 @@ fn judge_guest(
         let (from, to) = (a.max(b), host.coverage.last.min(own.coverage.last));
         report.overlap_ns = timed(Some(Nanos::between(from, to)));
         if to < from {
-            report.remarks.problems.push(CheckProblem::NoOverlap);
+            report.findings.problems.push(CheckProblem::NoOverlap);
         }
     }
-    let inferred = roster.vms.iter().any(|vm| vm.machine == Some(index) && vm.inferred);
+    let inferred = vcpu_table.vms.iter().any(|vm| vm.machine == Some(index) && vm.inferred);
     judge_map(&mut report, own, inferred);
     judge_sync(&mut report, machine, own);
     judge_windows(&mut report, own, host);
     report
 }
 
-fn judge_map(report: &mut GuestReport, own: &Tallies, inferred: bool) {
-    let Remarks { problems, notes } = &mut report.remarks;
+fn judge_map(report: &mut GuestReport, own: &MachineCounts, inferred: bool) {
+    let CheckFindings { problems, notes } = &mut report.findings;
     if inferred {
         problems.push(CheckProblem::NoThreads);
         notes.push(CheckNote::ThreadsInferred);
@@ -222,11 +224,11 @@ fn judge_map(report: &mut GuestReport, own: &Tallies, inferred: bool) {
     }
 }
 
-fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
+fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &MachineCounts) {
     /// How many unsynced spans are spelled out.
     const MOST_SPANS: usize = 8;
 
-    let Remarks { problems, notes } = &mut report.remarks;
+    let CheckFindings { problems, notes } = &mut report.findings;
     for instance in machine.unsynced_instances() {
         problems.push(CheckProblem::UnsyncedInstance { instance });
     }
@@ -248,9 +250,9 @@ fn judge_sync(report: &mut GuestReport, machine: &Machine, own: &Tallies) {
     }
 }
 
-fn judge_windows(report: &mut GuestReport, own: &Tallies, host: &Tallies) {
-    let Remarks { problems, notes } = &mut report.remarks;
-    let Findings { judged, outside, ref distances } = own.findings;
+fn judge_windows(report: &mut GuestReport, own: &MachineCounts, host: &MachineCounts) {
+    let CheckFindings { problems, notes } = &mut report.findings;
+    let WindowCounts { judged, outside, ref distances } = own.windows;
     if let (Some(median), Some(worst)) = (distances.percentile(50), distances.max()) {
         let by = if report.outside_max_ns.is_some() {
             Misplacement::Timed { median, worst, within_bound: Some(worst) <= report.bound_ns }

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::Request;
+use super::CheckRequest;
 use super::losses::Losses;
-use super::windows::{Edge, Findings, Judge};
+use super::windows::{Edge, WindowChecker, WindowCounts};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::format::private::sync::{SyncReport, Unsynced};
 use crate::model::coverage::Coverage;
-use crate::model::facts::{Decoder, Fact};
-use crate::model::roster::Roster;
+use crate::model::decode::{Decoded, Decoder};
+use crate::model::vcpu_table::VcpuTable;
 use crate::timeline::{self, Machine, OnProgress, PROGRESS_STEP};
 
 /// What the pass gathers about one machine.
-pub(super) struct Tallies {
+pub(super) struct MachineCounts {
     pub(super) decoder: Decoder,
     pub(super) coverage: Coverage,
     pub(super) losses: Losses,
@@ -22,14 +22,14 @@ pub(super) struct Tallies {
     pub(super) unmapped_cpus: BTreeSet<Cpu>,
     pub(super) sync: Option<SyncReport>,
     pub(super) unsynced: u64,
-    pub(super) findings: Findings,
+    pub(super) windows: WindowCounts,
 }
 
 pub(super) fn gather(
-    Request { recording, host, .. }: Request<'_>,
-    roster: &Roster,
+    CheckRequest { recording, host, .. }: CheckRequest<'_>,
+    vcpu_table: &VcpuTable,
     progress: OnProgress<'_>,
-) -> Result<Vec<Tallies>, timeline::Error> {
+) -> Result<Vec<MachineCounts>, timeline::Error> {
     let mut events = recording.events();
     let start = |(index, machine): (MachineIndex, &Machine)| {
         let decoder = Decoder::new(machine);
@@ -37,7 +37,7 @@ pub(super) fn gather(
         if index == host {
             coverage.find_tail(machine, &decoder, 1.0);
         }
-        Tallies {
+        MachineCounts {
             coverage,
             decoder,
             losses: Losses::default(),
@@ -46,11 +46,11 @@ pub(super) fn gather(
             unmapped_cpus: BTreeSet::new(),
             sync: machine.head().private().flatten().next(),
             unsynced: 0,
-            findings: Findings::default(),
+            windows: WindowCounts::default(),
         }
     };
     let mut all: Vec<_> = recording.numbered().map(start).collect();
-    let mut judges = vec![Judge::default(); roster.len()];
+    let mut checkers = vec![WindowChecker::default(); vcpu_table.len()];
     for count in 0u64.. {
         if count.is_multiple_of(PROGRESS_STEP) {
             progress(events.progress());
@@ -68,34 +68,34 @@ pub(super) fn gather(
         if index != host {
             let (cpu, raw) = (event.cpu(), event.raw_time());
             let holds = |span: &Unsynced| span.cpu == cpu && (span.from..=span.to).contains(&raw);
-            match roster.behind(index, cpu) {
+            match vcpu_table.vcpu_at(index, cpu) {
                 _ if own.sync.as_ref().is_some_and(|sync| sync.unsynced.iter().any(holds)) => {
                     own.unsynced += 1;
                 }
-                Some(vcpu) => judges[vcpu].guest_event(time),
+                Some(vcpu) => checkers[vcpu].guest_event(time),
                 None => drop(own.unmapped_cpus.insert(cpu)),
             }
             continue;
         }
         let (blind, may_lack_cpu) = (own.coverage.is_blind(), own.coverage.may_lack_a_cpu());
-        if let fact @ (Fact::Entry { .. } | Fact::Exit { .. }) = own.decoder.decode(&event)
+        if let decoded @ (Decoded::Entry { .. } | Decoded::Exit { .. }) = own.decoder.decode(&event)
             && !own.coverage.is_cut_off()
-            && let Some(vcpu) = roster.find(event.pid())
-            && let Some(guest) = roster.vm_of(vcpu).and_then(|vm| vm.machine)
+            && let Some(vcpu) = vcpu_table.find(event.pid())
+            && let Some(guest) = vcpu_table.vm_of(vcpu).and_then(|vm| vm.machine)
         {
-            let judge = &mut judges[vcpu];
-            let enters = matches!(fact, Fact::Entry { .. });
+            let checker = &mut checkers[vcpu];
+            let enters = matches!(decoded, Decoded::Entry { .. });
             if may_lack_cpu {
                 // The vCPU may have spent the time since its last exit on that CPU.
-                judge.forget_if_outside();
+                checker.forget_if_outside();
             }
-            judge.edge(Edge { time, enters }, &mut all[guest].findings);
+            checker.edge(Edge { time, enters }, &mut all[guest].windows);
             if blind {
-                judge.forget();
+                checker.forget();
             }
         }
         if loses_next {
-            judges.iter_mut().for_each(Judge::forget);
+            checkers.iter_mut().for_each(WindowChecker::forget);
         }
     }
     Ok(all)

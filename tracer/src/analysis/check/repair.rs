@@ -6,15 +6,15 @@ use std::io::{Seek, Write};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::fit::{Fit, Interval, Segment};
-use super::{GuestReport, Report};
+use super::{CheckReport, GuestReport};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Timestamp};
 use crate::format::dat::{self, FileOption, Sample};
 use crate::format::private::id;
 use crate::format::private::sync::{Method, SyncReport};
 use crate::model::coverage::Coverage;
-use crate::model::facts::{Decoder, Fact};
-use crate::model::roster::Roster;
+use crate::model::decode::{Decoded, Decoder};
+use crate::model::vcpu_table::VcpuTable;
 use crate::timeline::{Machine, OnProgress, PROGRESS_STEP, Recording};
 
 /// How far from the stored offsets the true ones are sought, in turn.
@@ -24,14 +24,14 @@ const REACHES: [Nanos; 3] = [Nanos::millis(2), Nanos::millis(20), Nanos::millis(
 const TOLERANCE: u64 = 100;
 
 /// The guest that `--repair` is meant for: the only one, or the only one with events outside.
-pub(crate) fn guest_to_repair(report: &Report) -> Result<MachineIndex> {
+pub(crate) fn guest_to_repair(report: &CheckReport) -> Result<MachineIndex> {
     let misplaced: Vec<_> = report.guests.iter().filter(|guest| guest.outside > 0).collect();
     let guest: &GuestReport = match (report.guests.as_slice(), misplaced.as_slice()) {
         ([], _) => bail!("there is no guest to repair: give its file after the host's"),
         ([only], _) | (_, &[only]) => only,
         _ => bail!("--repair takes one guest at a time: give its file after the host's"),
     };
-    let why = guest.remarks.problems.first().map(ToString::to_string).unwrap_or_default();
+    let why = guest.findings.problems.first().map(ToString::to_string).unwrap_or_default();
     let machine = guest.machine.filter(|_| guest.paired);
     machine.with_context(|| format!("cannot repair {}: {why}", guest.name))
 }
@@ -66,7 +66,7 @@ impl<'a> Repair<'a> {
         (host, guest): (MachineIndex, MachineIndex),
         progress: OnProgress<'_>,
     ) -> Result<Self> {
-        let roster = Roster::new(recording, host);
+        let vcpu_table = VcpuTable::new(recording, host);
         let machines = recording.machines();
         let stored = machines[guest].head().time_shift().into_iter().flat_map(|s| &s.cpus);
         ensure!(
@@ -92,7 +92,7 @@ impl<'a> Repair<'a> {
 
         let mut best: Option<Attempt> = None;
         for reach in REACHES {
-            let attempt = attempt(&files, &roster, guest, reach, ticks_per_nano, progress)?;
+            let attempt = attempt(&files, &vcpu_table, guest, reach, ticks_per_nano, progress)?;
             let usable = attempt.fits.iter().all(|fit| !fit.overwhelmed);
             if usable && best.as_ref().is_none_or(|best| attempt.cost() < best.cost()) {
                 best = Some(attempt);
@@ -171,7 +171,7 @@ impl<'a> Repair<'a> {
 /// Reads the guest's events, and the host's as far ahead as `reach` can move them.
 fn attempt(
     (host, guest): &(Recording, Recording),
-    roster: &Roster,
+    vcpu_table: &VcpuTable,
     guest_index: MachineIndex,
     reach: Nanos,
     ticks_per_nano: f64,
@@ -187,10 +187,10 @@ fn attempt(
     let mut fits = vec![Fit::default(); machine.cpus() as usize];
     let mut exits: Vec<Option<Timestamp>> = vec![None; fits.len()];
     let own_cpu = |thread| {
-        let vcpu = roster
-            .find(thread)
-            .filter(|&vcpu| roster.vm_of(vcpu).is_some_and(|vm| vm.machine == Some(guest_index)))?;
-        roster[vcpu].cpu.map(Cpu::index).filter(|&cpu| cpu < machine.cpus() as usize)
+        let vcpu = vcpu_table.find(thread).filter(|&vcpu| {
+            vcpu_table.vm_of(vcpu).is_some_and(|vm| vm.machine == Some(guest_index))
+        })?;
+        vcpu_table[vcpu].cpu.map(Cpu::index).filter(|&cpu| cpu < machine.cpus() as usize)
     };
 
     let mut events = 0u64;
@@ -215,10 +215,10 @@ fn attempt(
             }
             let loses_next = coverage.pass(&event);
             match (decoder.decode(&event), own_cpu(event.pid())) {
-                (Fact::Exit { .. }, Some(cpu)) if !coverage.is_blind() => {
+                (Decoded::Exit { .. }, Some(cpu)) if !coverage.is_blind() => {
                     exits[cpu] = Some(event.raw_time());
                 }
-                (Fact::Entry { .. }, Some(cpu)) => {
+                (Decoded::Entry { .. }, Some(cpu)) => {
                     if let Some(exit) = exits[cpu].take().filter(|_| !coverage.is_cut_off()) {
                         let gap = Interval { low: exit.0.into(), high: event.raw_time().0.into() };
                         fits[cpu].add_gap(gap, forget_before);

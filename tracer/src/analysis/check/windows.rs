@@ -12,7 +12,7 @@ const MOST_KEPT: usize = 4096;
 
 /// What has been found for one guest.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Findings {
+pub(super) struct WindowCounts {
     pub(super) judged: u64,
     pub(super) outside: u64,
     /// Of the events outside, to the nearest window.
@@ -27,7 +27,7 @@ pub(super) struct Edge {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Judge {
+pub(super) struct WindowChecker {
     /// How the current stretch began, unless the host has lost events since.
     start: Option<Edge>,
     events: u64,
@@ -37,7 +37,7 @@ pub(super) struct Judge {
     thinning: u32,
 }
 
-impl Judge {
+impl WindowChecker {
     #[inline]
     pub(super) fn guest_event(&mut self, time: Ticks) {
         self.events += 1;
@@ -55,13 +55,13 @@ impl Judge {
     }
 
     #[inline]
-    pub(super) fn edge(&mut self, end: Edge, findings: &mut Findings) {
+    pub(super) fn edge(&mut self, end: Edge, windows: &mut WindowCounts) {
         if let Some(start) = self.start.filter(|start| start.enters || end.enters) {
-            findings.judged += self.events;
-            findings.outside += self.outside;
+            windows.judged += self.events;
+            windows.outside += self.outside;
             for &time in &self.kept {
                 let distance = Nanos::between(start.time, time).min(Nanos::between(time, end.time));
-                findings.distances.add(distance, 1 << self.thinning);
+                windows.distances.add(distance, 1 << self.thinning);
             }
         }
         self.forget();
@@ -87,31 +87,31 @@ mod tests {
     use super::*;
 
     /// Each character is 10 ns: `[` enters, `]` exits, `g` is a guest event and `?` a loss.
-    fn judge(story: &str) -> (u64, u64, Option<u64>) {
-        let (mut judge, mut findings) = (Judge::default(), Findings::default());
+    fn checker(story: &str) -> (u64, u64, Option<u64>) {
+        let (mut checker, mut windows) = (WindowChecker::default(), WindowCounts::default());
         for (step, sign) in (0..).zip(story.chars()) {
             let time = Ticks(step * 10);
             match sign {
-                '[' | ']' => judge.edge(Edge { time, enters: sign == '[' }, &mut findings),
-                'g' => judge.guest_event(time),
-                '?' => judge.forget(),
+                '[' | ']' => checker.edge(Edge { time, enters: sign == '[' }, &mut windows),
+                'g' => checker.guest_event(time),
+                '?' => checker.forget(),
                 _ => {}
             }
         }
-        (findings.judged, findings.outside, findings.distances.max().map(|worst| worst.0))
+        (windows.judged, windows.outside, windows.distances.max().map(|worst| worst.0))
     }
 
     #[test]
     fn only_events_between_two_kvm_events_are_judged() {
-        assert_eq!(judge("g[gg]  [g]g"), (3, 0, None));
-        assert_eq!(judge("]g  g [g"), (2, 2, Some(20)));
-        assert_eq!(judge("[g[g]"), (2, 0, None));
-        assert_eq!(judge("]g]g?g[g]"), (1, 0, None));
+        assert_eq!(checker("g[gg]  [g]g"), (3, 0, None));
+        assert_eq!(checker("]g  g [g"), (2, 2, Some(20)));
+        assert_eq!(checker("[g[g]"), (2, 0, None));
+        assert_eq!(checker("]g]g?g[g]"), (1, 0, None));
     }
 
     #[test]
     fn a_long_stretch_is_counted_exactly() {
-        let (judged, outside, worst) = judge(&format!("]{}[", "g".repeat(99_999)));
+        let (judged, outside, worst) = checker(&format!("]{}[", "g".repeat(99_999)));
         assert_eq!((judged, outside), (99_999, 99_999));
         assert!((499_500..=500_000).contains(&worst.unwrap()));
     }

@@ -6,19 +6,19 @@ use foldhash::HashMap;
 
 use crate::base::ids::VcpuIndex;
 use crate::base::time::{Nanos, Ticks};
-use crate::model::facts::Irq;
-use crate::model::names::Reason;
-use crate::model::state::{Holder, Limit, Pauser, Slice, State};
+use crate::model::decode::Irq;
+use crate::model::names::ExitReason;
+use crate::model::state::{Limit, Pauser, Slice, VcpuState, WaitCause};
 use crate::model::tasks::Task;
 
 /// Why a task was not running at some moment.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) enum Cause {
+pub(super) enum DelayCause {
     GuestTask(Task),
     GuestIrq(Irq),
     /// The guest is still on its way out of its idle task.
     GuestIdle,
-    Exit(Option<Reason>),
+    Exit(Option<ExitReason>),
     HostIrq(Irq),
     HostTask {
         task: Task,
@@ -34,24 +34,26 @@ pub(super) enum Cause {
     Unknown,
 }
 
-impl Cause {
+impl DelayCause {
     fn of(slice: &Slice) -> Self {
         match (slice.state, slice.guest.irq, slice.guest.task) {
-            (State::Guest, Some(irq), _) => Self::GuestIrq(irq),
-            (State::Guest, None, Some(Task::IDLE)) => Self::GuestIdle,
-            (State::Guest, None, Some(task)) => Self::GuestTask(task),
-            (State::Guest | State::Unknown | State::Asleep { exit: None }, ..) => Self::Unknown,
-            (State::Host { irq: Some(irq), .. }, ..) => Self::HostIrq(irq),
-            (State::Host { exit: Some(reason), .. }, ..) if reason.is_halt => Self::SlowToWake,
-            (State::Asleep { exit: Some(reason) }, ..) if reason.is_halt => Self::Halted,
-            (State::Host { exit, .. } | State::Asleep { exit }, ..) => Self::Exit(exit),
-            (State::Paused { by }, ..) => Self::Paused(by),
-            (State::Waiting { behind, .. }, ..) => match behind {
-                Holder::Task { task, inside, .. } => Self::HostTask { task, inside },
-                Holder::Idle => Self::SlowToWake,
-                Holder::ForcedIdle => Self::ForcedIdle,
-                Holder::Throttled(limit) => Self::Throttled(limit),
-                Holder::Unknown => Self::Unknown,
+            (VcpuState::Guest, Some(irq), _) => Self::GuestIrq(irq),
+            (VcpuState::Guest, None, Some(Task::IDLE)) => Self::GuestIdle,
+            (VcpuState::Guest, None, Some(task)) => Self::GuestTask(task),
+            (VcpuState::Guest | VcpuState::Unknown | VcpuState::Asleep { exit: None }, ..) => {
+                Self::Unknown
+            }
+            (VcpuState::Host { irq: Some(irq), .. }, ..) => Self::HostIrq(irq),
+            (VcpuState::Host { exit: Some(reason), .. }, ..) if reason.is_halt => Self::SlowToWake,
+            (VcpuState::Asleep { exit: Some(reason) }, ..) if reason.is_halt => Self::Halted,
+            (VcpuState::Host { exit, .. } | VcpuState::Asleep { exit }, ..) => Self::Exit(exit),
+            (VcpuState::Paused { by }, ..) => Self::Paused(by),
+            (VcpuState::Waiting { behind, .. }, ..) => match behind {
+                WaitCause::Task { task, inside, .. } => Self::HostTask { task, inside },
+                WaitCause::Idle => Self::SlowToWake,
+                WaitCause::ForcedIdle => Self::ForcedIdle,
+                WaitCause::Throttled(limit) => Self::Throttled(limit),
+                WaitCause::Unknown => Self::Unknown,
             },
         }
     }
@@ -67,18 +69,18 @@ pub(super) struct Leg {
 
 /// The time for each cause so far.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Parts(pub(super) Option<HashMap<Cause, Nanos>>);
+pub(super) struct TimeByCause(pub(super) Option<HashMap<DelayCause, Nanos>>);
 
-impl Parts {
+impl TimeByCause {
     /// Adds what `slices`, which are in order, say about a leg.
     pub(super) fn add(&mut self, leg: Leg, slices: impl Iterator<Item = Slice>) {
         let slices = slices.take_while(|slice| slice.from < leg.to);
         for slice in slices.filter_map(|slice| slice.within(leg.from, leg.to)) {
-            self.charge(Cause::of(&slice), slice.length());
+            self.charge(DelayCause::of(&slice), slice.length());
         }
     }
 
-    pub(super) fn charge(&mut self, cause: Cause, time: Nanos) {
+    pub(super) fn charge(&mut self, cause: DelayCause, time: Nanos) {
         if time > Nanos::ZERO {
             *self.0.get_or_insert_default().entry(cause).or_default() += time;
         }
@@ -87,9 +89,9 @@ impl Parts {
 
 /// The latest slices of one vCPU.
 #[derive(Clone, Debug, Default)]
-pub(super) struct History(pub(super) VecDeque<Slice>);
+pub(super) struct RecentSlices(pub(super) VecDeque<Slice>);
 
-impl History {
+impl RecentSlices {
     /// Those that end after `time`.
     pub(super) fn since(&self, time: Ticks) -> impl Iterator<Item = Slice> {
         self.0.range(self.0.partition_point(|slice| slice.to <= time)..).copied()

@@ -18,15 +18,15 @@ use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
-use crate::model::facts::Fact;
-use crate::model::state::{Pauser, Slice, State};
+use crate::model::decode::Decoded;
+use crate::model::state::{Pauser, Slice, VcpuState};
 use crate::model::stats::Histogram;
 use crate::model::tasks::Task;
-use crate::model::{Model, Observer};
-use crate::timeline::{Event, Outlook};
-use causes::{Cause, History, Leg, Parts};
+use crate::model::{HostModel, Observer};
+use crate::timeline::{Event, NextInLane};
+use causes::{DelayCause, Leg, RecentSlices, TimeByCause};
 pub(crate) use choice::TaskChoice;
-pub(crate) use report::{Report, Wakeup};
+pub(crate) use report::{LatencyReport, Wakeup};
 use timers::Timers;
 
 /// How many slices of each vCPU are kept, at least. A timer that is later than they reach back has
@@ -54,15 +54,22 @@ struct Pending {
     origin: Origin,
     /// Whether the task is on a run queue yet.
     queued: bool,
-    /// The last has no end yet.
+    /// The vCPUs that it has depended on, in order. The last leg has no end yet.
     legs: Vec<Leg>,
-    /// What has been cut from the legs.
-    parts: Parts,
+    /// The causes of the time that has already been taken out of `legs`.
+    parts: TimeByCause,
 }
 
 impl Pending {
     fn new(start: Ticks, origin: Origin, woken: Ticks) -> Self {
-        Self { start, woken, origin, queued: false, legs: Vec::new(), parts: Parts::default() }
+        Self {
+            start,
+            woken,
+            origin,
+            queued: false,
+            legs: Vec::new(),
+            parts: TimeByCause::default(),
+        }
     }
 
     fn move_to(&mut self, vcpu: Option<VcpuIndex>, mut now: Ticks) {
@@ -80,7 +87,7 @@ impl Pending {
 
 /// One of the worst wake-ups.
 #[derive(Clone, Debug)]
-struct Finished {
+struct FinishedWakeup {
     machine: MachineIndex,
     task: Task,
     cpu: Cpu,
@@ -90,11 +97,11 @@ struct Finished {
     origin: Origin,
     /// Whether some of it lies outside the range.
     clipped: bool,
-    parts: Parts,
+    parts: TimeByCause,
 }
 
 #[derive(Debug, Default)]
-struct Guest {
+struct GuestWakeups {
     /// Whether the user asked about it, once that has been looked up.
     chosen: Option<bool>,
     timers: Timers,
@@ -112,12 +119,12 @@ struct Guest {
 pub(crate) struct Latency {
     tasks: Vec<TaskChoice>,
     how_many: usize,
-    guests: Vec<Guest>,
-    histories: Vec<History>,
-    /// Paused slices that wait for the model to say whose they are.
+    guests: Vec<GuestWakeups>,
+    histories: Vec<RecentSlices>,
+    /// Paused slices, kept until the next event brings the model that maps them to a guest.
     paused: Vec<(VcpuIndex, Slice, Option<Pauser>)>,
     /// In falling order of latency.
-    worst: Vec<Finished>,
+    worst: Vec<FinishedWakeup>,
 }
 
 impl Observer for Latency {
@@ -126,7 +133,7 @@ impl Observer for Latency {
 
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
-        if let State::Paused { by } = slice.state {
+        if let VcpuState::Paused { by } = slice.state {
             self.paused.push((vcpu, *slice, by));
         }
         let history = slot(&mut self.histories, vcpu.get());
@@ -137,7 +144,7 @@ impl Observer for Latency {
     }
 
     #[inline]
-    fn event(&mut self, model: &Model<'_>, event: &Event<'_>, fact: &Fact<'_>) {
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
         let (machine, now) = (event.machine_id(), model.now);
         if !self.paused.is_empty() {
             self.take_pauses(model);
@@ -149,24 +156,25 @@ impl Observer for Latency {
         if !*guest.chosen.get_or_insert_with(|| model.scope.includes_machine(machine)) {
             return;
         }
-        guest.timers.take(event, fact);
+        guest.timers.take(event, decoded);
         let has_wakeups = || model.machines[machine].decoder.has_seen(KnownEvent::Wakeup);
-        match *fact {
-            Fact::Wake { pid, cpu, queued, .. } => self.wake(model, event, (pid, cpu), queued),
-            Fact::Migrate { pid, to } => {
-                if let Some(pending) =
-                    guest.pending.get_mut(&pid).filter(|p| p.queued || !has_wakeups())
+        match *decoded {
+            Decoded::Wake { pid, cpu, queued, .. } => self.wake(model, event, (pid, cpu), queued),
+            Decoded::Migrate { pid, to } => {
+                if let Some(pending) = guest.pending.get_mut(&pid)
+                    && (pending.queued || !has_wakeups())
                 {
-                    pending.move_to(model.roster.behind(machine, to), now);
+                    pending.move_to(model.vcpu_table.vcpu_at(machine, to), now);
                     if pending.legs.len() > MOST_LEGS {
                         let leg = pending.legs.remove(0);
                         explain(&mut pending.parts, leg, &self.histories, model);
                     }
                 }
             }
-            Fact::Switch { prev, next, .. } => {
+            Decoded::Switch { prev, next, .. } => {
                 guest.left_cpu.insert(prev.pid, now);
-                // It has run, though a filter hid the switch. A wake-up that is not yet queued may be its next.
+                // It has run, though a filter hid the switch to it. A wake-up that is not yet queued
+                // may be its next one, and stays.
                 if guest
                     .pending
                     .get(&prev.pid)
@@ -188,7 +196,7 @@ impl Observer for Latency {
             self.guests[machine].pending.remove(&next);
         }
         // The switch that ends a wake-up may be among the lost events.
-        if event.outlook() == Outlook::Loss || event.lost().is_some() {
+        if event.next_in_lane() == NextInLane::Loss || event.lost().is_some() {
             let guest = &mut self.guests[machine];
             guest.pending.clear();
             guest.timers.lose_events();
@@ -205,9 +213,9 @@ impl Latency {
 
     /// A task that is running when its vCPU is paused is as late as one that is woken then.
     #[cold]
-    fn take_pauses(&mut self, model: &Model<'_>) {
+    fn take_pauses(&mut self, model: &HostModel<'_>) {
         for (vcpu, slice, by) in std::mem::take(&mut self.paused) {
-            let Some((machine, cpu)) = model.roster.guest_cpu(vcpu) else { continue };
+            let Some((machine, cpu)) = model.vcpu_table.guest_cpu(vcpu) else { continue };
             let guest = slot(&mut self.guests, machine.get());
             guest.timers.pause(slice.from, slice.to);
             match guest.pauses.last_mut().filter(|last| last.0 <= slice.to && slice.from <= last.1)
@@ -221,7 +229,7 @@ impl Latency {
                 && TaskChoice::any(&self.tasks, task.pid, name(task).as_bytes())
             {
                 let mut pending = Pending::new(slice.from, Origin::Pause, slice.from);
-                pending.parts.charge(Cause::Paused(by), slice.length());
+                pending.parts.charge(DelayCause::Paused(by), slice.length());
                 self.finish(model, (machine, cpu), task, pending, slice.to);
             }
         }
@@ -229,7 +237,7 @@ impl Latency {
 
     fn wake(
         &mut self,
-        model: &Model<'_>,
+        model: &HostModel<'_>,
         event: &Event<'_>,
         (pid, target): (Pid, Cpu),
         queued: bool,
@@ -253,7 +261,7 @@ impl Latency {
             guest.pending.remove(&pid);
             guest.left_cpu.remove(&pid);
         }
-        let here = model.roster.behind(machine, event.cpu());
+        let here = model.vcpu_table.vcpu_at(machine, event.cpu());
         let pending = guest.pending.entry(pid).or_insert_with(|| {
             let Some(due) = due else {
                 let mut pending = Pending::new(now, Origin::Waking, now);
@@ -265,7 +273,7 @@ impl Latency {
             let by_host = due.time.minus(due.stopped).max(slept).min(now);
             let mut pending = Pending::new(by_host, Origin::Timer, now);
             let stopped = Nanos::between(by_host.max(model.start), by_guest.min(model.scope.to));
-            pending.parts.charge(Cause::Paused(None), stopped);
+            pending.parts.charge(DelayCause::Paused(None), stopped);
             pending.move_to(here, by_guest);
             pending
         });
@@ -274,7 +282,7 @@ impl Latency {
             pending.move_to(here, pending.woken);
         }
         if is_last_event {
-            pending.move_to(model.roster.behind(machine, target), now);
+            pending.move_to(model.vcpu_table.vcpu_at(machine, target), now);
         }
         pending.queued = queued;
     }
@@ -282,7 +290,7 @@ impl Latency {
     /// Counts the part of a wake-up that lies in the range.
     fn finish(
         &mut self,
-        model: &Model<'_>,
+        model: &HostModel<'_>,
         (machine, cpu): (MachineIndex, Cpu),
         task: Task,
         pending: Pending,
@@ -301,16 +309,16 @@ impl Latency {
             for leg in legs {
                 explain(&mut parts, Leg { to: leg.to.min(end), ..leg }, &self.histories, model);
             }
-            let vcpu = model.roster.behind(machine, cpu);
+            let vcpu = model.vcpu_table.vcpu_at(machine, cpu);
             let finished =
-                Finished { machine, task, cpu, vcpu, start, latency, origin, clipped, parts };
+                FinishedWakeup { machine, task, cpu, vcpu, start, latency, origin, clipped, parts };
             self.worst.truncate(self.how_many - 1);
             self.worst.insert(rank, finished);
         }
     }
 
     /// Counts the wake-ups that `--to` cuts through, and that do not end in the recording.
-    fn finish_outlasting(&mut self, model: &Model<'_>) {
+    fn finish_outlasting(&mut self, model: &HostModel<'_>) {
         for machine in MachineIndex::all(self.guests.len()) {
             let (state, end) = (&model.machines[machine], model.machines[machine].coverage.last);
             if end <= model.scope.to {
@@ -320,7 +328,8 @@ impl Latency {
             all.sort_by_key(|&(pid, _)| pid);
             for (pid, pending) in all {
                 let task = state.tasks.current(pid);
-                let place = pending.legs.last().and_then(|leg| model.roster.guest_cpu(leg.vcpu?));
+                let place =
+                    pending.legs.last().and_then(|leg| model.vcpu_table.guest_cpu(leg.vcpu?));
                 if let Some(place) = place
                     && TaskChoice::any(&self.tasks, pid, state.tasks.name(task).as_bytes())
                 {
@@ -330,7 +339,7 @@ impl Latency {
         }
     }
 
-    /// First gives each wake-up that is under way its share of them.
+    /// Drops a vCPU's oldest slices, after adding them to the wake-ups that are under way.
     #[cold]
     fn forget_old_slices(&mut self, vcpu: VcpuIndex) {
         let history = &mut self.histories[vcpu];
@@ -347,7 +356,7 @@ impl Latency {
     }
 }
 
-fn explain(parts: &mut Parts, leg: Leg, histories: &[History], model: &Model<'_>) {
+fn explain(parts: &mut TimeByCause, leg: Leg, histories: &[RecentSlices], model: &HostModel<'_>) {
     if let Some(vcpu) = leg.vcpu {
         let past = histories.get(vcpu.get()).into_iter().flat_map(|past| past.since(leg.from));
         parts.add(leg, past.chain(model.unreported(vcpu)));

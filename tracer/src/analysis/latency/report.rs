@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::causes::Cause;
-use super::{Finished, Latency, Origin, TaskChoice};
+use super::causes::DelayCause;
+use super::{FinishedWakeup, Latency, Origin, TaskChoice};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
-use crate::model::Model;
-use crate::model::basis::Basis;
+use crate::model::HostModel;
 use crate::model::notes::{AnswerNote, Unanswerable};
+use crate::model::quality::DataQuality;
 use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
 use crate::model::state::Pauser;
 use crate::model::stats::grouped;
@@ -23,11 +23,11 @@ use crate::timeline::Seconds;
 const LONGEST_UNMARKED_HALT: Nanos = Nanos::millis(20);
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Report {
+pub(crate) struct LatencyReport {
     pub(crate) tasks: Vec<TaskReport>,
     pub(crate) worst: Vec<Wakeup>,
     #[serde(flatten)]
-    pub(crate) basis: Basis,
+    pub(crate) quality: DataQuality,
 }
 
 #[derive(Debug, Serialize)]
@@ -53,7 +53,7 @@ pub(crate) struct Wakeup {
     pub(crate) start_ns: Ticks,
     pub(crate) end_ns: Ticks,
     pub(crate) latency_ns: Nanos,
-    pub(crate) parts: Vec<Part>,
+    pub(crate) parts: Vec<DelayPart>,
     pub(crate) command: String,
     /// The position of its machine.
     #[serde(skip)]
@@ -79,7 +79,7 @@ impl Wakeup {
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Part {
+pub(crate) struct DelayPart {
     #[serde(flatten)]
     pub(crate) blame: Blame,
     pub(crate) ns: Nanos,
@@ -115,7 +115,7 @@ pub(crate) enum Blame {
     Unknown,
 }
 
-impl Part {
+impl DelayPart {
     /// Whose doing it is.
     pub(crate) fn side(&self) -> &'static str {
         match self.blame {
@@ -126,8 +126,10 @@ impl Part {
     }
 
     pub(crate) fn text(&self) -> String {
-        let others = self.threads.filter(|&threads| threads > 1);
-        let others = others.map(|all| format!(" and {} more like it", all - 1)).unwrap_or_default();
+        let others = match self.threads {
+            Some(all @ 2..) => format!(" and {} more like it", all - 1),
+            _ => String::new(),
+        };
         match &self.blame {
             Blame::GuestTask(task) => format!("behind {task}{others}"),
             Blame::HostTask { task, .. } if task.role == Some(Role::ForcedIdle) => {
@@ -159,31 +161,31 @@ impl Part {
 }
 
 impl Latency {
-    pub(crate) fn report(mut self, model: &Model<'_>) -> Result<Report, Unanswerable> {
+    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<LatencyReport, Unanswerable> {
         self.take_pauses(model);
         self.finish_outlasting(model);
-        let mut basis = Basis::new(model, &[])?;
+        let mut quality = DataQuality::new(model, &[])?;
         require_guests(model)?;
-        basis.guests_should_have(model, Need::SWITCHES, "it has no wake-ups to show");
-        basis.guests_should_have(model, Need::WAKEUPS, "it has no wake-ups to show");
+        quality.guests_should_have(model, Need::SWITCHES, "it has no wake-ups to show");
+        quality.guests_should_have(model, Need::WAKEUPS, "it has no wake-ups to show");
         let effect = "a timer's wake-up starts when it fired, not when it was due";
-        basis.guests_should_have(model, Need::TIMER_STARTS, effect);
-        basis.guests_should_have(model, Need::TIMERS, effect);
-        basis.guests_should_have(model, Need::INTERRUPTS, "its interrupts count as their tasks");
+        quality.guests_should_have(model, Need::TIMER_STARTS, effect);
+        quality.guests_should_have(model, Need::TIMERS, effect);
+        quality.guests_should_have(model, Need::INTERRUPTS, "its interrupts count as their tasks");
         let effect = "time in the guest cannot be explained";
-        let has_kvm = basis.host_should_have(model, Need::ENTRIES, effect)
-            && basis.host_should_have(model, Need::EXITS, effect);
-        basis.host_should_have(model, Need::SWITCHES, "a preempted vCPU seems to be in an exit");
-        basis.host_should_have(
+        let has_kvm = quality.host_should_have(model, Need::ENTRIES, effect)
+            && quality.host_should_have(model, Need::EXITS, effect);
+        quality.host_should_have(model, Need::SWITCHES, "a preempted vCPU seems to be in an exit");
+        quality.host_should_have(
             model,
             Need::WAKEUPS,
             "the time until a halted vCPU runs is unknown",
         );
-        basis.host_should_have(model, Need::INTERRUPTS, "its interrupts count as exits");
-        basis.should_have_migrations(model);
-        basis.should_have_throttling(model);
+        quality.host_should_have(model, Need::INTERRUPTS, "its interrupts count as exits");
+        quality.should_have_migrations(model);
+        quality.should_have_throttling(model);
 
-        self.note_pauses(model, &mut basis);
+        self.note_pauses(model, &mut quality);
 
         let mut tasks = Vec::new();
         for (machine, guest) in MachineIndex::enumerate(&self.guests) {
@@ -201,20 +203,22 @@ impl Latency {
         tasks.sort_by_cached_key(|row| (Reverse(row.max_ns), row.vm.clone(), row.task.pid));
         let longest = tasks.first().map_or(Nanos::ZERO, |row| row.max_ns);
         let unfinished = self.longest_unfinished(model);
-        if let Some((waited, machine, task)) = unfinished.filter(|found| found.0 > longest) {
+        if let Some((waited, machine, task)) = unfinished
+            && waited > longest
+        {
             let (task, vm) = (guest_task(model, machine, task), vm_name(model, machine));
-            basis.notes.push(AnswerNote::StillWaiting { vm, task, waited });
+            quality.notes.push(AnswerNote::StillWaiting { vm, task, waited });
         } else if tasks.is_empty() && !self.tasks.is_empty() {
             let tasks = self.tasks.iter().map(TaskChoice::to_string).collect();
             return Err(Unanswerable::NeverWoken { tasks });
         }
         let roles = Roles::new(model);
         let worst = self.worst.iter().map(|one| describe(model, &roles, one, has_kvm)).collect();
-        Ok(Report { tasks, worst, basis })
+        Ok(LatencyReport { tasks, worst, quality })
     }
 
     /// A pause holds up tasks that have no wake-up to show for it.
-    fn note_pauses(&self, model: &Model<'_>, basis: &mut Basis) {
+    fn note_pauses(&self, model: &HostModel<'_>, quality: &mut DataQuality) {
         let chosen = |(machine, _): &(MachineIndex, _)| model.scope.includes_machine(*machine);
         for (machine, guest) in MachineIndex::enumerate(&self.guests).filter(chosen) {
             let lengths =
@@ -222,7 +226,7 @@ impl Latency {
             if let Some((longest, at)) = lengths().max() {
                 let vm = vm_name(model, machine);
                 let all = lengths().map(|(length, _)| length).sum();
-                basis.notes.push(match guest.pauses.len() {
+                quality.notes.push(match guest.pauses.len() {
                     1 => AnswerNote::PausedOnce { vm, length: longest, at },
                     count => AnswerNote::PausedOften { vm, count, all, longest, at },
                 });
@@ -231,23 +235,24 @@ impl Latency {
     }
 
     /// A wake-up that has not ended has no latency, and yet may be the worst of all.
-    fn longest_unfinished(&self, model: &Model<'_>) -> Option<(Nanos, MachineIndex, Task)> {
-        let all =
-            MachineIndex::enumerate(&self.guests).flat_map(|(machine, guest)| {
-                let state = &model.machines[machine];
-                let end = state.coverage.last.min(model.end());
-                guest.pending.iter().filter_map(move |(&pid, pending)| {
-                    let (task, start) = (state.tasks.current(pid), pending.start.max(model.start));
-                    TaskChoice::any(&self.tasks, pid, state.tasks.name(task).as_bytes())
-                        .then_some((Nanos::between(start, end), machine, task))
-                })
-            });
-        all.max()
+    fn longest_unfinished(&self, model: &HostModel<'_>) -> Option<(Nanos, MachineIndex, Task)> {
+        let mut longest = None;
+        for (machine, guest) in MachineIndex::enumerate(&self.guests) {
+            let state = &model.machines[machine];
+            let end = state.coverage.last.min(model.end());
+            for (&pid, pending) in &guest.pending {
+                let (task, start) = (state.tasks.current(pid), pending.start.max(model.start));
+                if TaskChoice::any(&self.tasks, pid, state.tasks.name(task).as_bytes()) {
+                    longest = longest.max(Some((Nanos::between(start, end), machine, task)));
+                }
+            }
+        }
+        longest
     }
 }
 
 /// Fails unless a chosen guest has the events that a wake-up consists of.
-fn require_guests(model: &Model<'_>) -> Result<(), Unanswerable> {
+fn require_guests(model: &HostModel<'_>) -> Result<(), Unanswerable> {
     let scope = model.scope;
     let mut guests: Vec<_> = scope.recording.guests_of(scope.host).collect();
     guests.retain(|(index, _)| scope.includes_machine(*index));
@@ -261,75 +266,95 @@ fn require_guests(model: &Model<'_>) -> Result<(), Unanswerable> {
     Ok(())
 }
 
-fn vm_name(model: &Model<'_>, machine: MachineIndex) -> String {
-    model.roster.name_of(machine).unwrap_or(model.scope.recording.machines()[machine].name()).into()
+fn vm_name(model: &HostModel<'_>, machine: MachineIndex) -> String {
+    model
+        .vcpu_table
+        .name_of(machine)
+        .unwrap_or(model.scope.recording.machines()[machine].name())
+        .into()
 }
 
-fn guest_task(model: &Model<'_>, machine: MachineIndex, task: Task) -> GuestTask {
+fn guest_task(model: &HostModel<'_>, machine: MachineIndex, task: Task) -> GuestTask {
     GuestTask::new(&model.machines[machine].tasks, task)
 }
 
 /// The parts of a wake-up, with the threads of one program as one.
-fn parts(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool) -> Vec<Part> {
-    let &Finished { machine, vcpu, latency, .. } = wakeup;
-    let blame = |cause: Cause, time: Nanos| {
+fn parts(
+    model: &HostModel<'_>,
+    roles: &Roles<'_>,
+    wakeup: &FinishedWakeup,
+    has_kvm: bool,
+) -> Vec<DelayPart> {
+    let &FinishedWakeup { machine, vcpu, latency, .. } = wakeup;
+    let blame = |cause: DelayCause, time: Nanos| {
         Some(match cause {
-            Cause::GuestTask(task) => Blame::GuestTask(guest_task(model, machine, task)),
-            Cause::GuestIrq(irq) => {
+            DelayCause::GuestTask(task) => Blame::GuestTask(guest_task(model, machine, task)),
+            DelayCause::GuestIrq(irq) => {
                 Blame::GuestInterrupt { name: model.machines[machine].irqs.name(irq).into() }
             }
-            Cause::GuestIdle => Blame::GuestIdle,
-            Cause::Exit(_) if !has_kvm => return None,
-            Cause::Exit(reason) => {
+            DelayCause::GuestIdle => Blame::GuestIdle,
+            DelayCause::Exit(_) if !has_kvm => return None,
+            DelayCause::Exit(reason) => {
                 Blame::Exit { reason: reason.map(|reason| model.reasons.name(reason).into()) }
             }
-            Cause::HostIrq(irq) => {
+            DelayCause::HostIrq(irq) => {
                 Blame::HostInterrupt { name: model.host().irqs.name(irq).into() }
             }
-            Cause::HostTask { task, inside } => Blame::HostTask {
+            DelayCause::HostTask { task, inside } => Blame::HostTask {
                 task: roles.host_task(task, vcpu?),
                 inside: inside.and_then(|inside| roles.task_inside(task, inside)),
             },
-            Cause::ForcedIdle => Blame::HostTask { task: roles.forced_idle(vcpu?), inside: None },
-            Cause::Throttled(limit) => Blame::Throttled(roles.limit(limit)),
-            Cause::Paused(by) => Blame::Paused { by },
-            Cause::Halted if !model.host().has(Need::WAKEUPS) => return None,
-            Cause::Halted if !model.host().has(Need::HALT_ENDS) && time > LONGEST_UNMARKED_HALT => {
+            DelayCause::ForcedIdle => {
+                Blame::HostTask { task: roles.forced_idle(vcpu?), inside: None }
+            }
+            DelayCause::Throttled(limit) => Blame::Throttled(roles.limit(limit)),
+            DelayCause::Paused(by) => Blame::Paused { by },
+            DelayCause::Halted if !model.host().has(Need::WAKEUPS) => return None,
+            DelayCause::Halted
+                if !model.host().has(Need::HALT_ENDS) && time > LONGEST_UNMARKED_HALT =>
+            {
                 return None;
             }
-            Cause::Halted | Cause::SlowToWake => Blame::SlowToWake,
-            Cause::Unknown => return None,
+            DelayCause::Halted | DelayCause::SlowToWake => Blame::SlowToWake,
+            DelayCause::Unknown => return None,
         })
     };
     let mut causes: Vec<_> = wakeup.parts.0.iter().flatten().collect();
     causes.sort_by_key(|&(&cause, &ns)| (Reverse(ns), cause));
-    let single = |(&cause, &ns)| Some(Part { blame: blame(cause, ns)?, ns, threads: None });
-    let kin = |part: &Part| match &part.blame {
+    let single = |(&cause, &ns)| Some(DelayPart { blame: blame(cause, ns)?, ns, threads: None });
+    let culprit_key = |part: &DelayPart| match &part.blame {
         Blame::GuestTask(task) => (None, Some(task.comm.clone()), None),
         Blame::HostTask { task, inside } => {
-            (Some(task.kin()), inside.as_ref().map(|task| task.comm.clone()), None)
+            (Some(task.culprit_key()), inside.as_ref().map(|task| task.comm.clone()), None)
         }
         _ => (None, None, Some((part.side(), part.text()))),
     };
-    let merge = |(ns, group): (Nanos, Vec<Part>)| {
+    let merge = |(ns, group): (Nanos, Vec<DelayPart>)| {
         let threads = group.iter().filter_map(|part| match &part.blame {
             Blame::GuestTask(task) => Some(task.pid),
             Blame::HostTask { task, .. } => Some(task.tid),
             _ => None,
         });
         let threads = Some(threads.collect::<BTreeSet<_>>().len()).filter(|&count| count > 0);
-        group.into_iter().next().map(|largest| Part { ns, threads, ..largest })
+        group.into_iter().next().map(|largest| DelayPart { ns, threads, ..largest })
     };
-    let groups = grouped(causes.into_iter().filter_map(single), kin, |part| part.ns);
+    let groups = grouped(causes.into_iter().filter_map(single), culprit_key, |part| part.ns);
     let mut parts: Vec<_> = groups.into_iter().filter_map(merge).collect();
     let ns = latency - parts.iter().map(|part| part.ns).sum();
-    parts.extend((ns > Nanos::ZERO).then_some(Part { blame: Blame::Unknown, ns, threads: None }));
+    if ns > Nanos::ZERO {
+        parts.push(DelayPart { blame: Blame::Unknown, ns, threads: None });
+    }
     parts.sort_by_cached_key(|part| (Reverse(part.ns), part.text()));
     parts
 }
 
-fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bool) -> Wakeup {
-    let &Finished { machine, task, cpu, start, latency, origin, clipped, .. } = wakeup;
+fn describe(
+    model: &HostModel<'_>,
+    roles: &Roles<'_>,
+    wakeup: &FinishedWakeup,
+    has_kvm: bool,
+) -> Wakeup {
+    let &FinishedWakeup { machine, task, cpu, start, latency, origin, clipped, .. } = wakeup;
     let (parts, end) = (parts(model, roles, wakeup, has_kvm), start.plus(latency));
     Wakeup {
         vm: vm_name(model, machine),
@@ -349,7 +374,7 @@ fn describe(model: &Model<'_>, roles: &Roles<'_>, wakeup: &Finished, has_kvm: bo
 }
 
 /// The command that prints a stretch of the host and one guest.
-fn command(model: &Model<'_>, guest: MachineIndex, from: Ticks, to: Ticks) -> String {
+fn command(model: &HostModel<'_>, guest: MachineIndex, from: Ticks, to: Ticks) -> String {
     let scope = model.scope;
     let file = |machine: MachineIndex| {
         let path = scope.recording.machines()[machine].path().to_string_lossy();

@@ -9,7 +9,7 @@ use crate::base::ids::Pid;
 use crate::base::slot;
 use crate::base::time::{Ktime, Nanos, Ticks};
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
-use crate::model::facts::{Fact, Irq};
+use crate::model::decode::{Decoded, Irq};
 use crate::timeline::Event;
 
 /// Cancelled timers stay in the table, so one that has grown to this size starts afresh.
@@ -55,16 +55,16 @@ pub(super) struct Timers {
     offset: Option<i128>,
     /// The pauses since that timer.
     pauses: Vec<(Ticks, Ticks)>,
-    /// When the clock was stopped, and for how long in all until then and with that.
+    /// Each time that the clock was stopped, with the total length of all stops up to that one.
     stops: Vec<(Ticks, Nanos)>,
 }
 
 impl Timers {
     #[inline]
-    pub(super) fn take(&mut self, event: &Event<'_>, fact: &Fact<'_>) {
+    pub(super) fn take(&mut self, event: &Event<'_>, decoded: &Decoded<'_>) {
         let cpu = slot(&mut self.cpus, event.cpu().index());
-        match *fact {
-            Fact::TimerStart { timer, expires, function } => {
+        match *decoded {
+            Decoded::TimerStart { timer, expires, function } => {
                 if self.started.len() >= MOST_TIMERS {
                     self.started.clear();
                 }
@@ -73,7 +73,7 @@ impl Timers {
                     self.of_task.insert(event.pid(), timer);
                 }
             }
-            Fact::TimerEntry { timer, now, .. } => {
+            Decoded::TimerEntry { timer, now, .. } => {
                 // The kernel read `now` between the interrupt's start and this event. If the vCPU
                 // was held up in between, only the earlier timers tell on which side.
                 let latest = i128::from(event.time().0);
@@ -90,11 +90,13 @@ impl Timers {
                 });
                 self.cpus[event.cpu().index()].due = due;
             }
-            Fact::IrqEntry { irq: Irq::Device(_) | Irq::Vector(_), .. } => {
+            Decoded::IrqEntry { irq: Irq::Device(_) | Irq::Vector(_), .. } => {
                 (cpu.interrupted, cpu.due) = (Some(event.time()), None);
             }
-            Fact::IrqExit { .. } | Fact::Switch { .. } => (cpu.interrupted, cpu.due) = (None, None),
-            Fact::TimerExit => cpu.due = None,
+            Decoded::IrqExit { .. } | Decoded::Switch { .. } => {
+                (cpu.interrupted, cpu.due) = (None, None)
+            }
+            Decoded::TimerExit => cpu.due = None,
             _ => {}
         }
     }

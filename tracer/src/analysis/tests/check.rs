@@ -5,12 +5,12 @@ use serde_json::Value;
 
 use super::show;
 use crate::analysis::check::repair::Repair;
-use crate::analysis::check::{Request, check};
+use crate::analysis::check::{CheckRequest, check};
 use crate::base::clock::Clock;
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Compression, FileOption, Version};
-use crate::format::private::recording::Recording as Circumstances;
+use crate::format::private::recording::RecordingInfo;
 use crate::format::private::sync::{Cause, Method, SyncReport, Unsynced};
 use crate::format::private::{PrivateOption, id};
 use crate::model::Timebase;
@@ -21,7 +21,7 @@ const HOST: MachineIndex = MachineIndex(0);
 const GUEST: MachineIndex = MachineIndex(1);
 
 fn verdict(recording: &Recording) -> Value {
-    let request = Request { recording, host: HOST, timed: true, all_guests: true };
+    let request = CheckRequest { recording, host: HOST, timed: true, all_guests: true };
     serde_json::to_value(check(request, &|_| {}).unwrap()).unwrap()
 }
 
@@ -124,7 +124,7 @@ fn nothing_is_good_that_was_not_judged() {
     assert_eq!(outcome(open([file(&host, Vec::new())])), "true good");
 
     // Another option's JSON, under this one's id.
-    let bytes = Circumstances::default().to_payload();
+    let bytes = RecordingInfo::default().to_payload();
     let unreadable = FileOption::Other { id: id::SYNC, bytes };
     let options = [guest_options(0), vec![unreadable]].concat();
     assert_eq!(
@@ -184,7 +184,7 @@ fn a_guests_instance_with_another_clock_is_not_shifted() {
 #[test]
 fn a_flight_recording_may_lose_its_start() {
     let mut options = host_options();
-    options.push(FileOption::private(&Circumstances { newest_only: true, ..Default::default() }));
+    options.push(FileOption::private(&RecordingInfo { newest_only: true, ..Default::default() }));
     let (host, guest) = scripts();
     let host = host.replacen("kvm_entry", "!kvm_entry", 1);
     assert_eq!(

@@ -106,7 +106,7 @@ fn vms_of_one_name_stay_apart() {
         ["web-99", "web-199", "数据库", "unnamed-399"]
     );
     let chosen =
-        |typed: &str| scope.roster.choose(typed).iter().map(|vm| vm.get()).collect::<Vec<_>>();
+        |typed: &str| scope.vcpu_table.choose(typed).iter().map(|vm| vm.get()).collect::<Vec<_>>();
     for typed in ["web-199", "199", "WEB-199/0", "w…199/0"] {
         assert_eq!(chosen(typed), [1], "{typed}");
     }

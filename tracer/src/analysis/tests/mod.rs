@@ -16,14 +16,14 @@ use std::ops::Deref;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::exits::Exits;
+use super::exits::ExitCosts;
 use super::latency::{Latency, TaskChoice};
 use super::steal::Steal;
 use crate::format::catalog::Need;
 use crate::format::dat::FileOption;
-use crate::model::basis::Basis;
 use crate::model::notes::{AnswerNote, Unanswerable};
-use crate::model::{Scope, fixture};
+use crate::model::quality::DataQuality;
+use crate::model::{AnalysisScope, fixture};
 
 /// A report as its JSON, and the values behind its notes.
 #[derive(Debug, Default)]
@@ -33,8 +33,8 @@ struct Answered {
 }
 
 impl Answered {
-    fn new<T: Serialize>(report: T, basis: fn(T) -> Basis) -> Self {
-        Self { json: serde_json::to_value(&report).unwrap(), notes: basis(report).notes }
+    fn new<T: Serialize>(report: T, quality: fn(T) -> DataQuality) -> Self {
+        Self { json: serde_json::to_value(&report).unwrap(), notes: quality(report).notes }
     }
 
     fn has_code(&self, code: &str) -> bool {
@@ -56,22 +56,22 @@ impl Deref for Answered {
     }
 }
 
-fn steal(scope: &Scope<'_>) -> Result<Answered, Unanswerable> {
+fn steal(scope: &AnalysisScope<'_>) -> Result<Answered, Unanswerable> {
     let mut steal = Steal::default();
     let model = fixture::run(scope, &mut steal);
-    Ok(Answered::new(steal.report(&model)?, |report| report.basis))
+    Ok(Answered::new(steal.report(&model)?, |report| report.quality))
 }
 
-fn exits(scope: &Scope<'_>) -> Result<Answered, Unanswerable> {
-    let mut exits = Exits::default();
+fn exits(scope: &AnalysisScope<'_>) -> Result<Answered, Unanswerable> {
+    let mut exits = ExitCosts::default();
     let model = fixture::run(scope, &mut exits);
-    Ok(Answered::new(exits.report(&model)?, |report| report.basis))
+    Ok(Answered::new(exits.report(&model)?, |report| report.quality))
 }
 
-fn latency(scope: &Scope<'_>, tasks: Vec<TaskChoice>) -> Result<Answered, Unanswerable> {
+fn latency(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>) -> Result<Answered, Unanswerable> {
     let mut latency = Latency::new(tasks, 3);
     let model = fixture::run(scope, &mut latency);
-    Ok(Answered::new(latency.report(&model)?, |report| report.basis))
+    Ok(Answered::new(latency.report(&model)?, |report| report.quality))
 }
 
 /// What `steal` says of the first vCPU of a host.

@@ -8,7 +8,7 @@ use crate::base::time::{Nanos, Ticks};
 use crate::format::private::tasks::Quota;
 use crate::model::Observer;
 use crate::model::fixture::{self, PERIOD_TIMER};
-use crate::model::state::{Holder, Slice, State};
+use crate::model::state::{Slice, VcpuState, WaitCause};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Truth {
@@ -159,18 +159,18 @@ proptest! {
         for (vcpu, slice) in slices.0 {
             covered[vcpu] += slice.length();
             let is_so = |truth: Truth| match (slice.state, truth) {
-                (State::Unknown | State::Waiting { behind: Holder::Unknown, .. }, _) if is_whole && probed => false,
-                (State::Unknown, _) => true,
-                (State::Waiting { behind: Holder::Unknown, .. }, Truth::Behind(_) | Truth::Throttled) => true,
-                (State::Waiting { behind: Holder::Task { task, .. }, .. }, Truth::Behind(pid)) => task.pid.0 == pid,
+                (VcpuState::Unknown | VcpuState::Waiting { behind: WaitCause::Unknown, .. }, _) if is_whole && probed => false,
+                (VcpuState::Unknown, _) => true,
+                (VcpuState::Waiting { behind: WaitCause::Unknown, .. }, Truth::Behind(_) | Truth::Throttled) => true,
+                (VcpuState::Waiting { behind: WaitCause::Task { task, .. }, .. }, Truth::Behind(pid)) => task.pid.0 == pid,
                 // The task did run, and nothing in such a file says that the vCPU could not have.
-                (State::Waiting { behind: Holder::Task { .. } | Holder::Idle, .. }, Truth::Throttled) => !probed,
-                (State::Guest, Truth::Guest)
-                | (State::Host { .. }, Truth::Host)
-                | (State::Asleep { .. }, Truth::Asleep)
-                | (State::Paused { .. }, Truth::Paused)
-                | (State::Waiting { behind: Holder::Idle, .. }, Truth::Behind(0))
-                | (State::Waiting { behind: Holder::Throttled(_), .. }, Truth::Throttled) => true,
+                (VcpuState::Waiting { behind: WaitCause::Task { .. } | WaitCause::Idle, .. }, Truth::Throttled) => !probed,
+                (VcpuState::Guest, Truth::Guest)
+                | (VcpuState::Host { .. }, Truth::Host)
+                | (VcpuState::Asleep { .. }, Truth::Asleep)
+                | (VcpuState::Paused { .. }, Truth::Paused)
+                | (VcpuState::Waiting { behind: WaitCause::Idle, .. }, Truth::Behind(0))
+                | (VcpuState::Waiting { behind: WaitCause::Throttled(_), .. }, Truth::Throttled) => true,
                 _ => false,
             };
             prop_assert!(simulations[vcpu].was(&slice, is_so), "{vcpu:?} {slice:?} in\n{host}");

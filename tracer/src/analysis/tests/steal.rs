@@ -3,9 +3,9 @@ use crate::base::ids::{Pid, VcpuId};
 use crate::base::time::Ticks;
 use crate::format::catalog::Need;
 use crate::format::dat::FileOption;
-use crate::format::private::container::{ContainerInfo, Task};
+use crate::format::private::container::{ContainerInfo, ContainerTask};
 use crate::format::private::id;
-use crate::format::private::recording::Recording;
+use crate::format::private::recording::RecordingInfo;
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::model::fixture::{self, pair, scope};
 use crate::model::notes::{AnswerNote, Unanswerable};
@@ -115,10 +115,10 @@ fn roles_come_from_the_hosts_file() {
         vcpus: vec![HostVcpu { id: VcpuId(0), thread: Some(Pid(thread)) }],
         ..HostVm::default()
     };
-    let member = Task { pid: Pid(5), inside: Pid(1), since: None };
+    let member = ContainerTask { pid: Pid(5), inside: Pid(1), since: None };
     let options = vec![
         FileOption::private(&HostVms { vms: vec![vm("web", 99, 100), vm("db", 199, 200)] }),
-        FileOption::private(&Recording { recorder: vec![Pid(4)], ..Recording::default() }),
+        FileOption::private(&RecordingInfo { recorder: vec![Pid(4)], ..RecordingInfo::default() }),
         FileOption::private(&ContainerInfo {
             instance: "c".into(),
             name: Some("cache".into()),

@@ -14,13 +14,13 @@ use crate::base::json;
 
 use crate::base::time::{Nanos, Ticks};
 use crate::cli::support::progress::Progress;
-use crate::model::basis::Basis;
-use crate::model::{HostRecording, Model, Observer, Scope};
+use crate::model::quality::DataQuality;
+use crate::model::{AnalysisScope, HostModel, HostRecording, Observer};
 use crate::timeline::Seconds;
 
 /// The files, VMs and times that a question is about.
 #[derive(clap::Args)]
-pub(in crate::cli) struct Question {
+pub(in crate::cli) struct ScopeFlags {
     /// The host's file
     #[arg(default_value = input::DEFAULT_FILE)]
     pub(in crate::cli) host: PathBuf,
@@ -44,29 +44,30 @@ pub(in crate::cli) struct Question {
     json: bool,
 }
 
-impl Question {
+impl ScopeFlags {
     pub(in crate::cli) fn open(&self) -> Result<HostRecording> {
         let paths = [std::slice::from_ref(&self.host), &self.guests].concat();
         HostRecording::new(input::open(&paths, true)?, paths.len(), self.ts2secs)
     }
 
-    pub(in crate::cli) fn scope<'a>(&self, files: &'a HostRecording) -> Result<Scope<'a>> {
+    pub(in crate::cli) fn scope<'a>(&self, files: &'a HostRecording) -> Result<AnalysisScope<'a>> {
         files.scope(self.from, self.to, &self.vm)
     }
 
     /// Prints an answer. If the files were damaged, that is then an error.
     pub(in crate::cli) fn answer(
         &self,
-        model: Model<'_>,
-        (report, basis): (&impl Serialize, &Basis),
+        model: HostModel<'_>,
+        (report, quality): (&impl Serialize, &DataQuality),
         text: impl FnOnce() -> String,
     ) -> Result<ExitCode> {
         if self.json {
             print_json(report)?;
         } else {
-            let gap = if basis.notes.is_empty() { "" } else { "\n" };
-            let notes: String = basis.notes.iter().map(|note| paragraph("Note: ", note)).collect();
-            write!(io::stdout().lock(), "{}\n{}{gap}{notes}", heading(basis), text())?;
+            let gap = if quality.notes.is_empty() { "" } else { "\n" };
+            let notes: String =
+                quality.notes.iter().map(|note| paragraph("Note: ", note)).collect();
+            write!(io::stdout().lock(), "{}\n{}{gap}{notes}", heading(quality), text())?;
         }
         match model.damage {
             Some(damage) => Err(damage).context("this is from the events that could be read"),
@@ -76,15 +77,19 @@ impl Question {
 }
 
 /// Makes one pass, with a progress bar.
-pub(in crate::cli) fn observe<'a>(scope: &'a Scope<'a>, observer: &mut impl Observer) -> Model<'a> {
+pub(in crate::cli) fn observe<'a>(
+    scope: &'a AnalysisScope<'a>,
+    observer: &mut impl Observer,
+) -> HostModel<'a> {
     let progress = Progress::new("reading");
-    Model::run(scope, observer, &|done| progress.update(done))
+    HostModel::run(scope, observer, &|done| progress.update(done))
 }
 
-fn heading(basis: &Basis) -> String {
-    let length = Nanos::between(basis.from_ns, basis.to_ns);
-    let mut text = format!("{length}, from {} to {}.", moment(basis.from_ns), moment(basis.to_ns));
-    for guest in &basis.guests {
+fn heading(quality: &DataQuality) -> String {
+    let length = Nanos::between(quality.from_ns, quality.to_ns);
+    let mut text =
+        format!("{length}, from {} to {}.", moment(quality.from_ns), moment(quality.to_ns));
+    for guest in &quality.guests {
         text += &match guest.method.zip(guest.bound_ns) {
             Some((method, bound)) => format!(" {} is synced to ±{bound} ({method}).", guest.name),
             None => format!(" {} states no sync bound.", guest.name),

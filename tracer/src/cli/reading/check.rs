@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use super::answers::{parse_hertz, print_json};
 use super::input;
 use crate::analysis::check::repair::{Repair, guest_to_repair};
-use crate::analysis::check::{self, Remarks, Report, Request, Verdict};
+use crate::analysis::check::{self, CheckFindings, CheckReport, CheckRequest, Verdict};
 use crate::base::ids::MachineIndex;
 use crate::base::text::printable;
 use crate::base::time::Nanos;
@@ -17,7 +17,7 @@ use crate::cli::support::messages;
 use crate::cli::support::progress::Progress;
 use crate::cli::support::prose::paragraph;
 use crate::cli::support::table::{Column, Table, or_dash};
-use crate::files::{Destination, Format};
+use crate::files::{Destination, FileFormat};
 use crate::format::private::sync::Method;
 use crate::model::Timebase;
 use crate::timeline::{self, Machine, Recording};
@@ -77,7 +77,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     })
 }
 
-fn examine(args: &Args) -> Result<Report> {
+fn examine(args: &Args) -> Result<CheckReport> {
     let all_guests = args.guests.is_empty();
     let mut recording = if all_guests {
         input::open(std::slice::from_ref(&args.host), true)?
@@ -93,17 +93,17 @@ fn examine(args: &Args) -> Result<Report> {
     judge(&mut Recording::new(pair), false, args.ts2secs)
 }
 
-fn judge(recording: &mut Recording, all_guests: bool, hertz: Option<u64>) -> Result<Report> {
+fn judge(recording: &mut Recording, all_guests: bool, hertz: Option<u64>) -> Result<CheckReport> {
     let host = recording.main_host();
     let timed = Timebase::apply(recording, host, hertz).is_some();
     let progress = Progress::new("checking");
-    let request = Request { recording, host, timed, all_guests };
+    let request = CheckRequest { recording, host, timed, all_guests };
     Ok(check::check(request, &|done| progress.update(done))?)
 }
 
 fn repair(recording: &Recording, pair: (MachineIndex, MachineIndex), output: &Path) -> Result<()> {
     let guest = &recording.machines()[pair.1];
-    Format::TraceDat.ensure_fits(output)?;
+    FileFormat::TraceDat.ensure_fits(output)?;
     let destination = Destination::new(output, &recording.inputs())?;
     let repair = destination.write(|file| {
         let progress = Progress::new("repairing");
@@ -117,7 +117,7 @@ fn repair(recording: &Recording, pair: (MachineIndex, MachineIndex), output: &Pa
     Ok(())
 }
 
-fn text(report: &Report) -> String {
+fn text(report: &CheckReport) -> String {
     use Column::{Left, Right};
 
     let mut table = Table::new([
@@ -150,9 +150,9 @@ fn text(report: &Report) -> String {
     }
 
     let mut out = table.to_string();
-    let guests = report.guests.iter().map(|g| (g.file.as_ref().unwrap_or(&g.name), &g.remarks));
-    for (name, Remarks { problems, notes }) in
-        [(&host.file, &host.remarks)].into_iter().chain(guests)
+    let guests = report.guests.iter().map(|g| (g.file.as_ref().unwrap_or(&g.name), &g.findings));
+    for (name, CheckFindings { problems, notes }) in
+        [(&host.file, &host.findings)].into_iter().chain(guests)
     {
         if !problems.is_empty() || !notes.is_empty() {
             out += &format!("\n{}\n", printable(name));
@@ -163,7 +163,7 @@ fn text(report: &Report) -> String {
     format!("{out}\n{}\n", conclusion(report))
 }
 
-fn conclusion(report: &Report) -> &'static str {
+fn conclusion(report: &CheckReport) -> &'static str {
     let derived = report.guests.iter().any(|guest| guest.method == Some(Method::Derived));
     match report.verdict {
         Verdict::Bad => "Bad: this recording cannot be trusted.",

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::input::DEFAULT_FILE;
 use crate::cli::support::messages::Verbosity;
 use crate::cli::support::progress::Progress;
-use crate::files::{Destination, Format};
+use crate::files::{Destination, FileFormat};
 use crate::format::dat::{Compression, Version};
 use crate::timeline::{self, Recording};
 
@@ -63,7 +63,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         bail!("is {word} to be read or replaced? Say `-i {word} -o NEW`, or `-i INPUT -o {word}`");
     }
     let output = args.output.or(args.last_word).unwrap_or_default();
-    Format::TraceDat.ensure_fits(&output)?;
+    FileFormat::TraceDat.ensure_fits(&output)?;
     let recording = Recording::open([args.input.unwrap_or(DEFAULT_FILE.into())])?;
     let output = Destination::new(&output, &recording.inputs())?;
     let progress = Progress::new("converting");

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::answers::{Question, and_more, observe};
-use crate::analysis::exits::{Exits, ReasonReport, VmReport};
+use super::answers::{ScopeFlags, and_more, observe};
+use crate::analysis::exits::{ExitCosts, ReasonReport, VmReport};
 use crate::base::time::Nanos;
 use crate::cli::support::prose::{clipped, indented, paragraph};
 use crate::cli::support::table::Column::{Left, Right};
@@ -22,20 +22,20 @@ use crate::model::stats::grouped;
   tracer exits trace.dat --vm web --top 30")]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
-    question: Question,
+    flags: ScopeFlags,
     /// How many of the costliest programs and places in each guest to name
     #[arg(long, value_name = "N", default_value_t = 10, conflicts_with = "json")]
     top: usize,
 }
 
-pub(super) fn run(Args { question, top }: Args) -> Result<ExitCode> {
-    let files = question.open()?;
-    let scope = question.scope(&files)?;
-    let mut exits = Exits::default();
+pub(super) fn run(Args { flags, top }: Args) -> Result<ExitCode> {
+    let files = flags.open()?;
+    let scope = flags.scope(&files)?;
+    let mut exits = ExitCosts::default();
     let model = observe(&scope, &mut exits);
     let report = exits.report(&model)?;
     let text = || report.vms.iter().map(|vm| text(vm, top)).collect::<Vec<_>>().join("\n");
-    question.answer(model, (&report, &report.basis), text)
+    flags.answer(model, (&report, &report.quality), text)
 }
 
 fn text(vm: &VmReport, top: usize) -> String {
@@ -85,7 +85,7 @@ fn halts(rows: &[ReasonReport]) -> Table {
     table
 }
 
-/// Many short-lived tasks of one name have no place that would stand out.
+/// Sums the exits by task name, since many short-lived tasks would not stand out one by one.
 fn programs(rows: &[ReasonReport], top: usize) -> Option<String> {
     let all = rows.iter().flat_map(|row| row.programs.iter().flatten().map(move |one| (row, one)));
     let all = grouped(all, |(_, one)| &one.what.comm, |(_, one)| one.on_cpu_ns);

@@ -5,14 +5,14 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::answers::Question;
+use super::answers::ScopeFlags;
 use crate::analysis::latency::TaskChoice;
 use crate::cli::support::progress::Progress;
 use crate::cli::support::prose::{clipped, paragraph};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::Table;
-use crate::export::{self, Report};
-use crate::files::{Destination, Format};
+use crate::export::{self, ExportReport};
+use crate::files::{Destination, FileFormat};
 
 /// Write a host and its guests as a Perfetto trace, or draw a stretch
 ///
@@ -24,7 +24,7 @@ use crate::files::{Destination, Format};
   tracer export trace.dat --svg --task cyclictest -o wakeup.svg")]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
-    question: Question,
+    flags: ScopeFlags,
     /// Where to write [default: the host's file with .pftrace or .svg]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -37,19 +37,19 @@ pub(in crate::cli) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let question = &args.question;
+    let flags = &args.flags;
     let (format, extension) =
-        if args.svg { (Format::Svg, "svg") } else { (Format::Perfetto, "pftrace") };
-    let output = args.output.clone().unwrap_or_else(|| question.host.with_extension(extension));
+        if args.svg { (FileFormat::Svg, "svg") } else { (FileFormat::Perfetto, "pftrace") };
+    let output = args.output.clone().unwrap_or_else(|| flags.host.with_extension(extension));
     ensure!(output != Path::new("-"), "-o takes a file, since a summary goes to standard output");
-    let files = question.open()?;
-    let mut scope = question.scope(&files)?;
+    let files = flags.open()?;
+    let mut scope = flags.scope(&files)?;
     let output = Destination::or_stream(&output, &scope.recording.inputs())?;
     format.ensure_fits(output.path())?;
     let bar = Progress::new("reading");
     let progress = &|done| bar.update(done);
     let (model, report) = if args.svg {
-        let has_range = question.from.is_some() || question.to.is_some();
+        let has_range = flags.from.is_some() || flags.to.is_some();
         let wakeup = if has_range && args.task.is_empty() {
             export::narrow_to_events(&mut scope, progress)?;
             None
@@ -61,10 +61,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         export::write_perfetto(&scope, &output, progress)?
     };
     drop(bar);
-    question.answer(model, (&report, &report.basis), || text(&report))
+    flags.answer(model, (&report, &report.quality), || text(&report))
 }
 
-fn text(report: &Report) -> String {
+fn text(report: &ExportReport) -> String {
     let what = report.wakeup.as_ref().map(|wakeup| format!(": {}", wakeup.headline()));
     let out = paragraph("", format!("Wrote {}{}.", report.file, what.unwrap_or_default()));
     if report.machines.is_empty() {

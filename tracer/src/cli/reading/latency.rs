@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::answers::{Question, and_more, moment, observe};
-use crate::analysis::latency::{Latency, Report, TaskChoice, Wakeup};
+use super::answers::{ScopeFlags, and_more, moment, observe};
+use crate::analysis::latency::{Latency, LatencyReport, TaskChoice, Wakeup};
 use crate::base::text::printable;
 use crate::base::time::{Nanos, percent};
 use crate::cli::support::prose::{indented, paragraph, shortened};
@@ -24,7 +24,7 @@ const MOST_PARTS: usize = 8;
   tracer latency trace.dat --task cyclictest --worst 1")]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
-    question: Question,
+    flags: ScopeFlags,
     /// Only this task, by its name or pid in the guest, or as NAME-PID. May be repeated
     #[arg(long, value_name = "NAME|PID")]
     task: Vec<TaskChoice>,
@@ -37,16 +37,16 @@ pub(in crate::cli) struct Args {
     top: usize,
 }
 
-pub(super) fn run(Args { question, task, worst, top }: Args) -> Result<ExitCode> {
-    let files = question.open()?;
-    let scope = question.scope(&files)?;
+pub(super) fn run(Args { flags, task, worst, top }: Args) -> Result<ExitCode> {
+    let files = flags.open()?;
+    let scope = flags.scope(&files)?;
     let mut latency = Latency::new(task, worst.into());
     let model = observe(&scope, &mut latency);
     let report = latency.report(&model)?;
-    question.answer(model, (&report, &report.basis), || text(&report, top))
+    flags.answer(model, (&report, &report.quality), || text(&report, top))
 }
 
-fn text(report: &Report, top: usize) -> String {
+fn text(report: &LatencyReport, top: usize) -> String {
     if report.tasks.is_empty() {
         return "No guest task was woken in this time.\n".into();
     }

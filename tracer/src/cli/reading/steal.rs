@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::answers::{Question, and_more, moment, observe};
-use crate::analysis::steal::{Report, Steal, VcpuReport};
+use super::answers::{ScopeFlags, and_more, moment, observe};
+use crate::analysis::steal::{Steal, StealReport, VcpuReport};
 use crate::base::time::{Nanos, percent};
 use crate::cli::support::prose::{indented, paragraph, shortened};
 use crate::cli::support::table::Column::{Left, Right};
@@ -22,22 +22,22 @@ use crate::cli::support::table::{Table, or_dash};
   tracer steal trace.dat --vm web --from 5012.2 --to 5012.4")]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
-    question: Question,
+    flags: ScopeFlags,
     /// How many vCPUs to go into, and how many programs, cgroups and threads to name for each
     #[arg(long, value_name = "N", default_value_t = 5, conflicts_with = "json")]
     top: usize,
 }
 
-pub(super) fn run(Args { question, top }: Args) -> Result<ExitCode> {
-    let files = question.open()?;
-    let scope = question.scope(&files)?;
+pub(super) fn run(Args { flags, top }: Args) -> Result<ExitCode> {
+    let files = flags.open()?;
+    let scope = flags.scope(&files)?;
     let mut steal = Steal::default();
     let model = observe(&scope, &mut steal);
     let report = steal.report(&model)?;
-    question.answer(model, (&report, &report.basis), || text(&report, top))
+    flags.answer(model, (&report, &report.quality), || text(&report, top))
 }
 
-fn text(report: &Report, top: usize) -> String {
+fn text(report: &StealReport, top: usize) -> String {
     let mut robbed: Vec<_> = report.vcpus.iter().filter(|vcpu| vcpu.waits > 0).collect();
     robbed.sort_by_key(|vcpu| Reverse(vcpu.steal_ns));
     let mut out = overview(&report.vcpus).to_string();
@@ -46,8 +46,8 @@ fn text(report: &Report, top: usize) -> String {
 }
 
 fn overview(vcpus: &[VcpuReport]) -> Table {
-    type Part = (&'static str, fn(&VcpuReport) -> Option<Nanos>);
-    let mut parts: Vec<Part> = if vcpus.iter().all(|vcpu| vcpu.guest_ns.is_some()) {
+    type ShareColumn = (&'static str, fn(&VcpuReport) -> Option<Nanos>);
+    let mut parts: Vec<ShareColumn> = if vcpus.iter().all(|vcpu| vcpu.guest_ns.is_some()) {
         vec![("GUEST", |vcpu| vcpu.guest_ns), ("EXITS", |vcpu| vcpu.exits_ns)]
     } else {
         vec![("RUNNING", |vcpu| Some(vcpu.running_ns))]
@@ -65,7 +65,8 @@ fn overview(vcpus: &[VcpuReport]) -> Table {
     let waits = ["STOLEN", "WAITS", "WORST", "AT"].map(Right);
     let mut table = Table::new([Left("VCPU")].into_iter().chain(shares).chain(waits));
     for vcpu in vcpus {
-        let share = |part: &Part| or_dash(part.1(vcpu).map(|ns| percent(ns.0, vcpu.total_ns.0)));
+        let share =
+            |part: &ShareColumn| or_dash(part.1(vcpu).map(|ns| percent(ns.0, vcpu.total_ns.0)));
         let waits = [
             vcpu.steal_ns.to_string(),
             vcpu.waits.to_string(),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 
 use super::flags::{PARTIAL, StatusLine};
-use crate::files::Format;
+use crate::files::FileFormat;
 use crate::plan::Plan;
 use crate::record::Spool;
 
@@ -42,7 +42,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         None => only_spool(None, None)?,
     };
     let spool = Spool::open(&path)?;
-    args.output.iter().try_for_each(|output| Format::TraceDat.ensure_fits(output))?;
+    args.output.iter().try_for_each(|output| FileFormat::TraceDat.ensure_fits(output))?;
     let output = args.output.or_else(|| Spool::output_of(&path));
     let output =
         output.with_context(|| format!("name the file to make of {} with -o", path.display()))?;

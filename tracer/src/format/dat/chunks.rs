@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use super::compress::{Compression, Unpacker};
-use super::input::{Error, Input, Problem, Source, limit};
+use super::input::{ByteSource, Error, Input, Problem, limit};
 use super::read::{Contents, Extent};
 
 /// How much uncompressed data is read at once. A reader holds this much for each CPU.
@@ -31,7 +31,7 @@ pub(crate) struct Chunks<'a> {
 impl<'a> Chunks<'a> {
     /// `unit` is the sub-buffer size, or 1 for text.
     pub(crate) fn new(
-        source: &'a dyn Source,
+        source: &'a dyn ByteSource,
         contents: &Contents,
         extent: Extent,
         unit: u32,

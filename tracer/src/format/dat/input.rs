@@ -66,12 +66,12 @@ impl Problem {
 }
 
 /// The bytes of a file, which any thread can read at any position.
-pub(crate) trait Source: Send + Sync {
+pub(crate) trait ByteSource: Send + Sync {
     fn size(&self) -> u64;
     fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
 }
 
-impl Source for File {
+impl ByteSource for File {
     fn size(&self) -> u64 {
         self.metadata().map_or(0, |metadata| metadata.len())
     }
@@ -81,7 +81,7 @@ impl Source for File {
     }
 }
 
-impl Source for &[u8] {
+impl ByteSource for &[u8] {
     fn size(&self) -> u64 {
         self.len() as u64
     }
@@ -92,7 +92,7 @@ impl Source for &[u8] {
     }
 }
 
-impl Source for Vec<u8> {
+impl ByteSource for Vec<u8> {
     fn size(&self) -> u64 {
         self.len() as u64
     }
@@ -102,10 +102,10 @@ impl Source for Vec<u8> {
     }
 }
 
-/// A position in a [`Source`].
+/// A position in a [`ByteSource`].
 #[derive(Clone, Copy)]
 pub(super) struct Input<'a> {
-    source: &'a dyn Source,
+    source: &'a dyn ByteSource,
     pub(super) size: u64,
     pub(super) at: u64,
     pub(super) endian: Endian,
@@ -114,7 +114,7 @@ pub(super) struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    pub(super) fn new(source: &'a dyn Source, endian: Endian, what: &'static str) -> Self {
+    pub(super) fn new(source: &'a dyn ByteSource, endian: Endian, what: &'static str) -> Self {
         Self { source, size: source.size(), at: 0, endian, what }
     }
 

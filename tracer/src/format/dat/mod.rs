@@ -16,8 +16,8 @@ mod write;
 
 pub(crate) use chunks::{Chunks, ChunksReader};
 pub(crate) use compress::{Compression, Unpacker, zstd_compressor};
-pub(crate) use input::{Error, Problem, Source, limit};
-pub(crate) use options::{FileOption, Guest, Sample, TimeShift, Tsc2Nsec, id};
+pub(crate) use input::{ByteSource, Error, Problem, limit};
+pub(crate) use options::{FileOption, GuestOption, Sample, TimeShift, Tsc2Nsec, id};
 pub(crate) use read::{Block, Contents, Extent, StoredBuffer, StoredData};
 pub(crate) use sections::Section;
 pub(crate) use write::{Buffer, BufferData, read_fully, write};
@@ -172,7 +172,7 @@ impl Head {
         })
     }
 
-    pub(crate) fn guests(&self) -> impl Iterator<Item = &Guest> {
+    pub(crate) fn guests(&self) -> impl Iterator<Item = &GuestOption> {
         self.options.iter().filter_map(|option| match option {
             FileOption::Guest(guest) => Some(guest),
             _ => None,

@@ -60,7 +60,7 @@ pub(crate) enum FileOption {
     ProcMaps(String),
     TraceId(TraceId),
     TimeShift(TimeShift),
-    Guest(Guest),
+    Guest(GuestOption),
     Tsc2Nsec(Tsc2Nsec),
     /// One of our private options, or one that we do not know.
     Other {
@@ -96,7 +96,7 @@ impl Sample {
 
 /// In a host's file: one of its guests.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
-pub(crate) struct Guest {
+pub(crate) struct GuestOption {
     pub(crate) name: String,
     pub(crate) trace_id: TraceId,
     /// Each guest CPU with the host thread that runs it, or -1. trace-cmd drops the option unless
@@ -182,7 +182,7 @@ impl FileOption {
             id::TRACEID => Self::TraceId(TraceId(input.u64().ok()?)),
             // A trace-cmd host writes a stub when it has no samples.
             id::TIME_SHIFT if bytes.len() >= 16 => Self::TimeShift(TimeShift::decode(input).ok()?),
-            id::GUEST => Self::Guest(Guest::decode(input).ok()?),
+            id::GUEST => Self::Guest(GuestOption::decode(input).ok()?),
             id::TSC2NSEC => Self::Tsc2Nsec(Tsc2Nsec {
                 multiplier: input.u32().ok()?,
                 shift: input.u32().ok()?,
@@ -193,7 +193,7 @@ impl FileOption {
     }
 }
 
-impl Guest {
+impl GuestOption {
     fn decode(input: &mut Input<'_>) -> Result<Self, Error> {
         let (name, trace_id) = (input.name()?, TraceId(input.u64()?));
         let count =

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::compress::{Compression, Unpacker};
-use super::input::{Error, Input, Problem, Source, limit};
+use super::input::{ByteSource, Error, Input, Problem, limit};
 use super::options::{FileOption, id};
 use super::sections::section;
 use super::{
@@ -98,16 +98,16 @@ pub(crate) struct Contents {
 }
 
 impl Contents {
-    pub(crate) fn read(source: &dyn Source) -> Result<Self, Error> {
+    pub(crate) fn read(source: &dyn ByteSource) -> Result<Self, Error> {
         Self::read_file(source, true)
     }
 
     /// Reads a file that ends before its buffers.
-    pub(super) fn read_head(source: &dyn Source) -> Result<Self, Error> {
+    pub(super) fn read_head(source: &dyn ByteSource) -> Result<Self, Error> {
         Self::read_file(source, false)
     }
 
-    fn read_file(source: &dyn Source, with_buffers: bool) -> Result<Self, Error> {
+    fn read_file(source: &dyn ByteSource, with_buffers: bool) -> Result<Self, Error> {
         let mut input = Input::new(source, Endian::Little, "the file header");
         let mut contents = Self::header(&mut input)?;
         contents.allowance = (!with_buffers).then(|| limit::STREAM.into());
@@ -428,7 +428,7 @@ impl Contents {
     }
 
     /// Reads one of the large blocks. It is empty if the file has none.
-    pub(crate) fn block(&self, source: &dyn Source, block: Block) -> Result<Vec<u8>, Error> {
+    pub(crate) fn block(&self, source: &dyn ByteSource, block: Block) -> Result<Vec<u8>, Error> {
         let id = match block {
             Block::Kallsyms => id::KALLSYMS,
             Block::Btf => id::BTF,
@@ -447,7 +447,7 @@ impl Contents {
     }
 
     /// The head with its large blocks.
-    pub(crate) fn whole_head(&self, source: &dyn Source) -> Result<Head, Error> {
+    pub(crate) fn whole_head(&self, source: &dyn ByteSource) -> Result<Head, Error> {
         let mut head = self.head.clone();
         head.metadata.kallsyms = self.block(source, Block::Kallsyms)?;
         head.metadata.btf = self.block(source, Block::Btf)?;

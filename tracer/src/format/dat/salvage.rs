@@ -4,16 +4,16 @@
 //! data lie in rising order, each starting at a multiple of the sub-buffer size. Which CPUs have
 //! any is known from their statistics, which come before.
 
-use super::input::{Error, Input, Problem, Source, limit};
+use super::input::{ByteSource, Error, Input, Problem, limit};
 use super::options::{FileOption, id};
 use super::read::{Contents, Extent, StoredData};
 use crate::base::ids::Cpu;
 use crate::base::time::Timestamp;
-use crate::format::page::{Layout, Page};
+use crate::format::page::{Layout, SubBuffer};
 
 impl Contents {
     /// Adds the first buffer that no option points to, if there is one.
-    pub(super) fn salvage(&mut self, source: &dyn Source) {
+    pub(super) fn salvage(&mut self, source: &dyn ByteSource) {
         let endian = self.head.metadata.endian;
         let options = self.option_lists.iter().flat_map(|list| &list.options);
         let known: Vec<_> = options
@@ -64,7 +64,7 @@ impl Contents {
     }
 
     /// Notices a cut in the strings, with which trace-cmd ends a file and to which nothing points.
-    pub(super) fn check_end(&mut self, source: &dyn Source) {
+    pub(super) fn check_end(&mut self, source: &dyn ByteSource) {
         let cut = |body: Extent| body.offset.saturating_add(body.size) > source.size();
         if self
             .sections(source)
@@ -102,7 +102,7 @@ fn past_pages(mut input: Input<'_>, layout: Layout, page: u64, end: u64) -> Resu
     while input.at < end {
         let start = input.at;
         input.fill(&mut bytes, page.min(end - start))?;
-        let mut times = Page::new(layout, &bytes).into_iter().flatten().flatten().map(|e| e.0);
+        let mut times = SubBuffer::new(layout, &bytes).into_iter().flatten().flatten().map(|e| e.0);
         let Some(first) = times.next() else { continue };
         if first < latest {
             return Ok(start);

@@ -1,6 +1,6 @@
 //! The sections of a version 7 file.
 
-use super::input::{Error, Input, Source, limit};
+use super::input::{ByteSource, Error, Input, limit};
 use super::options::id;
 use super::read::{Contents, Extent};
 use super::{SECTION_COMPRESSED, SECTION_HEADER_SIZE, Version};
@@ -50,7 +50,7 @@ pub(super) fn section(input: Input<'_>, id: u16) -> Result<Extent, Error> {
 
 impl Contents {
     /// Walks from the first section to the end of the file, or to a fault.
-    pub(crate) fn sections(&self, source: &dyn Source) -> (Vec<Section>, Result<(), Error>) {
+    pub(crate) fn sections(&self, source: &dyn ByteSource) -> (Vec<Section>, Result<(), Error>) {
         let file = Input::new(source, self.head.metadata.endian, "");
         let (mut input, mut sections) = (file.to(self.header_size, "a section"), Vec::new());
         let mut walk = || {
@@ -70,7 +70,7 @@ impl Contents {
     /// The table that describes the `sections`.
     pub(crate) fn strings(
         &self,
-        source: &dyn Source,
+        source: &dyn ByteSource,
         sections: &[Section],
     ) -> Result<Vec<u8>, Error> {
         let (file, mut table) = (Input::new(source, self.head.metadata.endian, ""), Vec::new());

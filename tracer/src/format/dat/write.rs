@@ -37,7 +37,7 @@ pub(crate) enum BufferData<'a> {
 
 /// Where a buffer was written.
 #[derive(Default)]
-struct Place {
+struct WrittenBuffer {
     offset: u64,
     /// Each CPU with the offset and stored size of its data.
     cpus: Vec<(Cpu, u64, u64)>,
@@ -58,11 +58,11 @@ pub(crate) fn write(
 
     let unplaced = |buffer: &Buffer<'_>| match &buffer.data {
         BufferData::Pages(cpus) => {
-            Place { offset: 0, cpus: cpus.iter().map(|c| (c.0, 0, 0)).collect() }
+            WrittenBuffer { offset: 0, cpus: cpus.iter().map(|c| (c.0, 0, 0)).collect() }
         }
-        BufferData::Latency(_) => Place::default(),
+        BufferData::Latency(_) => WrittenBuffer::default(),
     };
-    let mut places: Vec<Place> = buffers.iter().map(unplaced).collect();
+    let mut places: Vec<WrittenBuffer> = buffers.iter().map(unplaced).collect();
     out.write_all(&encoder.options(&buffers, &places)?)?;
     for (buffer, place) in buffers.iter_mut().zip(&mut places) {
         encoder.buffer(out, buffer, place)?;
@@ -220,7 +220,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// All between the metadata and the buffers. Its length does not depend on the offsets.
-    fn options(&mut self, buffers: &[Buffer<'_>], places: &[Place]) -> io::Result<Vec<u8>> {
+    fn options(&mut self, buffers: &[Buffer<'_>], places: &[WrittenBuffer]) -> io::Result<Vec<u8>> {
         let endian = self.endian;
         let number = |value: u64, size: usize| {
             let mut bytes = Vec::new();
@@ -257,7 +257,7 @@ impl<'a> Encoder<'a> {
         Ok(out)
     }
 
-    fn buffer_option(&self, buffer: &Buffer<'_>, place: &Place) -> (u16, Vec<u8>) {
+    fn buffer_option(&self, buffer: &Buffer<'_>, place: &WrittenBuffer) -> (u16, Vec<u8>) {
         let (endian, mut out) = (self.endian, Vec::new());
         endian.put_u64(&mut out, place.offset);
         put_name(&mut out, &buffer.name);
@@ -279,7 +279,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// What a buffer starts with, given the `size` of all of it.
-    fn buffer_header(&self, buffer: &Buffer<'_>, place: &Place, size: u64) -> Vec<u8> {
+    fn buffer_header(&self, buffer: &Buffer<'_>, place: &WrittenBuffer, size: u64) -> Vec<u8> {
         let latency = matches!(buffer.data, BufferData::Latency(_));
         if self.version != Version::V6 {
             let id = if latency { id::BUFFER_TEXT } else { id::BUFFER };
@@ -310,7 +310,7 @@ impl<'a> Encoder<'a> {
         &mut self,
         out: &mut (impl Write + Seek),
         buffer: &mut Buffer<'_>,
-        place: &mut Place,
+        place: &mut WrittenBuffer,
     ) -> io::Result<()> {
         place.offset = out.stream_position()?;
         out.write_all(&self.buffer_header(buffer, place, 0))?;

@@ -1,4 +1,4 @@
-//! From a parsed `print fmt` to a [`Program`]: fields become offsets, and constants are folded.
+//! From a parsed `print fmt` to a [`PrintProgram`]: fields become offsets, and constants are folded.
 
 mod numbers;
 mod texts;
@@ -6,8 +6,8 @@ mod types;
 
 use super::number::{Bytes, Number};
 use super::out::Snippet;
-use super::program::{Content, Conversion, Program, Step};
-use super::spec::{self, Spec};
+use super::program::{Content, Conversion, PrintProgram, PrintStep};
+use super::spec::{self, Specifier};
 use super::string::Text;
 use super::syntax::{self, Binary, Expr, Unary};
 use super::{Error, Kernel, NoKernel};
@@ -22,7 +22,7 @@ struct Compiler<'a> {
 }
 
 /// A piece of a format: plain text, then one conversion with its arguments.
-pub(super) struct Piece {
+pub(super) struct CompiledPiece {
     pub(super) text: Vec<u8>,
     pub(super) conversion: Result<Conversion, Error>,
     /// What is converted. The last piece has nothing.
@@ -30,7 +30,7 @@ pub(super) struct Piece {
 }
 
 /// Fails only if the format as a whole cannot be read. Each conversion has an outcome of its own.
-pub(super) fn pieces(format: &Format, kernel: &dyn Kernel) -> Result<Vec<Piece>, Error> {
+pub(super) fn pieces(format: &Format, kernel: &dyn Kernel) -> Result<Vec<CompiledPiece>, Error> {
     let mut arguments = syntax::parse(&format.print_fmt)?.into_iter();
     let Some(Expr::String(text)) = arguments.next() else {
         return Err(Error::Misuse("it does not start with a format string"));
@@ -40,24 +40,26 @@ pub(super) fn pieces(format: &Format, kernel: &dyn Kernel) -> Result<Vec<Piece>,
     let mut pieces = Vec::new();
     for (text, spec) in spec::split(text.as_bytes()) {
         let Some(spec) = spec else {
-            pieces.push(Piece { text, conversion: Ok(Conversion::None), argument: None });
+            pieces.push(CompiledPiece { text, conversion: Ok(Conversion::None), argument: None });
             continue;
         };
         let mut star = |wanted: bool| wanted.then(&mut next).transpose();
         let stars = [star(spec.stars[0])?, star(spec.stars[1])?];
         let argument = next()?;
         let conversion = compiler.conversion(&spec, stars, &argument);
-        pieces.push(Piece { text, conversion, argument: Some(argument) });
+        pieces.push(CompiledPiece { text, conversion, argument: Some(argument) });
     }
     Ok(pieces)
 }
 
-pub(super) fn program(pieces: impl IntoIterator<Item = Piece>) -> Result<Program, Error> {
+pub(super) fn program(
+    pieces: impl IntoIterator<Item = CompiledPiece>,
+) -> Result<PrintProgram, Error> {
     let mut steps = Vec::new();
     for piece in pieces {
-        steps.push(Step { text: Snippet::new(piece.text), conversion: piece.conversion? });
+        steps.push(PrintStep { text: Snippet::new(piece.text), conversion: piece.conversion? });
     }
-    Ok(Program { steps })
+    Ok(PrintProgram { steps })
 }
 
 /// Compiles the first argument that calls `function` on `field`.
@@ -147,7 +149,7 @@ impl Compiler<'_> {
 
     fn conversion(
         &self,
-        spec: &Spec,
+        spec: &Specifier,
         stars: [Option<Expr>; 2],
         value: &Expr,
     ) -> Result<Conversion, Error> {
@@ -187,7 +189,7 @@ impl Compiler<'_> {
     /// A `%p` that reads what its argument points to.
     fn memory(
         &self,
-        spec: &Spec,
+        spec: &Specifier,
         stars: [Option<Number>; 2],
         value: &Expr,
     ) -> Result<Conversion, Error> {

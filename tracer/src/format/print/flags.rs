@@ -10,14 +10,14 @@ use super::out::{Out, Snippet};
 const MOST_REMEMBERED: usize = 256;
 
 #[derive(Clone, Debug)]
-pub(super) struct Flags {
+pub(super) struct FlagTable {
     separator: String,
     pub(super) table: Vec<(u64, String)>,
     /// The texts of the values that have been seen.
     remembered: RefCell<HashMap<u64, Snippet>>,
 }
 
-impl Flags {
+impl FlagTable {
     pub(super) fn new(separator: String, table: Vec<(u64, String)>) -> Self {
         Self { separator, table, remembered: RefCell::default() }
     }

@@ -1,6 +1,6 @@
 //! Kernel functions that formats call to make text.
 
-use super::number::{Bytes, Scope};
+use super::number::{Bytes, EventContext};
 use super::out::Out;
 use crate::format::bytes::Endian;
 
@@ -149,7 +149,7 @@ pub(super) fn bitmap(
     bytes: &Bytes,
     bits: usize,
     as_list: bool,
-    scope: &Scope<'_>,
+    scope: &EventContext<'_>,
     out: &mut Vec<u8>,
 ) {
     let (words, size) = (bytes.onwards(scope), scope.kernel.long_size());

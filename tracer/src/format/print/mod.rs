@@ -1,6 +1,6 @@
 //! The `print fmt` of an event: a C format string, and C expressions over the event's fields.
 //!
-//! A format is parsed, compiled once into a [`Program`], and then run for each event.
+//! A format is parsed, compiled once into a [`PrintProgram`], and then run for each event.
 //!
 //! The expressions are computed by C's rules, with the types and signs of the kernel that wrote the
 //! file. A format that needs something which the file does not hold, such as a variable or an
@@ -23,7 +23,7 @@ pub(crate) mod syntax;
 pub(crate) mod token;
 
 pub(crate) use packed::PackedProgram;
-pub(crate) use program::Program;
+pub(crate) use program::PrintProgram;
 pub(crate) use raw::RawProgram;
 
 use super::event::Format;
@@ -95,7 +95,7 @@ impl Symbolic {
 
     /// The name for this event, from the table that the format itself would choose.
     pub(crate) fn name(&self, payload: &[u8]) -> Option<&str> {
-        self.0.symbolic_name(&number::Scope::new(payload, &NoKernel))
+        self.0.symbolic_name(&number::EventContext::new(payload, &NoKernel))
     }
 }
 

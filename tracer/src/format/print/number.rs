@@ -1,21 +1,21 @@
 //! Compiled expressions that give a number, or a run of bytes.
 
 use super::Kernel;
-use super::packed::Argument;
+use super::packed::PackedArgument;
 use super::syntax::Binary;
 use crate::format::bytes::{Endian, sign_extend};
 use crate::format::event::{Field, Shape};
 
 /// What an expression is evaluated against.
 #[derive(Clone, Copy)]
-pub(super) struct Scope<'a> {
+pub(super) struct EventContext<'a> {
     pub(super) payload: &'a [u8],
     pub(super) kernel: &'a dyn Kernel,
     /// Those of a `trace_printk`.
-    pub(super) arguments: &'a [Argument],
+    pub(super) arguments: &'a [PackedArgument],
 }
 
-impl<'a> Scope<'a> {
+impl<'a> EventContext<'a> {
     pub(super) fn new(payload: &'a [u8], kernel: &'a dyn Kernel) -> Self {
         Self { payload, kernel, arguments: &[] }
     }
@@ -88,7 +88,7 @@ impl Number {
     }
 
     #[inline]
-    pub(super) fn get(&self, scope: &Scope<'_>) -> u64 {
+    pub(super) fn get(&self, scope: &EventContext<'_>) -> u64 {
         match *self {
             Self::Field { offset, size, endian } => {
                 endian.uint(scope.payload, offset as usize, size.into()).unwrap_or(0)
@@ -98,7 +98,7 @@ impl Number {
         }
     }
 
-    fn compute(&self, scope: &Scope<'_>) -> u64 {
+    fn compute(&self, scope: &EventContext<'_>) -> u64 {
         match self {
             Self::Constant(_) | Self::Field { .. } => self.get(scope),
             Self::Element { array, index, size, endian } => {
@@ -107,7 +107,7 @@ impl Number {
             }
             Self::Length(field) => field.unsigned(scope.payload).unwrap_or(0) >> 16,
             Self::Argument(index) => match scope.arguments.get(*index) {
-                Some(Argument::Number(value)) => *value,
+                Some(PackedArgument::Number(value)) => *value,
                 _ => 0,
             },
             Self::Narrow { value, size, signed } => narrow(value.get(scope), *size, *signed),
@@ -140,7 +140,7 @@ pub(super) struct Bytes {
 impl Bytes {
     /// The bytes up to the end of the payload. C lets a pointer run past its array.
     #[inline]
-    pub(super) fn onwards<'a>(&self, scope: &Scope<'a>) -> &'a [u8] {
+    pub(super) fn onwards<'a>(&self, scope: &EventContext<'a>) -> &'a [u8] {
         let Field { offset, size, shape, .. } = self.field;
         let stored = || self.field.unsigned(scope.payload).unwrap_or(0xffff) as usize & 0xffff;
         let start = match shape {
@@ -154,7 +154,7 @@ impl Bytes {
 
     /// As much of the array itself as the payload has.
     #[inline]
-    pub(super) fn whole<'a>(&self, scope: &Scope<'a>) -> &'a [u8] {
+    pub(super) fn whole<'a>(&self, scope: &EventContext<'a>) -> &'a [u8] {
         match self.field.bytes(scope.payload) {
             Some(bytes) if self.skip.is_none() => bytes,
             _ => self.onwards(scope),
@@ -162,7 +162,7 @@ impl Bytes {
     }
 
     /// Up to `length` bytes. A negative length is none.
-    pub(super) fn first<'a>(&self, scope: &Scope<'a>, length: u64) -> &'a [u8] {
+    pub(super) fn first<'a>(&self, scope: &EventContext<'a>, length: u64) -> &'a [u8] {
         let bytes = self.onwards(scope);
         &bytes[..bytes.len().min((length as i32).max(0) as usize)]
     }

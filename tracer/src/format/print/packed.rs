@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::Kernel;
-use super::number::{Number, Scope};
+use super::number::{EventContext, Number};
 use super::out::Snippet;
-use super::program::{Content, Conversion, Program, Step};
+use super::program::{Content, Conversion, PrintProgram, PrintStep};
 use super::spec::{self, Length};
 use super::string::Text;
 use crate::format::bytes::{Endian, until_nul};
 
 #[derive(Clone, Debug)]
-pub(super) enum Argument {
+pub(super) enum PackedArgument {
     Number(u64),
     /// Where it lies in the payload.
     Text(Range<usize>),
@@ -19,7 +19,7 @@ pub(super) enum Argument {
 
 /// How an argument is stored.
 #[derive(Clone, Copy, Debug)]
-enum Slot {
+enum PackedKind {
     /// Of this size, and aligned to it or to 4.
     Number(usize),
     Text,
@@ -30,9 +30,9 @@ enum Slot {
 /// Prints the messages of one `trace_printk`.
 #[derive(Clone, Debug)]
 pub(crate) struct PackedProgram {
-    program: Program,
-    slots: Vec<Slot>,
-    arguments: Vec<Argument>,
+    program: PrintProgram,
+    slots: Vec<PackedKind>,
+    arguments: Vec<PackedArgument>,
     endian: Endian,
 }
 
@@ -45,8 +45,9 @@ impl PackedProgram {
         };
         for (text, spec) in spec::split(format) {
             let conversion = spec.map_or(Conversion::None, |spec| {
-                let stars =
-                    spec.stars.map(|star| star.then(|| Number::Argument(next(Slot::Number(4)))));
+                let stars = spec
+                    .stars
+                    .map(|star| star.then(|| Number::Argument(next(PackedKind::Number(4)))));
                 let size = match spec.length {
                     _ if spec.letter == b'c' => 1,
                     Length::Char => 1,
@@ -59,34 +60,34 @@ impl PackedProgram {
                     (b's', _) => Conversion::padded(
                         &spec,
                         stars,
-                        Content::Text(Text::Argument(next(Slot::Text))),
+                        Content::Text(Text::Argument(next(PackedKind::Text))),
                     ),
                     (b'p', None | Some(b'x' | b'K')) => {
-                        Conversion::Pointer(Number::Argument(next(Slot::Number(long_size))))
+                        Conversion::Pointer(Number::Argument(next(PackedKind::Number(long_size))))
                     }
                     (b'p', Some(letter @ (b'S' | b's' | b'F' | b'f'))) => Conversion::Symbol {
-                        value: Number::Argument(next(Slot::Number(long_size))),
+                        value: Number::Argument(next(PackedKind::Number(long_size))),
                         with_offset: letter.is_ascii_uppercase(),
                     },
                     // An error's number. Its name depends on the processor.
                     (b'p', Some(b'e')) => {
-                        let value = Number::Argument(next(Slot::Number(long_size)));
+                        let value = Number::Argument(next(PackedKind::Number(long_size)));
                         Conversion::Signed { value, size: long_size as u8 }
                     }
-                    (b'p', _) => {
-                        Conversion::Text(Text::Argument(next(Slot::Pointee(long_size))).into())
-                    }
+                    (b'p', _) => Conversion::Text(
+                        Text::Argument(next(PackedKind::Pointee(long_size))).into(),
+                    ),
                     _ => Conversion::integer(
                         &spec,
                         stars,
-                        Number::Argument(next(Slot::Number(size))),
+                        Number::Argument(next(PackedKind::Number(size))),
                         long_size,
                     ),
                 }
             });
-            steps.push(Step { text: Snippet::new(text), conversion });
+            steps.push(PrintStep { text: Snippet::new(text), conversion });
         }
-        Self { program: Program { steps }, slots, arguments: Vec::new(), endian }
+        Self { program: PrintProgram { steps }, slots, arguments: Vec::new(), endian }
     }
 
     /// The arguments start at `at` in the payload.
@@ -101,22 +102,22 @@ impl PackedProgram {
         for slot in &self.slots {
             let Some(rest @ [first, ..]) = payload.get(at..) else { break };
             self.arguments.push(match *slot {
-                Slot::Pointee(size) if !matches!(first, b' '..=b'~') => {
+                PackedKind::Pointee(size) if !matches!(first, b' '..=b'~') => {
                     number(self.endian, payload, &mut at, size)
                 }
-                Slot::Number(size) => number(self.endian, payload, &mut at, size),
-                Slot::Text | Slot::Pointee(_) => {
+                PackedKind::Number(size) => number(self.endian, payload, &mut at, size),
+                PackedKind::Text | PackedKind::Pointee(_) => {
                     let text = at..at + until_nul(rest).len();
                     at = text.end + 1;
-                    Argument::Text(text)
+                    PackedArgument::Text(text)
                 }
             });
         }
-        self.program.run_in(&Scope { payload, kernel, arguments: &self.arguments }, out);
+        self.program.run_in(&EventContext { payload, kernel, arguments: &self.arguments }, out);
     }
 }
 
-fn number(endian: Endian, payload: &[u8], at: &mut usize, size: usize) -> Argument {
+fn number(endian: Endian, payload: &[u8], at: &mut usize, size: usize) -> PackedArgument {
     *at = at.next_multiple_of(size.min(4)) + size;
-    Argument::Number(endian.uint(payload, *at - size, size).unwrap_or(0))
+    PackedArgument::Number(endian.uint(payload, *at - size, size).unwrap_or(0))
 }

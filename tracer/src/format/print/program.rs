@@ -1,20 +1,20 @@
 //! A compiled format: a list of plain texts, each followed by one conversion.
 
-use super::number::{Bytes, Number, Scope, narrow};
+use super::number::{Bytes, EventContext, Number, narrow};
 use super::out::{Out, Snippet};
-use super::spec::{Length, Padding, Spec};
+use super::spec::{Length, Padding, Specifier};
 use super::string::Text;
 use super::{Error, Kernel, MAX_WIDTH, address, compile};
 use crate::format::event::Format;
 
 /// Prints the body of one kind of event.
 #[derive(Clone, Debug)]
-pub(crate) struct Program {
-    pub(super) steps: Vec<Step>,
+pub(crate) struct PrintProgram {
+    pub(super) steps: Vec<PrintStep>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Step {
+pub(super) struct PrintStep {
     pub(super) text: Snippet,
     pub(super) conversion: Conversion,
 }
@@ -87,7 +87,7 @@ pub(super) enum Content {
 impl Conversion {
     /// `long_size` is the size that `%l` cuts to.
     pub(super) fn integer(
-        spec: &Spec,
+        spec: &Specifier,
         stars: [Option<Number>; 2],
         value: Number,
         long_size: usize,
@@ -118,7 +118,7 @@ impl Conversion {
         }
     }
 
-    pub(super) fn padded(spec: &Spec, stars: [Option<Number>; 2], content: Content) -> Self {
+    pub(super) fn padded(spec: &Specifier, stars: [Option<Number>; 2], content: Content) -> Self {
         match content {
             Content::Text(text)
                 if spec.padding == Padding::default() && spec.stars == [false; 2] =>
@@ -130,7 +130,7 @@ impl Conversion {
     }
 
     #[inline(always)]
-    pub(super) fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
+    pub(super) fn write(&self, scope: &EventContext<'_>, out: &mut Vec<u8>) {
         match self {
             Self::None => {}
             Self::Signed { value, size } => {
@@ -171,7 +171,7 @@ impl Conversion {
 }
 
 impl Padded {
-    fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
+    fn write(&self, scope: &EventContext<'_>, out: &mut Vec<u8>) {
         let (mut padding, start) = (self.padding, out.len());
         let [width, precision] =
             self.stars.each_ref().map(|star| star.as_ref().map(|star| star.get(scope) as i32));
@@ -215,7 +215,7 @@ impl Padded {
     }
 }
 
-impl Program {
+impl PrintProgram {
     pub(crate) fn compile(format: &Format, kernel: &dyn Kernel) -> Result<Self, Error> {
         compile::program(compile::pieces(format, kernel)?)
     }
@@ -233,10 +233,10 @@ impl Program {
 
     #[inline]
     pub(crate) fn run(&self, payload: &[u8], kernel: &dyn Kernel, out: &mut Vec<u8>) {
-        self.run_in(&Scope::new(payload, kernel), out);
+        self.run_in(&EventContext::new(payload, kernel), out);
     }
 
-    pub(super) fn run_in(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
+    pub(super) fn run_in(&self, scope: &EventContext<'_>, out: &mut Vec<u8>) {
         for step in &self.steps {
             out.put_snippet(&step.text);
             step.conversion.write(scope, out);

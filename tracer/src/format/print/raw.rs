@@ -1,7 +1,7 @@
 //! An event's body as ` name=value` for each field.
 
-use super::compile::{self, Piece};
-use super::number::{Bytes, Scope};
+use super::compile::{self, CompiledPiece};
+use super::number::{Bytes, EventContext};
 use super::out::{Out, Snippet};
 use super::program::Conversion;
 use super::spec::Padding;
@@ -12,10 +12,10 @@ use crate::format::event::{Field, Format, Shape, Value};
 
 /// Prints the raw fields of one kind of event.
 #[derive(Debug)]
-pub(crate) struct RawProgram(Vec<(Snippet, Style)>);
+pub(crate) struct RawProgram(Vec<(Snippet, RawStyle)>);
 
 #[derive(Debug)]
-enum Style {
+enum RawStyle {
     /// The one that the event's format has for this field.
     Conversion(Conversion),
     /// An address, after its symbol.
@@ -63,11 +63,13 @@ impl RawProgram {
                     label.push_str("0x");
                 }
                 match conversion {
-                    &Conversion::Symbol { with_offset, .. } => Style::Symbol { field, with_offset },
-                    conversion => Style::Conversion(conversion.clone()),
+                    &Conversion::Symbol { with_offset, .. } => {
+                        RawStyle::Symbol { field, with_offset }
+                    }
+                    conversion => RawStyle::Conversion(conversion.clone()),
                 }
             } else {
-                Style::by_type(field)
+                RawStyle::by_type(field)
             };
             (Snippet::new(label), style)
         });
@@ -79,14 +81,14 @@ impl RawProgram {
         let styled = format.fields.iter().map(|field| {
             let is_wide_array =
                 field.shape != Shape::Scalar && matches!(field.element_size, 2 | 4 | 8);
-            let style = if is_wide_array { Style::Elements } else { Style::by_type };
+            let style = if is_wide_array { RawStyle::Elements } else { RawStyle::by_type };
             (Snippet::new(format!(" {}=", field.name)), style(field.clone()))
         });
         Self(styled.collect())
     }
 
     pub(crate) fn run(&mut self, payload: &[u8], kernel: &dyn Kernel, out: &mut Vec<u8>) {
-        let scope = Scope::new(payload, kernel);
+        let scope = EventContext::new(payload, kernel);
         for (label, style) in &mut self.0 {
             out.put_snippet(label);
             style.write(&scope, out);
@@ -96,21 +98,21 @@ impl RawProgram {
 
 /// trace-cmd takes no conversions from a format that it cannot read, and scripts that parse raw
 /// fields count on each keeping its base.
-fn trace_cmd_reads(format: &Format, pieces: &[Piece]) -> bool {
+fn trace_cmd_reads(format: &Format, pieces: &[CompiledPiece]) -> bool {
     const LACKING: [&str; 5] = ["_u64", "_hex_dump", "__print_ns_", "choose_expr", "untrusted"];
     let is_beyond_it = |expr: &Expr| match expr {
         Expr::Call(name, _) => LACKING.iter().any(|part| name.contains(part)),
         Expr::Unary(Unary::AddressOf | Unary::Dereference, _) | Expr::CastLike(..) => true,
         _ => false,
     };
-    let reads = |piece: &Piece| match &piece.conversion {
+    let reads = |piece: &CompiledPiece| match &piece.conversion {
         Err(Error::UnknownFunction(name)) => name == "jiffies_to_msecs",
         _ => !piece.argument.as_ref().is_some_and(|argument| argument.contains(&is_beyond_it)),
     };
     !format.print_fmt.contains("({") && pieces.iter().all(reads)
 }
 
-impl Style {
+impl RawStyle {
     fn by_type(field: Field) -> Self {
         let long = field.c_type.contains("long");
         if field.shape != Shape::Scalar || !matches!(field.size, 1 | 2 | 4 | 8) && field.size > 0 {
@@ -125,7 +127,7 @@ impl Style {
         }
     }
 
-    fn write(&mut self, scope: &Scope<'_>, out: &mut Vec<u8>) {
+    fn write(&mut self, scope: &EventContext<'_>, out: &mut Vec<u8>) {
         let read = |field: &Field| field.unsigned(scope.payload).unwrap_or(0);
         match self {
             Self::Conversion(conversion) => conversion.write(scope, out),

@@ -17,7 +17,7 @@ pub(super) struct Padding {
 
 /// One `%` conversion.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
-pub(super) struct Spec {
+pub(super) struct Specifier {
     pub(super) padding: Padding,
     /// Whether the width, and the precision, are `*`.
     pub(super) stars: [bool; 2],
@@ -41,7 +41,7 @@ pub(super) enum Length {
 }
 
 /// Text, then the conversion that follows it. Only the last piece has none.
-pub(super) type Piece = (Vec<u8>, Option<Spec>);
+pub(super) type Piece = (Vec<u8>, Option<Specifier>);
 
 pub(super) fn split(format: &[u8]) -> Vec<Piece> {
     let (mut pieces, mut text, mut rest) = (Vec::new(), Vec::new(), format);
@@ -84,8 +84,8 @@ pub(super) fn unescape(letter: u8) -> u8 {
 }
 
 /// Reads what follows a `%`.
-fn conversion(mut rest: &[u8]) -> (Spec, &[u8]) {
-    let mut spec = Spec::default();
+fn conversion(mut rest: &[u8]) -> (Specifier, &[u8]) {
+    let mut spec = Specifier::default();
     while let [byte, after @ ..] = rest {
         rest = after;
         let padding = &mut spec.padding;

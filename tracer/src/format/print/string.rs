@@ -1,10 +1,10 @@
 //! Compiled expressions that give text: the arguments of `%s`.
 
-use super::flags::Flags;
+use super::flags::FlagTable;
 use super::helpers;
-use super::number::{Bytes, Number, Scope};
+use super::number::{Bytes, EventContext, Number};
 use super::out::{Out, Snippet};
-use super::packed::Argument;
+use super::packed::PackedArgument;
 use crate::format::bytes::Endian;
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(super) enum Text {
     Choice(Number, Box<[Text; 2]>),
     /// The table is in order of value.
     Symbolic(Number, Vec<(u64, String)>),
-    Flags(Number, Box<Flags>),
+    Flags(Number, Box<FlagTable>),
     Hex {
         bytes: Bytes,
         length: Number,
@@ -47,7 +47,7 @@ pub(super) enum Text {
 
 impl Text {
     #[inline]
-    pub(super) fn write(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
+    pub(super) fn write(&self, scope: &EventContext<'_>, out: &mut Vec<u8>) {
         match self {
             Self::Constant(text) => out.put_snippet(text),
             Self::Array(bytes) => out.put_until_nul(bytes.whole(scope)),
@@ -57,12 +57,12 @@ impl Text {
         }
     }
 
-    fn write_computed(&self, scope: &Scope<'_>, out: &mut Vec<u8>) {
+    fn write_computed(&self, scope: &EventContext<'_>, out: &mut Vec<u8>) {
         match self {
             Self::Constant(_) | Self::Array(_) | Self::Dynamic(_) => self.write(scope, out),
             Self::Argument(index) => match scope.arguments.get(*index) {
-                Some(Argument::Text(range)) => out.put(&scope.payload[range.clone()]),
-                Some(Argument::Number(pointer)) => out.put_address(*pointer),
+                Some(PackedArgument::Text(range)) => out.put(&scope.payload[range.clone()]),
+                Some(PackedArgument::Number(pointer)) => out.put_address(*pointer),
                 None => {}
             },
             Self::Choice(test, texts) => texts[usize::from(test.get(scope) == 0)].write(scope, out),
@@ -142,7 +142,7 @@ impl Text {
         }
     }
 
-    pub(super) fn symbolic_name(&self, scope: &Scope<'_>) -> Option<&str> {
+    pub(super) fn symbolic_name(&self, scope: &EventContext<'_>) -> Option<&str> {
         match self {
             Self::Choice(test, texts) => {
                 texts[usize::from(test.get(scope) == 0)].symbolic_name(scope)

@@ -1,6 +1,6 @@
 //! Parses C expressions into a tree.
 
-use super::token::{Token, Tokens};
+use super::token::{CToken, Tokens};
 use super::{Error, MAX_DEPTH, MAX_LENGTH};
 use crate::format::event::type_size;
 
@@ -43,8 +43,8 @@ pub(crate) enum Binary {
 const LOOSEST: u8 = 11;
 
 impl Binary {
-    fn from_token(token: Token<'_>) -> Option<Self> {
-        let Token::Punct(punct) = token else { return None };
+    fn from_token(token: CToken<'_>) -> Option<Self> {
+        let CToken::Punct(punct) = token else { return None };
         Some(match punct {
             "*" => Self::Multiply,
             "/" => Self::Divide,
@@ -273,7 +273,7 @@ impl<'a> Parser<'a> {
                     self.nested(|this| this.climb(right, op.looseness() - 1))?,
                 );
             } else if limit == LOOSEST && self.tokens.accept("?") {
-                let omitted = self.tokens.peek() == Some(Token::Punct(":"));
+                let omitted = self.tokens.peek() == Some(CToken::Punct(":"));
                 let then =
                     if omitted { self.copy(left.clone())? } else { self.nested(Self::expression)? };
                 self.tokens.expect(":")?;
@@ -293,7 +293,7 @@ impl<'a> Parser<'a> {
             self.tokens.expect("]")?;
         }
         let member = (self.tokens.peek(), self.tokens.ahead(1));
-        if member == (Some(Token::Punct(".")), Some(Token::Word("tv64"))) {
+        if member == (Some(CToken::Punct(".")), Some(CToken::Word("tv64"))) {
             self.skip(2)?;
         }
         Ok(operand)
@@ -302,32 +302,32 @@ impl<'a> Parser<'a> {
     fn primary(&mut self) -> Result<Expr, Error> {
         let unexpected = self.tokens.unexpected();
         let op = match self.tokens.take()? {
-            Token::Word(word) => return self.word(word),
-            Token::Character(text) => return Ok(Expr::Character(text.into())),
-            Token::String(first) => {
+            CToken::Word(word) => return self.word(word),
+            CToken::Character(text) => return Ok(Expr::Character(text.into())),
+            CToken::String(first) => {
                 let mut text = first.to_owned();
-                while let Some(Token::String(more)) = self.tokens.peek() {
+                while let Some(CToken::String(more)) = self.tokens.peek() {
                     self.tokens.take()?;
                     text.push_str(more);
                 }
                 return Ok(Expr::String(text));
             }
-            Token::Punct("(") => return self.parenthesis(),
+            CToken::Punct("(") => return self.parenthesis(),
             // `(ktime_t) { .tv64 = x }.tv64`, as old kernels have it, is `x`.
-            Token::Punct("{") if self.tokens.accept(".") => {
+            CToken::Punct("{") if self.tokens.accept(".") => {
                 self.tokens.take()?;
                 self.tokens.expect("=")?;
                 let value = self.expression()?;
                 return self.tokens.expect("}").map(|()| value);
             }
-            Token::Punct("{") => return self.list("}").map(Expr::Braces),
-            Token::Punct("!") => Unary::Not,
-            Token::Punct("~") => Unary::Invert,
-            Token::Punct("-") => Unary::Minus,
-            Token::Punct("+") => Unary::Plus,
-            Token::Punct("&") => Unary::AddressOf,
-            Token::Punct("*") => Unary::Dereference,
-            Token::Punct(_) => return Err(unexpected),
+            CToken::Punct("{") => return self.list("}").map(Expr::Braces),
+            CToken::Punct("!") => Unary::Not,
+            CToken::Punct("~") => Unary::Invert,
+            CToken::Punct("-") => Unary::Minus,
+            CToken::Punct("+") => Unary::Plus,
+            CToken::Punct("&") => Unary::AddressOf,
+            CToken::Punct("*") => Unary::Dereference,
+            CToken::Punct(_) => return Err(unexpected),
         };
         Ok(Expr::Unary(op, self.operand()?.into()))
     }
@@ -348,10 +348,10 @@ impl<'a> Parser<'a> {
         let mut name = word.to_owned();
         loop {
             match (self.tokens.peek(), self.tokens.ahead(1)) {
-                (Some(Token::Word(more)), _)
+                (Some(CToken::Word(more)), _)
                 | (
-                    Some(Token::Punct(more @ "*")),
-                    Some(Token::Punct(")" | "*") | Token::Word("const")),
+                    Some(CToken::Punct(more @ "*")),
+                    Some(CToken::Punct(")" | "*") | CToken::Word("const")),
                 ) => {
                     name.push(' ');
                     name.push_str(more);
@@ -370,7 +370,7 @@ impl<'a> Parser<'a> {
     fn field(&mut self) -> Result<Expr, Error> {
         let mut name = String::new();
         loop {
-            let Some(Token::Word(part)) = self.tokens.peek() else {
+            let Some(CToken::Word(part)) = self.tokens.peek() else {
                 return Err(self.tokens.unexpected());
             };
             self.tokens.take()?;
@@ -408,8 +408,8 @@ impl<'a> Parser<'a> {
             _ => return Ok(inner),
         };
         let is_cast = match self.tokens.peek() {
-            Some(Token::Punct("-" | "+" | "&" | "*")) => is_type,
-            Some(Token::Punct(punct)) => matches!(punct, "(" | "~" | "!" | "{"),
+            Some(CToken::Punct("-" | "+" | "&" | "*")) => is_type,
+            Some(CToken::Punct(punct)) => matches!(punct, "(" | "~" | "!" | "{"),
             next => next.is_some(),
         };
         if is_cast { Ok(cast(inner, self.operand()?)) } else { Ok(inner) }
@@ -425,13 +425,13 @@ impl<'a> Parser<'a> {
                 continue;
             }
             let statement = self.statement_ahead()?;
-            let assigned = statement.iter().position(|token| *token == Token::Punct("="));
+            let assigned = statement.iter().position(|token| *token == CToken::Punct("="));
             match (statement.as_slice(), assigned) {
-                ([Token::Word("do"), ..] | [Token::Punct("("), Token::Word("void"), ..], _) => {
+                ([CToken::Word("do"), ..] | [CToken::Punct("("), CToken::Word("void"), ..], _) => {
                     self.skip(statement.len())?
                 }
                 (_, Some(equals @ 2..)) => {
-                    let Token::Word(name) = statement[equals - 1] else {
+                    let CToken::Word(name) = statement[equals - 1] else {
                         return Err(Error::Unexpected("=".into()));
                     };
                     let c_type = self.declared_type(&statement[..equals - 1])?;
@@ -449,15 +449,15 @@ impl<'a> Parser<'a> {
     }
 
     /// Passes the `tokens` that come before a variable's name.
-    fn declared_type(&mut self, tokens: &[Token<'a>]) -> Result<Expr, Error> {
-        if let [Token::Word(first), Token::Punct("("), .., Token::Punct(")")] = tokens
+    fn declared_type(&mut self, tokens: &[CToken<'a>]) -> Result<Expr, Error> {
+        if let [CToken::Word(first), CToken::Punct("("), .., CToken::Punct(")")] = tokens
             && first.contains("typeof")
         {
             return self.operand();
         }
         let mut words = Vec::new();
         for token in tokens {
-            if let Token::Word(word) | Token::Punct(word) = token {
+            if let CToken::Word(word) | CToken::Punct(word) = token {
                 words.push(*word);
             }
         }
@@ -466,14 +466,14 @@ impl<'a> Parser<'a> {
     }
 
     /// The tokens before the `;` that ends this statement.
-    fn statement_ahead(&self) -> Result<Vec<Token<'a>>, Error> {
+    fn statement_ahead(&self) -> Result<Vec<CToken<'a>>, Error> {
         let (mut tokens, mut open) = (Vec::new(), 0);
         loop {
             match self.tokens.ahead(tokens.len()).ok_or(Error::End)? {
-                Token::Punct(";") if open == 0 => return Ok(tokens),
+                CToken::Punct(";") if open == 0 => return Ok(tokens),
                 token => {
-                    open += i32::from(matches!(token, Token::Punct("(" | "{")));
-                    open -= i32::from(matches!(token, Token::Punct(")" | "}")));
+                    open += i32::from(matches!(token, CToken::Punct("(" | "{")));
+                    open -= i32::from(matches!(token, CToken::Punct(")" | "}")));
                     tokens.push(token);
                 }
             }

@@ -14,9 +14,9 @@ const FIELDS: &str = "name: sample\nID: 1\nformat:\n\
 const PAYLOAD: &[u8] =
     b"\xfb\xff\xff\xff\x0d\0\0\0\x21\x10\0\0\0\0\0\0hello\0\0\0\x01\0\x2c\x01\x20\0\x04\0dyn\0";
 
-struct Sample;
+struct SampleKernel;
 
-impl Kernel for Sample {
+impl Kernel for SampleKernel {
     fn long_size(&self) -> usize {
         8
     }
@@ -37,8 +37,9 @@ fn format(print_fmt: &str) -> Format {
 /// Each line is a format, ` => `, and its text.
 fn check(cases: &str) {
     for (print_fmt, expected) in cases.lines().map(|line| line.trim().split_once(" => ").unwrap()) {
-        let (program, mut text) = (Program::compile(&format(print_fmt), &Sample).unwrap(), vec![]);
-        program.run(PAYLOAD, &Sample, &mut text);
+        let (program, mut text) =
+            (PrintProgram::compile(&format(print_fmt), &SampleKernel).unwrap(), vec![]);
+        program.run(PAYLOAD, &SampleKernel, &mut text);
         assert_eq!(str::from_utf8(&text), Ok(expected), "{print_fmt}");
     }
 }
@@ -88,7 +89,7 @@ fn a_table_is_searched_as_the_kernel_searches_it() {
 
 #[test]
 fn what_the_file_does_not_define_is_not_made_up() {
-    let error = |text: &str| Program::compile(&format(text), &Sample).unwrap_err();
+    let error = |text: &str| PrintProgram::compile(&format(text), &SampleKernel).unwrap_err();
     assert_eq!(error(r#""%u", REC->v[PIPE_B]"#), Error::Unknown("PIPE_B".into()));
     assert_eq!(error(r#""%lu", start - REC->p"#), Error::Unknown("start".into()));
     assert_eq!(error(r#""%d", REC->absent"#), Error::Unknown("absent".into()));
@@ -100,7 +101,7 @@ fn what_the_file_does_not_define_is_not_made_up() {
     check(r#""%p %u", (struct page *)start + REC->p, REC->b => (____ptrval____) 13"#);
 
     let mut text = Vec::new();
-    RawProgram::by_types(&format("")).run(PAYLOAD, &Sample, &mut text);
+    RawProgram::by_types(&format("")).run(PAYLOAD, &SampleKernel, &mut text);
     assert_eq!(text, b" a=-5 b=13 p=0x1021 s=hello v={1,300} d=dyn");
 }
 
@@ -116,7 +117,7 @@ fn the_kernels_macros_are_understood() {
 
 #[test]
 fn formats_beyond_the_limits_are_refused() {
-    let error = |text: String| Program::compile(&format(&text), &Sample).unwrap_err();
+    let error = |text: String| PrintProgram::compile(&format(&text), &SampleKernel).unwrap_err();
     let deep =
         |open: &str, close: &str| format!("\"%d\", {}1{}", open.repeat(999), close.repeat(999));
     for text in [deep("(", ")"), deep("!", ""), deep("", "+REC->a"), deep("1?1:", "")] {
@@ -130,7 +131,7 @@ fn formats_beyond_the_limits_are_refused() {
 fn raw_fields_borrow_conversions_until_the_format_ends() {
     let format = format(r#""%ps 0x%x", REC->p, REC->a"#);
     let mut text = Vec::new();
-    RawProgram::new(&format, &Sample).run(PAYLOAD, &Sample, &mut text);
+    RawProgram::new(&format, &SampleKernel).run(PAYLOAD, &SampleKernel, &mut text);
     assert_eq!(text, b" a=0xfffffffb b=13 p=0x1021 s=hello v=ARRAY[01, 00, 2c, 01] d=dyn");
 }
 
@@ -138,10 +139,10 @@ fn raw_fields_borrow_conversions_until_the_format_ends() {
 fn packed_arguments_are_aligned_but_for_strings() {
     let mut program = PackedProgram::compile(b"%s=%d %lx", Endian::Big, 4);
     let mut text = Vec::new();
-    program.run(b"ab\0.\xff\xff\xff\xfe\0\0\x0a\xbc", 0, &Sample, &mut text);
+    program.run(b"ab\0.\xff\xff\xff\xfe\0\0\x0a\xbc", 0, &SampleKernel, &mut text);
     assert_eq!(text, b"ab=-2 abc");
     let mut program = PackedProgram::compile(b" %ld %px", Endian::Big, 4);
-    program.run(b"\xff\xff\xff\xfe\0\0\x0a\xbc", 0, &Sample, &mut text);
+    program.run(b"\xff\xff\xff\xfe\0\0\x0a\xbc", 0, &SampleKernel, &mut text);
     assert_eq!(text, b"ab=-2 abc -2 0xabc");
 }
 

@@ -8,7 +8,7 @@ use winnow::{Parser, Result};
 use super::Error;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Token<'a> {
+pub(crate) enum CToken<'a> {
     /// A name or a number.
     Word(&'a str),
     /// What is between double quotes, escapes and all.
@@ -23,22 +23,22 @@ fn quoted<'a>(quote: char) -> impl Parser<&'a str, &'a str, winnow::error::Conte
     delimited(quote, repeat::<_, _, (), _, _>(0.., character).take(), quote)
 }
 
-fn token<'a>(input: &mut &'a str) -> Result<Token<'a>> {
+fn token<'a>(input: &mut &'a str) -> Result<CToken<'a>> {
     let pair =
         alt((alt(("->", "<<", ">>", "<=", ">=", "==")), alt(("!=", "&&", "||", "=~", "!~"))));
     let token = alt((
-        take_while(1.., |c: char| c.is_ascii_alphanumeric() || c == '_').map(Token::Word),
-        quoted('"').map(Token::String),
-        quoted('\'').map(Token::Character),
-        pair.map(Token::Punct),
-        none_of(['"', '\'']).take().map(Token::Punct),
+        take_while(1.., |c: char| c.is_ascii_alphanumeric() || c == '_').map(CToken::Word),
+        quoted('"').map(CToken::String),
+        quoted('\'').map(CToken::Character),
+        pair.map(CToken::Punct),
+        none_of(['"', '\'']).take().map(CToken::Punct),
     ));
     delimited(multispace0, token, multispace0).parse_next(input)
 }
 
 /// The tokens of a text, with a position among them.
 pub(crate) struct Tokens<'a> {
-    tokens: Vec<Token<'a>>,
+    tokens: Vec<CToken<'a>>,
     at: usize,
 }
 
@@ -48,15 +48,15 @@ impl<'a> Tokens<'a> {
         Ok(Self { tokens: tokens.map_err(|_| Error::Misuse("a quote is not closed"))?, at: 0 })
     }
 
-    pub(crate) fn peek(&self) -> Option<Token<'a>> {
+    pub(crate) fn peek(&self) -> Option<CToken<'a>> {
         self.ahead(0)
     }
 
-    pub(crate) fn ahead(&self, distance: usize) -> Option<Token<'a>> {
+    pub(crate) fn ahead(&self, distance: usize) -> Option<CToken<'a>> {
         self.tokens.get(self.at + distance).copied()
     }
 
-    pub(crate) fn take(&mut self) -> std::result::Result<Token<'a>, Error> {
+    pub(crate) fn take(&mut self) -> std::result::Result<CToken<'a>, Error> {
         let token = self.peek().ok_or(Error::End)?;
         self.at += 1;
         Ok(token)
@@ -64,7 +64,7 @@ impl<'a> Tokens<'a> {
 
     /// Passes `punct` if it comes next.
     pub(crate) fn accept(&mut self, punct: &str) -> bool {
-        let found = self.peek() == Some(Token::Punct(punct));
+        let found = self.peek() == Some(CToken::Punct(punct));
         self.at += usize::from(found);
         found
     }
@@ -76,8 +76,8 @@ impl<'a> Tokens<'a> {
     /// An error about the next token.
     pub(crate) fn unexpected(&self) -> Error {
         match self.peek() {
-            Some(Token::Word(text) | Token::Punct(text)) => Error::Unexpected(text.into()),
-            Some(Token::String(text) | Token::Character(text)) => {
+            Some(CToken::Word(text) | CToken::Punct(text)) => Error::Unexpected(text.into()),
+            Some(CToken::String(text) | CToken::Character(text)) => {
                 Error::Unexpected(format!("\"{text}\""))
             }
             None => Error::End,

@@ -23,7 +23,7 @@ pub(crate) struct ContainerInfo {
     /// Its path from the root of its hierarchy.
     pub(crate) cgroup: String,
     /// Sorted by `pid`, then by `since`.
-    pub(crate) tasks: Vec<Task>,
+    pub(crate) tasks: Vec<ContainerTask>,
     #[serde(default)]
     pub(crate) missed: Missed,
 }
@@ -77,7 +77,7 @@ impl fmt::Display for MissedTasks {
 
 /// A thread that was a member.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub(crate) struct Task {
+pub(crate) struct ContainerTask {
     /// Its pid in the events.
     pub(crate) pid: Pid,
     /// Its pid in the container's own namespace.
@@ -131,7 +131,7 @@ mod tests {
     use super::*;
 
     fn web() -> ContainerInfo {
-        let task = |pid, inside, since: Option<u64>| Task {
+        let task = |pid, inside, since: Option<u64>| ContainerTask {
             pid: Pid(pid),
             inside: Pid(inside),
             since: since.map(Timestamp),

@@ -7,7 +7,7 @@ use crate::base::ids::Pid;
 
 /// In the file of each machine.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Recording {
+pub(crate) struct RecordingInfo {
     /// The threads of the recorder. Empty in a guest's file.
     pub(crate) recorder: Vec<Pid>,
     /// Only the newest events were wanted (`--flight` or `-m`), so losses before them are no fault.
@@ -18,6 +18,6 @@ pub(crate) struct Recording {
     pub(crate) failure: Option<String>,
 }
 
-impl PrivateOption for Recording {
+impl PrivateOption for RecordingInfo {
     const ID: u16 = id::RECORDING;
 }

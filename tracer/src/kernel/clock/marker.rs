@@ -12,7 +12,7 @@ use crate::base::clock::Clock;
 use crate::base::ids::Cpu;
 use crate::base::time::{Bracket, Timestamp};
 use crate::format::bytes::Endian;
-use crate::format::page::{Layout, Page};
+use crate::format::page::{Layout, SubBuffer};
 use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 pub(super) struct Marker {
@@ -87,7 +87,7 @@ impl Marker {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 read => read.context("cannot read a trace marker back")?,
             };
-            for event in Page::new(self.layout, &self.page[..size])? {
+            for event in SubBuffer::new(self.layout, &self.page[..size])? {
                 let (time, payload) = event?;
                 let carried = |token: &[u8; 8]| payload.windows(8).any(|bytes| bytes == token);
                 if let Some(which) = tokens.iter().position(carried) {

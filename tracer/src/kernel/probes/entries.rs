@@ -12,7 +12,7 @@ use super::event_format;
 use crate::base::ids::{Pid, VcpuId};
 use crate::format::bytes::Endian;
 use crate::format::event::Field;
-use crate::format::page::{Layout, Page};
+use crate::format::page::{Layout, SubBuffer};
 use crate::kernel::bpf::Source;
 use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
@@ -72,7 +72,7 @@ impl EntryWatch {
         for pipe in &mut self.pipes {
             for _ in 0..MOST_PAGES {
                 let Ok(size @ 1..) = pipe.read(&mut self.page) else { break };
-                let Ok(events) = Page::new(self.layout, &self.page[..size]) else { continue };
+                let Ok(events) = SubBuffer::new(self.layout, &self.page[..size]) else { continue };
                 for (_, event) in events.map_while(Result::ok) {
                     let Some(thread) = thread.integer(event).map(|tid| Pid(tid as i32)) else {
                         continue;

@@ -4,13 +4,13 @@
 //! interrupts, and perhaps run other tasks. So an exit begins with the first sign that the vCPU is
 //! out of its guest, and gets its reason when that comes.
 
-use super::track::Phase;
-use super::{Model, Observer};
+use super::track::VcpuPhase;
+use super::{HostModel, Observer};
 use crate::base::ids::{Cpu, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
-use crate::model::names::Reason;
-use crate::model::pauses::Call;
-use crate::model::state::{Exit, Slice, State};
+use crate::model::names::ExitReason;
+use crate::model::pauses::Kick;
+use crate::model::state::{Exit, Slice, VcpuState};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct OpenExit {
@@ -23,19 +23,19 @@ pub(super) struct OpenExit {
     pub(super) until_sleep: Option<Nanos>,
 }
 
-impl Model<'_> {
+impl HostModel<'_> {
     /// The vCPU's thread does something on the host.
     #[inline]
     pub(super) fn leave_guest(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
         let track = &self.tracks[vcpu];
-        if track.phase == Phase::Guest {
+        if track.phase == VcpuPhase::Guest {
             self.open_exit(vcpu, track.cpu, observer);
         }
     }
 
     #[inline]
     fn open_exit(&mut self, vcpu: VcpuIndex, cpu: Cpu, observer: &mut impl Observer) {
-        self.enter(vcpu, Phase::Host, cpu, observer);
+        self.enter(vcpu, VcpuPhase::Host, cpu, observer);
         self.close_exit(vcpu, false, observer);
         self.tracks[vcpu].exit = Some(OpenExit {
             so_far: Exit::new(self.now, self.inside(vcpu).task),
@@ -51,18 +51,18 @@ impl Model<'_> {
         &mut self,
         vcpu: VcpuIndex,
         cpu: Cpu,
-        reason: Reason,
+        reason: ExitReason,
         address: u64,
         observer: &mut impl Observer,
     ) {
         let track = &mut self.tracks[vcpu];
-        track.signs.halts += u64::from(reason.is_halt);
-        track.presume(Phase::Guest, cpu);
+        track.counters.halts += u64::from(reason.is_halt);
+        track.presume(VcpuPhase::Guest, cpu);
         if !track.exit.is_some_and(|exit| exit.is_early) {
             self.open_exit(vcpu, cpu, observer);
         }
         let track = &mut self.tracks[vcpu];
-        track.call = if reason.is_interrupt { Call::Likely } else { Call::None };
+        track.kick = if reason.is_interrupt { Kick::Likely } else { Kick::None };
         if let Some(exit) = &mut track.exit {
             (exit.so_far.reason, exit.so_far.address) = (reason, Some(address));
         }
@@ -78,8 +78,8 @@ impl Model<'_> {
         let exit = Some(open.so_far.reason);
         for slice in track.early.drain(..) {
             let state = match slice.state {
-                State::Host { irq, .. } => State::Host { exit, irq },
-                State::Asleep { .. } => State::Asleep { exit },
+                VcpuState::Host { irq, .. } => VcpuState::Host { exit, irq },
+                VcpuState::Asleep { .. } => VcpuState::Asleep { exit },
                 state => state,
             };
             observer.slice(vcpu, &Slice { state, ..slice });
@@ -95,10 +95,10 @@ impl Model<'_> {
         observer: &mut impl Observer,
     ) {
         self.leave_guest(vcpu, observer);
-        self.enter(vcpu, Phase::Host, cpu, observer);
+        self.enter(vcpu, VcpuPhase::Host, cpu, observer);
         let in_range = |time: Ticks| time.max(self.start).min(self.scope.to);
         let track = &mut self.tracks[vcpu];
-        track.call = Call::Likely;
+        track.kick = Kick::Likely;
         if let Some(exit) = &mut track.exit {
             let (mark, on_cpu_at_mark) = exit.before_halt;
             let began = self.now.minus(length);
@@ -118,15 +118,15 @@ impl Model<'_> {
     ) {
         self.report_early(vcpu, observer);
         let track = &mut self.tracks[vcpu];
-        track.call = Call::None;
+        track.kick = Kick::None;
         if let Some(OpenExit { so_far, .. }) = track.exit.take()
             && (so_far.time >= self.start || self.now > self.start)
             && so_far.time <= self.scope.to
             // With no event of KVM's at all, this was more likely a loss than an exit.
-            && (complete || so_far.reason != Reason::UNTRACED)
+            && (complete || so_far.reason != ExitReason::UNTRACED)
         {
             let complete = complete && so_far.time >= self.start && self.now <= self.scope.to;
-            observer.exit(self.roster[vcpu].vm, &Exit { complete, ..so_far });
+            observer.exit(self.vcpu_table[vcpu].vm, &Exit { complete, ..so_far });
         }
     }
 }

@@ -1,17 +1,17 @@
 //! What a guest's events change.
 
-use super::track::Phase;
-use super::{Model, Observer};
+use super::track::VcpuPhase;
+use super::{HostModel, Observer};
 use crate::base::ids::MachineIndex;
 use crate::base::time::Nanos;
-use crate::model::facts::{Fact, Irq};
-use crate::model::state::{Activity, Slice, State};
+use crate::model::decode::{Decoded, Irq};
+use crate::model::state::{CpuActivity, Slice, VcpuState};
 use crate::model::tasks::Task;
 use crate::timeline::Event;
 
-/// Signs that a recording does not show all there is to know about a vCPU.
+/// Counts for one vCPU that reveal a bad clock sync, posted interrupts, or a guest that never halts.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Signs {
+pub(crate) struct VcpuCounters {
     /// The guest's events at times when the state of the vCPU is known.
     pub(crate) placed: u64,
     /// Those of them when it was not in the guest, which only a bad clock sync can cause.
@@ -25,7 +25,7 @@ pub(crate) struct Signs {
     last_since_entry: Option<Irq>,
 }
 
-impl Signs {
+impl VcpuCounters {
     #[inline]
     pub(super) fn note_entry(&mut self) {
         self.last_since_entry = None;
@@ -33,56 +33,57 @@ impl Signs {
 
     #[inline]
     pub(super) fn note_slice(&mut self, slice: &Slice) {
-        if slice.state == State::Guest
-            && slice.guest == (Activity { task: Some(Task::IDLE), irq: None })
+        if slice.state == VcpuState::Guest
+            && slice.guest == (CpuActivity { task: Some(Task::IDLE), irq: None })
         {
             self.idling += slice.length();
         }
     }
 
     #[inline]
-    fn note_event(&mut self, fact: &Fact<'_>, in_guest: bool) {
+    fn note_event(&mut self, decoded: &Decoded<'_>, in_guest: bool) {
         self.placed += 1;
         self.misplaced += u64::from(!in_guest);
-        if let Fact::IrqEntry { irq: irq @ (Irq::Device(_) | Irq::Vector(_)), .. } = *fact {
+        if let Decoded::IrqEntry { irq: irq @ (Irq::Device(_) | Irq::Vector(_)), .. } = *decoded {
             self.interrupts += 1;
             self.posted += u64::from(self.last_since_entry.replace(irq) == Some(irq));
         }
     }
 }
 
-impl Model<'_> {
+impl HostModel<'_> {
     #[inline]
     pub(super) fn guest_event(
         &mut self,
         event: &Event<'_>,
-        fact: &Fact<'_>,
+        decoded: &Decoded<'_>,
         loses_next: bool,
         observer: &mut impl Observer,
     ) {
         let (machine, cpu) = (event.machine_id(), event.cpu());
         let guest = &mut self.machines[machine];
-        let known = guest.processor(cpu).task.filter(|task| task.pid == event.pid());
+        let known = guest.cpu_state(cpu).task.filter(|task| task.pid == event.pid());
         let current = known.unwrap_or_else(|| guest.tasks.current(event.pid()));
-        let task = match *fact {
-            Fact::Switch { prev, leaving, next } => guest.tasks.switch(prev, leaving, next),
+        let task = match *decoded {
+            Decoded::Switch { prev, leaving, next } => guest.tasks.switch(prev, leaving, next),
             _ => current,
         };
         let gap = guest.shows_other_task(event, task.pid).map(|next| [task.pid, next]);
-        let processor = guest.processor(cpu);
-        if processor.gap.is_none() {
-            processor.task.get_or_insert(current);
+        let cpu_state = guest.cpu_state(cpu);
+        if cpu_state.gap.is_none() {
+            cpu_state.task.get_or_insert(current);
         }
-        let before = (processor.task, (processor.hard, processor.soft));
-        let after = match loses_next || gap.is_some() {
-            true => Default::default(),
-            false => (Some(task), processor.irqs_after(event, fact)),
+        let before = (cpu_state.task, (cpu_state.hard, cpu_state.soft));
+        let after = if loses_next || gap.is_some() {
+            Default::default()
+        } else {
+            (Some(task), cpu_state.irqs_after(event, decoded))
         };
 
-        if let Some(vcpu) = self.roster.behind(machine, cpu) {
+        if let Some(vcpu) = self.vcpu_table.vcpu_at(machine, cpu) {
             let track = &mut self.tracks[vcpu];
-            if track.phase != Phase::Unknown {
-                track.signs.note_event(fact, track.phase == Phase::Guest);
+            if track.phase != VcpuPhase::Unknown {
+                track.counters.note_event(decoded, track.phase == VcpuPhase::Guest);
             }
             if after.0 != before.0 && track.is_on_cpu() {
                 let host_cpu = track.cpu;
@@ -92,9 +93,9 @@ impl Model<'_> {
                 self.cut(vcpu, observer);
             }
         }
-        let processor = self.machines[machine].processor(cpu);
-        (processor.task, (processor.hard, processor.soft)) = after;
-        processor.gap = gap.filter(|_| !loses_next);
+        let cpu_state = self.machines[machine].cpu_state(cpu);
+        (cpu_state.task, (cpu_state.hard, cpu_state.soft)) = after;
+        cpu_state.gap = gap.filter(|_| !loses_next);
         if self.machines[machine].coverage.is_over() {
             self.end_guest(machine, observer);
         }
@@ -103,7 +104,7 @@ impl Model<'_> {
     /// The host's events may go on, but what runs in this guest is no longer known.
     #[cold]
     fn end_guest(&mut self, machine: MachineIndex, observer: &mut impl Observer) {
-        self.roster.all().for_each(|vcpu| self.cut(vcpu, observer));
-        self.machines[machine].processors.clear();
+        self.vcpu_table.all().for_each(|vcpu| self.cut(vcpu, observer));
+        self.machines[machine].cpu_states.clear();
     }
 }

@@ -5,12 +5,12 @@ use std::cell::OnceCell;
 use foldhash::HashMap;
 
 use super::wait::reassign;
-use super::{Model, Observer};
+use super::{HostModel, Observer};
 use crate::base::ids::{CgroupId, Cpu, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::private::tasks::Quota;
-use crate::model::facts::Fact;
-use crate::model::state::{Holder, Limit};
+use crate::model::decode::Decoded;
+use crate::model::state::{Limit, WaitCause};
 use crate::model::throttle::Refills;
 
 /// A kernel has a few dozen timer functions.
@@ -33,21 +33,21 @@ pub(super) struct Limits {
     realtime_timer: OnceCell<Option<u64>>,
 }
 
-impl Model<'_> {
-    /// What the events of throttling say about a waiting vCPU, if they have a say.
+impl HostModel<'_> {
+    /// Whether a cgroup's limit keeps a vCPU waiting, by the events of throttling. `None` if not.
     #[inline]
-    pub(super) fn held_by_cgroup(&self, vcpu: VcpuIndex) -> Option<Holder> {
+    pub(super) fn held_by_cgroup(&self, vcpu: VcpuIndex) -> Option<WaitCause> {
         let (cgroups, track) = (&self.cgroups, &self.tracks[vcpu]);
         // Real-time tasks are not held to these limits.
         if !cgroups.probed || track.realtime || !cgroups.any_is_throttled() && !self.limits.blind {
             return None;
         }
-        match self.host().tasks.cgroup(self.roster[vcpu].thread) {
-            None => Some(Holder::Unknown),
+        match self.host().tasks.cgroup(self.vcpu_table[vcpu].thread) {
+            None => Some(WaitCause::Unknown),
             Some(cgroup) if self.limits.blind => {
-                cgroups.is_limited(cgroup).then_some(Holder::Unknown)
+                cgroups.is_limited(cgroup).then_some(WaitCause::Unknown)
             }
-            Some(cgroup) => cgroups.limit(cgroup, track.cpu).map(Holder::Throttled),
+            Some(cgroup) => cgroups.limit(cgroup, track.cpu).map(WaitCause::Throttled),
         }
     }
 
@@ -56,7 +56,7 @@ impl Model<'_> {
         if self.cgroups.probed || self.tracks[vcpu].realtime {
             return None;
         }
-        self.cgroups.possible_limit(self.host().tasks.cgroup(self.roster[vcpu].thread))
+        self.cgroups.possible_limit(self.host().tasks.cgroup(self.vcpu_table[vcpu].thread))
     }
 
     /// Whether a chosen vCPU may have been throttled, in a file that has no events for that.
@@ -81,18 +81,20 @@ impl Model<'_> {
         self.limits.timers.get(function).copied()
     }
 
-    pub(super) fn cgroup_event(&mut self, fact: &Fact<'_>, observer: &mut impl Observer) {
-        match *fact {
-            Fact::NewCgroup(named) if self.cgroups.is_ours(named) => {
+    pub(super) fn cgroup_event(&mut self, decoded: &Decoded<'_>, observer: &mut impl Observer) {
+        match *decoded {
+            Decoded::NewCgroup(named) if self.cgroups.is_ours(named) => {
                 self.cgroups.learn(named);
             }
-            Fact::Attach { pid, to } if self.cgroups.is_ours(to) => {
+            Decoded::Attach { pid, to } if self.cgroups.is_ours(to) => {
                 self.cut_all_waiters(observer);
                 self.machines[self.scope.host].tasks.attach(pid, self.cgroups.learn(to));
             }
-            Fact::Throttle { on, cgroup, cpu, quota } if super::is_plausible(cpu) => {
+            Decoded::Throttle { on, cgroup, cpu, quota } if super::is_plausible(cpu) => {
                 self.cut_waiters(cpu, observer);
-                quota.into_iter().for_each(|quota| self.cgroups.learn_quota(cgroup, quota));
+                if let Some(quota) = quota {
+                    self.cgroups.learn_quota(cgroup, quota);
+                }
                 if !self.limits.blind && !self.cgroups.throttle(on, cgroup, cpu) {
                     self.was_throttled(cgroup, cpu, quota);
                 }
@@ -106,42 +108,43 @@ impl Model<'_> {
     #[cold]
     fn was_throttled(&mut self, id: CgroupId, cpu: Cpu, quota: Option<Quota>) {
         let host = &self.machines[self.scope.host];
-        let cause = self.cgroups.find(id).filter(|_| quota.is_some());
-        for &vcpu in host.processors.get(cpu.index()).into_iter().flat_map(|cpu| &cpu.waiters) {
+        let limiting = self.cgroups.find(id).filter(|_| quota.is_some());
+        for &vcpu in host.cpu_states.get(cpu.index()).into_iter().flat_map(|cpu| &cpu.waiters) {
             let track = &mut self.tracks[vcpu];
-            let cgroup = host.tasks.cgroup(self.roster[vcpu].thread);
+            let cgroup = host.tasks.cgroup(self.vcpu_table[vcpu].thread);
             if !track.realtime && cgroup.is_some_and(|own| self.cgroups.is_within(own, id)) {
                 let from = track.wait.here_since.max(self.limits.since);
-                reassign(&mut track.held, (from, self.now), |holder| match holder {
-                    Holder::Throttled(_) if cause.is_none() => holder,
-                    _ => Holder::Throttled(Limit::Cgroup(cause)),
+                reassign(&mut track.held, (from, self.now), |cause| match cause {
+                    WaitCause::Throttled(_) if limiting.is_none() => cause,
+                    _ => WaitCause::Throttled(Limit::Cgroup(limiting)),
                 });
             }
         }
     }
 
-    /// Throttling whose start was not seen shows only by its end, and that will not be seen now.
+    /// Marks a wait as unknown if a limit may have caused it. Throttling that began before the
+    /// recording shows only when it ends, and the end of this wait will not be seen.
     #[cold]
     pub(super) fn doubt_limit(&mut self, vcpu: VcpuIndex) {
-        let cgroup = self.host().tasks.cgroup(self.roster[vcpu].thread);
+        let cgroup = self.host().tasks.cgroup(self.vcpu_table[vcpu].thread);
         let track = &mut self.tracks[vcpu];
         if self.cgroups.probed
             && track.ran_on != Some(track.cpu)
             && cgroup.is_some_and(|cgroup| self.cgroups.is_limited(cgroup))
         {
             let until = self.limits.since.plus(LONGEST_PERIOD);
-            reassign(&mut track.held, (self.limits.since, until), |holder| match holder {
-                Holder::Throttled(_) => holder,
-                _ => Holder::Unknown,
+            reassign(&mut track.held, (self.limits.since, until), |cause| match cause {
+                WaitCause::Throttled(_) => cause,
+                _ => WaitCause::Unknown,
             });
         }
     }
 
     /// The host has begun to lose events, or has stopped.
     #[cold]
-    pub(super) fn change_sight(&mut self, observer: &mut impl Observer) {
+    pub(super) fn toggle_blindness(&mut self, observer: &mut impl Observer) {
         self.cut_all_waiters(observer);
-        for vcpu in self.roster.all() {
+        for vcpu in self.vcpu_table.all() {
             self.doubt_limit(vcpu);
             self.tracks[vcpu].ran_on = None;
         }
@@ -150,7 +153,7 @@ impl Model<'_> {
     }
 
     fn cut_all_waiters(&mut self, observer: &mut impl Observer) {
-        (0..self.host().processors.len() as u32)
+        (0..self.host().cpu_states.len() as u32)
             .for_each(|cpu| self.cut_waiters(Cpu(cpu), observer));
     }
 }

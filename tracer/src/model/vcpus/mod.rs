@@ -9,31 +9,32 @@ mod exit;
 mod guest;
 mod host;
 mod limits;
+mod machine;
 mod track;
 mod wait;
 
 use std::cell::OnceCell;
 
-use super::Scope;
+use super::AnalysisScope;
 use super::cgroups::Cgroups;
-use super::coverage::{Coverage, circumstances};
-use super::facts::{Decoder, Fact, Inherits, Irq};
-use super::names::{Irqs, Reasons};
+use super::coverage::{Coverage, recording_info};
+use super::decode::{Decoded, Decoder, Inherits};
+use super::names::{ExitReasons, Irqs};
 use super::pauses::Pauses;
-use super::roster::Roster;
-use super::state::{Activity, Exit, Slice};
-use super::tasks::{Task, Tasks};
-use crate::base::ids::{Cpu, Pid, VcpuIndex, VmIndex};
+use super::state::{Exit, Slice};
+use super::tasks::Tasks;
+use super::vcpu_table::VcpuTable;
+use crate::base::ids::{Cpu, VcpuIndex, VmIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
-use crate::format::catalog::{KnownEvent, Need};
 use crate::format::dat::limit;
-use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
+
 use crate::format::private::tasks::HostTasks;
-use crate::timeline::{self, Event, Machine, OnProgress, PROGRESS_STEP};
-pub(crate) use guest::Signs;
+use crate::timeline::{self, Event, OnProgress, PROGRESS_STEP};
+pub(crate) use guest::VcpuCounters;
 use limits::Limits;
-use track::{Phase, Track};
+use machine::MachineState;
+use track::{VcpuPhase, VcpuTrack};
 
 /// After the chosen range, how many events are read between two looks at whether that is enough.
 const READ_ON_STEP: u64 = 64;
@@ -60,101 +61,18 @@ pub(crate) trait Observer {
     fn exit(&mut self, _vm: Option<VmIndex>, _exit: &Exit) {}
 
     /// Each event, once the model has taken it in. This includes those outside the range.
-    fn event(&mut self, _model: &Model<'_>, _event: &Event<'_>, _fact: &Fact<'_>) {}
+    fn event(&mut self, _model: &HostModel<'_>, _event: &Event<'_>, _fact: &Decoded<'_>) {}
 }
 
 /// Wants nothing but the model at the end.
 impl Observer for () {}
 
-/// One CPU of any machine.
-#[derive(Clone, Debug, Default)]
-struct Processor {
-    task: Option<Task>,
-    /// If a switch is missing between its last event and its next, the tasks at the two ends.
-    gap: Option<[Pid; 2]>,
-    realtime: bool,
-    hard: Option<Irq>,
-    soft: Option<Irq>,
-    /// On the host, the vCPUs that wait for it.
-    waiters: Vec<VcpuIndex>,
-}
-
-impl Processor {
-    #[inline]
-    fn activity(&self) -> Activity {
-        Activity { task: self.task, irq: self.hard.or(self.soft) }
-    }
-
-    /// The hard and the soft interrupt that it is in after an event. The flags put an end to one
-    /// whose exit was not recorded.
-    #[inline]
-    fn irqs_after(&self, event: &Event<'_>, fact: &Fact<'_>) -> (Option<Irq>, Option<Irq>) {
-        let hard = self.hard.filter(|_| event.flags() & IN_HARD_IRQ != 0);
-        let soft = self.soft.filter(|_| event.flags() & IN_SOFT_IRQ != 0);
-        match *fact {
-            Fact::IrqEntry { irq: irq @ Irq::Soft(_), .. } => (None, Some(irq)),
-            Fact::IrqEntry { irq, .. } => (Some(irq), soft),
-            Fact::IrqExit { soft: false } => (None, soft),
-            Fact::IrqExit { soft: true } | Fact::Switch { .. } => (None, None),
-            _ => (hard, soft),
-        }
-    }
-}
-
-/// What is known about one machine.
-pub(crate) struct MachineState<'a> {
-    pub(crate) decoder: Decoder,
-    pub(crate) coverage: Coverage,
-    pub(crate) tasks: Tasks<'a>,
-    pub(crate) irqs: Irqs,
-    file: &'a Machine,
-    processors: Vec<Processor>,
-}
-
-impl MachineState<'_> {
-    #[inline]
-    fn processor(&mut self, cpu: Cpu) -> &mut Processor {
-        slot(&mut self.processors, cpu.index())
-    }
-
-    /// The task of a CPU's next event, if that is not the one that `runs` after this event, though
-    /// switches are recorded.
-    #[inline]
-    fn shows_other_task(&self, event: &Event<'_>, runs: Pid) -> Option<Pid> {
-        event.next_pid().filter(|&next| next != runs && self.decoder.has_seen(KnownEvent::Switch))
-    }
-
-    /// The task that a CPU's next event is of, if the switch to it is missing.
-    #[inline]
-    pub(crate) fn turns_up_on(&self, cpu: Cpu) -> Option<Pid> {
-        self.processors.get(cpu.index())?.gap.map(|[_, next]| next)
-    }
-
-    /// Whether any of the events for a need has occurred so far.
-    pub(crate) fn has(&self, need: Need) -> bool {
-        need.events().any(|event| self.decoder.has_seen(event))
-    }
-
-    /// The address of one of its kernel's functions.
-    #[cold]
-    pub(crate) fn function(&self, wanted: &str) -> Option<u64> {
-        let mut symbols = self.file.symbols()?.iter();
-        symbols.find(|&(address, name)| name == wanted.as_bytes() && address != 0).map(|s| s.0)
-    }
-
-    /// What a CPU is running, as far as that is known.
-    #[inline]
-    pub(crate) fn activity(&self, cpu: Cpu) -> Activity {
-        self.processors.get(cpu.index()).map(Processor::activity).unwrap_or_default()
-    }
-}
-
 /// The state of a host, its guests and their vCPUs at one moment of the pass.
-pub(crate) struct Model<'a> {
-    pub(crate) scope: &'a Scope<'a>,
-    pub(crate) roster: Roster,
+pub(crate) struct HostModel<'a> {
+    pub(crate) scope: &'a AnalysisScope<'a>,
+    pub(crate) vcpu_table: VcpuTable,
     pub(crate) machines: Vec<MachineState<'a>>,
-    pub(crate) reasons: Reasons,
+    pub(crate) reasons: ExitReasons,
     /// Where the chosen range and the host's events both have begun.
     pub(crate) start: Ticks,
     /// The time of the latest event, or of the host's last.
@@ -164,7 +82,7 @@ pub(crate) struct Model<'a> {
     pub(crate) unseen_migrations: u64,
     /// What is wrong with the files. The events around it have been used.
     pub(crate) damage: Option<timeline::Error>,
-    tracks: Vec<Track>,
+    tracks: Vec<VcpuTrack>,
     limits: Limits,
     /// By host CPU, the other CPUs of its core. Empty unless the host uses core scheduling.
     siblings: Vec<Vec<Cpu>>,
@@ -172,10 +90,10 @@ pub(crate) struct Model<'a> {
     finished: bool,
 }
 
-impl<'a> Model<'a> {
+impl<'a> HostModel<'a> {
     /// Makes the pass, and returns the state at its end.
     pub(crate) fn run<O: Observer>(
-        scope: &'a Scope<'a>,
+        scope: &'a AnalysisScope<'a>,
         observer: &mut O,
         progress: OnProgress<'_>,
     ) -> Self {
@@ -187,7 +105,7 @@ impl<'a> Model<'a> {
                 coverage.find_tail(machine, &decoder, 1.0);
             }
             let (tasks, irqs) = (Tasks::new(machine), Irqs::default());
-            MachineState { decoder, coverage, tasks, irqs, file: machine, processors: Vec::new() }
+            MachineState { decoder, coverage, tasks, irqs, file: machine, cpu_states: Vec::new() }
         });
         let mut model = Self::new(scope, machines.collect());
         for count in 0u64.. {
@@ -208,8 +126,8 @@ impl<'a> Model<'a> {
                 break;
             }
             let Some(event) = events.next_until(Ticks::MAX) else { break };
-            let fact = model.take(&event, observer);
-            observer.event(&model, &event, &fact);
+            let decoded = model.take(&event, observer);
+            observer.event(&model, &event, &decoded);
         }
         if !model.finished {
             model.finish(observer);
@@ -218,12 +136,12 @@ impl<'a> Model<'a> {
         model
     }
 
-    fn new(scope: &'a Scope<'a>, mut machines: Vec<MachineState<'a>>) -> Self {
-        let roster = scope.roster.clone();
+    fn new(scope: &'a AnalysisScope<'a>, mut machines: Vec<MachineState<'a>>) -> Self {
+        let vcpu_table = scope.vcpu_table.clone();
         let host = &mut machines[scope.host];
         let stored: HostTasks = host.file.head().private().flatten().next().unwrap_or_default();
         let cgroups = Cgroups::new(&stored);
-        let is_overwritten = host.coverage.is_blind() && circumstances(host.file).newest_only;
+        let is_overwritten = host.coverage.is_blind() && recording_info(host.file).newest_only;
         host.tasks.learn_stored(&stored, &cgroups, !is_overwritten);
         let mut siblings: Vec<Vec<Cpu>> = Vec::new();
         for core in stored.cores.iter().filter(|core| core.len() <= MOST_SIBLINGS) {
@@ -235,13 +153,13 @@ impl<'a> Model<'a> {
 
         let host = &machines[scope.host].coverage;
         let start = host.first.unwrap_or_default().max(scope.from);
-        let track = |vcpu| Track::new(roster.guest_cpu(vcpu), !host.is_blind());
+        let track = |vcpu| VcpuTrack::new(vcpu_table.guest_cpu(vcpu), !host.is_blind());
         Self {
-            tracks: roster.all().map(track).collect(),
+            tracks: vcpu_table.all().map(track).collect(),
             scope,
-            roster,
+            vcpu_table,
             machines,
-            reasons: Reasons::default(),
+            reasons: ExitReasons::default(),
             start,
             now: Ticks(0),
             unseen_migrations: 0,
@@ -255,39 +173,40 @@ impl<'a> Model<'a> {
     }
 
     #[inline]
-    fn take<'e>(&mut self, event: &Event<'e>, observer: &mut impl Observer) -> Fact<'e> {
+    fn take<'e>(&mut self, event: &Event<'e>, observer: &mut impl Observer) -> Decoded<'e> {
         let index = event.machine_id();
         let machine = &mut self.machines[index];
         if !machine.decoder.accepts(event) || !is_plausible(event.cpu()) {
-            return Fact::Other;
+            return Decoded::Other;
         }
         let loses_next = machine.coverage.pass(event);
-        let fact = machine.decoder.decode(event);
-        match fact {
-            Fact::Birth { pid, inherits } => machine.tasks.birth(pid, event.pid(), inherits),
-            Fact::Wake { pid, is_new: true, .. } => {
+        let decoded = machine.decoder.decode(event);
+        match decoded {
+            Decoded::Birth { pid, inherits } => machine.tasks.birth(pid, event.pid(), inherits),
+            Decoded::Wake { pid, is_new: true, .. } => {
                 machine.tasks.birth(pid, event.pid(), Inherits::default());
             }
-            Fact::Wake { pid, .. } => machine.tasks.wake(pid),
-            Fact::IrqEntry { irq, device } => machine.irqs.learn(irq, device, event),
+            Decoded::Wake { pid, .. } => machine.tasks.wake(pid),
+            Decoded::IrqEntry { irq, device } => machine.irqs.learn(irq, device, event),
             _ => {}
         }
         if !self.finished {
             self.now = self.now.max(event.time());
             if index == self.scope.host {
-                self.host_event(event, &fact, loses_next, observer);
+                self.host_event(event, &decoded, loses_next, observer);
             } else {
-                self.guest_event(event, &fact, loses_next, observer);
+                self.guest_event(event, &decoded, loses_next, observer);
             }
         }
-        fact
+        decoded
     }
 
     fn finish(&mut self, observer: &mut impl Observer) {
-        for vcpu in self.roster.all() {
+        for vcpu in self.vcpu_table.all() {
             // A vCPU without a single event may have been paused throughout.
-            if self.roster.vm_of(vcpu).is_some_and(|vm| vm.paused_at_start || vm.paused_at_end) {
-                self.tracks[vcpu].presume(Phase::Asleep { by: None }, Cpu(0));
+            if self.vcpu_table.vm_of(vcpu).is_some_and(|vm| vm.paused_at_start || vm.paused_at_end)
+            {
+                self.tracks[vcpu].presume(VcpuPhase::Asleep { by: None }, Cpu(0));
             }
             self.lose_track(vcpu, observer);
         }
@@ -307,11 +226,11 @@ impl<'a> Model<'a> {
 
     /// The machine that a vCPU belongs to, if its file is here and its CPU is known.
     pub(crate) fn guest_of(&self, vcpu: VcpuIndex) -> Option<&MachineState<'a>> {
-        self.roster.guest_cpu(vcpu).map(|(machine, _)| &self.machines[machine])
+        self.vcpu_table.guest_cpu(vcpu).map(|(machine, _)| &self.machines[machine])
     }
 
-    pub(crate) fn signs(&self, vcpu: VcpuIndex) -> &Signs {
-        &self.tracks[vcpu].signs
+    pub(crate) fn counters(&self, vcpu: VcpuIndex) -> &VcpuCounters {
+        &self.tracks[vcpu].counters
     }
 
     /// The slices of a vCPU up to now that the observer has not been given yet.
@@ -323,8 +242,8 @@ impl<'a> Model<'a> {
 
     /// The vCPUs that the user asked about, in the order in which to show them.
     pub(crate) fn chosen(&self) -> Vec<VcpuIndex> {
-        let mut vcpus = self.roster.in_order();
-        vcpus.retain(|&vcpu| self.scope.includes(self.roster[vcpu].vm));
+        let mut vcpus = self.vcpu_table.in_order();
+        vcpus.retain(|&vcpu| self.scope.includes(self.vcpu_table[vcpu].vm));
         vcpus
     }
 }

@@ -1,21 +1,21 @@
-//! One vCPU's course: its changes of phase, and the cuts between its slices.
+//! One vCPU over time: its changes of phase, and the cuts between its slices.
 
 use super::exit::OpenExit;
 use super::wait::Wait;
-use super::{Model, Observer, Signs};
+use super::{HostModel, Observer, VcpuCounters};
 use crate::base::ids::{Cpu, MachineIndex, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
-use crate::model::names::Reason;
-use crate::model::pauses::{self, Call, Pauses};
-use crate::model::state::{Activity, Pauser, Slice, State};
-use crate::model::throttle::Marks;
+use crate::model::names::ExitReason;
+use crate::model::pauses::{self, Kick, Pauses};
+use crate::model::state::{CpuActivity, Pauser, Slice, VcpuState};
+use crate::model::throttle::ThrottleHistory;
 
 /// No more slices of a vCPU are held back. A wait that has more is judged and reported in parts.
 const MOST_HELD: usize = 8192;
 
-/// A [`State`] without what the CPUs add to it.
+/// A [`VcpuState`] without what the CPUs add to it.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub(super) enum Phase {
+pub(super) enum VcpuPhase {
     #[default]
     Unknown,
     Guest,
@@ -29,22 +29,22 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Track {
-    pub(super) phase: Phase,
+pub(super) struct VcpuTrack {
+    pub(super) phase: VcpuPhase,
     /// The host CPU that it is on, or waits for.
     pub(super) cpu: Cpu,
     /// Its machine and its CPU there.
     pub(super) inside: Option<(MachineIndex, Cpu)>,
-    /// No event of it has come or been lost yet, so its first tells how it has been all along.
+    /// None of its events has been seen or lost yet, so the first one shows its phase since the start.
     pub(super) fresh: bool,
     pub(super) realtime: bool,
     /// Where it last entered its guest, if no events have been lost since. It was not throttled there.
     pub(super) ran_on: Option<Cpu>,
     pub(super) exit: Option<OpenExit>,
-    pub(super) call: Call,
+    pub(super) kick: Kick,
     pub(super) wait: Wait,
-    pub(super) marks: Marks,
-    pub(super) signs: Signs,
+    pub(super) throttle_history: ThrottleHistory,
+    pub(super) counters: VcpuCounters,
     /// The slices of the current wait, whose cause shows only at its end. They are not yet clipped.
     pub(super) held: Vec<Slice>,
     /// The slices of an exit whose reason is yet to come.
@@ -56,22 +56,22 @@ pub(super) struct Track {
     reported_wait: Option<(Ticks, Ticks)>,
 }
 
-impl Track {
+impl VcpuTrack {
     pub(super) fn new(inside: Option<(MachineIndex, Cpu)>, fresh: bool) -> Self {
         Self { inside, fresh, ..Self::default() }
     }
 
     pub(super) fn is_on_cpu(&self) -> bool {
-        matches!(self.phase, Phase::Guest | Phase::Host)
+        matches!(self.phase, VcpuPhase::Guest | VcpuPhase::Host)
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        matches!(self.phase, Phase::Waiting { .. })
+        matches!(self.phase, VcpuPhase::Waiting { .. })
     }
 
     /// If nothing was known of it, it has been in this phase from the start.
     #[inline]
-    pub(super) fn presume(&mut self, phase: Phase, cpu: Cpu) {
+    pub(super) fn presume(&mut self, phase: VcpuPhase, cpu: Cpu) {
         if self.fresh {
             (self.phase, self.cpu) = (phase, cpu);
         }
@@ -84,9 +84,9 @@ impl Track {
     }
 }
 
-impl Model<'_> {
+impl HostModel<'_> {
     #[inline]
-    pub(super) fn inside(&self, vcpu: VcpuIndex) -> Activity {
+    pub(super) fn inside(&self, vcpu: VcpuIndex) -> CpuActivity {
         let place = self.tracks[vcpu].inside;
         place.map(|(machine, cpu)| self.machines[machine].activity(cpu)).unwrap_or_default()
     }
@@ -96,28 +96,30 @@ impl Model<'_> {
     pub(super) fn open_slice(&self, vcpu: VcpuIndex) -> Option<Slice> {
         let track = &self.tracks[vcpu];
         let exit = track.exit.as_ref().map(|exit| exit.so_far.reason);
-        let exit = match (track.call, track.phase) {
+        let exit = match (track.kick, track.phase) {
             // Its halt has ended. It may be in the next one, or anywhere else.
-            (Call::Certain, _) | (Call::Likely, Phase::Asleep { .. })
+            (Kick::Certain, _) | (Kick::Likely, VcpuPhase::Asleep { .. })
                 if exit.is_none_or(|reason| reason.is_halt) =>
             {
                 None
             }
-            (Call::Certain, _) => Some(Reason::CALLED_OUT),
+            (Kick::Certain, _) => Some(ExitReason::KICKED),
             _ => exit,
         };
         (track.last_cut < self.now).then(|| Slice {
             from: track.last_cut,
             to: self.now,
             state: match track.phase {
-                Phase::Unknown => State::Unknown,
-                Phase::Guest => State::Guest,
-                Phase::Host => State::Host { exit, irq: self.host().activity(track.cpu).irq },
-                Phase::Asleep { by: None } => State::Asleep { exit },
-                Phase::Asleep { by } => State::Paused { by },
-                Phase::Waiting { woken } => match self.holder(vcpu) {
-                    Some(behind) => State::Waiting { woken, behind },
-                    None => State::Unknown,
+                VcpuPhase::Unknown => VcpuState::Unknown,
+                VcpuPhase::Guest => VcpuState::Guest,
+                VcpuPhase::Host => {
+                    VcpuState::Host { exit, irq: self.host().activity(track.cpu).irq }
+                }
+                VcpuPhase::Asleep { by: None } => VcpuState::Asleep { exit },
+                VcpuPhase::Asleep { by } => VcpuState::Paused { by },
+                VcpuPhase::Waiting { woken } => match self.wait_cause(vcpu) {
+                    Some(behind) => VcpuState::Waiting { woken, behind },
+                    None => VcpuState::Unknown,
                 },
             },
             guest: self.inside(vcpu),
@@ -130,13 +132,13 @@ impl Model<'_> {
         let track = &mut self.tracks[vcpu];
         track.last_cut = self.now;
         match track.phase {
-            Phase::Waiting { .. } => {
+            VcpuPhase::Waiting { .. } => {
                 track.held.push(slice);
                 if track.held.len() >= MOST_HELD {
                     self.release(vcpu, false, observer);
                 }
             }
-            Phase::Asleep { by: None } => self.report_sleep(vcpu, slice, observer),
+            VcpuPhase::Asleep { by: None } => self.report_sleep(vcpu, slice, observer),
             _ => self.report(vcpu, slice, observer),
         }
     }
@@ -146,12 +148,12 @@ impl Model<'_> {
     pub(super) fn report(&mut self, vcpu: VcpuIndex, slice: Slice, observer: &mut impl Observer) {
         let Some(slice) = slice.within(self.start, self.scope.to) else { return };
         let track = &mut self.tracks[vcpu];
-        if slice.holder().is_some() {
+        if slice.wait_cause().is_some() {
             track.reported_wait.get_or_insert((slice.from, slice.to)).1 = slice.to;
         } else if let Some((from, to)) = track.reported_wait.take() {
             observer.wait(vcpu, from, to);
         }
-        track.signs.note_slice(&slice);
+        track.counters.note_slice(&slice);
         if let Some(exit) = &mut track.exit {
             exit.so_far.add(&slice);
             if exit.is_early {
@@ -173,7 +175,7 @@ impl Model<'_> {
         observer: &mut impl Observer,
     ) {
         while let Some((from, to)) = self.next_pause(vcpu, rest.from).filter(|p| p.0 < rest.to) {
-            let paused = Slice { state: State::Paused { by: None }, ..rest };
+            let paused = Slice { state: VcpuState::Paused { by: None }, ..rest };
             for part in
                 [rest.within(rest.from, from), paused.within(from, to)].into_iter().flatten()
             {
@@ -188,29 +190,29 @@ impl Model<'_> {
     /// The search for pauses takes a pass of its own, so it is made only once a sleep may be one.
     #[inline]
     fn next_pause(&self, vcpu: VcpuIndex, after: Ticks) -> Option<(Ticks, Ticks)> {
-        let (vm, track) = (self.roster[vcpu].vm, &self.tracks[vcpu]);
+        let (vm, track) = (self.vcpu_table[vcpu].vm, &self.tracks[vcpu]);
         let may_be_paused = || {
-            let sibling_was_called = |other: VcpuIndex| {
+            let sibling_was_kicked = |other: VcpuIndex| {
                 let track = &self.tracks[other];
-                let is_held = other == vcpu || matches!(track.phase, Phase::Asleep { .. });
-                self.roster[other].vm == vm && track.call != Call::None && is_held
+                let is_held = other == vcpu || matches!(track.phase, VcpuPhase::Asleep { .. });
+                self.vcpu_table[other].vm == vm && track.kick != Kick::None && is_held
             };
-            let is_plain_halt = track.call == Call::None
+            let is_plain_halt = track.kick == Kick::None
                 && track.exit.is_some_and(|exit| exit.so_far.reason.is_halt);
             Nanos::between(track.since, self.now) >= pauses::SHORTEST
                 && !is_plain_halt
                 && (self
-                    .roster
+                    .vcpu_table
                     .vm_of(vcpu)
                     .is_some_and(|vm| vm.paused_at_start || vm.paused_at_end)
-                    || self.roster.all().any(sibling_was_called))
+                    || self.vcpu_table.all().any(sibling_was_kicked))
         };
         let pauses = match self.pauses.get() {
             Some(pauses) => pauses,
             None if may_be_paused() => self.pauses.get_or_init(|| Pauses::find(self.scope)),
             None => return None,
         };
-        pauses.after(self.roster[vcpu].thread, after).first().copied()
+        pauses.after(self.vcpu_table[vcpu].thread, after).first().copied()
     }
 
     /// Changes the phase or the CPU of a vCPU.
@@ -218,22 +220,22 @@ impl Model<'_> {
     pub(super) fn enter(
         &mut self,
         vcpu: VcpuIndex,
-        phase: Phase,
+        phase: VcpuPhase,
         cpu: Cpu,
         observer: &mut impl Observer,
     ) {
         self.cut(vcpu, observer);
         let (waited, waits) =
-            (self.tracks[vcpu].is_waiting(), matches!(phase, Phase::Waiting { .. }));
+            (self.tracks[vcpu].is_waiting(), matches!(phase, VcpuPhase::Waiting { .. }));
         if waited && !waits {
-            self.release(vcpu, phase != Phase::Unknown, observer);
+            self.release(vcpu, phase != VcpuPhase::Unknown, observer);
             if let Some((from, to)) = self.tracks[vcpu].reported_wait.take() {
                 observer.wait(vcpu, from, to);
             }
         }
         let (host, track) = (&mut self.machines[self.scope.host], &mut self.tracks[vcpu]);
         if waited {
-            host.processor(track.cpu).waiters.retain(|&waiter| waiter != vcpu);
+            host.cpu_state(track.cpu).waiters.retain(|&waiter| waiter != vcpu);
         }
         if waits {
             if !waited {
@@ -241,9 +243,9 @@ impl Model<'_> {
             } else if track.cpu != cpu {
                 track.wait.move_on(self.now);
             }
-            let processor = host.processor(cpu);
-            processor.waiters.push(vcpu);
-            track.wait.clues.behind_realtime |= processor.realtime;
+            let cpu_state = host.cpu_state(cpu);
+            cpu_state.waiters.push(vcpu);
+            track.wait.evidence.behind_realtime |= cpu_state.realtime;
         }
         if !(waited && waits) {
             track.since = self.now;
@@ -256,16 +258,16 @@ impl Model<'_> {
     pub(super) fn retract(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
         if self.tracks[vcpu].is_waiting() {
             self.cut(vcpu, observer);
-            self.tracks[vcpu].held.iter_mut().for_each(|slice| slice.state = State::Unknown);
+            self.tracks[vcpu].held.iter_mut().for_each(|slice| slice.state = VcpuState::Unknown);
         } else {
-            self.tracks[vcpu].phase = Phase::Unknown;
+            self.tracks[vcpu].phase = VcpuPhase::Unknown;
         }
         self.lose_track(vcpu, observer);
     }
 
     /// From now on, nothing is known of a vCPU.
     pub(super) fn lose_track(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
-        self.enter(vcpu, Phase::Unknown, Cpu(0), observer);
+        self.enter(vcpu, VcpuPhase::Unknown, Cpu(0), observer);
         self.close_exit(vcpu, false, observer);
     }
 }

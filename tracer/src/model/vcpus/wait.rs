@@ -1,13 +1,14 @@
-//! What a runnable vCPU waits behind: as it seems at the time, and as its end shows.
+//! Why a runnable vCPU waits. Each slice gets a first cause as it is cut, which is revised when
+//! the wait ends.
 
-use super::track::Phase;
-use super::{Model, Observer};
+use super::track::VcpuPhase;
+use super::{HostModel, Observer};
 use crate::base::ids::{Cpu, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
-use crate::model::pauses::Call;
-use crate::model::state::{Holder, Limit, Slice, State};
+use crate::model::pauses::Kick;
+use crate::model::state::{Limit, Slice, VcpuState, WaitCause};
 use crate::model::tasks::Task;
-use crate::model::throttle::{Clues, SLOWEST_WAKING};
+use crate::model::throttle::{SLOWEST_WAKING, WaitEvidence};
 
 /// In a shorter wait, what looks like a limit can be a race between two CPUs' events.
 const SHORTEST_THROTTLED: Nanos = Nanos(500_000);
@@ -18,7 +19,7 @@ const LONGEST_IDLE: Nanos = Nanos::millis(20);
 /// The wait that a vCPU is in.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Wait {
-    pub(super) clues: Clues,
+    pub(super) evidence: WaitEvidence,
     /// It is a real-time task, and its CPU has chosen a lesser one.
     pub(super) outranked: bool,
     /// Whether it was last woken by `sched_wakeup`, and not by `sched_waking`.
@@ -36,19 +37,21 @@ impl Wait {
 
     /// It goes to another CPU's queue.
     pub(super) fn move_on(&mut self, now: Ticks) {
-        (self.here_since, self.outranked, self.clues.passed_over) = (now, false, None);
+        (self.here_since, self.outranked, self.evidence.passed_over) = (now, false, None);
     }
 }
 
-/// Puts the waiting between two times down to what `change` makes of its holder.
+/// Replaces the cause of the waiting between two times with what `change` returns for it.
 pub(super) fn reassign(
     slices: &mut Vec<Slice>,
     (from, to): (Ticks, Ticks),
-    change: impl Fn(Holder) -> Holder,
+    change: impl Fn(WaitCause) -> WaitCause,
 ) {
     let split = |slice: Slice| {
         let state = match slice.state {
-            State::Waiting { woken, behind } => State::Waiting { woken, behind: change(behind) },
+            VcpuState::Waiting { woken, behind } => {
+                VcpuState::Waiting { woken, behind: change(behind) }
+            }
             state => state,
         };
         let changed = Slice { state, ..slice }.within(from, to);
@@ -62,30 +65,30 @@ pub(super) fn reassign(
 
 const ALWAYS: (Ticks, Ticks) = (Ticks(0), Ticks::MAX);
 
-impl Model<'_> {
+impl HostModel<'_> {
     /// What keeps a vCPU from its CPU just now. `None` if the trace has the vCPU itself there.
     #[inline]
-    pub(super) fn holder(&self, vcpu: VcpuIndex) -> Option<Holder> {
+    pub(super) fn wait_cause(&self, vcpu: VcpuIndex) -> Option<WaitCause> {
         let (host, track) = (self.host(), &self.tracks[vcpu]);
-        let (thread, processor) =
-            (self.roster[vcpu].thread, host.processors.get(track.cpu.index())?);
-        if processor.task.is_some_and(|task| task.pid == thread)
-            || processor.gap.is_some_and(|ends| ends.contains(&thread))
+        let (thread, cpu_state) =
+            (self.vcpu_table[vcpu].thread, host.cpu_states.get(track.cpu.index())?);
+        if cpu_state.task.is_some_and(|task| task.pid == thread)
+            || cpu_state.gap.is_some_and(|ends| ends.contains(&thread))
         {
             return None;
         }
-        if let Some(holder) = self.held_by_cgroup(vcpu) {
-            return Some(holder);
+        if let Some(cause) = self.held_by_cgroup(vcpu) {
+            return Some(cause);
         }
-        Some(match processor.task {
-            None => Holder::Unknown,
-            Some(Task::IDLE) if self.is_forced_idle(vcpu) => Holder::ForcedIdle,
-            Some(_) if track.wait.outranked => Holder::Throttled(Limit::RealTime),
-            Some(Task::IDLE) => Holder::Idle,
-            Some(task) => Holder::Task {
+        Some(match cpu_state.task {
+            None => WaitCause::Unknown,
+            Some(Task::IDLE) if self.is_forced_idle(vcpu) => WaitCause::ForcedIdle,
+            Some(_) if track.wait.outranked => WaitCause::Throttled(Limit::RealTime),
+            Some(Task::IDLE) => WaitCause::Idle,
+            Some(task) => WaitCause::Task {
                 task,
                 cgroup: host.tasks.cgroup(task.pid),
-                inside: self.roster.find(task.pid).and_then(|other| self.inside(other).task),
+                inside: self.vcpu_table.find(task.pid).and_then(|other| self.inside(other).task),
             },
         })
     }
@@ -95,7 +98,9 @@ impl Model<'_> {
         let (host, cpu) = (self.host(), self.tracks[vcpu].cpu);
         let mut tasks = self.siblings(cpu).iter().filter_map(|&other| host.activity(other).task);
         let cookie = |thread| host.tasks.cookie(thread);
-        tasks.any(|task| task != Task::IDLE && cookie(task.pid) != cookie(self.roster[vcpu].thread))
+        tasks.any(|task| {
+            task != Task::IDLE && cookie(task.pid) != cookie(self.vcpu_table[vcpu].thread)
+        })
     }
 
     /// The other CPUs of a core, if the host uses core scheduling.
@@ -108,8 +113,8 @@ impl Model<'_> {
     #[inline]
     pub(super) fn cut_waiters(&mut self, cpu: Cpu, observer: &mut impl Observer) {
         let host = self.scope.host;
-        for at in 0..self.machines[host].processor(cpu).waiters.len() {
-            let vcpu = self.machines[host].processor(cpu).waiters[at];
+        for at in 0..self.machines[host].cpu_state(cpu).waiters.len() {
+            let vcpu = self.machines[host].cpu_state(cpu).waiters[at];
             self.cut(vcpu, observer);
         }
     }
@@ -125,11 +130,11 @@ impl Model<'_> {
 
     /// The vCPU turns up on another CPU, and nothing says since when it has waited there.
     #[cold]
-    pub(super) fn forget_holders(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
+    pub(super) fn forget_wait_causes(&mut self, vcpu: VcpuIndex, observer: &mut impl Observer) {
         self.cut(vcpu, observer);
         let track = &mut self.tracks[vcpu];
-        reassign(&mut track.held, (track.wait.here_since, self.now), |_| Holder::Unknown);
-        track.wait.clues.passed_over = None;
+        reassign(&mut track.held, (track.wait.here_since, self.now), |_| WaitCause::Unknown);
+        track.wait.evidence.passed_over = None;
     }
 
     /// A vCPU that seemed runnable is woken, so it was frozen.
@@ -139,9 +144,9 @@ impl Model<'_> {
         let track = &mut self.tracks[vcpu];
         let (exit, cpu) = (track.exit.map(|exit| exit.so_far.reason), track.cpu);
         for slice in std::mem::take(&mut track.held) {
-            self.report_sleep(vcpu, Slice { state: State::Asleep { exit }, ..slice }, observer);
+            self.report_sleep(vcpu, Slice { state: VcpuState::Asleep { exit }, ..slice }, observer);
         }
-        self.enter(vcpu, Phase::Asleep { by: None }, cpu, observer);
+        self.enter(vcpu, VcpuPhase::Asleep { by: None }, cpu, observer);
     }
 
     /// Judges the slices of a wait, and reports them.
@@ -154,8 +159,8 @@ impl Model<'_> {
         if Nanos::between(track.since, self.now) >= SHORTEST_THROTTLED {
             self.judge(vcpu, is_over);
         } else if track.realtime {
-            reassign(&mut track.held, ALWAYS, |holder| match holder {
-                Holder::Throttled(Limit::RealTime) => Holder::Unknown,
+            reassign(&mut track.held, ALWAYS, |cause| match cause {
+                WaitCause::Throttled(Limit::RealTime) => WaitCause::Unknown,
                 other => other,
             });
         }
@@ -168,10 +173,11 @@ impl Model<'_> {
         let realtime_refill = self.tracks[vcpu].realtime.then(|| self.last_realtime_refill());
         let possible_limit = self.unrecorded_limit(vcpu);
         let (track, now) = (&mut self.tracks[vcpu], self.now);
-        let (held, Wait { clues, here_since, may_be_frozen, .. }) = (&mut track.held, track.wait);
+        let (held, Wait { evidence, here_since, may_be_frozen, .. }) =
+            (&mut track.held, track.wait);
 
-        if !is_over && may_be_frozen && track.call == Call::Certain {
-            return held.iter_mut().for_each(|slice| slice.state = State::Unknown);
+        if !is_over && may_be_frozen && track.kick == Kick::Certain {
+            return held.iter_mut().for_each(|slice| slice.state = VcpuState::Unknown);
         }
         // A vCPU that is woken while real-time tasks are throttled causes no switch to show that.
         if let Some(Some(refill)) = realtime_refill
@@ -179,39 +185,44 @@ impl Model<'_> {
             && Nanos::between(refill, now) <= SLOWEST_WAKING
             && Nanos::between(here_since, refill) >= SLOWEST_WAKING
         {
-            reassign(held, (here_since, refill), |holder| match holder {
-                Holder::Idle => Holder::Throttled(Limit::RealTime),
-                Holder::Task { .. } if !clues.behind_realtime => Holder::Throttled(Limit::RealTime),
+            reassign(held, (here_since, refill), |cause| match cause {
+                WaitCause::Idle => WaitCause::Throttled(Limit::RealTime),
+                WaitCause::Task { .. } if !evidence.behind_realtime => {
+                    WaitCause::Throttled(Limit::RealTime)
+                }
                 other => other,
             });
         }
         if let Some(limit) = possible_limit
-            && let Some(verdict) = track.marks.judge(held, clues, &self.limits.refills)
+            && let Some(suspected) =
+                track.throttle_history.judge(held, evidence, &self.limits.refills)
         {
-            reassign(held, (Ticks(0), verdict.until), |holder| match holder {
-                Holder::ForcedIdle => holder,
-                _ => Holder::Unknown,
+            reassign(held, (Ticks(0), suspected.until), |cause| match cause {
+                WaitCause::ForcedIdle => cause,
+                _ => WaitCause::Unknown,
             });
-            if let Some(from) = verdict.proven_from {
-                reassign(held, (from, verdict.until), |_| Holder::Throttled(limit));
+            if let Some(from) = suspected.proven_from {
+                reassign(held, (from, suspected.until), |_| WaitCause::Throttled(limit));
             }
         }
 
         // A CPU that idles by choice, or for very long, is not slow to wake.
-        let idle = held.iter().filter(|slice| slice.holder() == Some(Holder::Idle));
+        let idle = held.iter().filter(|slice| slice.wait_cause() == Some(WaitCause::Idle));
         let idle: Nanos = idle.map(Slice::length).sum();
         let is_doubtful = possible_limit.is_some() || track.realtime;
-        let since = match clues.passed_over {
+        let since = match evidence.passed_over {
             _ if is_doubtful && idle >= LONGEST_IDLE => Some(Ticks(0)),
             // After its limit is lifted, a CPU does take a moment to wake.
-            Some(_) if held.iter().any(|s| matches!(s.holder(), Some(Holder::Throttled(_)))) => {
+            Some(_)
+                if held.iter().any(|s| matches!(s.wait_cause(), Some(WaitCause::Throttled(_)))) =>
+            {
                 None
             }
             passed_over => passed_over.filter(|_| idle >= SHORTEST_THROTTLED),
         };
         if let Some(since) = since {
-            reassign(held, (since, now), |holder| match holder {
-                Holder::Idle => Holder::Unknown,
+            reassign(held, (since, now), |cause| match cause {
+                WaitCause::Idle => WaitCause::Unknown,
                 other => other,
             });
         }

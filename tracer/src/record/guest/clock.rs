@@ -28,7 +28,7 @@ impl Clerk {
         let last = outcome.threads.iter().rposition(Option::is_some).unwrap_or(0);
         let threads = outcome.threads.iter().take(last + 1).map(|thread| thread.unwrap_or(Pid(-1)));
         let vcpus = (0..).map(Cpu).zip(threads).collect();
-        let guest = dat::Guest { name: self.name.clone(), trace_id: self.trace_id, vcpus };
+        let guest = dat::GuestOption { name: self.name.clone(), trace_id: self.trace_id, vcpus };
         let slot = Slot::Guest(self.shelf.machine);
         self.shelf.of(MachineNumber::HOST).put(Part::Options(slot, vec![FileOption::Guest(guest)]));
     }

@@ -20,7 +20,7 @@ use crate::capture::{merge_names, unpack_symbols};
 use crate::files::{Destination, Draft, Inputs, directory_of};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
 use crate::format::private::container::MissedTasks;
-use crate::format::private::recording::Recording;
+use crate::format::private::recording::RecordingInfo;
 use crate::kernel::tracefs::Stats;
 use crate::record::store::{BufferInfo, MachineNumber};
 
@@ -43,7 +43,7 @@ pub(crate) struct Summary {
     pub(crate) reach: Option<Duration>,
     /// About a guest's map and sync.
     pub(crate) remark: Option<String>,
-    pub(crate) recording: Recording,
+    pub(crate) recording: RecordingInfo,
 }
 
 /// A buffer, with the tally of each of its CPUs that has a file.

@@ -6,7 +6,7 @@ use super::{Spool, data_file};
 use crate::base::ids::{Cpu, Pid};
 use crate::format::dat::{FileOption, Head, read_fully};
 use crate::format::event::name_and_id;
-use crate::format::page::Page;
+use crate::format::page::SubBuffer;
 use crate::format::private::PrivateOption;
 use crate::format::private::container::ContainerInfo;
 use crate::record::store::{BufferInfo, MachineNumber};
@@ -33,7 +33,7 @@ impl Spool {
             for file in self.directory.halves(&data_file(machine, number, cpu))? {
                 let mut file = BufReader::new(file);
                 while !unconfirmed.is_empty() && read_fully(&mut file, &mut page)? == page.len() {
-                    let events = Page::new(layout, &page).into_iter().flatten();
+                    let events = SubBuffer::new(layout, &page).into_iter().flatten();
                     // An event starts with its format's id and, 4 bytes in, its task.
                     for (_, event) in events.map_while(Result::ok) {
                         if layout.endian.u16(event, 0).is_some_and(|id| !two_sided.contains(&id))

@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 use super::store::{MachineNumber, Part, Slot, Store};
 use crate::base::ids::Cpu;
 use crate::capture::Sink;
-use crate::files::{Destination, Format, Inputs, machine_paths};
+use crate::files::{Destination, FileFormat, Inputs, machine_paths};
 use crate::format::dat::{Compression, Head, Version, limit};
 use crate::plan::Plan;
 use directory::{Directory, Events, Growing};
@@ -100,7 +100,7 @@ impl Spool {
         for path in paths(&plan.output, &machines) {
             Destination::new(&path, &Inputs::default())?;
         }
-        Format::TraceDat.ensure_fits(&plan.output)?;
+        FileFormat::TraceDat.ensure_fits(&plan.output)?;
         let manifest = Manifest { version: VERSION, machines };
         let refusal =
             || format!("cannot write {}: choose another place with -o", plan.output.display());

@@ -4,7 +4,7 @@ use crate::format::btf::Class;
 use crate::format::event::Format;
 use crate::format::print::Kernel;
 use crate::format::print::out::Out;
-use crate::report::names::Names;
+use crate::report::names::MachineNames;
 use crate::timeline::Event;
 
 /// Where the saved registers start.
@@ -25,7 +25,12 @@ impl Arguments {
 }
 
 /// Appends a list of the arguments: by name if the file has the function's prototype.
-pub(super) fn write(registers: &[u8], function: &[u8], names: &Names<'_>, out: &mut Vec<u8>) {
+pub(super) fn write(
+    registers: &[u8],
+    function: &[u8],
+    names: &MachineNames<'_>,
+    out: &mut Vec<u8>,
+) {
     let (endian, size) = (names.machine.layout().endian, names.long_size());
     let mut registers = registers.chunks_exact(size).filter_map(|raw| endian.uint(raw, 0, size));
     let Some(parameters) = names.prototypes().and_then(|known| known.parameters(function)) else {

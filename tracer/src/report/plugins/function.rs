@@ -1,6 +1,6 @@
 //! The function tracer, and stack traces.
 
-use super::Number;
+use super::NumberField;
 use super::arguments::{self, Arguments};
 use crate::base::slot;
 use crate::format::event::Format;
@@ -8,8 +8,8 @@ use crate::format::print::Kernel;
 use crate::format::print::out::Out;
 use crate::format::tables::Symbol;
 use crate::report::Style;
-use crate::report::body::{Body, Shared, body};
-use crate::report::names::Names;
+use crate::report::body::{Body, PrintState, body};
+use crate::report::names::MachineNames;
 use crate::report::style::PluginOptions;
 use crate::timeline::Event;
 
@@ -39,21 +39,21 @@ impl<'a> CallStack<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Call {
-    callee: Number,
-    caller: Number,
+struct FunctionCall {
+    callee: NumberField,
+    caller: NumberField,
     arguments: Arguments,
     options: PluginOptions,
 }
 
-impl Call {
+impl FunctionCall {
     fn of(format: &Format, options: PluginOptions) -> Option<Self> {
-        let [callee, caller] = Number::all(format, ["ip", "parent_ip"])?;
+        let [callee, caller] = NumberField::all(format, ["ip", "parent_ip"])?;
         Some(Self { callee, caller, arguments: Arguments::of(format), options })
     }
 
     #[inline]
-    fn write(&self, shared: &mut Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
+    fn write(&self, shared: &mut PrintState<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
         let [callee, caller] = [self.callee, self.caller].map(|field| {
             let address = field.get(event);
             (address, shared.of(event).find(address))
@@ -84,13 +84,14 @@ impl Call {
 }
 
 pub(super) fn call<'a>(format: &Format, options: PluginOptions) -> Option<Body<'a>> {
-    let call = Call::of(format, options)?;
+    let call = FunctionCall::of(format, options)?;
     Some(body(move |shared, event, out| call.write(shared, event, out)))
 }
 
 pub(super) fn repeats<'a>(format: &Format, style: &Style) -> Option<Body<'a>> {
-    let (call, nanoseconds) = (Call::of(format, style.options)?, style.nanoseconds);
-    let [count, high, low] = Number::all(format, ["count", "top_delta_ts", "bottom_delta_ts"])?;
+    let (call, nanoseconds) = (FunctionCall::of(format, style.options)?, style.nanoseconds);
+    let [count, high, low] =
+        NumberField::all(format, ["count", "top_delta_ts", "bottom_delta_ts"])?;
     Some(body(move |shared, event, out| {
         call.write(shared, event, out);
         let last = event.time().0.wrapping_sub(high.get(event) << 32 | low.get(event));
@@ -106,7 +107,7 @@ pub(super) fn repeats<'a>(format: &Format, style: &Style) -> Option<Body<'a>> {
 
 pub(super) fn stack<'a>(
     format: &'a Format,
-    names: &Names<'a>,
+    names: &MachineNames<'a>,
     options: PluginOptions,
 ) -> Option<Body<'a>> {
     let (frames, size) = (format.field("caller")?, names.long_size());

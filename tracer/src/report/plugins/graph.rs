@@ -1,12 +1,12 @@
 //! The function graph tracer.
 
-use super::Number;
+use super::NumberField;
 use super::arguments::{self, Arguments};
 use super::function::DEEPEST;
 use crate::format::event::Format;
 use crate::format::print::out::Out;
 use crate::report::body::{Body, body};
-use crate::report::names::Names;
+use crate::report::names::MachineNames;
 use crate::report::style::PluginOptions;
 use crate::timeline::Event;
 
@@ -14,21 +14,21 @@ use crate::timeline::Event;
 const LARGEST_ERROR: i64 = 4095;
 
 #[derive(Clone, Copy)]
-struct Exit {
+struct FunctionReturn {
     id: u16,
-    function: Number,
-    depth: Number,
-    called: Number,
-    returned: Number,
-    result: Option<Number>,
+    function: NumberField,
+    depth: NumberField,
+    called: NumberField,
+    returned: NumberField,
+    result: Option<NumberField>,
     options: PluginOptions,
 }
 
-impl Exit {
+impl FunctionReturn {
     fn of(format: &Format, options: PluginOptions) -> Option<Self> {
         let [function, depth, called, returned] =
-            Number::all(format, ["func", "depth", "calltime", "rettime"])?;
-        let result = Number::of(format, "retval").filter(|_| !options.no_result);
+            NumberField::all(format, ["func", "depth", "calltime", "rettime"])?;
+        let result = NumberField::of(format, "retval").filter(|_| !options.no_result);
         Some(Self { id: format.id, function, depth, called, returned, result, options })
     }
 
@@ -82,12 +82,12 @@ fn put_depth(depth: u64, options: PluginOptions, out: &mut Vec<u8>) {
 
 pub(super) fn entry<'a>(
     format: &Format,
-    names: &Names<'a>,
+    names: &MachineNames<'a>,
     options: PluginOptions,
 ) -> Option<Body<'a>> {
-    let [function, depth] = Number::all(format, ["func", "depth"])?;
-    let (registers, caller) = (Arguments::of(format), Number::of(format, "retaddr"));
-    let exit = Exit::of(names.machine.find_format("ftrace", "funcgraph_exit")?, options)?;
+    let [function, depth] = NumberField::all(format, ["func", "depth"])?;
+    let (registers, caller) = (Arguments::of(format), NumberField::of(format, "retaddr"));
+    let exit = FunctionReturn::of(names.machine.find_format("ftrace", "funcgraph_exit")?, options)?;
     Some(body(move |shared, event, out| {
         let address = function.get(event);
         let leaf = event.following().filter(|next| {
@@ -127,7 +127,7 @@ pub(super) fn entry<'a>(
 }
 
 pub(super) fn exit<'a>(format: &Format, options: PluginOptions) -> Option<Body<'a>> {
-    let exit = Exit::of(format, options)?;
+    let exit = FunctionReturn::of(format, options)?;
     Some(body(move |shared, event, out| {
         exit.put_duration(event, out);
         put_indent(exit.depth.get(event), out);

@@ -18,12 +18,16 @@ use arch::x86;
 
 use super::Style;
 use super::body::Body;
-use super::names::Names;
+use super::names::MachineNames;
 use crate::format::bytes::{Endian, sign_extend};
 use crate::format::event::Format;
 use crate::timeline::Event;
 
-pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> Option<Body<'a>> {
+pub(super) fn find<'a>(
+    format: &'a Format,
+    names: &MachineNames<'a>,
+    style: &Style,
+) -> Option<Body<'a>> {
     let options = style.options;
     match (format.system.as_str(), format.name.as_str()) {
         _ if style.no_plugins => None,
@@ -72,13 +76,13 @@ pub(super) fn find<'a>(format: &'a Format, names: &Names<'a>, style: &Style) -> 
 
 /// Where an integer field lies.
 #[derive(Clone, Copy)]
-struct Number {
+struct NumberField {
     offset: usize,
     size: usize,
     endian: Endian,
 }
 
-impl Number {
+impl NumberField {
     fn of(format: &Format, name: &str) -> Option<Self> {
         let field = format.field(name).filter(|field| matches!(field.size, 1 | 2 | 4 | 8))?;
         Some(Self { offset: field.offset, size: field.size, endian: field.endian })

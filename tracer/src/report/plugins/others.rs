@@ -2,19 +2,20 @@
 
 use foldhash::HashMap;
 
-use super::Number;
+use super::NumberField;
 use crate::format::event::Format;
 use crate::format::print::out::Out;
-use crate::format::print::{Kernel, PackedProgram, Program};
+use crate::format::print::{Kernel, PackedProgram, PrintProgram};
 use crate::report::body::{Body, body, plain};
-use crate::report::names::Names;
+use crate::report::names::MachineNames;
 
 /// The body of `bprint`, whose own format says nothing of the message's arguments.
 pub(in crate::report) fn trace_printk(format: &Format) -> Option<Body<'_>> {
     if (format.system.as_str(), format.name.as_str()) != ("ftrace", "bprint") {
         return None;
     }
-    let ([caller, text], arguments) = (Number::all(format, ["ip", "fmt"])?, format.field("buf")?);
+    let ([caller, text], arguments) =
+        (NumberField::all(format, ["ip", "fmt"])?, format.field("buf")?);
     let mut programs: HashMap<u64, PackedProgram> = HashMap::default();
     Some(body(move |shared, event, out| {
         let (names, caller, address) = (shared.of(event), caller.get(event), text.get(event));
@@ -30,7 +31,7 @@ pub(in crate::report) fn trace_printk(format: &Format) -> Option<Body<'_>> {
 }
 
 pub(super) fn raw_data(format: &Format) -> Option<Body<'_>> {
-    let (id, data) = (Number::of(format, "id")?, format.field("buf")?);
+    let (id, data) = (NumberField::of(format, "id")?, format.field("buf")?);
     Some(body(move |_, event, out| {
         out.put("# ");
         out.put_hex(id.get(event), 1);
@@ -41,12 +42,12 @@ pub(super) fn raw_data(format: &Format) -> Option<Body<'_>> {
     }))
 }
 
-fn timer(format: &Format) -> Option<Number> {
-    Number::of(format, "timer").or_else(|| Number::of(format, "hrtimer"))
+fn timer(format: &Format) -> Option<NumberField> {
+    NumberField::of(format, "timer").or_else(|| NumberField::of(format, "hrtimer"))
 }
 
 #[inline]
-fn put_callback(address: u64, names: &Names<'_>, out: &mut Vec<u8>) {
+fn put_callback(address: u64, names: &MachineNames<'_>, out: &mut Vec<u8>) {
     out.put(" function=");
     match names.find(address) {
         Some(symbol) => {
@@ -62,7 +63,7 @@ fn put_callback(address: u64, names: &Names<'_>, out: &mut Vec<u8>) {
 }
 
 pub(super) fn timer_start<'a>(format: &Format) -> Option<Body<'a>> {
-    let [function, hard, soft] = Number::all(format, ["function", "expires", "softexpires"])?;
+    let [function, hard, soft] = NumberField::all(format, ["function", "expires", "softexpires"])?;
     let timer = timer(format)?;
     Some(body(move |shared, event, out| {
         out.put("hrtimer=");
@@ -76,8 +77,8 @@ pub(super) fn timer_start<'a>(format: &Format) -> Option<Body<'a>> {
 }
 
 pub(super) fn timer_expiry<'a>(format: &Format) -> Option<Body<'a>> {
-    let (timer, now) = (timer(format)?, Number::of(format, "now")?);
-    let function = Number::of(format, "function");
+    let (timer, now) = (timer(format)?, NumberField::of(format, "now")?);
+    let function = NumberField::of(format, "function");
     Some(body(move |shared, event, out| {
         out.put("hrtimer=");
         out.put_address(timer.get(event));
@@ -89,8 +90,8 @@ pub(super) fn timer_expiry<'a>(format: &Format) -> Option<Body<'a>> {
     }))
 }
 
-pub(super) fn allocation<'a>(format: &'a Format, names: &Names<'a>) -> Option<Body<'a>> {
-    let (site, mut rest) = (Number::of(format, "call_site")?, plain(format, names));
+pub(super) fn allocation<'a>(format: &'a Format, names: &MachineNames<'a>) -> Option<Body<'a>> {
+    let (site, mut rest) = (NumberField::of(format, "call_site")?, plain(format, names));
     Some(body(move |shared, event, out| {
         if let Some(mut symbol) = shared.of(event).find(site.get(event)) {
             symbol.offset &= 0xffff_ffff;
@@ -120,11 +121,11 @@ const FUTEX_OPERATIONS: [(&str, &[u8; 4]); 13] = [
     ("CMP_REQUEUE_PI", b"ddxx"),
 ];
 
-pub(super) fn futex<'a>(format: &'a Format, names: &Names<'a>) -> Option<Body<'a>> {
+pub(super) fn futex<'a>(format: &'a Format, names: &MachineNames<'a>) -> Option<Body<'a>> {
     const FLAGS: [(u64, &str); 2] = [(128, "|FUTEX_PRIVATE_FLAG"), (256, "|FUTEX_CLOCK_REALTIME")];
     const ARGUMENTS: [&str; 4] = ["val", "utime", "uaddr2", "val3"];
-    let [address, operation] = Number::all(format, ["uaddr", "op"])?;
-    let (arguments, mut unknown) = (Number::all(format, ARGUMENTS)?, plain(format, names));
+    let [address, operation] = NumberField::all(format, ["uaddr", "op"])?;
+    let (arguments, mut unknown) = (NumberField::all(format, ARGUMENTS)?, plain(format, names));
     Some(body(move |shared, event, out| {
         let operation = operation.get(event);
         let command = operation & !(FLAGS[0].0 | FLAGS[1].0);
@@ -148,11 +149,11 @@ pub(super) fn futex<'a>(format: &'a Format, names: &Names<'a>) -> Option<Body<'a
     }))
 }
 
-pub(super) fn tlb_flush<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
+pub(super) fn tlb_flush<'a>(format: &Format, names: &MachineNames<'a>) -> Option<Body<'a>> {
     const REASONS: [&str; 4] =
         ["flush on task switch", "remote shootdown", "local shootdown", "local mm shootdown"];
-    let [pages, reason] = Number::all(format, ["pages", "reason"])?;
-    let newer_reasons = Program::names_of(format, "reason", names);
+    let [pages, reason] = NumberField::all(format, ["pages", "reason"])?;
+    let newer_reasons = PrintProgram::names_of(format, "reason", names);
     Some(body(move |shared, event, out| {
         out.put("pages=");
         out.put_signed(pages.signed(event));
@@ -174,7 +175,7 @@ pub(super) fn bss_change(format: &Format) -> Option<Body<'_>> {
         "bcnint assoc_cap basic_rates enable_beacon ht_operation_mode",
     ];
     let (device, interface) = (format.field("wiphy_name")?, format.field("vif_name")?);
-    let kind = Number::of(format, "vif_type")?;
+    let kind = NumberField::of(format, "vif_type")?;
     Some(body(move |_, event, out| {
         out.put(device.text(event.payload()).unwrap_or_default());
         out.put(" vif:");
@@ -184,7 +185,7 @@ pub(super) fn bss_change(format: &Format) -> Option<Body<'_>> {
             out.push(b'\n');
             out.put_repeated(b' ', 65);
             for (index, name) in row.split(' ').enumerate() {
-                let value = Number::of(format, name).map(|field| field.get(event) as i32);
+                let value = NumberField::of(format, name).map(|field| field.get(event) as i32);
                 out.put_block(b" ", usize::from(index > 0));
                 out.put(match (name, value) {
                     (_, None) => String::new(),

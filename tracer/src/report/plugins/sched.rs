@@ -1,30 +1,30 @@
 //! The scheduler's switches and wake-ups, which also teach the names of tasks.
 
-use super::Number;
+use super::NumberField;
 use crate::base::ids::Pid;
 use crate::format::event::{Field, Format};
 use crate::format::print::flag_names;
 use crate::format::print::out::Out;
-use crate::report::body::{Body, Shared, body};
+use crate::report::body::{Body, PrintState, body};
 use crate::timeline::Event;
 
 /// A task, as `name:pid [priority]`.
-struct Task<'a> {
+struct TaskFields<'a> {
     name: &'a Field,
-    pid: Number,
-    priority: Number,
+    pid: NumberField,
+    priority: NumberField,
 }
 
-impl<'a> Task<'a> {
+impl<'a> TaskFields<'a> {
     fn of(format: &'a Format, prefix: &str) -> Option<Self> {
-        let number = |name: &str| Number::of(format, &format!("{prefix}{name}"));
+        let number = |name: &str| NumberField::of(format, &format!("{prefix}{name}"));
         let name = format.field(&format!("{prefix}comm"))?;
         Some(Self { name, pid: number("pid")?, priority: number("prio")? })
     }
 
     /// Leaves the bracket open.
     #[inline]
-    fn write(&self, shared: &mut Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
+    fn write(&self, shared: &mut PrintState<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
         let (start, pid) = (out.len(), Pid(self.pid.get(event) as i32));
         out.put_until_nul(self.name.bytes(event.payload()).unwrap_or_default());
         shared.names[event.machine_id()].suggest(pid, &out[start..]);
@@ -35,8 +35,8 @@ impl<'a> Task<'a> {
 }
 
 pub(super) fn switch(format: &Format) -> Option<Body<'_>> {
-    let (previous, next) = (Task::of(format, "prev_")?, Task::of(format, "next_")?);
-    let (state, letters) = (Number::of(format, "prev_state")?, state_letters(format));
+    let (previous, next) = (TaskFields::of(format, "prev_")?, TaskFields::of(format, "next_")?);
+    let (state, letters) = (NumberField::of(format, "prev_state")?, state_letters(format));
     Some(body(move |shared, event, out| {
         previous.write(shared, event, out);
         out.put_signed(previous.priority.signed(event));
@@ -64,8 +64,9 @@ fn state_letters(format: &Format) -> Vec<u8> {
 }
 
 pub(super) fn wakeup(format: &Format) -> Option<Body<'_>> {
-    let task = Task::of(format, "")?;
-    let (success, cpu) = (Number::of(format, "success"), Number::of(format, "target_cpu"));
+    let task = TaskFields::of(format, "")?;
+    let (success, cpu) =
+        (NumberField::of(format, "success"), NumberField::of(format, "target_cpu"));
     Some(body(move |shared, event, out| {
         task.write(shared, event, out);
         out.put_signed(task.priority.signed(event));

@@ -34,12 +34,12 @@ pub(in crate::cli) struct Args {
     #[command(flatten)]
     verbosity: Verbosity,
     #[command(flatten)]
-    parts: Parts,
+    parts: DumpFlags,
 }
 
 #[derive(clap::Args, Clone, Copy, Default, PartialEq)]
 #[command(next_help_heading = "What to show")]
-struct Parts {
+struct DumpFlags {
     /// The header's values and the size of each part. This is the default
     #[arg(long)]
     summary: bool,
@@ -101,7 +101,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         Err(error) => (Vec::new(), Err(error)),
     };
     let mut parts = args.parts;
-    parts.summary |= parts == Parts::default() && !args.validate;
+    parts.summary |= parts == DumpFlags::default() && !args.validate;
     let mut dump = Dump { machine, parts, sections: &sections, strings, output: Output::new() };
     let dumped = dump.file();
     dump.output.flush()?;
@@ -130,7 +130,7 @@ fn read_all(recording: &Recording) -> Result<()> {
 
 struct Dump<'a> {
     machine: &'a Machine,
-    parts: Parts,
+    parts: DumpFlags,
     sections: &'a [Section],
     strings: Vec<u8>,
     output: Output,
@@ -175,7 +175,7 @@ impl Dump<'_> {
     }
 
     fn version_6(&mut self) -> Result<()> {
-        let Parts { summary, flyrecord, clock, .. } = self.parts;
+        let DumpFlags { summary, flyrecord, clock, .. } = self.parts;
         (id::HEADER_INFO..=id::CMDLINES).try_for_each(|id| self.block(id))?;
         self.show(summary, format!("\t{} [CPUs with tracing data]\n", self.machine.cpus()));
         self.options();

@@ -1,8 +1,8 @@
 //! The options of a file, decoded.
 
-use super::{Dump, Parts};
+use super::{Dump, DumpFlags};
 use crate::format::bytes::until_nul;
-use crate::format::dat::{FileOption, Guest, Sample, StoredData, TimeShift, Version, id};
+use crate::format::dat::{FileOption, GuestOption, Sample, StoredData, TimeShift, Version, id};
 use crate::format::private;
 
 impl Dump<'_> {
@@ -75,7 +75,7 @@ impl Dump<'_> {
     }
 
     fn buffer(&mut self, title: &str, bytes: &[u8]) {
-        let (machine, Parts { summary, options, flyrecord, .. }) = (self.machine, self.parts);
+        let (machine, DumpFlags { summary, options, flyrecord, .. }) = (self.machine, self.parts);
         let Some(offset) = machine.layout().endian.u64(bytes, 0) else { return };
         let name = String::from_utf8_lossy(until_nul(&bytes[8..]));
         let start = format!("{title}\n{offset} [offset]\n\"{name}\" [name]\n");
@@ -158,7 +158,7 @@ fn time_shift(shift: &TimeShift) -> String {
     text
 }
 
-fn guest(Guest { name, trace_id, vcpus }: &Guest) -> String {
+fn guest(GuestOption { name, trace_id, vcpus }: &GuestOption) -> String {
     let mut text = format!(
         "{name} [Guest name]\n0x{:X} [trace id]\n{} [Guest CPUs]\n",
         trace_id.0,

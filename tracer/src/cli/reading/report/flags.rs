@@ -11,7 +11,7 @@ use log::LevelFilter;
 use crate::cli::support::messages::{Verbosity, parse_level};
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::filter::NamePattern;
-use crate::report::{Rule, Style, Wishes};
+use crate::report::{Criteria, Rule, Style};
 use crate::timeline::Seconds;
 
 const EXAMPLES: &str = "\
@@ -52,11 +52,11 @@ pub(in crate::cli) struct Args {
     #[command(flatten)]
     pub(super) choice: Choice,
     #[command(flatten)]
-    pub(super) layout: Layout,
+    pub(super) layout: LayoutFlags,
     #[command(flatten)]
     pub(super) times: Times,
     #[command(flatten)]
-    pub(super) facts: Facts,
+    pub(super) file_info: FileInfoFlags,
     #[command(flatten)]
     refused: Refused,
 }
@@ -98,9 +98,9 @@ pub(super) struct Choice {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Layout")]
-pub(super) struct Layout {
+pub(super) struct LayoutFlags {
     /// One JSON object a line, with typed fields
-    #[arg(long, conflicts_with_all = ["latency", "wakeups", "ts_diff", "Facts"])]
+    #[arg(long, conflicts_with_all = ["latency", "wakeups", "ts_diff", "FileInfoFlags"])]
     json: bool,
     /// Nine decimal places
     #[arg(short = 't')]
@@ -162,7 +162,7 @@ pub(super) struct Times {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "In place of the events")]
-pub(super) struct Facts {
+pub(super) struct FileInfoFlags {
     /// The kernel's counts for each buffer
     #[arg(long)]
     pub(super) stat: bool,
@@ -320,7 +320,7 @@ impl Args {
         Ok(style)
     }
 
-    pub(super) fn wishes(&self) -> Wishes {
+    pub(super) fn criteria(&self) -> Criteria {
         let choice = &self.choice;
         let inverted = self.order.positions("invert").next().filter(|_| choice.invert > 0);
         let places = self.order.positions("filters").zip(self.order.files("filters"));
@@ -329,7 +329,7 @@ impl Args {
             hides: inverted.is_some_and(|inverted| inverted < at),
             file,
         });
-        Wishes {
+        Criteria {
             rules: rules.collect(),
             pids: choice.pid.clone(),
             tasks: choice.comm.clone(),

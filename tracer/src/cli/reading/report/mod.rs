@@ -1,6 +1,6 @@
 //! `tracer report`.
 
-mod facts;
+mod file_info;
 mod flags;
 
 use std::path::PathBuf;
@@ -37,11 +37,11 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     for missed in machines.iter().flat_map(|machine| MissedTasks::of(machine.head())) {
         warn!("{missed}");
     }
-    let mut selection = Selection::new(&recording, args.wishes())?;
+    let mut selection = Selection::new(&recording, args.criteria())?;
     let range = Seconds::range(args.choice.from, args.choice.to, machines[0].in_nanoseconds());
     let json = style.json;
     let mut printer = Printer::new(&recording, style);
-    if let Some(status) = facts::print(&args.facts, &recording, &printer, &mut output)? {
+    if let Some(status) = file_info::print(&args.file_info, &recording, &printer, &mut output)? {
         return Ok(status);
     }
     for (index, machine) in recording.numbered() {

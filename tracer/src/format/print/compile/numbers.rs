@@ -1,7 +1,7 @@
 //! Compiles expressions whose value is a number.
 
 use super::Compiler;
-use super::types::{Class, Type, Typed};
+use super::types::{CClass, CType, Typed};
 use crate::format::bytes::Endian;
 use crate::format::event::Shape;
 use crate::format::print::Error;
@@ -63,7 +63,7 @@ impl Compiler<'_> {
                 if field.shape != Shape::Scalar || !matches!(field.size, 1 | 2 | 4 | 8) {
                     return Ok(self.unrecorded_pointer());
                 }
-                let stored = Type::integer(field.size, false);
+                let stored = CType::integer(field.size, false);
                 Typed { number: Number::field(field), c_type: stored }
                     .converted(self.type_of_field(field))
             }
@@ -104,7 +104,7 @@ impl Compiler<'_> {
             matches!(op, Binary::Equal | Binary::NotEqual) && (is_null(&a) || is_null(&b));
         if tests_for_null || matches!(op, Binary::And | Binary::Or) {
             let number = Number::binary(op, false, a.number, b.number);
-            return Ok(Typed { number, c_type: Type::INT });
+            return Ok(Typed { number, c_type: CType::INT });
         }
         if matches!(op, Binary::Matches | Binary::Mismatches) {
             return Err(Error::Misuse("only a filter can match a pattern"));
@@ -114,14 +114,14 @@ impl Compiler<'_> {
             (a.c_type.promoted(), a.number, b.number)
         } else {
             let common = a.c_type.common(b.c_type);
-            if matches!(op, Binary::Add | Binary::Subtract) && common.class != Class::Integer {
+            if matches!(op, Binary::Add | Binary::Subtract) && common.class != CClass::Integer {
                 return self.pointer_sum(op, a, b);
             }
             (common, a.converted(common).number, b.converted(common).number)
         };
         let number = Number::binary(op, c_type.signed, a, b);
         Ok(match op {
-            _ if op.is_comparison() => Typed { number, c_type: Type::INT },
+            _ if op.is_comparison() => Typed { number, c_type: CType::INT },
             Binary::Add | Binary::Subtract | Binary::Multiply | Binary::ShiftLeft => {
                 Typed::wrapped(number, c_type)
             }
@@ -132,17 +132,17 @@ impl Compiler<'_> {
     /// A sum or a difference with a pointer in it, which counts in what the pointer points to.
     fn pointer_sum(&self, op: Binary, a: Typed, b: Typed) -> Result<Typed, Error> {
         let pointer = a.c_type.common(b.c_type);
-        let Class::Pointer(Some(stride)) = pointer.class else { return Err(Error::UnknownSize) };
+        let CClass::Pointer(Some(stride)) = pointer.class else { return Err(Error::UnknownSize) };
         let stride = Number::Constant(stride as u64);
         let (a, b) = match (a.c_type.class, b.c_type.class) {
-            (Class::Pointer(_), Class::Pointer(_)) => {
-                let difference = Type::integer(pointer.size, true);
+            (CClass::Pointer(_), CClass::Pointer(_)) => {
+                let difference = CType::integer(pointer.size, true);
                 let bytes =
                     Typed::wrapped(Number::binary(op, false, a.number, b.number), difference);
                 let number = Number::binary(Binary::Divide, true, bytes.number, stride);
                 return Ok(Typed { number, c_type: difference });
             }
-            (Class::Pointer(_), _) => {
+            (CClass::Pointer(_), _) => {
                 (a.number, Number::binary(Binary::Multiply, false, b.number, stride))
             }
             _ => (Number::binary(Binary::Multiply, false, a.number, stride), b.number),
@@ -177,12 +177,12 @@ impl Compiler<'_> {
             return Err(Error::UnknownSize);
         }
         let number = Number::Element { array: bytes.into(), index: index.into(), size, endian };
-        let stored = Typed { number, c_type: Type::integer(size, false) };
-        Ok(stored.converted(Type::integer(size, signed)))
+        let stored = Typed { number, c_type: CType::integer(size, false) };
+        Ok(stored.converted(CType::integer(size, signed)))
     }
 
     fn call(&self, name: &str, arguments: &[Expr]) -> Result<Typed, Error> {
-        let unsigned = |number, size| Typed { number, c_type: Type::integer(size, false) };
+        let unsigned = |number, size| Typed { number, c_type: CType::integer(size, false) };
         let with = |op, value: &Expr, constant| {
             Ok(unsigned(
                 Number::binary(op, false, self.number(value)?, Number::Constant(constant)),
@@ -233,18 +233,20 @@ impl Compiler<'_> {
 }
 
 fn recorded(value: Typed) -> Result<Typed, Error> {
-    if value.c_type.class == Class::Unrecorded { Err(Error::Unrecorded) } else { Ok(value) }
+    if value.c_type.class == CClass::Unrecorded { Err(Error::Unrecorded) } else { Ok(value) }
 }
 
 /// A type that is not known is an enumeration or a `typedef` for flags. A cast to one is there for
 /// the compiler's checks, and leaves the value alone.
-fn cast(value: Typed, to: Option<Type>) -> Result<Typed, Error> {
+fn cast(value: Typed, to: Option<CType>) -> Result<Typed, Error> {
     match to {
         None => Ok(value),
-        Some(Type { class: Class::Pointer(_), .. }) if value.c_type.class == Class::Unrecorded => {
+        Some(CType { class: CClass::Pointer(_), .. })
+            if value.c_type.class == CClass::Unrecorded =>
+        {
             Ok(value)
         }
-        Some(to @ Type { class: Class::Bool, .. }) => Ok(value.converted(to)),
+        Some(to @ CType { class: CClass::Bool, .. }) => Ok(value.converted(to)),
         Some(to) => Ok(recorded(value)?.converted(to)),
     }
 }

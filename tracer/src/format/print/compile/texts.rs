@@ -1,9 +1,9 @@
 //! Compiles expressions whose value is text.
 
 use super::Compiler;
-use super::types::{Type, Typed};
+use super::types::{CType, Typed};
 use crate::format::print::Error;
-use crate::format::print::flags::Flags;
+use crate::format::print::flags::FlagTable;
 use crate::format::print::number::Number;
 use crate::format::print::out::Snippet;
 use crate::format::print::spec::unescape;
@@ -34,7 +34,7 @@ impl Compiler<'_> {
     fn text_call(&self, name: &str, arguments: &[Expr]) -> Result<Text, Error> {
         // The type that a table's keys, and the value to look up, are converted to.
         let key =
-            if name.ends_with("_u64") { Type::integer(8, false) } else { self.unsigned_long() };
+            if name.ends_with("_u64") { CType::integer(8, false) } else { self.unsigned_long() };
         Ok(match (name.replace("_rel_", "_").trim_end_matches("_u64"), arguments) {
             ("__get_str" | "__get_dynamic_array", _) => Text::Dynamic(self.dynamic(arguments)?),
             ("__trace_print_untrusted_str", [_, text, _]) => self.text(text)?,
@@ -48,7 +48,7 @@ impl Compiler<'_> {
                 Text::Symbolic(self.value(value)?.converted(key).number, table)
             }
             ("__print_flags", [value, Expr::String(separator), entries @ ..]) => {
-                let flags = Flags::new(literal(separator), self.table(entries, key)?);
+                let flags = FlagTable::new(literal(separator), self.table(entries, key)?);
                 Text::Flags(self.value(value)?.converted(key).number, flags.into())
             }
             (style @ ("__print_hex" | "__print_hex_str"), [bytes, length]) => Text::Hex {
@@ -97,7 +97,7 @@ impl Compiler<'_> {
 
     /// Reads `{ key, "name" }, ...`. An entry whose key the file does not define is left out, so
     /// that its value is shown as a number.
-    fn table(&self, entries: &[Expr], key_type: Type) -> Result<Vec<(u64, String)>, Error> {
+    fn table(&self, entries: &[Expr], key_type: CType) -> Result<Vec<(u64, String)>, Error> {
         let mut table = Vec::new();
         for entry in entries {
             // A macro that the kernel did not expand hides the rest of the table.

@@ -4,11 +4,11 @@
 use foldhash::HashMap;
 
 use crate::format::event::Format;
-use crate::format::print::Program;
+use crate::format::print::PrintProgram;
 use crate::format::print::out::{Out, Snippet};
-use crate::report::body::{Body, Shared, body};
-use crate::report::names::Names;
-use crate::report::plugins::Number;
+use crate::report::body::{Body, PrintState, body};
+use crate::report::names::MachineNames;
+use crate::report::plugins::NumberField;
 use crate::timeline::Event;
 
 /// trace-cmd's names, which are not all the kernel's. A number restarts the count.
@@ -33,17 +33,17 @@ const SVM_REASONS: &str = "READ_CR0 3 READ_CR3 READ_CR4 8 READ_CR8 16 WRITE_CR0 
 const WIDE_ENTRIES: u32 = 4;
 
 /// `reason NAME`
-struct Reason {
-    code: Number,
-    isa: Option<Number>,
+struct ReasonWriter {
+    code: NumberField,
+    isa: Option<NumberField>,
     /// By the `isa` in the high half and the code in the low.
     names: HashMap<u64, Snippet>,
     /// The kernel's own text, for all other reasons.
-    others: Option<Program>,
+    others: Option<PrintProgram>,
 }
 
-impl Reason {
-    fn of(format: &Format, field: &str, kernel: &Names<'_>) -> Option<Self> {
+impl ReasonWriter {
+    fn of(format: &Format, field: &str, kernel: &MachineNames<'_>) -> Option<Self> {
         let mut names = HashMap::default();
         for (isa, prefix, list) in [(1, "", VMX_REASONS), (2, "EXIT_", SVM_REASONS)] {
             let mut code: u64 = 0;
@@ -54,13 +54,13 @@ impl Reason {
                 });
             }
         }
-        let code = Number::of(format, field)?;
-        let others = Program::names_of(format, field, kernel);
-        Some(Self { code, isa: Number::of(format, "isa"), names, others })
+        let code = NumberField::of(format, field)?;
+        let others = PrintProgram::names_of(format, field, kernel);
+        Some(Self { code, isa: NumberField::of(format, "isa"), names, others })
     }
 
     #[inline]
-    fn write(&self, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
+    fn write(&self, shared: &PrintState<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
         let (isa, code) = (self.isa.map_or(1, |isa| isa.get(event)), self.code.get(event));
         if let Some(name) = self.names.get(&(isa << 32 | code)).filter(|_| code >> 32 == 0) {
             return out.put_snippet(name);
@@ -81,7 +81,7 @@ impl Reason {
 
 /// Appends the guest's symbol, if the event's task runs a vCPU of a paired guest.
 #[inline]
-fn put_guest_symbol(address: u64, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
+fn put_guest_symbol(address: u64, shared: &PrintState<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
     let mut guests = shared.recording.guests_of(event.machine_id());
     let guest = guests.find(|(_, guest)| guest.vcpus().iter().any(|vcpu| vcpu.1 == event.pid()));
     if let Some(symbol) = guest.and_then(|(guest, _)| shared.names[guest].find(address)) {
@@ -91,14 +91,14 @@ fn put_guest_symbol(address: u64, shared: &Shared<'_>, event: &Event<'_>, out: &
 }
 
 #[inline]
-fn put_rip(address: u64, shared: &Shared<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
+fn put_rip(address: u64, shared: &PrintState<'_>, event: &Event<'_>, out: &mut Vec<u8>) {
     out.put(" rip 0x");
     out.put_hex(address, 1);
     put_guest_symbol(address, shared, event, out);
 }
 
 pub(in crate::report) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
-    let [vcpu, rip] = Number::all(format, ["vcpu_id", "rip"])?;
+    let [vcpu, rip] = NumberField::all(format, ["vcpu_id", "rip"])?;
     Some(body(move |shared, event, out| {
         out.put(" vcpu ");
         out.put_unsigned(vcpu.get(event));
@@ -106,9 +106,10 @@ pub(in crate::report) fn entry<'a>(format: &Format) -> Option<Body<'a>> {
     }))
 }
 
-pub(in crate::report) fn exit<'a>(format: &Format, names: &Names<'a>) -> Option<Body<'a>> {
-    let (rip, info) = (Number::of(format, "guest_rip")?, Number::all(format, ["info1", "info2"]));
-    let reason = Reason::of(format, "exit_reason", names)?;
+pub(in crate::report) fn exit<'a>(format: &Format, names: &MachineNames<'a>) -> Option<Body<'a>> {
+    let (rip, info) =
+        (NumberField::of(format, "guest_rip")?, NumberField::all(format, ["info1", "info2"]));
+    let reason = ReasonWriter::of(format, "exit_reason", names)?;
     Some(body(move |shared, event, out| {
         reason.write(shared, event, out);
         put_rip(rip.get(event), shared, event, out);
@@ -122,7 +123,7 @@ pub(in crate::report) fn exit<'a>(format: &Format, names: &Names<'a>) -> Option<
 }
 
 pub(in crate::report) fn instruction(format: &Format) -> Option<Body<'_>> {
-    let [base, rip, length, failed] = Number::all(format, ["csbase", "rip", "len", "failed"])?;
+    let [base, rip, length, failed] = NumberField::all(format, ["csbase", "rip", "len", "failed"])?;
     let code = format.field("insn")?;
     Some(body(move |shared, event, out| {
         out.put_hex(base.get(event), 1);
@@ -138,14 +139,14 @@ pub(in crate::report) fn instruction(format: &Format) -> Option<Body<'_>> {
 
 pub(in crate::report) fn nested_exit<'a>(
     format: &Format,
-    names: &Names<'a>,
+    names: &MachineNames<'a>,
     with_rip: bool,
 ) -> Option<Body<'a>> {
     const LABELS: [&str; 4] = [" info1 ", " info2 ", " int_info ", " int_info_err "];
     let fields = ["exit_info1", "exit_info2", "exit_int_info", "exit_int_info_err"];
-    let fields = Number::all(format, fields)?;
-    let rip = if with_rip { Some(Number::of(format, "rip")?) } else { None };
-    let reason = Reason::of(format, "exit_code", names)?;
+    let fields = NumberField::all(format, fields)?;
+    let rip = if with_rip { Some(NumberField::of(format, "rip")?) } else { None };
+    let reason = ReasonWriter::of(format, "exit_code", names)?;
     Some(body(move |shared, event, out| {
         if let Some(rip) = rip {
             out.put(" rip ");
@@ -161,7 +162,7 @@ pub(in crate::report) fn nested_exit<'a>(
 }
 
 pub(in crate::report) fn shadow_page<'a>(format: &Format) -> Option<Body<'a>> {
-    let [role, roots, unsync] = Number::all(format, ["role", "root_count", "unsync"])?;
+    let [role, roots, unsync] = NumberField::all(format, ["role", "root_count", "unsync"])?;
     // No file holds the layout of the role's bits, but the format's code names some of them.
     let mentions = |text: &str| format.print_fmt.contains(text);
     let turned_bits = if mentions("role.has_4_byte_gpte") {
@@ -175,7 +176,7 @@ pub(in crate::report) fn shadow_page<'a>(format: &Format) -> Option<Body<'a>> {
     if !mentions("\"wux\"") {
         return None;
     }
-    let found = Number::all(format, ["created", "gfn"]);
+    let found = NumberField::all(format, ["created", "gfn"]);
     Some(body(move |_, event, out| {
         if let Some([created, frame]) = found {
             out.put(if created.get(event) != 0 { "new sp gfn " } else { "existing sp gfn " });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
-use super::facts::{Decoder, Fact};
+use super::decode::{Decoded, Decoder};
 use super::tasks::{Task, Tasks};
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuId, VcpuIndex, VmIndex};
 use crate::base::text::is_same_name;
@@ -17,10 +17,10 @@ use crate::timeline::Recording;
 const MOST_VCPUS: usize = 16_384;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Vm {
-    /// No other VM has the same.
+pub(crate) struct KnownVm {
+    /// The name to show, which is unique.
     pub(crate) name: String,
-    /// What it is called, which may be what others are called too.
+    /// The name that the file gives it, which other VMs may share.
     pub(crate) plain_name: String,
     /// The VMM's process.
     pub(crate) pid: Option<Pid>,
@@ -33,20 +33,20 @@ pub(crate) struct Vm {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Vcpu {
+pub(crate) struct KnownVcpu {
     pub(crate) thread: Pid,
-    /// Its position in [`Roster::vms`], if the host's file says whose it is.
+    /// Its position in [`VcpuTable::vms`], if the host's file says whose it is.
     pub(crate) vm: Option<VmIndex>,
     pub(crate) id: Option<VcpuId>,
     /// What its guest calls it.
     pub(crate) cpu: Option<Cpu>,
 }
 
-/// What the host's file says, and what its events add.
+/// The VMs and vCPUs that the host's file lists, and the vCPU threads that its events reveal.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Roster {
-    pub(crate) vms: Vec<Vm>,
-    vcpus: Vec<Vcpu>,
+pub(crate) struct VcpuTable {
+    pub(crate) vms: Vec<KnownVm>,
+    vcpus: Vec<KnownVcpu>,
     by_thread: HashMap<Pid, VcpuIndex>,
     /// The vCPUs whose threads have ended.
     retired: HashMap<Task, VcpuIndex>,
@@ -56,55 +56,60 @@ pub(crate) struct Roster {
     by_guest_cpu: Vec<HashMap<Cpu, VcpuIndex>>,
 }
 
-impl Roster {
+impl VcpuTable {
     pub(crate) fn new(recording: &Recording, host: MachineIndex) -> Self {
         let machines = recording.machines();
         let head = machines[host].head();
-        let mut roster =
+        let mut vcpu_table =
             Self { by_guest_cpu: vec![HashMap::default(); machines.len()], ..Self::default() };
         for vm in head.private::<HostVms>().flatten().flat_map(|all| all.vms) {
-            let position = VmIndex(roster.vms.len());
+            let position = VmIndex(vcpu_table.vms.len());
             for vcpu in &vm.vcpus {
-                let Some(index) = vcpu.thread.and_then(|thread| roster.enrol(thread)) else {
+                let Some(index) = vcpu.thread.and_then(|thread| vcpu_table.find_or_add(thread))
+                else {
                     continue;
                 };
-                roster.vcpus[index].vm = Some(position);
-                roster.set_id(index, vcpu.id);
+                vcpu_table.vcpus[index].vm = Some(position);
+                vcpu_table.set_id(index, vcpu.id);
             }
 
-            roster.helpers.extend(vm.other_threads.iter().chain([&vm.pid]).map(|&t| (t, position)));
-            roster.vms.push(Vm {
+            vcpu_table
+                .helpers
+                .extend(vm.other_threads.iter().chain([&vm.pid]).map(|&t| (t, position)));
+            vcpu_table.vms.push(KnownVm {
                 plain_name: vm.name,
                 pid: Some(vm.pid),
                 paused_at_start: vm.paused_at_start,
                 paused_at_end: vm.paused_at_end,
-                ..Vm::default()
+                ..KnownVm::default()
             });
         }
-        let surveyed = roster.vms.len();
+        let surveyed = vcpu_table.vms.len();
         for guest in machines[host].guests() {
-            let by_thread = guest.vcpus.iter().find_map(|(_, t)| roster[roster.find(*t)?].vm);
+            let by_thread =
+                guest.vcpus.iter().find_map(|(_, t)| vcpu_table[vcpu_table.find(*t)?].vm);
             let by_name = || {
-                let mut called =
-                    VmIndex::all(surveyed).filter(|&vm| roster.vms[vm].plain_name == guest.name);
-                called
-                    .next()
-                    .filter(|&vm| called.next().is_none() && roster.vms[vm].machine.is_none())
+                let mut called = VmIndex::all(surveyed)
+                    .filter(|&vm| vcpu_table.vms[vm].plain_name == guest.name);
+                match (called.next(), called.next()) {
+                    (Some(only), None) if vcpu_table.vms[only].machine.is_none() => Some(only),
+                    _ => None,
+                }
             };
-            let vm = by_thread.or_else(by_name).unwrap_or(VmIndex(roster.vms.len()));
-            roster.vms.resize_with(roster.vms.len().max(vm.get() + 1), Vm::default);
+            let vm = by_thread.or_else(by_name).unwrap_or(VmIndex(vcpu_table.vms.len()));
+            vcpu_table.vms.resize_with(vcpu_table.vms.len().max(vm.get() + 1), KnownVm::default);
             let mut files = recording.guests_of(host);
             let file = files.find(|(_, file)| file.head().trace_id() == Some(guest.trace_id));
-            let own = &mut roster.vms[vm];
+            let own = &mut vcpu_table.vms[vm];
             if own.pid.is_none_or(|pid| guest.name != format!("{}-{pid}", own.plain_name)) {
                 own.plain_name.clone_from(&guest.name);
             }
-            roster.vms[vm].machine = file.map(|(index, _)| index);
-            guest.vcpus.iter().for_each(|&(cpu, thread)| roster.assign(vm, cpu, thread));
+            vcpu_table.vms[vm].machine = file.map(|(index, _)| index);
+            guest.vcpus.iter().for_each(|&(cpu, thread)| vcpu_table.assign(vm, cpu, thread));
         }
-        roster.tell_apart();
-        roster.infer(recording, host);
-        roster
+        vcpu_table.tell_apart();
+        vcpu_table.infer(recording, host);
+        vcpu_table
     }
 
     /// Gives VMs of one name their VMM's pid, or else their position, as in `web-4711`.
@@ -125,7 +130,7 @@ impl Roster {
     }
 
     fn assign(&mut self, vm: VmIndex, cpu: Cpu, thread: Pid) {
-        let Some(index) = self.enrol(thread) else { return };
+        let Some(index) = self.find_or_add(thread) else { return };
         let vcpu = &mut self.vcpus[index];
         if vcpu.cpu.is_none() {
             (vcpu.vm, vcpu.cpu) = (Some(vm), Some(cpu));
@@ -156,7 +161,7 @@ impl Roster {
         while let Some(event) = events.next_until(Ticks::MAX) {
             if event.machine_id() == host
                 && decoder.accepts(&event)
-                && let Fact::Entry { id: Some(id) } = decoder.decode(&event)
+                && let Decoded::Entry { id: Some(id) } = decoder.decode(&event)
                 && self.find(event.pid()).and_then(|v| self[v].vm).is_none_or(|owner| owner == vm)
                 && (*threads.entry(id).or_insert(event.pid()) != event.pid()
                     || threads.len() > cpus(machine))
@@ -169,7 +174,7 @@ impl Roster {
         if complete || threads.keys().all(|id| (id.0 as usize) < cpus(machine)) {
             for (rank, (id, thread)) in (0..).zip(threads) {
                 let cpu = Cpu(if complete { rank } else { id.0 });
-                if self.behind(machine, cpu).is_none()
+                if self.vcpu_at(machine, cpu).is_none()
                     && self.find(thread).is_none_or(|known| self[known].cpu.is_none())
                 {
                     self.assign(vm, cpu, thread);
@@ -181,15 +186,17 @@ impl Roster {
 
     /// The vCPU that `thread` runs, which is added if it is new.
     #[inline]
-    pub(crate) fn enrol(&mut self, thread: Pid) -> Option<VcpuIndex> {
-        self.find(thread).or_else(|| {
-            (thread.0 > 0 && self.vcpus.len() < MOST_VCPUS).then(|| {
-                let index = VcpuIndex(self.vcpus.len() as u32);
-                self.vcpus.push(Vcpu { thread, vm: None, id: None, cpu: None });
-                self.by_thread.insert(thread, index);
-                index
-            })
-        })
+    pub(crate) fn find_or_add(&mut self, thread: Pid) -> Option<VcpuIndex> {
+        if let Some(known) = self.find(thread) {
+            return Some(known);
+        }
+        if thread.0 <= 0 || self.vcpus.len() >= MOST_VCPUS {
+            return None;
+        }
+        let index = VcpuIndex(self.vcpus.len() as u32);
+        self.vcpus.push(KnownVcpu { thread, vm: None, id: None, cpu: None });
+        self.by_thread.insert(thread, index);
+        Some(index)
     }
 
     /// Gives a vCPU that the file does not list to the VM whose VMM has its thread.
@@ -222,22 +229,25 @@ impl Roster {
             is_same_name(typed, name)
                 || ends.is_some_and(|(start, end)| name.starts_with(start) && name.ends_with(end))
         };
-        let is_called = |vm: &Vm| {
+        let is_called = |vm: &KnownVm| {
             let with_pid = vm.pid.map(|pid| format!("{}-{pid}", vm.plain_name));
             [&vm.name, &vm.plain_name].into_iter().chain(&with_pid).any(|name| is_shown_as(name))
         };
-        let passing = |test: &dyn Fn(&Vm) -> bool| {
+        // The first test that any VM passes decides.
+        let tests: [&dyn Fn(&KnownVm) -> bool; 3] = [
+            &|vm| vm.name == typed || vm.plain_name == typed,
+            &|vm| vm.pid.is_some_and(|pid| typed.parse() == Ok(pid.0)),
+            &is_called,
+        ];
+        for test in tests {
             let found: Vec<_> =
-                VmIndex::all(self.vms.len()).filter(|&at| test(&self.vms[at])).collect();
-            Some(found).filter(|found| !found.is_empty())
-        };
-        passing(&|vm| vm.name == typed || vm.plain_name == typed)
-            .or_else(|| passing(&|vm| vm.pid.is_some_and(|pid| typed.parse() == Ok(pid.0))))
-            .or_else(|| passing(&is_called))
-            .unwrap_or_else(|| {
-                let vcpus = self.all().filter(|&vcpu| is_shown_as(&self.label(vcpu)));
-                vcpus.filter_map(|vcpu| self[vcpu].vm).collect()
-            })
+                VmIndex::all(self.vms.len()).filter(|&vm| test(&self.vms[vm])).collect();
+            if !found.is_empty() {
+                return found;
+            }
+        }
+        let vcpus = self.all().filter(|&vcpu| is_shown_as(&self.label(vcpu)));
+        vcpus.filter_map(|vcpu| self[vcpu].vm).collect()
     }
 
     /// The VM whose file a machine is.
@@ -261,7 +271,7 @@ impl Roster {
     }
 
     #[inline]
-    pub(crate) fn behind(&self, machine: MachineIndex, cpu: Cpu) -> Option<VcpuIndex> {
+    pub(crate) fn vcpu_at(&self, machine: MachineIndex, cpu: Cpu) -> Option<VcpuIndex> {
         self.by_guest_cpu[machine].get(&cpu).copied()
     }
 
@@ -280,7 +290,7 @@ impl Roster {
 
     /// `web/0`, or the thread's id for a vCPU of an unknown VM.
     pub(crate) fn label(&self, vcpu: VcpuIndex) -> String {
-        let Vcpu { thread, id, cpu, .. } = self[vcpu];
+        let KnownVcpu { thread, id, cpu, .. } = self[vcpu];
         let number = id.map(|id| id.0).or(cpu.map(|cpu| cpu.0));
         match self.vm_of(vcpu).zip(number) {
             Some((vm, number)) => format!("{}/{number}", vm.name),
@@ -288,7 +298,7 @@ impl Roster {
         }
     }
 
-    pub(crate) fn vm_of(&self, vcpu: VcpuIndex) -> Option<&Vm> {
+    pub(crate) fn vm_of(&self, vcpu: VcpuIndex) -> Option<&KnownVm> {
         self[vcpu].vm.map(|vm| &self.vms[vm])
     }
 
@@ -296,18 +306,18 @@ impl Roster {
     pub(crate) fn in_order(&self) -> Vec<VcpuIndex> {
         let mut all: Vec<_> = self.all().collect();
         all.sort_by_key(|&index| {
-            let Vcpu { thread, vm, id, cpu } = self[index];
+            let KnownVcpu { thread, vm, id, cpu } = self[index];
             (vm.is_none(), vm, vm.and(id.map(|id| id.0).or(cpu.map(|cpu| cpu.0))), thread)
         });
         all
     }
 }
 
-impl std::ops::Index<VcpuIndex> for Roster {
-    type Output = Vcpu;
+impl std::ops::Index<VcpuIndex> for VcpuTable {
+    type Output = KnownVcpu;
 
     #[inline]
-    fn index(&self, vcpu: VcpuIndex) -> &Vcpu {
+    fn index(&self, vcpu: VcpuIndex) -> &KnownVcpu {
         &self.vcpus[vcpu]
     }
 }

@@ -1,8 +1,8 @@
-//! Turns the events that the analyses understand into typed facts.
+//! Turns the events that the analyses understand into typed values.
 //!
 //! Fields are found by name in each file's own formats, so nothing here is fixed to one kernel.
 
-use super::subject::Subject;
+use super::subject::ExitSubject;
 use crate::base::ids::{BufferIndex, CgroupId, Cpu, Pid, VcpuId};
 use crate::base::time::{Ktime, Nanos};
 use crate::format::catalog::KnownEvent;
@@ -22,7 +22,7 @@ pub(crate) enum Irq {
 
 /// One side of a context switch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Side<'a> {
+pub(crate) struct SwitchSide<'a> {
     pub(crate) pid: Pid,
     pub(crate) name: &'a [u8],
     pub(crate) realtime: bool,
@@ -76,7 +76,7 @@ pub(crate) struct NamedCgroup<'a> {
 
 /// What an event says.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Fact<'a> {
+pub(crate) enum Decoded<'a> {
     /// arm64 does not say which vCPU enters.
     Entry {
         id: Option<VcpuId>,
@@ -92,13 +92,13 @@ pub(crate) enum Fact<'a> {
     },
     /// KVM returns to the VMM. `called_out` if that is for a signal, and not for the guest's sake.
     UserspaceExit {
-        called_out: bool,
+        kicked: bool,
     },
-    About(Subject),
+    About(ExitSubject),
     Switch {
-        prev: Side<'a>,
+        prev: SwitchSide<'a>,
         leaving: Leaving,
-        next: Side<'a>,
+        next: SwitchSide<'a>,
     },
     /// `queued` is false while the waker is still choosing a CPU.
     Wake {
@@ -155,7 +155,7 @@ pub(crate) enum Fact<'a> {
 const MOST_FIELDS: usize = 7;
 
 /// How to read one kind of event.
-struct Recipe {
+struct FieldReader {
     kind: KnownEvent,
     fields: [Option<Field>; MOST_FIELDS],
     /// The same fields, where they are numbers.
@@ -164,16 +164,16 @@ struct Recipe {
     buffer: BufferIndex,
 }
 
-enum Slot {
+enum DecoderSlot {
     Unseen,
     Ignored,
-    Known(Box<Recipe>),
+    Known(Box<FieldReader>),
 }
 
 /// Decodes the events of one machine.
 pub(crate) struct Decoder {
     /// By event id.
-    slots: Vec<Slot>,
+    slots: Vec<DecoderSlot>,
     usable: Vec<bool>,
     /// A bit for each [`KnownEvent`] that has occurred.
     seen: u64,
@@ -197,33 +197,33 @@ impl Decoder {
     }
 
     #[inline]
-    pub(crate) fn decode<'a>(&mut self, event: &Event<'a>) -> Fact<'a> {
+    pub(crate) fn decode<'a>(&mut self, event: &Event<'a>) -> Decoded<'a> {
         let id = usize::from(event.id());
-        if matches!(self.slots.get(id), None | Some(Slot::Unseen)) {
+        if matches!(self.slots.get(id), None | Some(DecoderSlot::Unseen)) {
             self.learn(id, event);
         }
         match &self.slots[id] {
-            Slot::Known(recipe) if recipe.buffer == event.buffer() => {
-                recipe.read(id as u16, event.payload()).unwrap_or(Fact::Other)
+            DecoderSlot::Known(reader) if reader.buffer == event.buffer() => {
+                reader.read(id as u16, event.payload()).unwrap_or(Decoded::Other)
             }
-            _ => Fact::Other,
+            _ => Decoded::Other,
         }
     }
 
     #[cold]
     fn learn(&mut self, id: usize, event: &Event<'_>) {
-        self.slots.resize_with(self.slots.len().max(id + 1), || Slot::Unseen);
-        self.slots[id] = match event.format().and_then(|f| Recipe::new(f, event.buffer())) {
-            Some(recipe) => {
-                self.seen |= 1 << recipe.kind as u32;
-                Slot::Known(Box::new(recipe))
+        self.slots.resize_with(self.slots.len().max(id + 1), || DecoderSlot::Unseen);
+        self.slots[id] = match event.format().and_then(|f| FieldReader::new(f, event.buffer())) {
+            Some(reader) => {
+                self.seen |= 1 << reader.kind as u32;
+                DecoderSlot::Known(Box::new(reader))
             }
-            None => Slot::Ignored,
+            None => DecoderSlot::Ignored,
         };
     }
 }
 
-impl Recipe {
+impl FieldReader {
     fn new(format: &Format, buffer: BufferIndex) -> Option<Self> {
         let (kind, names) = KnownEvent::find(&format.system, &format.name)?;
         let mut names = names.split(' ');
@@ -234,7 +234,7 @@ impl Recipe {
     }
 
     #[inline]
-    fn read<'a>(&self, id: u16, payload: &'a [u8]) -> Option<Fact<'a>> {
+    fn read<'a>(&self, id: u16, payload: &'a [u8]) -> Option<Decoded<'a>> {
         /// The highest `prio` of a real-time task. A deadline task has -1.
         const LAST_REALTIME: i32 = 99;
         const MMIO_WRITE: u64 = 2;
@@ -250,58 +250,69 @@ impl Recipe {
         let realtime = |at| number(at).is_some_and(|prio| prio as i32 <= LAST_REALTIME);
         let side = |at| {
             let pid = pid(at)?;
-            Some(Side { pid, name: text(at + 1)?, realtime: pid != Pid(0) && realtime(at + 2) })
+            Some(SwitchSide {
+                pid,
+                name: text(at + 1)?,
+                realtime: pid != Pid(0) && realtime(at + 2),
+            })
         };
         let cgroup = || {
             let (hierarchy, id) = (number(0)? as u32, CgroupId(number(1)? as u32));
             Some(NamedCgroup { hierarchy, id, path: text(2)? })
         };
         Some(match self.kind {
-            KnownEvent::Entry => Fact::Entry { id: number(0).map(|id| VcpuId(id as u32)) },
-            KnownEvent::Exit => Fact::Exit {
+            KnownEvent::Entry => Decoded::Entry { id: number(0).map(|id| VcpuId(id as u32)) },
+            KnownEvent::Exit => Decoded::Exit {
                 code: number(2).unwrap_or(0) << 32 ^ number(0).unwrap_or(0),
                 address: number(1).unwrap_or(0),
             },
-            KnownEvent::HaltEnd => Fact::HaltEnd { length: Nanos(number(0)?) },
-            KnownEvent::Msr => {
-                Fact::About(Subject::Msr { number: number(0)? as u32, write: number(1)? != 0 })
+            KnownEvent::HaltEnd => Decoded::HaltEnd { length: Nanos(number(0)?) },
+            KnownEvent::Msr => Decoded::About(ExitSubject::Msr {
+                number: number(0)? as u32,
+                write: number(1)? != 0,
+            }),
+            KnownEvent::Pio => Decoded::About(ExitSubject::Port {
+                number: number(0)? as u16,
+                write: number(1)? != 0,
+            }),
+            KnownEvent::Mmio => Decoded::About(ExitSubject::Mmio {
+                address: number(0)?,
+                write: number(1)? == MMIO_WRITE,
+            }),
+            KnownEvent::FastMmio => {
+                Decoded::About(ExitSubject::Mmio { address: number(0)?, write: true })
             }
-            KnownEvent::Pio => {
-                Fact::About(Subject::Port { number: number(0)? as u16, write: number(1)? != 0 })
+            KnownEvent::PageFault => {
+                Decoded::About(ExitSubject::Page { address: number(0)? & !0xfff })
             }
-            KnownEvent::Mmio => {
-                Fact::About(Subject::Mmio { address: number(0)?, write: number(1)? == MMIO_WRITE })
-            }
-            KnownEvent::FastMmio => Fact::About(Subject::Mmio { address: number(0)?, write: true }),
-            KnownEvent::PageFault => Fact::About(Subject::Page { address: number(0)? & !0xfff }),
-            KnownEvent::UserspaceExit => Fact::UserspaceExit {
-                called_out: match number(1).unwrap_or(0) as i32 {
+            KnownEvent::UserspaceExit => Decoded::UserspaceExit {
+                kicked: match number(1).unwrap_or(0) as i32 {
                     // With an error, `reason` is left over from an earlier exit.
                     ..0 => number(1)? as i32 == -EINTR,
                     _ => number(0)? == KVM_EXIT_INTR,
                 },
             },
             KnownEvent::Switch => {
-                Fact::Switch { prev: side(0)?, leaving: Leaving::of(number(6)?), next: side(3)? }
+                Decoded::Switch { prev: side(0)?, leaving: Leaving::of(number(6)?), next: side(3)? }
             }
-            KnownEvent::Waking | KnownEvent::Wakeup | KnownEvent::WakeupNew => Fact::Wake {
+            KnownEvent::Waking | KnownEvent::Wakeup | KnownEvent::WakeupNew => Decoded::Wake {
                 pid: pid(0)?,
                 cpu: cpu(1)?,
                 queued: self.kind != KnownEvent::Waking,
                 realtime: realtime(2),
                 is_new: self.kind == KnownEvent::WakeupNew,
             },
-            KnownEvent::NewTask => Fact::Birth {
+            KnownEvent::NewTask => Decoded::Birth {
                 pid: pid(0)?,
                 inherits: Inherits {
                     process: number(1)? & CLONE_THREAD != 0,
                     cgroup: number(1)? & CLONE_INTO_CGROUP == 0,
                 },
             },
-            KnownEvent::Fork => Fact::Birth { pid: pid(0)?, inherits: Inherits::default() },
-            KnownEvent::Attach => Fact::Attach { pid: pid(3)?, to: cgroup()? },
-            KnownEvent::NewCgroup => Fact::NewCgroup(cgroup()?),
-            KnownEvent::Throttled | KnownEvent::Unthrottled => Fact::Throttle {
+            KnownEvent::Fork => Decoded::Birth { pid: pid(0)?, inherits: Inherits::default() },
+            KnownEvent::Attach => Decoded::Attach { pid: pid(3)?, to: cgroup()? },
+            KnownEvent::NewCgroup => Decoded::NewCgroup(cgroup()?),
+            KnownEvent::Throttled | KnownEvent::Unthrottled => Decoded::Throttle {
                 on: self.kind == KnownEvent::Throttled,
                 cgroup: CgroupId(number(0)? as u32),
                 cpu: cpu(1)?,
@@ -309,34 +320,34 @@ impl Recipe {
                 quota: (number(2)? as i64 > 0)
                     .then_some(Quota { quota_us: number(2)? / 1000, period_us: number(3)? / 1000 }),
             },
-            KnownEvent::Migrate => Fact::Migrate { pid: pid(0)?, to: cpu(1)? },
-            KnownEvent::IrqEntry => Fact::IrqEntry {
+            KnownEvent::Migrate => Decoded::Migrate { pid: pid(0)?, to: cpu(1)? },
+            KnownEvent::IrqEntry => Decoded::IrqEntry {
                 irq: Irq::Device(number(0)? as u32),
                 device: text(1).unwrap_or_default(),
             },
-            KnownEvent::VectorEntry => Fact::IrqEntry { irq: Irq::Vector(id), device: b"" },
+            KnownEvent::VectorEntry => Decoded::IrqEntry { irq: Irq::Vector(id), device: b"" },
             KnownEvent::SoftirqEntry => {
-                Fact::IrqEntry { irq: Irq::Soft(number(0)? as u32), device: b"" }
+                Decoded::IrqEntry { irq: Irq::Soft(number(0)? as u32), device: b"" }
             }
-            KnownEvent::IrqExit => Fact::IrqExit { soft: false },
-            KnownEvent::SoftirqExit => Fact::IrqExit { soft: true },
-            KnownEvent::TimerStart => Fact::TimerStart {
+            KnownEvent::IrqExit => Decoded::IrqExit { soft: false },
+            KnownEvent::SoftirqExit => Decoded::IrqExit { soft: true },
+            KnownEvent::TimerStart => Decoded::TimerStart {
                 timer: number(0)?,
                 expires: Ktime(number(1)?),
                 function: number(2).unwrap_or(0),
             },
-            KnownEvent::TimerEntry => Fact::TimerEntry {
+            KnownEvent::TimerEntry => Decoded::TimerEntry {
                 timer: number(0)?,
                 now: Ktime(number(1)?),
                 function: number(2).unwrap_or(0),
             },
-            KnownEvent::TimerExit => Fact::TimerExit,
+            KnownEvent::TimerExit => Decoded::TimerExit,
         })
     }
 }
 
-/// A container's instance sees only its members. Of the others, those serve that are on the time
-/// line and have the clock of the first.
+/// A container's instance sees only its members. Any other buffer is usable if it is on the
+/// time line, and has the same clock as the first usable one.
 fn usable_buffers(machine: &Machine) -> Vec<bool> {
     let containers: Vec<ContainerInfo> = machine.head().private().flatten().collect();
     let mut clock = None;

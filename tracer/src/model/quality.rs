@@ -1,12 +1,12 @@
-//! What an answer rests on, and what its recording lacks.
+//! How far an answer can be trusted: its range, lost events, clock sync, and missing events.
 
 use serde::Serialize;
 
-use super::coverage::{circumstances, unreadable_options};
+use super::coverage::{recording_info, unreadable_options};
 use super::notes::{AnswerNote, Unanswerable};
-use super::roster::Vm;
-use super::vcpus::Signs;
-use super::{Model, Timebase};
+use super::vcpu_table::KnownVm;
+use super::vcpus::VcpuCounters;
+use super::{HostModel, Timebase};
 use crate::base::ids::VmIndex;
 use crate::base::notes::as_notes;
 use crate::base::time::{Nanos, Ticks};
@@ -16,26 +16,26 @@ use crate::timeline::Seconds;
 
 /// The fields that all answers have. `docs/latency.md` describes them.
 #[derive(Debug, Serialize)]
-pub(crate) struct Basis {
+pub(crate) struct DataQuality {
     pub(crate) from_ns: Ticks,
     pub(crate) to_ns: Ticks,
     pub(crate) lost: u64,
-    pub(crate) guests: Vec<GuestBasis>,
+    pub(crate) guests: Vec<GuestQuality>,
     #[serde(flatten, serialize_with = "as_notes")]
     pub(crate) notes: Vec<AnswerNote>,
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct GuestBasis {
+pub(crate) struct GuestQuality {
     pub(crate) name: String,
     pub(crate) method: Option<Method>,
     pub(crate) bound_ns: Option<Nanos>,
     pub(crate) lost: u64,
 }
 
-impl Basis {
+impl DataQuality {
     /// Fails if the range holds none of the host's time, or the host lacks a `needed` event.
-    pub(crate) fn new(model: &Model<'_>, needed: &[Need]) -> Result<Self, Unanswerable> {
+    pub(crate) fn new(model: &HostModel<'_>, needed: &[Need]) -> Result<Self, Unanswerable> {
         ensure_answerable(model, needed)?;
         let file = model.scope.host_file();
         let lost = model.host().coverage.lost(file);
@@ -49,23 +49,23 @@ impl Basis {
         if lost > 0 {
             notes.push(AnswerNote::HostLostEvents { count: lost });
         }
-        if let Some(failure) = circumstances(file).failure {
+        if let Some(failure) = recording_info(file).failure {
             notes.push(AnswerNote::HostEndedEarly { failure });
         }
-        let mut basis =
+        let mut quality =
             Self { from_ns: model.start, to_ns: model.end(), lost, guests: Vec::new(), notes };
         for (index, vm) in chosen_vms(model) {
-            basis.add_guest(model, index, vm);
+            quality.add_guest(model, index, vm);
         }
-        Ok(basis)
+        Ok(quality)
     }
 
-    fn add_guest(&mut self, model: &Model<'_>, index: VmIndex, vm: &Vm) {
+    fn add_guest(&mut self, model: &HostModel<'_>, index: VmIndex, vm: &KnownVm) {
         let Some(machine) = vm.machine else { return };
         let (name, file) = (|| vm.name.clone(), &model.scope.recording.machines()[machine]);
         let sync: Option<SyncReport> = file.head().private().flatten().next();
         let lost = model.machines[machine].coverage.lost(file);
-        self.guests.push(GuestBasis {
+        self.guests.push(GuestQuality {
             name: name(),
             method: sync.as_ref().map(|sync| sync.method),
             bound_ns: sync.as_ref().map(|sync| Nanos(sync.bound_ns)),
@@ -74,30 +74,36 @@ impl Basis {
         if lost > 0 {
             self.notes.push(AnswerNote::GuestLostEvents { vm: name(), count: lost });
         }
-        if let Some(failure) = circumstances(file).failure {
+        if let Some(failure) = recording_info(file).failure {
             self.notes.push(AnswerNote::GuestEndedEarly { vm: name(), failure });
         }
         if sync.is_some_and(|sync| !sync.unsynced.is_empty()) {
             self.notes.push(AnswerNote::UnsyncedSpans { vm: name() });
         }
-        let vcpus = || model.roster.all().filter(|&vcpu| model.roster[vcpu].vm == Some(index));
+        let vcpus =
+            || model.vcpu_table.all().filter(|&vcpu| model.vcpu_table[vcpu].vm == Some(index));
         if vm.inferred {
             self.notes.push(AnswerNote::ThreadsInferred { vm: name() });
-        } else if vcpus().all(|vcpu| model.roster[vcpu].cpu.is_none()) {
+        } else if vcpus().all(|vcpu| model.vcpu_table[vcpu].cpu.is_none()) {
             self.notes.push(AnswerNote::NoThreads { vm: name() });
         }
 
         if !model.host().has(Need::ENTRIES) || !model.host().has(Need::EXITS) {
             return;
         }
-        let sum = |of: fn(&Signs) -> u64| vcpus().map(|vcpu| of(model.signs(vcpu))).sum::<u64>();
-        let (placed, misplaced) = (sum(|signs| signs.placed), sum(|signs| signs.misplaced));
+        let sum = |of: fn(&VcpuCounters) -> u64| {
+            vcpus().map(|vcpu| of(model.counters(vcpu))).sum::<u64>()
+        };
+        let (placed, misplaced) =
+            (sum(|counters| counters.placed), sum(|counters| counters.misplaced));
         if misplaced * 100 > placed {
             self.notes.push(AnswerNote::SyncIsOff { vm: name(), misplaced, placed });
-        } else if sum(|signs| signs.posted) * 10 > sum(|signs| signs.interrupts).max(100) {
+        } else if sum(|counters| counters.posted) * 10
+            > sum(|counters| counters.interrupts).max(100)
+        {
             self.notes.push(AnswerNote::PostedInterrupts { vm: name() });
         }
-        if vcpus().any(|vcpu| idles_without_halting(model.signs(vcpu))) {
+        if vcpus().any(|vcpu| idles_without_halting(model.counters(vcpu))) {
             self.notes.push(AnswerNote::IdlePolling { vm: name() });
         }
     }
@@ -105,7 +111,7 @@ impl Basis {
     /// Notes the `effect` if the host lacks an event. Returns whether it has it.
     pub(crate) fn host_should_have(
         &mut self,
-        model: &Model<'_>,
+        model: &HostModel<'_>,
         need: Need,
         effect: &'static str,
     ) -> bool {
@@ -119,7 +125,7 @@ impl Basis {
     /// The same for each chosen guest whose file is here.
     pub(crate) fn guests_should_have(
         &mut self,
-        model: &Model<'_>,
+        model: &HostModel<'_>,
         need: Need,
         effect: &'static str,
     ) {
@@ -131,9 +137,9 @@ impl Basis {
     }
 
     /// Notes the `effect` for the chosen VMs whose files are not here.
-    pub(crate) fn should_have_guests(&mut self, model: &Model<'_>, effect: &'static str) {
+    pub(crate) fn should_have_guests(&mut self, model: &HostModel<'_>, effect: &'static str) {
         let vcpus = model.chosen();
-        let has_vcpus = |vm| vcpus.iter().any(|&vcpu| model.roster[vcpu].vm == vm);
+        let has_vcpus = |vm| vcpus.iter().any(|&vcpu| model.vcpu_table[vcpu].vm == vm);
         let mut vms = Vec::new();
         for (index, vm) in chosen_vms(model) {
             if vm.machine.is_none() && has_vcpus(Some(index)) {
@@ -149,14 +155,14 @@ impl Basis {
     }
 
     /// Says so if a limit may have throttled a vCPU without a trace.
-    pub(crate) fn should_have_throttling(&mut self, model: &Model<'_>) {
+    pub(crate) fn should_have_throttling(&mut self, model: &HostModel<'_>) {
         if model.may_hide_throttling() {
             self.notes.push(AnswerNote::ThrottlingNotRecorded);
         }
     }
 
     /// Says so if the host's migrations are needed and missing.
-    pub(crate) fn should_have_migrations(&mut self, model: &Model<'_>) {
+    pub(crate) fn should_have_migrations(&mut self, model: &HostModel<'_>) {
         if model.unseen_migrations > 0 {
             let effect = "it is not known behind whom a vCPU waited if it moved to another CPU";
             self.host_should_have(model, Need::MIGRATIONS, effect);
@@ -164,7 +170,7 @@ impl Basis {
     }
 }
 
-fn ensure_answerable(model: &Model<'_>, needed: &[Need]) -> Result<(), Unanswerable> {
+fn ensure_answerable(model: &HostModel<'_>, needed: &[Need]) -> Result<(), Unanswerable> {
     let (scope, coverage) = (model.scope, &model.host().coverage);
     let host = scope.host_file().path().into();
     let Some(first) = coverage.first else { return Err(Unanswerable::NoEvents { host }) };
@@ -187,11 +193,13 @@ fn ensure_answerable(model: &Model<'_>, needed: &[Need]) -> Result<(), Unanswera
     Ok(())
 }
 
-fn chosen_vms<'a>(model: &'a Model<'_>) -> impl Iterator<Item = (VmIndex, &'a Vm)> {
-    VmIndex::enumerate(&model.roster.vms).filter(|(index, _)| model.scope.includes(Some(*index)))
+fn chosen_vms<'a>(model: &'a HostModel<'_>) -> impl Iterator<Item = (VmIndex, &'a KnownVm)> {
+    VmIndex::enumerate(&model.vcpu_table.vms)
+        .filter(|(index, _)| model.scope.includes(Some(*index)))
 }
 
 /// An idle task that halts runs for microseconds each time.
-fn idles_without_halting(signs: &Signs) -> bool {
-    signs.idling > Nanos::millis(20) && signs.idling.0 / (signs.halts + 1) > Nanos::millis(3).0
+fn idles_without_halting(counters: &VcpuCounters) -> bool {
+    counters.idling > Nanos::millis(20)
+        && counters.idling.0 / (counters.halts + 1) > Nanos::millis(3).0
 }

@@ -6,14 +6,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use log::warn;
 
-use super::flags::Facts;
+use super::flags::FileInfoFlags;
 use crate::base::ids::{BufferIndex, Cpu};
 use crate::base::time::Ticks;
 use crate::cli::support::output::Output;
 use crate::format::bytes::Endian;
 use crate::format::dat::{Extent, FileOption, StoredData, Unpacker};
 use crate::format::event::Format;
-use crate::format::print::{NoKernel, Program};
+use crate::format::print::{NoKernel, PrintProgram};
 use crate::report::Printer;
 use crate::timeline::{Machine, Recording};
 
@@ -22,32 +22,32 @@ const BAD_FORMATS: u8 = 22;
 
 /// Returns `None` if the flags ask for the events after all.
 pub(super) fn print(
-    facts: &Facts,
+    file_info: &FileInfoFlags,
     recording: &Recording,
     printer: &Printer<'_>,
     output: &mut Output,
 ) -> Result<Option<ExitCode>> {
     let (machines, mut status) = (recording.machines(), ExitCode::SUCCESS);
     let (metadata, mut events) = (&machines[0].head().metadata, recording.events());
-    if facts.page_size {
+    if file_info.page_size {
         let (file, host) = (metadata.page_size, rustix::param::page_size());
         output.put_untrusted(format!("file page size is {file}, and host page size is {host}\n"));
-    } else if facts.endian {
+    } else if file_info.endian {
         let [file, host] = [metadata.endian, Endian::NATIVE]
             .map(|endian| if endian == Endian::Big { "big" } else { "little" });
         output.put_untrusted(format!("file is {file} endian and host is {host} endian\n"));
-    } else if facts.event_names {
+    } else if file_info.event_names {
         let mut names: Vec<_> = machines.iter().flat_map(Machine::event_names).collect();
         names.sort();
         names.dedup_by_key(|(system, name, _)| (*system, *name));
         names
             .iter()
             .for_each(|(system, name, _)| output.put_untrusted(format!("{system}:{name}\n")));
-    } else if facts.check_events {
+    } else if file_info.check_events {
         if machines.iter().map(unusable_formats).sum::<usize>() > 0 {
             status = BAD_FORMATS.into();
         }
-    } else if facts.cpus || facts.first_event || facts.last_event {
+    } else if file_info.cpus || file_info.first_event || file_info.last_event {
         let mut spans = vec![BTreeMap::new(); machines.len()];
         while let Some(event) = events.next_until(Ticks::MAX) {
             // As in trace-cmd, instances do not count, unless they are all there is.
@@ -60,15 +60,15 @@ pub(super) fn print(
             span.or_insert([event.time(); 2])[1] = event.time();
         }
         for (machine, spans) in machines.iter().zip(spans) {
-            output.put_untrusted(cpus(facts, machine, spans));
+            output.put_untrusted(cpus(file_info, machine, spans));
         }
-    } else if facts.stat || facts.uname || facts.version {
+    } else if file_info.stat || file_info.uname || file_info.version {
         for (index, machine) in recording.numbered() {
             printer.header(index, &mut output.text);
-            output.put_untrusted(if facts.stat {
+            output.put_untrusted(if file_info.stat {
                 statistics(machine)
             } else {
-                origin(facts, machine)
+                origin(file_info, machine)
             });
         }
     } else {
@@ -86,7 +86,7 @@ fn unusable_formats(machine: &Machine) -> usize {
             match Format::parse(system, text, layout.endian, layout.long_size) {
                 Err(error) => Some(error.to_string()),
                 Ok(format) => {
-                    let error = Program::compile(&format, &NoKernel).err()?;
+                    let error = PrintProgram::compile(&format, &NoKernel).err()?;
                     Some(format!(
                         "cannot use the print format of {system}:{}: {error}",
                         format.name
@@ -97,11 +97,11 @@ fn unusable_formats(machine: &Machine) -> usize {
     faults.inspect(|fault| warn!("{}: {fault}", machine.path().display())).count()
 }
 
-fn cpus(facts: &Facts, machine: &Machine, spans: BTreeMap<Cpu, [Ticks; 2]>) -> String {
+fn cpus(file_info: &FileInfoFlags, machine: &Machine, spans: BTreeMap<Cpu, [Ticks; 2]>) -> String {
     let mut text = format!("List of CPUs in {} with data:\n", machine.path().display());
     for (cpu, [first, last]) in spans {
         text += &format!("  {cpu}");
-        let ends = [(facts.first_event, "First", first), (facts.last_event, "Last", last)];
+        let ends = [(file_info.first_event, "First", first), (file_info.last_event, "Last", last)];
         for (_, name, time) in ends.into_iter().filter(|end| end.0) {
             let micros = time.0.saturating_add(500) / 1000;
             text += &match machine.in_nanoseconds() {
@@ -116,7 +116,7 @@ fn cpus(facts: &Facts, machine: &Machine, spans: BTreeMap<Cpu, [Ticks; 2]>) -> S
     text
 }
 
-fn origin(facts: &Facts, machine: &Machine) -> String {
+fn origin(file_info: &FileInfoFlags, machine: &Machine) -> String {
     let (mut uname, mut version) =
         (" uname was not recorded in this file", " version was not recorded in this file");
     for option in &machine.head().options {
@@ -126,7 +126,7 @@ fn origin(facts: &Facts, machine: &Machine) -> String {
             _ => {}
         }
     }
-    if facts.uname { format!("{uname}\n{version}\n") } else { format!("{version}\n") }
+    if file_info.uname { format!("{uname}\n{version}\n") } else { format!("{version}\n") }
 }
 
 fn statistics(machine: &Machine) -> String {

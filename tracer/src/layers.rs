@@ -111,6 +111,11 @@ fn only_the_kernel_layer_names_files_of_tracefs() {
 }
 
 #[test]
+fn only_one_folder_asks_which_processor_this_is() {
+    assert_eq!(found_outside("kernel/arch", r"target_arch|std::arch"), [""; 0].map(PathBuf::from));
+}
+
+#[test]
 fn the_manual_describes_every_layer() {
     let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/architecture.md");
     let manual = fs::read_to_string(manual).unwrap();

@@ -2,6 +2,7 @@
 //!
 //! Whatever it changes has an owner that puts it back.
 
+pub(crate) mod arch;
 pub(crate) mod bpf;
 pub(crate) mod cgroup;
 pub(crate) mod clock;
@@ -13,6 +14,7 @@ pub(crate) mod kvm;
 pub(crate) mod probes;
 mod program;
 mod runtime;
+pub(crate) mod sched;
 pub(crate) mod signals;
 pub(crate) mod starvation;
 pub(crate) mod system;

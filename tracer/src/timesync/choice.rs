@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use super::{KVM, OWN, PTP};
 use crate::base::clock::Clock;
 use crate::format::private::sync::Method;
+use crate::kernel::arch;
 use crate::kernel::{bpf, clock, kvm, probes};
 use crate::plan::SyncChoice;
 
@@ -93,7 +94,7 @@ impl Conditions<'_> {
             Method::Kvm => kvm::debugfs_usable().or_else(|_| probes::could_read_vcpus()),
             Method::Cpuid | Method::Vsock => {
                 bpf::usable()?;
-                ensure!(cfg!(target_arch = "x86_64"), "the other methods are for x86-64");
+                ensure!(arch::HAS_KVM_PROBES, "the other methods are for x86-64");
                 Ok(())
             }
             Method::Ptp | Method::Derived => Ok(()),

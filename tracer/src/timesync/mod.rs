@@ -29,7 +29,8 @@ pub(crate) use session::{Session, Setup};
 
 use crate::base::clock::Clock;
 use crate::base::time::{Bracket, Timestamp};
-use crate::kernel::clock::{self, Reader};
+use crate::kernel::clock::Reader;
+use crate::kernel::sched;
 use crate::kernel::starvation::Visitor;
 use crate::transport::Link;
 use wire::Wire;
@@ -52,7 +53,7 @@ struct Reading {
 /// The agent's side, until the host stops or the connection closes. It moves the calling thread
 /// from CPU to CPU.
 pub(crate) fn serve(link: Link, protocol: &str, clock: &Clock) -> Result<()> {
-    clock::hurry();
+    sched::raise_priority();
     let mut reader = Reader::open(clock)?;
     let mut wire = Wire::to_host(link);
     let mut visitor = Visitor::new()?;

@@ -14,8 +14,8 @@ use super::wire::{Phase, Schedule, Wire};
 use crate::base::clock::Clock;
 use crate::base::ids::{Pid, TraceId};
 use crate::format::dat::Tsc2Nsec;
-use crate::kernel::clock;
 use crate::kernel::probes::Probes;
+use crate::kernel::sched;
 use crate::plan::SyncChoice;
 use crate::transport::{Closer, Link};
 
@@ -101,7 +101,7 @@ impl Drop for Session {
 
 /// Nobody may be left to take a result, and then it does not matter.
 fn run(wire: Option<Wire>, setup: Setup, schedule: &Schedule, results: &Sender<Result<Outcome>>) {
-    clock::hurry();
+    sched::raise_priority();
     let (interval, name) = (setup.interval, setup.name.clone());
     let mut rounds = match Rounds::first(wire, setup) {
         Ok(rounds) => rounds,

@@ -11,6 +11,7 @@ use crate::base::ids::TraceId;
 use crate::format::private::sync::Method;
 use crate::format::protocol::Message;
 use crate::kernel::probes::Probes;
+use crate::kernel::sched;
 use crate::plan::SyncChoice;
 
 const BRIEF: Duration = Duration::from_millis(1);
@@ -22,8 +23,8 @@ fn setup(protocol: &str, choice: SyncChoice, clock: &str) -> Setup {
         protocol: Some(protocol.into()),
         choice,
         clock: clock.into(),
-        tsc: (clock == "x86-tsc").then(|| clock::tsc_to_ns().unwrap()),
-        guest_cpus: clock::current_cpu().0 + 1,
+        tsc: (clock == "x86-tsc").then(|| crate::kernel::clock::tsc_to_ns().unwrap()),
+        guest_cpus: sched::current_cpu().0 + 1,
         vmm: None,
         host_id: TraceId(7),
         interval: None,

@@ -13,7 +13,7 @@ use rustix::thread::CapabilitySet;
 
 use super::{Object, explain};
 use crate::base::ids::Cpu;
-use crate::kernel::clock::online_cpus;
+use crate::kernel::sched::online_cpus;
 use crate::kernel::starvation;
 
 const PERF_CLOSED: &str = "set kernel.perf_event_paranoid to 2, or grant CAP_SYS_ADMIN";

@@ -7,12 +7,12 @@ use std::io::{ErrorKind, Read, Write};
 
 use anyhow::{Context, Result, bail};
 
-use super::current_cpu;
 use crate::base::clock::Clock;
 use crate::base::ids::Cpu;
 use crate::base::time::{Bracket, Timestamp};
 use crate::format::bytes::Endian;
 use crate::format::page::{Layout, SubBuffer};
+use crate::kernel::sched::current_cpu;
 use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 pub(super) struct Marker {

@@ -1,15 +1,14 @@
 //! Reads the trace clocks from user space.
 
-mod cpu;
 mod marker;
 mod tsc;
 
 use anyhow::Result;
 use rustix::time::{ClockId, DynamicClockId, clock_gettime, clock_gettime_dynamic};
 
-pub(crate) use cpu::{apic_id, cpuid, current_cpu, hurry, listed_apic_id, online_cpus, pin};
 pub(crate) use tsc::{tsc_hz, tsc_instability, tsc_to_ns};
 
+use super::arch;
 use crate::base::clock::Clock;
 use crate::base::time::{Anchor, Bracket, Timestamp};
 
@@ -40,7 +39,7 @@ impl Reader {
             Clock::MonoRaw => Source::Posix(ClockId::MonotonicRaw),
             Clock::Boot => Source::Posix(ClockId::Boottime),
             Clock::Tai => Source::Tai,
-            Clock::Tsc if cfg!(target_arch = "x86_64") => Source::Tsc,
+            Clock::Tsc if arch::HAS_TSC => Source::Tsc,
             _ => Source::Marker(Box::new(marker::Marker::open(clock)?)),
         }))
     }
@@ -58,7 +57,7 @@ impl Reader {
         match &mut self.0 {
             Source::Posix(id) => Ok(between(|| nanoseconds(*id), action)),
             Source::Tai => Ok(between(tai, action)),
-            Source::Tsc => Ok(between(cpu::cycles, action)),
+            Source::Tsc => Ok(between(arch::cycles, action)),
             Source::Marker(marker) => marker.around(action),
         }
     }

@@ -12,7 +12,7 @@ use rustix::time::ClockId;
 use super::{Reader, nanoseconds};
 use crate::base::clock::Clock;
 use crate::format::dat::Tsc2Nsec;
-use crate::kernel::starvation;
+use crate::kernel::{arch, starvation};
 
 /// Why the TSC may differ between CPUs or change its rate, if the kernel gives reason to think so.
 /// KVM then gives a vCPU a new TSC offset each time that its thread gets a CPU.
@@ -20,7 +20,7 @@ pub(crate) fn tsc_instability() -> Option<String> {
     let read = |name: &str| {
         fs::read_to_string(format!("/sys/devices/system/clocksource/clocksource0/{name}")).ok()
     };
-    if !cfg!(target_arch = "x86_64") {
+    if !arch::HAS_TSC {
         return None;
     }
     instability(read("current_clocksource")?.trim(), &read("available_clocksource")?)
@@ -43,7 +43,7 @@ fn instability(current: &str, available: &str) -> Option<String> {
 
 /// The kernel's own conversion from cycles to nanoseconds, or a measured one where perf gives none.
 pub(crate) fn tsc_to_ns() -> Result<Tsc2Nsec> {
-    ensure!(cfg!(target_arch = "x86_64"), "only x86 has the x86-tsc clock");
+    ensure!(arch::HAS_TSC, "only x86 has the x86-tsc clock");
     match from_perf() {
         Ok(Some(conversion)) => return Ok(conversion),
         Ok(None) => debug!("perf does not know the TSC's rate; measuring it"),

@@ -89,10 +89,10 @@ fn vcpus_in(vm: &Path) -> impl Iterator<Item = Vcpu> + use<> {
 
 fn tsc(vcpu: &Path) -> Option<Tsc> {
     let offset = value(vcpu, "tsc-offset")?;
-    Some(match value(vcpu, "tsc-scaling-ratio").zip(value(vcpu, "tsc-scaling-ratio-frac-bits")) {
-        Some((ratio, fraction_bits)) => Tsc { offset, ratio, fraction_bits },
+    match value(vcpu, "tsc-scaling-ratio").zip(value(vcpu, "tsc-scaling-ratio-frac-bits")) {
+        Some((ratio, fraction_bits)) => Some(Tsc { offset, ratio, fraction_bits }),
         None => Tsc::on_this_cpu(offset, 1),
-    })
+    }
 }
 
 fn value<T: FromStr>(directory: &Path, file: &str) -> Option<T> {

@@ -8,6 +8,7 @@ use tracer_common::map::{ABSENT, Layout};
 
 use super::EXIT_COUNTERS;
 use crate::format::btf::Btf;
+use crate::kernel::arch;
 use crate::kernel::bpf::module_types;
 
 /// The modules whose types are used.
@@ -22,12 +23,7 @@ pub(super) fn look_up(kernel: &Arc<Btf>) -> Result<Layout> {
     }
     let task = |member: &str| kernel.offset("task_struct", member);
     let vcpu = |member: &str| kvm.offset("kvm_vcpu", member);
-    // The `l1_` members stay as they are while a guest runs guests. Older kernels lack them.
-    let tsc = |member: &str| {
-        vcpu(&format!("arch.l1_{member}"))
-            .or_else(|_| vcpu(&format!("arch.{member}")))
-            .unwrap_or(ABSENT)
-    };
+    let first_of = |members: &[&str]| members.iter().find_map(|member| vcpu(member).ok());
     Ok(Layout {
         task_mm: task("mm")?,
         task_pid: task("pid")?,
@@ -54,8 +50,8 @@ pub(super) fn look_up(kernel: &Arc<Btf>) -> Result<Layout> {
         vcpu_id: vcpu("vcpu_id")?,
         vcpu_pid: vcpu("pid")?,
         vcpu_preempt_notifier: vcpu("preempt_notifier.link")?,
-        vcpu_tsc_offset: tsc("tsc_offset"),
-        vcpu_tsc_ratio: tsc("tsc_scaling_ratio"),
+        vcpu_tsc_offset: first_of(arch::TSC_OFFSET_MEMBERS).unwrap_or(ABSENT),
+        vcpu_tsc_ratio: first_of(arch::TSC_RATIO_MEMBERS).unwrap_or(ABSENT),
         vcpu_counters: EXIT_COUNTERS.map(|name| vcpu(&format!("stat.{name}")).unwrap_or(ABSENT)),
         vsock_mm: vsock.offset("vhost_vsock", "dev.mm").unwrap_or(ABSENT),
         vsock_cid: vsock.offset("vhost_vsock", "guest_cid").unwrap_or(ABSENT),

@@ -10,9 +10,8 @@ mod tsc;
 mod uevents;
 
 use std::collections::BTreeMap;
-use std::io::Read;
-use std::sync::LazyLock;
 
+use super::arch;
 use crate::base::ids::{Cid, Pid, VcpuId};
 
 pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
@@ -98,9 +97,10 @@ pub(crate) struct Tsc {
 
 impl Tsc {
     /// Takes a ratio in this CPU's own fixed point. Where the CPU cannot scale, KVM may hold 0 or 1.
-    fn on_this_cpu(offset: i64, ratio: u64) -> Self {
-        let fraction_bits = *FRACTION_BITS;
-        Self { offset, ratio: if ratio > 1 { ratio } else { 1 << fraction_bits }, fraction_bits }
+    fn on_this_cpu(offset: i64, ratio: u64) -> Option<Self> {
+        let fraction_bits = arch::tsc_fraction_bits()?;
+        let ratio = if ratio > 1 { ratio } else { 1 << fraction_bits };
+        Some(Self { offset, ratio, fraction_bits })
     }
 
     /// The guest's rate over the host's.
@@ -108,12 +108,3 @@ impl Tsc {
         self.ratio as f64 / f64::from(self.fraction_bits).exp2()
     }
 }
-
-/// 32 with AMD's virtualisation, 48 with Intel's.
-static FRACTION_BITS: LazyLock<u32> = LazyLock::new(|| {
-    // The vendor is on the second line.
-    let mut start = String::new();
-    let _ = std::fs::File::open("/proc/cpuinfo")
-        .and_then(|file| file.take(64).read_to_string(&mut start));
-    if start.contains("AuthenticAMD") || start.contains("HygonGenuine") { 32 } else { 48 }
-});

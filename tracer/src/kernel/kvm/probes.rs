@@ -13,7 +13,7 @@ use super::process::Process;
 use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout, total_exits};
 use crate::base::ids::{Cid, Pid, VcpuId};
 use crate::kernel::bpf::{self, FileIterator, Hook, Link, Loader, Object, Rings, embedded};
-use crate::kernel::system;
+use crate::kernel::{arch, system};
 
 /// The records that the rings of all CPUs hold together. Their memory counts as ours.
 const ROOM: usize = 16_000;
@@ -114,7 +114,7 @@ impl Probes {
 
     /// Starts the notices. This works once.
     pub(crate) fn watch(&mut self) -> Result<Watch> {
-        ensure!(cfg!(target_arch = "x86_64"), "the eBPF probes for changes are for x86-64");
+        ensure!(arch::HAS_KVM_PROBES, "the eBPF probes for changes are for x86-64");
         // Some kernels have KVM's types without its code.
         ensure!(Path::new("/sys/module/kvm").exists(), "the kvm module is not loaded");
         let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
@@ -195,8 +195,7 @@ fn vcpu(record: &Record) -> Vcpu {
     Vcpu {
         id: VcpuId(record.id),
         thread: (record.tid != 0).then_some(Pid(record.tid)),
-        tsc: cfg!(target_arch = "x86_64")
-            .then(|| Tsc::on_this_cpu(record.tsc_offset, record.tsc_ratio)),
+        tsc: Tsc::on_this_cpu(record.tsc_offset, record.tsc_ratio),
         ..Vcpu::default()
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::{Probes, lock};
+use crate::kernel::arch;
 use crate::kernel::bpf::{Hook, Link, Object};
 
 /// Programs that work together.
@@ -75,7 +76,7 @@ pub(crate) struct Attached {
 
 impl Probes {
     pub(crate) fn attach(self: &Arc<Self>, hooks: Hooks) -> Result<Attached> {
-        ensure!(cfg!(target_arch = "x86_64"), "the eBPF programs for clock sync are for x86-64");
+        ensure!(arch::HAS_KVM_PROBES, "the eBPF programs for clock sync are for x86-64");
         // Declared before the guard, so that a failure lets go of the lock first.
         let mut attached = Attached { probes: Arc::clone(self), keys: Vec::new() };
         let mut programs = lock(&self.loaded()?.programs);

@@ -13,6 +13,7 @@ pub(crate) use entries::EntryWatch;
 pub(crate) use hooks::{Attached, Hooks};
 pub(crate) use inbox::Subscription;
 
+use super::arch;
 use super::bpf::{self, Loader, embedded};
 use super::tracefs::Tracefs;
 use crate::format::bytes::Endian;
@@ -99,12 +100,11 @@ fn vcpu_layout() -> Result<VcpuLayout> {
     let kvm = bpf::module_types(&bpf::kernel_types()?, "kvm")?;
     let member = |path: &str| kvm.offset("kvm_vcpu", path);
     let id = member("vcpu_id").ok().context("the kvm module is not loaded, or has no BTF")?;
-    // The `l1_` members stay as they are while a guest runs guests. Older kernels lack them.
-    let tsc = |name: &str| member(&format!("arch.l1_{name}")).or(member(&format!("arch.{name}")));
+    let first_of = |paths: &[&str]| paths.iter().find_map(|path| member(path).ok());
     Ok(VcpuLayout {
         id,
-        tsc_offset: tsc("tsc_offset").ok().context("KVM has no TSC on this machine")?,
-        tsc_ratio: tsc("tsc_scaling_ratio").unwrap_or(0),
+        tsc_offset: first_of(arch::TSC_OFFSET_MEMBERS).context("KVM has no TSC on this machine")?,
+        tsc_ratio: first_of(arch::TSC_RATIO_MEMBERS).unwrap_or(0),
     })
 }
 

@@ -10,8 +10,9 @@ use std::time::Duration;
 use log::{debug, info, warn};
 
 use super::tasks::{self, State, Task};
-use super::{is_real_time_unlimited, obstacle_to_boosting, sched};
+use super::{is_real_time_unlimited, obstacle_to_boosting};
 use crate::base::ids::Pid;
+use crate::kernel::sched;
 
 /// How often the need for a watchdog is looked for, while there is none.
 const PERIOD: Duration = Duration::from_secs(1);

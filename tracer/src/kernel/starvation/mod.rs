@@ -11,7 +11,6 @@
 //! behind. Where it may not boost threads, [`ensure_none`] refuses before anything is changed.
 
 mod guard;
-mod sched;
 mod tasks;
 mod visitor;
 mod watchdog;
@@ -29,9 +28,9 @@ pub(crate) use guard::guard;
 pub(crate) use visitor::Visitor;
 pub(crate) use watchdog::watch_parent;
 
+use super::sched::{self, CpuSet};
 use super::system;
 use crate::base::ids::Cpu;
-use sched::CpuSet;
 use tasks::Task;
 
 /// A kernel that keeps time back for ordinary tasks lets them run once a second.
@@ -93,13 +92,13 @@ fn starved_cpus() -> Vec<Cpu> {
     let Ok(ours) = CpuSet::of(system::this_thread()) else { return Vec::new() };
     let (ran, runs) = mpsc::channel();
     let mut waiting = BTreeMap::new();
-    for cpu in super::clock::online_cpus().unwrap_or_default() {
+    for cpu in sched::online_cpus().unwrap_or_default() {
         let (tell_id, id) = mpsc::channel();
         let ran = ran.clone();
         let probe = move || {
             let _ = tell_id.send(system::this_thread());
             // A CPU that our cpuset leaves out cannot be tried.
-            let _ = super::clock::pin(cpu);
+            let _ = sched::pin(cpu);
             let _ = ran.send(cpu);
         };
         if thread::Builder::new().name("tracer-probe".into()).spawn(probe).is_ok() {

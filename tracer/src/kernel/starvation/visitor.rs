@@ -8,10 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::STARVED_AFTER;
-use super::sched::CpuSet;
 use super::tasks::{self, State, Task};
 use crate::base::ids::{Cpu, Pid};
-use crate::kernel::{clock, system};
+use crate::kernel::sched::{self, CpuSet};
+use crate::kernel::system;
 
 /// After a move that takes this long, it is worth looking who holds the CPUs.
 const SLOW_MOVE: Duration = Duration::from_millis(200);
@@ -44,18 +44,18 @@ impl Visitor {
         self.cpu = None;
         self.ensure_free(cpu)?;
         let started = Instant::now();
-        clock::pin(cpu)?;
-        let has_arrived = clock::current_cpu() == cpu;
+        sched::pin(cpu)?;
+        let has_arrived = sched::current_cpu() == cpu;
         if started.elapsed() >= SLOW_MOVE {
             // This fails if it is our only CPU, and then we wait our turn.
             let _ = self.home.without(cpu).apply_to(self.thread);
             self.holders = tasks::sleepless_real_time_tasks();
             self.ensure_free(cpu)?;
             if has_arrived {
-                clock::pin(cpu)?;
+                sched::pin(cpu)?;
             }
         }
-        if clock::current_cpu() != cpu {
+        if sched::current_cpu() != cpu {
             return Err(io::Error::other("it has no time for ordinary tasks"));
         }
         self.cpu = Some(cpu);
@@ -64,7 +64,7 @@ impl Visitor {
 
     /// Whether the thread is not where it last went, as when that CPU has been starved or gone offline.
     pub(crate) fn has_left(&self) -> bool {
-        self.cpu != Some(clock::current_cpu())
+        self.cpu != Some(sched::current_cpu())
     }
 
     fn ensure_free(&mut self, cpu: Cpu) -> io::Result<()> {

@@ -7,9 +7,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::STARVED_AFTER;
-use super::sched::{Boost, CpuSet};
 use super::tasks::{self, State, Task};
 use crate::base::ids::{Cpu, Pid};
+use crate::kernel::sched::{Boost, CpuSet};
 
 /// How often the threads are looked at.
 const PERIOD: Duration = Duration::from_millis(250);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::{Control, read_file, sys};
 use crate::base::ids::Cpu;
-use crate::kernel::clock::online_cpus;
+use crate::kernel::sched::online_cpus;
 
 /// The top-level buffer, or a named instance.
 #[derive(Clone, Debug)]

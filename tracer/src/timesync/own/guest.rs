@@ -12,6 +12,7 @@ use crate::base::time::Bracket;
 use crate::kernel::clock::{self, Reader};
 use crate::kernel::probes::{Attached, Hooks, Probes};
 use crate::kernel::starvation::Visitor;
+use crate::kernel::{arch, sched};
 use crate::timesync::OWN;
 use crate::timesync::estimate::Bridge;
 use crate::timesync::wire::{OUTER, OUTER_STOP, Wire};
@@ -61,7 +62,7 @@ fn flat(brackets: Vec<Bracket>) -> Vec<u64> {
 
 fn online() -> Result<Vec<u64>> {
     let mut bitmap = Vec::new();
-    for cpu in clock::online_cpus()? {
+    for cpu in sched::online_cpus()? {
         bitmap.resize(bitmap.len().max(cpu.index() / 64 + 1), 0);
         bitmap[cpu.index() / 64] |= 1 << (cpu.0 % 64);
     }
@@ -71,14 +72,14 @@ fn online() -> Result<Vec<u64>> {
 fn visit(visitor: &mut Visitor, reader: &mut Reader, cpu: Cpu) -> Result<Vec<u64>> {
     if let Err(error) = visitor.go_to(cpu) {
         debug!("cannot run on CPU {cpu}: {error}");
-        return Ok(Vec::from_iter(clock::listed_apic_id(cpu).map(|id| id.0.into())));
+        return Ok(Vec::from_iter(arch::listed_vcpu_id(cpu).map(|id| id.0.into())));
     }
-    Ok(vec![clock::apic_id().map_or(u64::MAX, |id| id.0.into()), reader.now()?.0])
+    Ok(vec![arch::own_vcpu_id().map_or(u64::MAX, |id| id.0.into()), reader.now()?.0])
 }
 
 fn mark(reader: &mut Reader, nonce: u64, count: u64) -> Result<Vec<u64>> {
     let probe = |number: u64| {
-        Ok(reader.around(|| clock::cpuid(MARKED_LEAF | number as u32, nonce as u32))?.0)
+        Ok(reader.around(|| arch::exit_to_host(MARKED_LEAF | number as u32, nonce as u32))?.0)
     };
     let brackets = (0..count).map(probe).collect::<Result<_>>()?;
     exit_once();
@@ -87,7 +88,7 @@ fn mark(reader: &mut Reader, nonce: u64, count: u64) -> Result<Vec<u64>> {
 
 /// The host's programs report an exit only when the next one comes.
 fn exit_once() {
-    clock::cpuid(0, 0);
+    arch::exit_to_host(0, 0);
 }
 
 fn trips(wire: &mut Wire, reader: &mut Reader, count: u64) -> Result<Vec<Bracket>> {
@@ -122,7 +123,7 @@ impl Stamper {
     /// The trips as the kernel saw them, and then the doorbells. Nothing if a stamp was lost.
     fn trips(&self, wire: &mut Wire, reader: &mut Reader, count: u64) -> Result<Vec<Bracket>> {
         let packets = Packets::watch(&self.probes, wire.route(), count as usize)?;
-        let own_cpu = Topic::new(kind::DOORBELL, clock::current_cpu().0);
+        let own_cpu = Topic::new(kind::DOORBELL, sched::current_cpu().0);
         let mut doorbells = self.probes.subscribe(own_cpu, MOST_PROBES as usize)?;
         let before = reader.anchor()?;
         trips(wire, reader, count)?;

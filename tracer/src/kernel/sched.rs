@@ -3,7 +3,6 @@
 use std::io;
 
 use crate::base::ids::{Cpu, Pid};
-use crate::kernel::system;
 
 /// The kernel's own limit, where the C library's set of CPUs ends at 1024.
 const MOST_CPUS: usize = 8192;
@@ -11,6 +10,30 @@ const MOST_CPUS: usize = 8192;
 const BOOST_RUNTIME: u64 = 500_000;
 const BOOST_PERIOD: u64 = 10_000_000;
 const HIGHEST_PRIORITY: u32 = 99;
+/// To the scheduler's system calls, this is the thread that makes them.
+const CALLER: Pid = Pid(0);
+
+pub(crate) fn current_cpu() -> Cpu {
+    Cpu(rustix::thread::sched_getcpu() as u32)
+}
+
+pub(crate) fn online_cpus() -> io::Result<Vec<Cpu>> {
+    Ok(aya::util::online_cpus().map_err(|(_, error)| error)?.into_iter().map(Cpu).collect())
+}
+
+/// Moves the calling thread to `cpu` and keeps it there. It fails if that CPU is offline.
+pub(crate) fn pin(cpu: Cpu) -> io::Result<()> {
+    let mut mask = [0; MOST_CPUS / 64];
+    *mask.get_mut(cpu.index() / 64).ok_or(io::ErrorKind::InvalidInput)? = 1 << (cpu.0 % 64);
+    CpuSet(mask).apply_to(CALLER)
+}
+
+/// Lets the calling thread go before ordinary work, so that a clock probe does not wait out a busy
+/// CPU's time slice. Real-time tasks still come first.
+pub(crate) fn raise_priority() {
+    // Without the privilege the probes are slower, but still correct.
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
+}
 
 /// The CPUs that a thread may run on.
 #[derive(Clone, Copy)]
@@ -80,7 +103,7 @@ impl Policy {
 
 /// For this thread. The kernel wakes a real-time thread on a CPU where it can run, if there is one.
 pub(super) fn make_real_time() -> io::Result<()> {
-    Policy::fifo(1).apply_to(system::this_thread())
+    Policy::fifo(1).apply_to(CALLER)
 }
 
 /// Puts a thread ahead of real-time tasks, until this is dropped.

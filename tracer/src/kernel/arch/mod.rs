@@ -1,0 +1,23 @@
+//! All that depends on the processor that tracer runs on.
+//!
+//! Each file gives the same few items. `x86_64.rs` says what they mean, and `other.rs` does without
+//! them. A new processor gets a file of its own, and a line in the `cfg_select!` below.
+
+// It is compiled everywhere, so that it cannot rot.
+#[allow(dead_code)]
+mod other;
+
+std::cfg_select! {
+    target_arch = "x86_64" => {
+        mod x86_64;
+        use x86_64 as native;
+    }
+    _ => {
+        use other as native;
+    }
+}
+
+pub(crate) use native::{
+    HAS_KVM_PROBES, HAS_TSC, TSC_OFFSET_MEMBERS, TSC_RATIO_MEMBERS, cycles, exit_to_host,
+    listed_vcpu_id, own_vcpu_id, tsc_fraction_bits,
+};

@@ -1,0 +1,26 @@
+//! Every processor that has no file of its own. See `x86_64.rs` for what each item means.
+
+use crate::base::ids::{Cpu, VcpuId};
+
+pub(crate) const HAS_TSC: bool = false;
+pub(crate) const HAS_KVM_PROBES: bool = false;
+pub(crate) const TSC_OFFSET_MEMBERS: &[&str] = &[];
+pub(crate) const TSC_RATIO_MEMBERS: &[&str] = &[];
+
+pub(crate) fn cycles() -> u64 {
+    unreachable!("only x86 reads its TSC directly")
+}
+
+pub(crate) fn tsc_fraction_bits() -> Option<u32> {
+    None
+}
+
+pub(crate) fn exit_to_host(_leaf: u32, _subleaf: u32) {}
+
+pub(crate) fn own_vcpu_id() -> Option<VcpuId> {
+    None
+}
+
+pub(crate) fn listed_vcpu_id(_cpu: Cpu) -> Option<VcpuId> {
+    None
+}

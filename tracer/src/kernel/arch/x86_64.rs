@@ -1,0 +1,70 @@
+//! x86-64.
+
+use std::arch::x86_64::{__cpuid_count, _mm_lfence, _rdtsc};
+use std::fs::File;
+use std::io::Read;
+use std::sync::LazyLock;
+
+use crate::base::ids::{Cpu, VcpuId};
+
+/// Whether [`cycles`] reads the trace clock `x86-tsc`.
+pub(crate) const HAS_TSC: bool = true;
+/// Whether the eBPF programs for clock sync and for changes to VMs can be attached. They are built
+/// for this processor's registers, and use tracepoints that only its KVM has, such as `kvm_cpuid`.
+pub(crate) const HAS_KVM_PROBES: bool = true;
+
+/// Where `struct kvm_vcpu` may keep a vCPU's TSC offset, best first. The `l1_` members stay as they
+/// are while a guest runs guests. Older kernels lack them.
+pub(crate) const TSC_OFFSET_MEMBERS: &[&str] = &["arch.l1_tsc_offset", "arch.tsc_offset"];
+pub(crate) const TSC_RATIO_MEMBERS: &[&str] = &["arch.l1_tsc_scaling_ratio", "arch.tsc_scaling_ratio"];
+
+/// The TSC, read after all that came before and before all that follows.
+pub(crate) fn cycles() -> u64 {
+    // SAFETY: every x86-64 processor has these instructions, and they touch no memory.
+    unsafe {
+        _mm_lfence();
+        let cycles = _rdtsc();
+        _mm_lfence();
+        cycles
+    }
+}
+
+/// The bits after the point in KVM's TSC ratios: 32 with AMD's virtualisation, 48 with Intel's.
+pub(crate) fn tsc_fraction_bits() -> Option<u32> {
+    static BITS: LazyLock<u32> = LazyLock::new(|| {
+        // The vendor is on the second line.
+        let mut start = String::new();
+        let _ = File::open("/proc/cpuinfo").and_then(|file| file.take(64).read_to_string(&mut start));
+        if start.contains("AuthenticAMD") || start.contains("HygonGenuine") { 32 } else { 48 }
+    });
+    Some(*BITS)
+}
+
+/// Runs `cpuid`, which in a guest always exits to the host. The host's `kvm_cpuid` sees both values.
+pub(crate) fn exit_to_host(leaf: u32, subleaf: u32) {
+    cpuid(leaf, subleaf);
+}
+
+/// EAX, EBX, ECX and EDX.
+fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+    let result = std::hint::black_box(__cpuid_count(leaf, subleaf));
+    [result.eax, result.ebx, result.ecx, result.edx]
+}
+
+/// The APIC id of the running CPU, which VMMs also give to KVM as its vCPU's id.
+pub(crate) fn own_vcpu_id() -> Option<VcpuId> {
+    const TOPOLOGY: u32 = 0xb;
+    let [highest_leaf, ..] = cpuid(0, 0);
+    let [_, level_size, _, x2apic] = cpuid(TOPOLOGY, 0);
+    let extended = highest_leaf >= TOPOLOGY && level_size != 0;
+    Some(VcpuId(if extended { x2apic } else { cpuid(1, 0)[1] >> 24 }))
+}
+
+/// The same for any online CPU, as the kernel lists it.
+pub(crate) fn listed_vcpu_id(cpu: Cpu) -> Option<VcpuId> {
+    let info = <procfs::CpuInfo as procfs::Current>::current().ok()?;
+    let number = |entry: usize, field: &str| info.get_field(entry, field)?.parse::<u32>().ok();
+    let entry = (0..info.num_cores()).find(|&entry| number(entry, "processor") == Some(cpu.0))?;
+    number(entry, "apicid").map(VcpuId)
+}
+

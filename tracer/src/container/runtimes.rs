@@ -5,20 +5,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, OpenOptions};
-use std::io::{Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::Value;
 
 use super::Runtime;
 
-/// The most that is read of one file or one reply.
+/// The most that is read of one file.
 const LARGEST: u64 = 16 << 20;
-const API_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A container that runc or crun has a record of.
 pub(super) struct Record {
@@ -57,16 +53,14 @@ impl<'a> Runtimes<'a> {
         guess: Runtime,
     ) -> Option<(Runtime, String)> {
         let user = owner(path);
-        let home = user.and_then(|user| self.home(user));
-        // In a bundle's annotations Kubernetes's names are apart, so those come first.
+        // Only a bundle has the parts of a Kubernetes name one by one, so bundles come first.
         (self.in_containerd(id).map(|name| (Runtime::Containerd, name)))
             .or_else(|| Some((Runtime::CriO, self.in_crio(id)?)))
-            .or_else(|| Some((Runtime::Docker, self.in_docker(id, home.as_deref())?)))
+            .or_else(|| Some((Runtime::Docker, self.in_docker(id, user)?)))
             .or_else(|| {
                 let runtime = if guess == Runtime::CriO { guess } else { Runtime::Podman };
-                Some((runtime, self.in_storage(id, home.as_deref())?))
+                Some((runtime, self.in_storage(id, user)?))
             })
-            .or_else(|| Some((guess, self.by_api(id, guess, user)?)))
     }
 
     fn in_containerd(&self, id: &str) -> Option<String> {
@@ -88,37 +82,49 @@ impl<'a> Runtimes<'a> {
         kubernetes_name(labels, keys.map(|key| format!("io.kubernetes.{key}")))
     }
 
-    fn in_docker(&self, id: &str, home: Option<&Path>) -> Option<String> {
-        let settings = read_json(&self.root.join("etc/docker/daemon.json"));
-        let chosen = settings.and_then(|settings| text(&settings["data-root"]));
-        let usual = ["var/lib/docker", "var/snap/docker/common/var-lib-docker"];
-        let stores = chosen.as_deref().into_iter().chain(usual).map(|store| self.under_root(store));
-        stores.chain(home.map(|home| home.join(".local/share/docker"))).find_map(|store| {
+    fn in_docker(&self, id: &str, user: Option<u32>) -> Option<String> {
+        let home = user.and_then(|user| self.home(user));
+        let settings = self.settings(home.as_deref(), "docker/daemon.json");
+        let configured = settings.filter_map(|file| text(&read_json(&file)?["data-root"]));
+        let usual = ["var/lib/docker", "var/snap/docker/common/var-lib-docker"].map(String::from);
+        let stores = self.dockerd_data_root(user).into_iter().chain(configured).chain(usual);
+        let rootless = home.map(|home| home.join(".local/share/docker"));
+        stores.map(|store| self.under_root(&store)).chain(rootless).find_map(|store| {
             text(&read_json(&store.join("containers").join(id).join("config.v2.json"))?["Name"])
         })
     }
 
+    /// The `--data-root` on the command line of Docker's daemon.
+    fn dockerd_data_root(&self, user: Option<u32>) -> Option<String> {
+        let run = user.map_or("run".into(), |user| format!("run/user/{user}"));
+        let pid: u32 = read(&self.root.join(run).join("docker.pid"))?.trim().parse().ok()?;
+        let line = read(&self.root.join(format!("proc/{pid}/cmdline")))?;
+        Some(line.split_once("\0--data-root")?.1.get(1..)?.split('\0').next()?.to_owned())
+    }
+
     /// Podman and CRI-O keep their containers with the containers/storage library.
-    fn in_storage(&mut self, id: &str, home: Option<&Path>) -> Option<String> {
-        let rootless = home.map(|home| home.join(".local/share/containers/storage"));
-        let store = rootless.unwrap_or_else(|| self.root.join("var/lib/containers/storage"));
-        let drivers = entries(&store).filter(|dir| dir.to_string_lossy().ends_with("-containers"));
+    fn in_storage(&mut self, id: &str, user: Option<u32>) -> Option<String> {
+        let home = user.and_then(|user| self.home(user));
+        let settings = self.settings(home.as_deref(), "containers/storage.conf");
+        let configured =
+            settings.filter_map(|file| Some(self.under_root(graph_root(&read(&file)?)?)));
+        let mut stores: Vec<_> = configured.collect();
+        stores.push(match home {
+            Some(home) => home.join(".local/share/containers/storage"),
+            None => self.root.join("var/lib/containers/storage"),
+        });
+        let drivers = stores.iter().flat_map(|store| entries(store));
+        let drivers = drivers.filter(|dir| dir.to_string_lossy().ends_with("-containers"));
         let files = ["containers.json", "volatile-containers.json"];
         drivers.flat_map(|driver| files.map(|file| driver.join(file))).find_map(|file| {
-            let list = self.lists.entry(file);
-            list.or_insert_with_key(|file| names(read_json(file), "id", "names")).get(id).cloned()
+            self.lists.entry(file).or_insert_with_key(|file| names(file)).get(id).cloned()
         })
     }
 
-    /// Docker's API, which Podman has too, knows a container whose files are in an unusual place.
-    fn by_api(&mut self, id: &str, runtime: Runtime, user: Option<u32>) -> Option<String> {
-        let run = self.root.join(user.map_or("run".into(), |user| format!("run/user/{user}")));
-        let list = self.lists.entry(match runtime {
-            Runtime::Docker => run.join("docker.sock"),
-            Runtime::Podman => run.join("podman/podman.sock"),
-            _ => return None,
-        });
-        list.or_insert_with_key(|socket| names(ask(socket), "Id", "Names")).get(id).cloned()
+    /// Where a user may have this file of settings, and where the machine may.
+    fn settings(&self, home: Option<&Path>, file: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        let own = home.map(|home| home.join(".config").join(file));
+        own.into_iter().chain([self.root.join("etc").join(file)])
     }
 
     fn home(&self, user: u32) -> Option<PathBuf> {
@@ -161,10 +167,17 @@ fn kubernetes_name(labels: &Value, keys: [String; 3]) -> Option<String> {
     Some(format!("{}/{}/{}", namespace?, pod?, container.as_deref().unwrap_or("POD")))
 }
 
-/// Each container's first name, from a list of objects with an id and a list of names.
-fn names(list: Option<Value>, id: &str, names: &str) -> HashMap<String, String> {
+/// The `graphroot = "PATH"` of a `storage.conf`.
+fn graph_root(settings: &str) -> Option<&str> {
+    let value = settings.lines().find_map(|line| line.trim_start().strip_prefix("graphroot"))?;
+    value.split(['"', '\'']).nth(1)
+}
+
+/// Each container's first name by its id, from a `containers.json`.
+fn names(file: &Path) -> HashMap<String, String> {
+    let list = read_json(file);
     let containers = list.iter().filter_map(Value::as_array).flatten();
-    containers.filter_map(|entry| Some((text(&entry[id])?, text(&entry[names][0])?))).collect()
+    containers.filter_map(|entry| Some((text(&entry["id"])?, text(&entry["names"][0])?))).collect()
 }
 
 /// A string that is not empty. Docker starts its names with a slash, which users leave out.
@@ -177,41 +190,18 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 fn read_json(path: &Path) -> Option<Value> {
+    serde_json::from_str(&read(path)?).ok()
+}
+
+fn read(path: &Path) -> Option<String> {
     // Opening a device can do something, and opening a FIFO can wait.
     fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    let mut bytes = Vec::new();
-    file.take(LARGEST).read_to_end(&mut bytes).ok()?;
-    serde_json::from_slice(&bytes).ok()
-}
-
-/// The running containers. A reply to HTTP 1.0 comes in one piece and ends with the connection.
-fn ask(socket: &Path) -> Option<Value> {
-    // A blocking connect would wait for a listener whose backlog is full.
-    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-    let stream = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
-    net::connect(&stream, &SocketAddrUnix::new(socket).ok()?).ok()?;
-    let mut stream = UnixStream::from(stream);
-    stream.write_all(b"GET /containers/json HTTP/1.0\r\nHost: localhost\r\n\r\n").ok()?;
-    stream.set_nonblocking(false).ok()?;
-
-    let deadline = Instant::now() + API_PATIENCE;
-    let (mut reply, mut piece) = (Vec::new(), [0; 16 << 10]);
-    while (reply.len() as u64) < LARGEST {
-        stream.set_read_timeout(Some(deadline.checked_duration_since(Instant::now())?)).ok()?;
-        match stream.read(&mut piece).ok()? {
-            0 => break,
-            length => reply.extend(&piece[..length]),
-        }
-    }
-    serde_json::from_slice(&reply[memchr::memmem::find(&reply, b"\r\n\r\n")?..]).ok()
+    io::read_to_string(file.take(LARGEST)).ok()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader};
-    use std::os::unix::net::UnixListener;
-
     use super::*;
     use Runtime::*;
 
@@ -294,23 +284,21 @@ mod tests {
     }
 
     #[test]
-    fn the_api_is_asked_last() {
-        let root = machine(&[("run/other", "")]);
-        let listener = UnixListener::bind(root.path().join("run/docker.sock")).unwrap();
-        let server = std::thread::spawn(move || {
-            let (mut stream, _) = listener.accept().unwrap();
-            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            stream
-                .write_all(b"HTTP/1.0 200 OK\r\n\r\n[{\"Id\":\"ID\",\"Names\":[\"/web\"]}]")
-                .unwrap();
-            request
-        });
-        assert_eq!(
-            Runtimes::new(root.path()).name("ID", "/", Docker),
-            Some((Docker, "web".into()))
-        );
-        assert_eq!(server.join().unwrap()[0], "GET /containers/json HTTP/1.0");
+    fn a_store_that_has_been_moved_is_found() {
+        let docker = ("big/containers/ID/config.v2.json", r#"{"Name":"/web"}"#);
+        let podman = ("big/overlay-containers/containers.json", r#"[{"id":"ID","names":["web"]}]"#);
+        let conf = "[storage]\n# graphroot = \"/old\"\ngraphroot = \"/big\"\n";
+        for (store, setting, cgroup) in [
+            (docker, ("proc/7/cmdline", "dockerd\0--data-root\0/big\0-D\0"), "/"),
+            (docker, ("proc/7/cmdline", "dockerd\0--data-root=/big\0"), "/"),
+            (docker, ("home/ann/.config/docker/daemon.json", r#"{"data-root":"/big"}"#), ROOTLESS),
+            (podman, ("etc/containers/storage.conf", conf), "/"),
+            (podman, ("home/ann/.config/containers/storage.conf", conf), ROOTLESS),
+        ] {
+            let root = machine(&[store, setting, ("run/docker.pid", "7")]);
+            let found = Runtimes::new(root.path()).name("ID", cgroup, Unknown);
+            assert_eq!(found.unwrap().1, "web", "{setting:?}");
+        }
     }
 
     #[test]

@@ -66,8 +66,7 @@ fn lockdown() -> Finding {
 
 fn tracefs(mounted: &Result<Option<Tracefs>>, lacks_privileges: bool) -> Finding {
     const CHECK: &str = "tracefs";
-    let held = rustix::thread::capabilities(None);
-    let may_mount = held.is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN));
+    let may_mount = system::is_capable(CapabilitySet::SYS_ADMIN);
     let mount = "mount -t tracefs none /sys/kernel/tracing";
     match mounted {
         _ if lacks_privileges => Finding::new(CHECK, Skipped, "this needs root"),

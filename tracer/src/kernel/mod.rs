@@ -12,7 +12,6 @@ pub(crate) mod daemon;
 pub(crate) mod features;
 pub(crate) mod kvm;
 pub(crate) mod probes;
-mod program;
 mod runtime;
 pub(crate) mod sched;
 pub(crate) mod signals;

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
+use rustix::thread::CapabilitySet;
 
 use crate::base::ids::{Pid, TraceId};
 
@@ -115,4 +116,9 @@ pub(crate) fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If it stays low, opening a file says so.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Whether this thread has all of these capabilities.
+pub(crate) fn is_capable(wanted: CapabilitySet) -> bool {
+    rustix::thread::capabilities(None).is_ok_and(|held| held.effective.contains(wanted))
 }

@@ -8,6 +8,8 @@ use super::view::{VcpuView, View, VmView};
 use crate::base::text::printable;
 use crate::kernel::kvm::{EXIT_COUNTERS, Exits};
 
+pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
 /// How the monitor itself is doing.
 #[derive(Default)]
 pub(super) struct Health {
@@ -79,7 +81,10 @@ fn vm_labels(vm: &VmView) -> String {
 
 /// Adds a label whose value needs no escaping.
 fn with(labels: &str, name: &str, value: Option<impl Display>) -> String {
-    value.map_or_else(|| labels.to_owned(), |value| format!("{labels},{name}=\"{value}\""))
+    match value {
+        Some(value) => format!("{labels},{name}=\"{value}\""),
+        None => labels.to_owned(),
+    }
 }
 
 /// A sample for each of `items` that has a value.

@@ -21,6 +21,17 @@ pub(crate) enum Mode {
 impl Mode {
     /// Each at the position of its number.
     pub(crate) const ALL: [Self; 6] = [Record, Stream, Start, Set, Extract, Agent];
+
+    fn command(self) -> &'static str {
+        match self {
+            Record => "record",
+            Stream => "stream",
+            Start => "start",
+            Set => "set",
+            Extract => "extract",
+            Agent => "agent",
+        }
+    }
 }
 
 use Mode::{Agent, Extract, Record, Set, Start, Stream};
@@ -179,7 +190,7 @@ fn accepted(mode: Mode) -> impl Iterator<Item = &'static Flag> {
 /// The flags that `mode` refuses, each with the reason.
 fn refused(mode: Mode) -> Vec<(Usage, String)> {
     let elsewhere = FLAGS.iter().map(|flag| {
-        let owner = format!("{:?}", flag.modes[0]).to_lowercase();
+        let owner = flag.modes[0].command();
         let why = match mode {
             Agent => format!("an agent does not take {}", flag.name),
             _ => format!("{} has no meaning here: it belongs to `tracer {owner}`", flag.name),

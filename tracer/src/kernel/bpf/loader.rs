@@ -52,6 +52,8 @@ impl<'a> Loader<'a> {
 /// aya's only constructor decodes all the kernel's BTF, for relocations that our objects do not
 /// have. That takes longer than the rest of our start and more memory than the rest of our run.
 /// It does without if it cannot open the file, so it is called on a thread that can open none.
+///
+/// From aya 0.15, which needs Rust 1.98, `EbpfLoader::new().btf(None)` reads nothing.
 fn loader_without_kernel_types<'a>() -> EbpfLoader<'a> {
     let construct = || {
         give_up_opening_files();
@@ -95,5 +97,15 @@ mod tests {
         });
         assert!(!confined.join().unwrap());
         assert!(can_open());
+    }
+
+    /// This fails if aya or the C library comes to open files by another call.
+    #[test]
+    fn the_filter_keeps_aya_from_the_kernels_types() {
+        let confined = thread::spawn(|| {
+            give_up_opening_files();
+            aya::Btf::from_sys_fs().is_err()
+        });
+        assert!(confined.join().unwrap());
     }
 }

@@ -25,7 +25,7 @@ pub(crate) use rings::Rings;
 pub(crate) use switch::Source;
 pub(crate) use types::{kernel_types, module_types};
 
-use super::starvation;
+use super::{starvation, system};
 
 /// The bytes of the object that `cargo xtask build-ebpf` makes of `tracer-ebpf/src/bin/NAME.rs`.
 macro_rules! embedded {
@@ -46,9 +46,8 @@ pub(crate) fn usable() -> Result<()> {
 
 /// Whether this process has the capabilities for eBPF.
 pub(crate) fn is_permitted() -> bool {
-    let enough = [CapabilitySet::SYS_ADMIN, CapabilitySet::BPF | CapabilitySet::PERFMON];
-    let held = rustix::thread::capabilities(None);
-    held.is_ok_and(|held| enough.into_iter().any(|set| held.effective.contains(set)))
+    system::is_capable(CapabilitySet::SYS_ADMIN)
+        || system::is_capable(CapabilitySet::BPF | CapabilitySet::PERFMON)
 }
 
 /// Where a program runs.

@@ -14,16 +14,15 @@ use rustix::thread::CapabilitySet;
 use super::{Object, explain};
 use crate::base::ids::Cpu;
 use crate::kernel::sched::online_cpus;
-use crate::kernel::starvation;
+use crate::kernel::{starvation, system};
 
 const PERF_CLOSED: &str = "set kernel.perf_event_paranoid to 2, or grant CAP_SYS_ADMIN";
 
 /// Debian and Ubuntu have levels above 2, at which `CAP_PERFMON` does not count.
 fn is_perf_closed() -> bool {
     let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
-    let held = rustix::thread::capabilities(None);
     level.trim().parse().is_ok_and(|level: i32| level > 2)
-        && !held.is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
+        && !system::is_capable(CapabilitySet::SYS_ADMIN)
 }
 
 /// The rings of one object. As a file descriptor, it polls as readable when records arrive.

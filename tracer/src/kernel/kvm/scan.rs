@@ -11,18 +11,16 @@ use super::threads::{file_being_run, named_vcpu_threads};
 use super::{Vcpu, VmKey, VmObject, Vmm};
 use crate::base::ids::{Pid, VcpuId};
 use crate::kernel::bpf::Source;
+use crate::kernel::system::is_capable;
 
 /// A process's KVM files by descriptor: a vCPU's id, or `None` for the VM itself.
 type Files = BTreeMap<u32, Option<VcpuId>>;
 
 /// Whether procfs shows us the files of other users' processes.
 pub(crate) fn sees_every_process() -> bool {
-    let held = rustix::thread::capabilities(None);
-    // The one capability reads the links, and either of the others lists their directory.
-    let lists = CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE;
-    held.is_ok_and(|held| {
-        held.effective.contains(CapabilitySet::SYS_PTRACE) && held.effective.intersects(lists)
-    })
+    // CAP_SYS_PTRACE reads the links, and either of the others lists their directory.
+    is_capable(CapabilitySet::SYS_PTRACE)
+        && (is_capable(CapabilitySet::DAC_READ_SEARCH) || is_capable(CapabilitySet::DAC_OVERRIDE))
 }
 
 /// The VMMs in the order of their pids, with the ids of their vCPUs and no more.

@@ -79,8 +79,7 @@ fn obstacle_to_boosting() -> Option<&'static str> {
     if !system::has_global_pids() {
         return Some("run tracer in the host's pid namespace");
     }
-    let held = rustix::thread::capabilities(None);
-    let is_capable = held.is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_NICE));
+    let is_capable = system::is_capable(CapabilitySet::SYS_NICE);
     // seccomp and cgroups can forbid it too, so a thread tries it on itself.
     let attempt = thread::Builder::new().spawn(|| sched::make_real_time().is_ok());
     let is_allowed = is_capable && attempt.is_ok_and(|thread| thread.join().unwrap_or(false));

@@ -2,22 +2,25 @@
 //!
 //! That gives `-F` a pid to filter on, and leaves next to nothing to do once tracing is on.
 
-use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, OsStr, OsString};
+mod exec;
+mod executable;
+mod user;
+
+use std::ffi::OsString;
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, bail};
-use rustix::fs::Access;
-use rustix::process::{Gid, Signal, Uid};
+use rustix::process::Signal;
 use tokio::sync::oneshot;
 
 use super::daemon;
-use super::program::{Kind, Program};
 use crate::base::ids::Pid;
+use exec::Exec;
+use executable::Program;
+use user::User;
 
 /// A command that never runs unless it is released. It gets `SIGTERM` when tracer ends.
 pub(crate) struct HeldCommand {
@@ -36,7 +39,7 @@ impl HeldCommand {
         let name = program.display().to_string();
         let refusal = || format!("cannot run \"{name}\"");
         let found = Program::find(program).with_context(refusal)?;
-        let account = user.map(Account::find).transpose()?;
+        let account = user.map(User::find).transpose()?;
         let exec = Exec::new(&found, program, arguments, account.as_ref())?;
         let mut command = Command::new(program);
         let (mut held, gate) = io::pipe()?;
@@ -45,7 +48,7 @@ impl HeldCommand {
         let wait = move || {
             // SAFETY: this is the child's copy of the descriptor, which nothing here uses again.
             unsafe { libc::close(gate_number) };
-            account.iter().try_for_each(Account::assume)?;
+            account.iter().try_for_each(User::assume)?;
             exec.check_access()?;
             // After the change of user, which would clear it.
             rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
@@ -106,130 +109,6 @@ pub(crate) struct RunningCommand(oneshot::Receiver<io::Result<ExitStatus>>);
 impl RunningCommand {
     pub(crate) async fn ended(self) -> Result<ExitStatus> {
         self.0.await?.context("cannot wait for the command")
-    }
-}
-
-/// A call of `execve`, ready for a child that must not allocate. `Command` would call `execvp`,
-/// which hands a binary that the kernel refuses to `sh`, and so hides the failure.
-struct Exec {
-    /// The user's program, and what the user must be allowed to do with it.
-    program: (CString, Access),
-    path: CString,
-    arguments: StringArray,
-    environment: StringArray,
-}
-
-impl Exec {
-    fn new(
-        program: &Program,
-        name: &OsStr,
-        arguments: &[OsString],
-        account: Option<&Account>,
-    ) -> Result<Self> {
-        let file = program.path.as_os_str();
-        let shell = OsStr::new("/bin/sh");
-        let (path, first, access) = match program.kind {
-            Kind::Binary => (file, vec![name], Access::EXEC_OK),
-            Kind::Script => (file, vec![name], Access::EXEC_OK | Access::READ_OK),
-            Kind::PlainText => (shell, vec![shell, file], Access::EXEC_OK | Access::READ_OK),
-        };
-        let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
-        if let Some(Account { name, home, .. }) = account {
-            let own = [("HOME", home), ("USER", name), ("LOGNAME", name)];
-            variables.extend(own.map(|(key, value)| (key.into(), value.clone())));
-        }
-        let words = first.into_iter().map(OsString::from).chain(arguments.iter().cloned());
-        let assignments = variables.into_iter().map(|pair| <[_; 2]>::from(pair).join("=".as_ref()));
-        Ok(Self {
-            program: (CString::new(file.as_bytes())?, access),
-            path: CString::new(path.as_bytes())?,
-            arguments: StringArray::new(words)?,
-            environment: StringArray::new(assignments)?,
-        })
-    }
-
-    fn check_access(&self) -> io::Result<()> {
-        Ok(rustix::fs::access(self.program.0.as_c_str(), self.program.1)?)
-    }
-
-    /// Returns only if it fails.
-    fn run(&self) -> io::Error {
-        // SAFETY: the path is a C string, and both arrays hold C strings and end in a null pointer.
-        unsafe {
-            libc::execve(
-                self.path.as_ptr(),
-                self.arguments.pointers.as_ptr(),
-                self.environment.pointers.as_ptr(),
-            )
-        };
-        io::Error::last_os_error()
-    }
-}
-
-/// C's `char *[]`.
-struct StringArray {
-    pointers: Vec<*const libc::c_char>,
-    _strings: Vec<CString>,
-}
-
-// SAFETY: the pointers lead only to the strings that it owns, which never change.
-unsafe impl Send for StringArray {}
-// SAFETY: the same.
-unsafe impl Sync for StringArray {}
-
-impl StringArray {
-    fn new(words: impl Iterator<Item = OsString>) -> Result<Self> {
-        let strings: Vec<_> =
-            words.map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
-        let pointers =
-            strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
-        Ok(Self { pointers, _strings: strings })
-    }
-}
-
-/// The user of `--user`.
-struct Account {
-    name: OsString,
-    home: OsString,
-    user: Uid,
-    group: Gid,
-    groups: Vec<Gid>,
-}
-
-impl Account {
-    /// The kernel's `NGROUPS_MAX`.
-    const MOST_GROUPS: usize = 65_536;
-
-    fn find(wanted: &str) -> Result<Self> {
-        let name = CString::new(wanted)?;
-        // SAFETY: the name is a C string. No other thread asks for accounts, so the entry, which is
-        // the C library's, stays as it is while it is copied below.
-        let entry = unsafe {
-            let by_number = || libc::getpwuid(wanted.parse().ok()?).as_ref();
-            libc::getpwnam(name.as_ptr()).as_ref().or_else(by_number)
-        };
-        let entry = entry.with_context(|| format!("--user {wanted}: there is no such user"))?;
-        // SAFETY: an entry's name and home are C strings.
-        let (name, home) = unsafe { (CStr::from_ptr(entry.pw_name), CStr::from_ptr(entry.pw_dir)) };
-        let (name, home) = (name.to_owned(), OsStr::from_bytes(home.to_bytes()).to_owned());
-        let (user, group) = (entry.pw_uid, entry.pw_gid);
-        let (mut groups, mut count) = (vec![0; Self::MOST_GROUPS], Self::MOST_GROUPS as i32);
-        // SAFETY: `groups` has room for `count` ids.
-        unsafe { libc::getgrouplist(name.as_ptr(), group, groups.as_mut_ptr(), &mut count) };
-        Ok(Self {
-            name: OsStr::from_bytes(name.as_bytes()).into(),
-            home,
-            user: Uid::from_raw(user),
-            group: Gid::from_raw(group),
-            groups: groups.into_iter().take(count as usize).map(Gid::from_raw).collect(),
-        })
-    }
-
-    /// For a process of one thread.
-    fn assume(&self) -> io::Result<()> {
-        rustix::thread::set_thread_groups(&self.groups)?;
-        rustix::thread::set_thread_gid(self.group)?;
-        Ok(rustix::thread::set_thread_uid(self.user)?)
     }
 }
 

@@ -101,10 +101,11 @@ impl<'a> Setup<'a> {
             self.settings.set(&Control::filter(event), "0")?;
         }
         // Only a tracer heeds the function lists, and reading a long one takes time.
-        let heeded = self.plan().tracer.is_some() || self.purpose == Purpose::Start;
-        for file in
-            Control::PID_LISTS.iter().chain(Control::FUNCTION_LISTS.iter().filter(|_| heeded))
-        {
+        let mut lists = Control::PID_LISTS.to_vec();
+        if self.plan().tracer.is_some() || self.purpose == Purpose::Start {
+            lists.extend(Control::FUNCTION_LISTS);
+        }
+        for file in &lists {
             self.settings.set_if_present(file, "")?;
         }
         Ok(())

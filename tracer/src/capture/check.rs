@@ -88,7 +88,10 @@ impl Checked {
             checked.buffers.push(buffer);
         }
         // `set` is for changing a recording that is under way, too.
-        for buffer in checked.buffers.iter().filter(|_| purpose != Purpose::Set) {
+        if purpose == Purpose::Set {
+            return Ok(checked);
+        }
+        for buffer in &checked.buffers {
             checked.claims.push(buffer.instance.claim()?);
             if purpose == Purpose::Record {
                 buffer.instance.ensure_unused()?;

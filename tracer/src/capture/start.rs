@@ -15,7 +15,9 @@ pub(crate) fn set_up_and_leave(
 ) -> Result<()> {
     let only = command.as_ref().filter(|_| plan.command_only).map(HeldCommand::pid);
     let mut capture = Checked::new(&plan.host, purpose)?.apply(only)?;
-    capture.warnings.iter().filter(|_| !plan.quiet).for_each(|text| log::warn!("{text}"));
+    if !plan.quiet {
+        capture.warnings.iter().for_each(|text| log::warn!("{text}"));
+    }
     if purpose == Purpose::Start {
         capture.switch(true)?;
     }

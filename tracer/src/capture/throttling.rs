@@ -37,8 +37,9 @@ impl Capture {
 
     /// `command` is the task of `-F`.
     pub(super) fn enable_throttling_probes(&mut self, events: &[EventName], command: Option<Pid>) {
-        let Some(buffer) = self.buffers.first().filter(|_| !events.is_empty()) else { return };
-        // Any task on any CPU can have such an event, and some of them are worse than none.
+        let (Some(buffer), [_, ..]) = (self.buffers.first(), events) else { return };
+        // Any task on any CPU can cause these events. With a pid or CPU filter only some would be
+        // recorded, which would mislead.
         if command.is_some() || !buffer.plan.pids.is_empty() || buffer.plan.cpu_mask.is_some() {
             return;
         }

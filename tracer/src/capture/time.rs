@@ -26,13 +26,15 @@ impl Timing {
     /// its `first` buffer.
     pub(crate) fn choose(plan: &Plan, first: &Instance) -> Result<Self> {
         let is_ours_to_choose = plan.clock.is_none() && !plan.guests.is_empty();
-        let preferred = clock::for_guests(&first.clocks()?).filter(|_| is_ours_to_choose);
+        let preferred = if is_ours_to_choose { clock::for_guests(&first.clocks()?) } else { None };
         let prefers_tsc = preferred == Some(Clock::Tsc);
         let clock = match plan.clock.clone().or(preferred) {
             Some(clock) => clock,
             None => first.clock()?,
         };
-        if let Some(why) = clock::tsc_instability().filter(|_| !plan.guests.is_empty()) {
+        if !plan.guests.is_empty()
+            && let Some(why) = clock::tsc_instability()
+        {
             ensure!(
                 plan.sync != SyncChoice::Kvm,
                 "--tsync kvm cannot be exact, since {why}: leave it out"
@@ -51,12 +53,14 @@ impl Timing {
             plan.sync != SyncChoice::Kvm || clock == Clock::Tsc,
             "--tsync kvm needs the clock x86-tsc, not {clock}: leave out -C, or choose another method"
         );
-        let tsc = (clock == Clock::Tsc)
-            .then(clock::tsc_to_ns)
-            .transpose()
-            .context("cannot tell the TSC's rate: try -C mono")?;
-        let stored = tsc.filter(|_| plan.tsc_to_ns || plan.date || prefers_tsc);
-        let mut options: Vec<_> = stored.map(FileOption::Tsc2Nsec).into_iter().collect();
+        let (mut tsc, mut options) = (None, Vec::new());
+        if clock == Clock::Tsc {
+            let rate = clock::tsc_to_ns().context("cannot tell the TSC's rate: try -C mono")?;
+            tsc = Some(rate);
+            if plan.tsc_to_ns || plan.date || prefers_tsc {
+                options.push(FileOption::Tsc2Nsec(rate));
+            }
+        }
         options.extend(plan.ts_offset.map(FileOption::Offset));
         if plan.date {
             options.push(FileOption::Date(date_offset(&clock, tsc)?));

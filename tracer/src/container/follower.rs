@@ -15,10 +15,10 @@ use log::{debug, info, warn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Container;
+use super::inner_pids::{MOST_TASKS, Roster};
 use super::missed::Audit;
 use super::pid_list::{PidList, Update};
 use super::restart::Search;
-use super::roster::{MOST_TASKS, Roster};
 use crate::base::ids::Pid;
 use crate::base::time::Timestamp;
 use crate::format::private::container::{ContainerInfo, Missed};
@@ -35,7 +35,7 @@ const TICK: Duration = Duration::from_millis(100);
 const STOPPED_TICK: Duration = Duration::from_millis(20);
 /// A pause is at least this many times as long as a check that found nothing, so that a huge
 /// container costs a small share of a CPU.
-const THRIFT: u32 = 50;
+const PAUSE_FACTOR: u32 = 50;
 
 /// Limits an instance that traces nothing yet to the container's tasks and their descendants.
 pub(crate) fn seed(container: &Container, instance: &Instance) -> Result<()> {
@@ -45,7 +45,7 @@ pub(crate) fn seed(container: &Container, instance: &Instance) -> Result<()> {
 
 /// Follows a container until it is finished or dropped.
 pub(crate) struct Follower {
-    /// All but the tasks and those that were missed.
+    /// The description for the file, without the lists of tasks.
     identity: ContainerInfo,
     shared: Shared,
     /// Closing the pipe ends the thread.
@@ -72,7 +72,7 @@ impl Follower {
             pid_level,
             shared: shared.clone(),
             members: BTreeSet::new(),
-            enrolled: BTreeSet::new(),
+            looked_up: BTreeSet::new(),
             audit: Audit::default(),
             has_news: false,
             clock: Timestamp(0),
@@ -81,7 +81,7 @@ impl Follower {
         if with_tracer {
             work.functions = PidList::for_functions(instance, &container.cgroup)?;
         }
-        work.enrol(container.cgroup.threads()?);
+        work.set_members(container.cgroup.threads()?);
 
         let (stop, stopper) = std::io::pipe()?;
         let thread = thread::Builder::new().name("container".into()).spawn(move || work.run(&stop));
@@ -98,9 +98,9 @@ impl Follower {
 
     /// What is known so far, in case of a crash. A long list of tasks may lack the newest.
     pub(crate) fn snapshot(&self) -> ContainerInfo {
-        let Findings { roster, missed } = &mut *self.shared.lock();
+        let Findings { inner_pids, missed } = &mut *self.shared.lock();
         ContainerInfo {
-            tasks: roster.checkpoint(),
+            tasks: inner_pids.checkpoint(),
             missed: missed.clone(),
             ..self.identity.clone()
         }
@@ -109,8 +109,8 @@ impl Follower {
     /// Stops following. The lists stay as they are.
     pub(crate) fn finish(mut self) -> ContainerInfo {
         self.stop();
-        let Findings { roster, missed } = &*self.shared.lock();
-        ContainerInfo { tasks: roster.tasks(), missed: missed.clone(), ..self.identity.clone() }
+        let Findings { inner_pids, missed } = &*self.shared.lock();
+        ContainerInfo { tasks: inner_pids.tasks(), missed: missed.clone(), ..self.identity.clone() }
     }
 
     fn stop(&mut self) {
@@ -131,7 +131,7 @@ impl Drop for Follower {
 /// What the thread has found out for the file.
 #[derive(Default)]
 struct Findings {
-    roster: Roster,
+    inner_pids: Roster,
     missed: Missed,
 }
 
@@ -152,7 +152,7 @@ fn pid_level(members: &BTreeSet<Pid>) -> usize {
     oldest.and_then(|(_, pid)| task::pids(pid)).map_or(0, |pids| pids.len().saturating_sub(1))
 }
 
-/// The thread's side.
+/// The state of the thread that keeps the lists.
 struct Work {
     container: Container,
     instance: Instance,
@@ -164,14 +164,14 @@ struct Work {
     shared: Shared,
     /// As last listed, with the arrivals since.
     members: BTreeSet<Pid>,
-    /// Those of them whose pids inside are in the roster.
-    enrolled: BTreeSet<Pid>,
+    /// Those of them whose pids inside are known.
+    looked_up: BTreeSet<Pid>,
     audit: Audit,
     /// Whether a task may have crossed since the last check began.
     has_news: bool,
     /// The instance's clock, from before the arrivals were last collected.
     clock: Timestamp,
-    /// For as long as the container has no task.
+    /// The search for its next cgroup, while the container has no task.
     stopped: Option<Search>,
 }
 
@@ -189,7 +189,7 @@ impl Work {
             }
             self.collect_news();
             if self.stopped.is_none() && !self.container.cgroup.exists() {
-                self.enrol(BTreeSet::new());
+                self.set_members(BTreeSet::new());
             }
             if let Some(next) = self.stopped.as_mut().and_then(|s| s.successor(&self.container)) {
                 self.move_on(next);
@@ -201,7 +201,7 @@ impl Work {
             let start = Instant::now();
             pause = match self.check() {
                 Ok(changed) if changed || news => SHORTEST_PAUSE,
-                Ok(_) => (pause * 2).min(longest).max(start.elapsed() * THRIFT),
+                Ok(_) => (pause * 2).min(longest).max(start.elapsed() * PAUSE_FACTOR),
                 Err(error) => {
                     if !std::mem::replace(&mut warned, true) {
                         warn!(
@@ -217,16 +217,16 @@ impl Work {
         self.finish();
     }
 
-    /// Takes stock for the last time, just after tracing has gone off.
+    /// Lists the members for the last time, just after tracing has gone off.
     fn finish(&mut self) {
         self.collect_news();
         if let Ok(members) = self.container.cgroup.threads() {
             if let Ok(update) = self.events.compare(&members) {
                 self.audit.settle(&members, update, Some(&mut self.shared.lock().missed));
             }
-            self.enrol(members);
+            self.set_members(members);
         }
-        if self.shared.lock().roster.is_full() {
+        if self.shared.lock().inner_pids.is_full() {
             warn!(
                 "the file has the pids inside {} of its first {MOST_TASKS} tasks only",
                 self.container
@@ -269,7 +269,7 @@ impl Work {
         sources[0].revents().is_empty()
     }
 
-    /// Mends the lists. Returns whether one was wrong.
+    /// Corrects the lists. Returns whether one was wrong.
     fn check(&mut self) -> Result<bool> {
         let members = self.container.cgroup.threads()?;
         // `tracer set` can add a tracer to a recording.
@@ -292,7 +292,7 @@ impl Work {
         }
         self.audit.settle(&members, update, is_recording.then_some(&mut self.shared.lock().missed));
         let arrivals = self.collect_news();
-        self.enrol(members);
+        self.set_members(members);
         self.members.extend(arrivals);
         Ok(changed)
     }
@@ -307,13 +307,15 @@ impl Work {
                 new.push(pid);
             }
             if let Some(inside) = inside {
-                findings.roster.note(pid, inside, self.clock);
-                self.enrolled.insert(pid);
+                findings.inner_pids.note(pid, inside, self.clock);
+                self.looked_up.insert(pid);
             }
         }
         self.audit.note(new.iter().copied(), &news.crossings);
         self.has_news |= news.is_incomplete || !news.crossings.is_empty();
-        if let Some(search) = self.stopped.as_mut().filter(|_| news.any_moved) {
+        if news.any_moved
+            && let Some(search) = &mut self.stopped
+        {
             search.note_move();
         }
         self.clock = now.unwrap_or(self.clock);
@@ -321,19 +323,19 @@ impl Work {
     }
 
     /// Takes a new listing, and looks up the pids of those in it that are new.
-    fn enrol(&mut self, members: BTreeSet<Pid>) {
+    fn set_members(&mut self, members: BTreeSet<Pid>) {
         if members.is_empty() && self.stopped.is_none() {
             info!("the container {} has stopped", self.container);
             self.stopped = Some(Search::new());
         } else if !members.is_empty() && self.stopped.take().is_some() {
             info!("the container {} has started again", self.container);
         }
-        for &pid in members.difference(&self.enrolled) {
+        for &pid in members.difference(&self.looked_up) {
             if let Some(&inside) = task::pids(pid).unwrap_or_default().get(self.pid_level) {
-                self.shared.lock().roster.note(pid, inside, self.clock);
+                self.shared.lock().inner_pids.note(pid, inside, self.clock);
             }
         }
-        self.enrolled.clone_from(&members);
+        self.looked_up.clone_from(&members);
         self.members = members;
     }
 }

@@ -5,11 +5,11 @@
 
 mod find;
 mod follower;
+mod inner_pids;
 mod layout;
 mod missed;
 mod pid_list;
 mod restart;
-mod roster;
 mod runtimes;
 
 use std::fmt;

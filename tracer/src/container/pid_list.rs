@@ -60,7 +60,7 @@ pub(super) struct Update {
 }
 
 impl Update {
-    /// That of two lists together.
+    /// Joins the updates of two lists.
     pub(super) fn and(self, other: Self) -> Self {
         Self {
             listed: &self.listed & &other.listed,
@@ -88,7 +88,10 @@ impl PidList {
 
     /// Fills the list for functions, if the kernel can trace them.
     pub(super) fn for_functions(instance: &Instance, cgroup: &Cgroup) -> Result<Option<Self>> {
-        instance.has(FUNCTIONS.traced).then(|| Self::fill(FUNCTIONS, instance, cgroup)).transpose()
+        if !instance.has(FUNCTIONS.traced) {
+            return Ok(None);
+        }
+        Self::fill(FUNCTIONS, instance, cgroup).map(Some)
     }
 
     fn fill(kind: Kind, instance: &Instance, cgroup: &Cgroup) -> Result<Self> {

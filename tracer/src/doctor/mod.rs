@@ -40,7 +40,7 @@ pub(crate) struct Finding {
     pub(crate) status: Status,
     /// It may hold a guest's text.
     pub(crate) detail: String,
-    /// Lines to follow, unless the detail says it all.
+    /// What to do about it. Empty if the detail says that.
     pub(crate) cure: Vec<String>,
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Chart {
     pub(crate) findings: Vec<Finding>,
 }
 
-/// Gives `show` this machine's chart and then each guest's, as soon as it is known.
+/// Gives `show` this machine's report and then each guest's, as soon as it is known.
 pub(crate) fn examine(
     intent: &Intent<'_>,
     mut show: impl FnMut(Chart) -> Result<()>,

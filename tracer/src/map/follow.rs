@@ -37,35 +37,35 @@ pub(crate) fn follow(
 ) -> Result<()> {
     kernel::runtime()?.block_on(async {
         let mut signals = StopSignals::new()?;
-        let mut follower = Follower::start()?;
-        tell(&follower.map.take_events())?;
+        let mut monitor = Follower::start()?;
+        tell(&monitor.map.take_events())?;
 
         let (scrape, mut scrapes) = mpsc::channel(1);
         if let Some(listener) = listener {
             info!("serving metrics at http://{}/metrics", listener.local_addr()?);
             tokio::spawn(super::http::serve(tokio::net::TcpListener::from_std(listener)?, scrape));
         }
-        info!("following the VMs of this host, {} at present", follower.map.vms().count());
+        info!("following the VMs of this host, {} at present", monitor.map.vms().count());
 
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                arrival = follower.notices_arrive() => {
+                arrival = monitor.notices_arrive() => {
                     arrival?;
-                    follower.take_notices()?;
+                    monitor.take_notices()?;
                 }
-                _ = ticks.tick() => follower.tick()?,
+                _ = ticks.tick() => monitor.tick()?,
                 Some(reply) = scrapes.recv() => {
                     // The scraper may have hung up.
-                    let _ = reply.send(follower.metrics()?);
+                    let _ = reply.send(monitor.metrics()?);
                 }
                 () = signals.next() => break,
             }
-            tell(&follower.map.take_events())?;
+            tell(&monitor.map.take_events())?;
         }
-        follower.tick()?;
-        tell(&follower.map.take_events())
+        monitor.tick()?;
+        tell(&monitor.map.take_events())
     })
 }
 
@@ -77,7 +77,8 @@ struct Follower {
     health: Health,
     /// The part of `health.dropped` that is the present source's.
     dropped_here: u64,
-    /// Set from a drop until a survey has begun so long after it that no stale notice can win.
+    /// When notices were last dropped. Each tick then surveys the host, until the notices from
+    /// before the drop are too old to overrule a survey.
     damaged: Option<Moment>,
     warned: Option<Moment>,
     audited: Moment,
@@ -86,7 +87,7 @@ struct Follower {
 impl Follower {
     fn start() -> Result<Self> {
         let source = Source::with_notices();
-        let mut follower = Self {
+        let mut monitor = Self {
             ready: readiness(&source)?,
             source,
             map: Map::default(),
@@ -96,9 +97,9 @@ impl Follower {
             warned: None,
             audited: Moment::now(),
         };
-        follower.watch_tsc();
-        follower.survey(None)?;
-        Ok(follower)
+        monitor.watch_tsc();
+        monitor.survey(None)?;
+        Ok(monitor)
     }
 
     async fn notices_arrive(&self) -> Result<()> {
@@ -203,12 +204,12 @@ impl Follower {
         } else if now.since(self.audited) >= AUDIT {
             self.audit()
         } else {
-            self.bury()
+            self.remove_ended()
         }
     }
 
     /// No notice comes of a VMM's end while a child of its holds its vhost devices open.
-    fn bury(&mut self) -> Result<()> {
+    fn remove_ended(&mut self) -> Result<()> {
         self.take_notices()?;
         let processes: BTreeSet<_> = self.map.vms().map(|(_, vmm)| vmm.key.process).collect();
         let mut ended = processes.into_iter().filter(|process| process.has_vanished());
@@ -216,7 +217,8 @@ impl Follower {
     }
 
     fn count_drops(&mut self) -> Result<()> {
-        let dropped = self.source.watch().map_or(Ok(0), |watch| watch.dropped())?;
+        let Some(watch) = self.source.watch() else { return Ok(()) };
+        let dropped = watch.dropped()?;
         if dropped > self.dropped_here {
             let now = Moment::now();
             self.health.dropped += dropped - std::mem::replace(&mut self.dropped_here, dropped);

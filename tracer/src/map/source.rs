@@ -14,7 +14,7 @@ pub(super) struct Source {
     /// How many of the modules that the probes read were loaded when the probes were.
     modules: usize,
     /// Why there are no probes or no notices.
-    lack: Option<String>,
+    failure: Option<String>,
 }
 
 impl Source {
@@ -28,7 +28,9 @@ impl Source {
 
     fn open_or_warn(wants_notices: bool) -> Self {
         let source = Self::open(wants_notices);
-        if let Some(reason) = source.lack.as_ref().filter(|_| !source.is_blind()) {
+        if let Some(reason) = &source.failure
+            && !source.misses_vms()
+        {
             let verb = if wants_notices { "polling" } else { "reading" };
             let way = match source.probes {
                 Some(_) => "for changes",
@@ -43,13 +45,15 @@ impl Source {
     /// As good a source as can be had.
     fn open(wants_notices: bool) -> Self {
         let modules = Probes::modules_present();
-        let mut source = Self { probes: None, watch: None, wants_notices, modules, lack: None };
+        let mut source = Self { probes: None, watch: None, wants_notices, modules, failure: None };
         let outcome = Probes::load().and_then(|probes| {
             let probes = source.probes.insert(probes);
-            source.watch = wants_notices.then(|| probes.watch()).transpose()?;
+            if wants_notices {
+                source.watch = Some(probes.watch()?);
+            }
             Ok(())
         });
-        source.lack = outcome.err().map(|reason| format!("{reason:#}"));
+        source.failure = outcome.err().map(|reason| format!("{reason:#}"));
         source
     }
 
@@ -64,13 +68,13 @@ impl Source {
         if source.probes.is_some() && (source.watch.is_some() || self.watch.is_none()) {
             return Some(source);
         }
-        debug!("still no new eBPF: {}", source.lack.unwrap_or_default());
+        debug!("still no new eBPF: {}", source.failure.unwrap_or_default());
         None
     }
 
     /// Whether there may be VMs that we are meant to see and cannot. A process that is given the
     /// right to eBPF, as the service is, is there to map the whole host and not its user's VMs.
-    fn is_blind(&self) -> bool {
+    fn misses_vms(&self) -> bool {
         self.probes.is_none()
             && !kvm::sees_every_process()
             && bpf::is_permitted()
@@ -97,13 +101,13 @@ impl Source {
     /// The VMs of one process, or all.
     pub(super) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
         // If a module has just come, the next renewal may bring the probes.
-        if self.is_blind() && Probes::modules_present() <= self.modules {
+        if self.misses_vms() && Probes::modules_present() <= self.modules {
             // The reason may have changed since the start, as when KVM was not loaded then.
             let reason = Probes::load().err().map(|reason| format!("{reason:#}"));
             bail!(
                 "cannot see this host's VMs: {}. Without eBPF, tracer needs root, or \
                  CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
-                reason.or(self.lack.clone()).unwrap_or_default()
+                reason.or(self.failure.clone()).unwrap_or_default()
             );
         }
         let Some(probes) = &self.probes else {

@@ -37,7 +37,7 @@ struct Entry {
     /// When the last notice of each fact came.
     noticed: BTreeMap<Fact, Moment>,
     /// For each vCPU whose offset has not come to rest: when it last changed, and how often.
-    restless: BTreeMap<VcpuId, (Moment, u32)>,
+    changing_offsets: BTreeMap<VcpuId, (Moment, u32)>,
 }
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
@@ -64,10 +64,13 @@ impl Map {
     /// Tells the offsets that were held back, once they have come to rest.
     pub(super) fn tell_settled_offsets(&mut self, now: Moment) {
         for entry in self.vms.values_mut() {
-            let settled =
-                entry.restless.extract_if(.., |_, (last, _)| now.since(*last) >= OFFSET_REST);
+            let settled = entry
+                .changing_offsets
+                .extract_if(.., |_, (last, _)| now.since(*last) >= OFFSET_REST);
             for (id, (last, count)) in settled {
-                if let Some(vcpu) = entry.vmm.vcpus.get(&id).filter(|_| count > OFFSETS_IN_A_ROW) {
+                if count > OFFSETS_IN_A_ROW
+                    && let Some(vcpu) = entry.vmm.vcpus.get(&id)
+                {
                     let kind = EventKind::TscChanged { id, tsc: vcpu.tsc.into() };
                     self.events.push(Event::new(kind, last, &entry.identity));
                 }
@@ -161,7 +164,7 @@ impl Map {
                 claimed_cid: vm.cid,
                 vmm: vmm_alone,
                 noticed: BTreeMap::new(),
-                restless: BTreeMap::new(),
+                changing_offsets: BTreeMap::new(),
             }
         });
         (entry, &mut self.events)
@@ -199,7 +202,7 @@ impl Entry {
         {
             let mut is_told = old.ratio != tsc.ratio;
             if !ignores_offsets {
-                let (last, count) = self.restless.entry(id).or_default();
+                let (last, count) = self.changing_offsets.entry(id).or_default();
                 (*last, *count) = (time, count.saturating_add(1));
                 is_told |= *count <= OFFSETS_IN_A_ROW;
             }

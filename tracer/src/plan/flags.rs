@@ -19,7 +19,7 @@ pub(crate) enum Mode {
 }
 
 impl Mode {
-    /// Each at the position of its number.
+    /// In the order of declaration, so that `mode as u8` is an index.
     pub(crate) const ALL: [Self; 6] = [Record, Stream, Start, Set, Extract, Agent];
 
     fn command(self) -> &'static str {
@@ -255,7 +255,9 @@ pub(super) fn in_order(matches: &ArgMatches, mode: Mode) -> Result<(Vec<Given>, 
         .collect();
     given.sort_by_key(|(position, _)| *position);
     let command: Vec<OsString> = values(COMMAND_ID).collect();
-    if let Some(word) = command.first().filter(|_| !COMMAND.contains(&mode)) {
+    if let Some(word) = command.first()
+        && !COMMAND.contains(&mode)
+    {
         bail!("\"{}\" is not a flag, and no command is run here", word.display());
     }
     Ok((given.into_iter().map(|(_, given)| given).collect(), command))

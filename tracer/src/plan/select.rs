@@ -57,7 +57,7 @@ pub(crate) fn select_some<'a>(pattern: &str, known: &'a [EventName]) -> Result<V
 
 fn matcher(text: &str) -> impl Fn(&str) -> bool {
     let text = if text.trim().is_empty() { "*" } else { text.trim() };
-    let wild = text.contains(['*', '?', '[']).then(|| Pattern::new(text).ok()).flatten();
+    let wild = if text.contains(['*', '?', '[']) { Pattern::new(text).ok() } else { None };
     let options = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
     move |name| match &wild {
         Some(pattern) => pattern.matches_with(name, options),

@@ -59,7 +59,10 @@ impl Namer {
         let own = command_line::claims(&arguments, &|path| process.read_file(path));
         // Without arguments the process has ended, and its pid may be another VM's by now.
         let managed = self.libvirt.get_or_init(libvirt::domains).get(&process.pid);
-        let managed = managed.filter(|_| !arguments.is_empty()).cloned().unwrap_or_default();
+        let managed = match managed {
+            Some(config) if !arguments.is_empty() => config.clone(),
+            _ => Claims::default(),
+        };
         let mut names =
             [managed.name, own.name].into_iter().flatten().filter(|name| !name.is_empty());
         Vm {
@@ -142,7 +145,9 @@ fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
 impl fmt::Display for Vm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {}", printable(&self.name), self.pid)?;
-        self.cid.map_or(Ok(()), |cid| write!(f, ", CID {cid}"))?;
+        if let Some(cid) = self.cid {
+            write!(f, ", CID {cid}")?;
+        }
         f.write_str(")")
     }
 }

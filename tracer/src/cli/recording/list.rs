@@ -137,7 +137,7 @@ pub(super) fn run(mut args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints lines that may be a stranger's.
+/// Prints lines with their control characters escaped, since a guest may have sent them.
 struct Lines<W>(W);
 
 impl<W: Write> Lines<W> {
@@ -180,9 +180,11 @@ fn list_described(
             let (in_system, in_event) =
                 (system.is_match(&name.system), event.is_match(&name.event));
             if if both { in_system && in_event } else { in_system || in_event } {
-                match top.filter(|_| args.fields || args.filters || args.triggers) {
-                    Some(top) => list_details(&mut out.0, args, &name, top)?,
-                    None => out.put([name.to_string()])?,
+                match top {
+                    Some(top) if args.fields || args.filters || args.triggers => {
+                        list_details(&mut out.0, args, &name, top)?
+                    }
+                    _ => out.put([name.to_string()])?,
                 }
             }
         }
@@ -202,8 +204,11 @@ fn list_described(
 fn list_details(out: &mut impl Write, args: &Args, name: &EventName, top: &Instance) -> Result<()> {
     if args.fields {
         let format = top.read(&Control::format(name))?;
-        let fields = format.split("print fmt:").next().filter(|_| !args.full);
-        write!(out, "system: {}\n{}", name.system, fields.unwrap_or(&format))?;
+        let fields = match format.split_once("print fmt:") {
+            Some((fields, _)) if !args.full => fields,
+            _ => &format,
+        };
+        write!(out, "system: {}\n{fields}", name.system)?;
     }
     if args.filters {
         writeln!(out, "{name}\n{}", top.read(&Control::filter(name))?)?;

@@ -44,7 +44,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         );
         let listener = args.metrics.map(map::listen).transpose()?;
         map::follow(listener, |events| {
-            for event in events.iter().filter(|_| args.follow) {
+            if !args.follow {
+                return Ok(());
+            }
+            for event in events {
                 let line = if args.json { json::line(event)? } else { describe(event) };
                 writeln!(out, "{line}")?;
             }

@@ -61,7 +61,7 @@ pub(crate) enum Hook<'a> {
     Kprobe(&'a str),
 }
 
-/// A program at work. Dropping this detaches it.
+/// An attached program. Dropping this detaches it.
 #[must_use = "dropping a link detaches its program"]
 pub(crate) struct Link {
     _link: Box<dyn Send + Sync>,

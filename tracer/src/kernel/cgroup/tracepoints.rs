@@ -14,7 +14,7 @@ pub(super) enum Line {
     Move { task: Pid, is_inside: bool },
 }
 
-/// `None` for word of lost events, and for a line that a newline in a task's name has cut.
+/// `None` for the line about lost events, and for a line that a newline in a task's name has cut.
 /// `is_inside` is about the cgroup at `path` in `hierarchy`.
 pub(super) fn parse(line: &[u8], hierarchy: u32, path: &str) -> Option<Line> {
     let text = String::from_utf8_lossy(line.get(PID_COLUMN..)?);

@@ -20,7 +20,7 @@ const ROOM: usize = 16_000;
 /// The least and the most for one CPU: 16 KiB, and 256 KiB or the start of a 1,000-vCPU VM.
 const ROOM_PER_CPU: (usize, usize) = (180, 2900);
 
-/// The ends come first, so that no VM is seen to start without being seen to stop.
+/// The probes for a VM's end are attached first, so that no VM is seen to start but not to stop.
 const HOOKS: [(&str, Hook<'_>); 4] = [
     // The VMM's address space goes, even if a child of its keeps the VM's file open.
     ("map_vm_gone", Hook::Kprobe("kvm_arch_flush_shadow_all")),
@@ -38,20 +38,20 @@ impl Moment {
         Self(clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default())
     }
 
-    /// Zero if `earlier` is not.
+    /// Zero if `earlier` is in fact later.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)
     }
 }
 
-/// Word of a change. It is sent just before the kernel makes that change.
+/// A message about a change. It is sent just before the kernel makes that change.
 #[derive(Clone, Debug)]
 pub(crate) struct Notice {
     pub(crate) time: Moment,
     pub(crate) change: Change,
 }
 
-/// The [`Vmm`] in a change is only a name for it, and has no vCPUs.
+/// The [`Vmm`] in a change only identifies the VM. Its vCPUs are left out.
 #[derive(Clone, Debug)]
 pub(crate) enum Change {
     Created(Vmm),
@@ -112,7 +112,7 @@ impl Probes {
         Ok(vms.into_values().collect())
     }
 
-    /// Starts the notices. This works once.
+    /// Starts the notices. A second call fails.
     pub(crate) fn watch(&mut self) -> Result<Watch> {
         ensure!(arch::HAS_KVM_PROBES, "the eBPF probes for changes are for x86-64");
         // Some kernels have KVM's types without its code.

@@ -1,4 +1,4 @@
-//! The kernel's word that a VM has been created.
+//! The uevents that the kernel sends when a VM is created.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -47,6 +47,8 @@ impl AsFd for Creations {
 fn creator(message: &[u8]) -> Option<Pid> {
     let lines = || str::from_utf8(message).unwrap_or_default().split('\0');
     let has = |wanted: &str| lines().any(|line| line == wanted);
-    let thread = lines().find_map(|line| line.strip_prefix("PID=")?.parse().ok());
-    thread.map(Pid).filter(|_| has("DEVPATH=/devices/virtual/misc/kvm") && has("EVENT=create"))
+    if !has("DEVPATH=/devices/virtual/misc/kvm") || !has("EVENT=create") {
+        return None;
+    }
+    lines().find_map(|line| line.strip_prefix("PID=")?.parse().ok()).map(Pid)
 }

@@ -30,22 +30,22 @@ type Key = (&'static str, &'static str);
 impl Hooks {
     fn members(self) -> Vec<(Key, Hook<'static>)> {
         let raw = |program, place| ((program, place), Hook::RawTracepoint(place));
-        let namesake = |place| raw(place, place);
+        let same_name = |place| raw(place, place);
         let kprobe = |program, place| ((program, place), Hook::Kprobe(place));
-        let (entry, exit) = (namesake("kvm_entry"), namesake("kvm_exit"));
+        let (entry, exit) = (same_name("kvm_entry"), same_name("kvm_exit"));
         match self {
             Self::Entries => vec![entry],
             Self::TscReads => vec![entry, kprobe("kvm_read_l1_tsc", "kvm_read_l1_tsc")],
-            Self::Marks => vec![entry, exit, namesake("kvm_cpuid")],
+            Self::Marks => vec![entry, exit, same_name("kvm_cpuid")],
             Self::VcpuPauses => {
-                vec![entry, namesake("kvm_userspace_exit"), namesake("kvm_write_tsc_offset")]
+                vec![entry, same_name("kvm_userspace_exit"), same_name("kvm_write_tsc_offset")]
             }
             Self::DeviceWrites => {
                 let writes = ["kvm_mmio", "kvm_fast_mmio", "kvm_pio"];
                 [entry, exit].into_iter().chain(writes.map(|at| raw("device_write", at))).collect()
             }
-            Self::PacketsIn => vec![namesake("virtio_transport_recv_pkt")],
-            Self::PacketsOut => vec![namesake("virtio_transport_alloc_pkt")],
+            Self::PacketsIn => vec![same_name("virtio_transport_recv_pkt")],
+            Self::PacketsOut => vec![same_name("virtio_transport_alloc_pkt")],
             Self::Segments => {
                 vec![(("tcp_probe", "tcp_probe"), Hook::Tracepoint("tcp", "tcp_probe"))]
             }

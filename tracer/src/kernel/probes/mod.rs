@@ -23,10 +23,10 @@ use crate::format::event::Format;
 pub(crate) struct Probes {
     loaded: Result<Loaded, String>,
     /// Why the programs cannot read a vCPU's id and TSC.
-    blind: Option<String>,
+    layout_error: Option<String>,
     /// Whether ftrace may stand in. Unit tests must leave the machine's tracefs alone.
     ftrace: bool,
-    complaint: Once,
+    warned: Once,
 }
 
 /// Attaching and detaching are slow, so they have a lock of their own.
@@ -39,8 +39,8 @@ impl Probes {
     /// For a host. Nothing is attached yet.
     pub(crate) fn load() -> Arc<Self> {
         let vcpu = bpf::usable().and_then(|()| vcpu_layout());
-        let blind = vcpu.as_ref().err().map(|error| format!("{error:#}"));
-        Self::with(vcpu.unwrap_or_default(), tcp_layout().unwrap_or_default(), blind)
+        let layout_error = vcpu.as_ref().err().map(|error| format!("{error:#}"));
+        Self::with(vcpu.unwrap_or_default(), tcp_layout().unwrap_or_default(), layout_error)
     }
 
     /// For a guest, which stamps only packets and doorbells and so needs no layouts.
@@ -48,7 +48,7 @@ impl Probes {
         Self::with(VcpuLayout::default(), TcpLayout::default(), Some("this is a guest".into()))
     }
 
-    fn with(vcpu: VcpuLayout, tcp: TcpLayout, blind: Option<String>) -> Arc<Self> {
+    fn with(vcpu: VcpuLayout, tcp: TcpLayout, layout_error: Option<String>) -> Arc<Self> {
         let load = || {
             let loader = Loader::new(embedded!("sync"));
             let mut object =
@@ -57,20 +57,23 @@ impl Probes {
             anyhow::Ok(Loaded { programs: Mutex::new(hooks::Programs::new(object)), inbox })
         };
         let loaded = load().map_err(|error| format!("{error:#}"));
-        Arc::new(Self { loaded, blind, ftrace: true, complaint: Once::new() })
+        Arc::new(Self { loaded, layout_error, ftrace: true, warned: Once::new() })
     }
 
     /// Probes that are not there, as on a machine without eBPF.
     #[cfg(test)]
     pub(crate) fn absent() -> Arc<Self> {
         let loaded = Err("no eBPF".into());
-        Arc::new(Self { loaded, blind: None, ftrace: false, complaint: Once::new() })
+        Arc::new(Self { loaded, layout_error: None, ftrace: false, warned: Once::new() })
     }
 
     /// Fails if the programs cannot tell a vCPU's id and TSC.
     pub(crate) fn reads_vcpus(&self) -> Result<()> {
         self.loaded()?;
-        self.blind.as_ref().map_or(Ok(()), |why| Err(anyhow!("{why}")))
+        match &self.layout_error {
+            Some(why) => Err(anyhow!("{why}")),
+            None => Ok(()),
+        }
     }
 
     /// Has ftrace take over, and says `why` once for all guests. `delivery` is an event, as
@@ -80,7 +83,7 @@ impl Probes {
         why: &anyhow::Error,
         delivery: Option<(&str, String)>,
     ) -> Result<EntryWatch> {
-        self.complaint.call_once(|| log::warn!("{why:#}; looking for the vCPUs without eBPF"));
+        self.warned.call_once(|| log::warn!("{why:#}; looking for the vCPUs without eBPF"));
         ensure!(self.ftrace, "no ftrace");
         EntryWatch::start(delivery)
     }

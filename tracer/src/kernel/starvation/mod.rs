@@ -54,7 +54,7 @@ pub(crate) fn ensure_none() -> Result<()> {
     )
 }
 
-/// The same, but also if a CPU could be starved later. For what has a good fallback.
+/// Also fails if a CPU could be starved later. This is for callers that have a good fallback.
 pub(crate) fn ensure_never() -> Result<()> {
     if is_real_time_unlimited()
         && let Some(obstacle) = obstacle_to_boosting()

@@ -21,22 +21,22 @@ const PERIOD: Duration = Duration::from_millis(400);
 /// Moves the thread that has made it. Dropping it gives that thread its CPUs back.
 pub(crate) struct Visitor {
     thread: Pid,
-    home: CpuSet,
+    allowed: CpuSet,
     /// Where the thread should be.
     cpu: Option<Cpu>,
     /// The real-time tasks that have not slept since they were found, with their counts of sleeps.
     holders: Vec<(Task, u64)>,
-    /// Its end is that of the rescuer.
+    /// Dropping this ends the thread that runs [`rescue`].
     _alive: Sender<()>,
 }
 
 impl Visitor {
     pub(crate) fn new() -> io::Result<Self> {
         let thread = system::this_thread();
-        let (home, (alive, ended)) = (CpuSet::of(thread)?, mpsc::channel());
+        let (allowed, (alive, ended)) = (CpuSet::of(thread)?, mpsc::channel());
         let rescuer = thread::Builder::new().name("tracer-rescue".into());
-        rescuer.spawn(move || rescue(thread, &home, &ended))?;
-        Ok(Self { thread, home, cpu: None, holders: Vec::new(), _alive: alive })
+        rescuer.spawn(move || rescue(thread, &allowed, &ended))?;
+        Ok(Self { thread, allowed, cpu: None, holders: Vec::new(), _alive: alive })
     }
 
     /// Moves to `cpu`, and stays there for as long as the thread gets to run.
@@ -48,7 +48,7 @@ impl Visitor {
         let has_arrived = sched::current_cpu() == cpu;
         if started.elapsed() >= SLOW_MOVE {
             // This fails if it is our only CPU, and then we wait our turn.
-            let _ = self.home.without(cpu).apply_to(self.thread);
+            let _ = self.allowed.without(cpu).apply_to(self.thread);
             self.holders = tasks::sleepless_real_time_tasks();
             self.ensure_free(cpu)?;
             if has_arrived {
@@ -81,12 +81,12 @@ impl Visitor {
 impl Drop for Visitor {
     fn drop(&mut self) {
         // This fails only if all those CPUs are offline.
-        let _ = self.home.apply_to(self.thread);
+        let _ = self.allowed.apply_to(self.thread);
     }
 }
 
 /// Moves `thread` off any CPU on which it is starved, which it cannot do by itself.
-fn rescue(thread: Pid, home: &CpuSet, ended: &Receiver<()>) {
+fn rescue(thread: Pid, allowed: &CpuSet, ended: &Receiver<()>) {
     let mut waiting: Option<(Task, Instant)> = None;
     while ended.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
         let now = Task::read(thread).filter(|task| task.state == State::Runnable);
@@ -94,7 +94,7 @@ fn rescue(thread: Pid, home: &CpuSet, ended: &Receiver<()>) {
             Some((before, since)) if Some(before) == now.as_ref() => {
                 if since.elapsed() >= STARVED_AFTER {
                     // With no other CPU, there is nowhere to go.
-                    let _ = home.without(before.cpu).apply_to(thread);
+                    let _ = allowed.without(before.cpu).apply_to(thread);
                 }
             }
             _ => waiting = now.map(|task| (task, Instant::now())),

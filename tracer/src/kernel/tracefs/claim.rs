@@ -20,7 +20,7 @@ impl Instance {
     pub(crate) fn claim(&self) -> Result<Claim> {
         let path = state_dir::find()?.join(self.lock_name());
         let mut lock = state_dir::open(&path)?;
-        let tracer = lock.try_lock().is_err().then(|| fs::read_to_string(&path)).transpose()?;
+        let tracer = if lock.try_lock().is_ok() { None } else { Some(fs::read_to_string(&path)?) };
         self.ensure_unheld(tracer)?;
         lock.set_len(0)?;
         writeln!(lock, "{}", std::process::id())?;
@@ -108,8 +108,10 @@ impl Instance {
         let reads = |process: &Process| {
             process.fd().is_ok_and(|files| files.flatten().any(|file| is_pipe(&file.target)))
         };
-        let reader =
-            self.exists().then(procfs::process::all_processes)?.ok()?.flatten().find(reads)?;
+        if !self.exists() {
+            return None;
+        }
+        let reader = procfs::process::all_processes().ok()?.flatten().find(reads)?;
         Some(format!("{} (pid {})", reader.stat().ok()?.comm, reader.pid))
     }
 }

@@ -56,7 +56,7 @@ impl Journal {
 
 struct Step {
     undo: Undo,
-    /// `None` if the tracer was killed before it could say, or was of version 0.1.0.
+    /// What the change left. `None` if the tracer was killed before it could say, or was of version 0.1.0.
     left: Option<String>,
     is_done: bool,
 }

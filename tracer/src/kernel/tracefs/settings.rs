@@ -31,7 +31,8 @@ impl Settings<'_> {
     /// As [`Self::set`], for a file that not every kernel has. One that forbids function
     /// tracing has its files, but does not let them be opened.
     pub(crate) fn set_if_present(&mut self, file: &Control, value: &str) -> Result<()> {
-        self.instance.setting(file).map_or(Ok(()), |old| self.change(file, &old, value))
+        let Ok(old) = self.instance.setting(file) else { return Ok(()) };
+        self.change(file, &old, value)
     }
 
     /// Has a file put back at the end, whoever changes it until then.
@@ -76,7 +77,7 @@ impl Settings<'_> {
         self.journal.note_left(added.join("\n"))
     }
 
-    /// Sets an event's filter. The error is the kernel's own word on it.
+    /// Sets an event's filter. The error is the kernel's own message.
     pub(crate) fn set_filter(&mut self, file: &Control, filter: &str) -> Result<()> {
         self.set(file, filter).map_err(|error| {
             let answer = self.instance.read(file).unwrap_or_default();

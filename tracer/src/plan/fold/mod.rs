@@ -30,7 +30,7 @@ struct Fold {
     plan: Plan,
     host: Machine,
     guests: Vec<Guest>,
-    /// Whether the latest guest has the floor, and not the host.
+    /// Whether the next flag is for the latest guest, and not for the host.
     in_guest: bool,
     key_file: Option<PathBuf>,
 }
@@ -60,7 +60,7 @@ impl Plan {
 
 impl Fold {
     fn guest(&mut self) -> Option<&mut Guest> {
-        self.guests.last_mut().filter(|_| self.in_guest)
+        if self.in_guest { self.guests.last_mut() } else { None }
     }
 
     fn take(&mut self, given: &Given) -> Result<()> {

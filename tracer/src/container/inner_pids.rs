@@ -62,11 +62,11 @@ mod tests {
 
     #[test]
     fn only_a_new_holder_of_a_pid_is_dated() {
-        let mut roster = Roster::default();
+        let mut pids = Roster::default();
         for (pid, inside, time) in [(9, 1, 10), (5, 2, 20), (9, 1, 30), (5, 3, 40), (5, 3, 50)] {
-            roster.note(Pid(pid), Pid(inside), Timestamp(time));
+            pids.note(Pid(pid), Pid(inside), Timestamp(time));
         }
-        let tasks: Vec<_> = roster.tasks().iter().map(|t| (t.pid.0, t.inside.0, t.since)).collect();
+        let tasks: Vec<_> = pids.tasks().iter().map(|t| (t.pid.0, t.inside.0, t.since)).collect();
         assert_eq!(tasks, [(5, 2, None), (5, 3, Some(Timestamp(40))), (9, 1, None)]);
     }
 }

@@ -35,7 +35,7 @@ impl Checked {
                 journal.create(instance)?;
             }
             let mut setup =
-                Setup { settings: Settings { instance, journal }, buffer, purpose, warnings };
+                BufferSetup { settings: Settings { instance, journal }, buffer, purpose, warnings };
             setup.begin(&known)?;
             // What the kernel may refuse comes before what empties the buffer.
             setup.filters_and_triggers()?;
@@ -69,14 +69,14 @@ impl Checked {
     }
 }
 
-struct Setup<'a> {
+struct BufferSetup<'a> {
     settings: Settings<'a>,
     buffer: &'a CheckedBuffer,
     purpose: Purpose,
     warnings: &'a mut Vec<String>,
 }
 
-impl<'a> Setup<'a> {
+impl<'a> BufferSetup<'a> {
     fn plan(&self) -> &'a BufferPlan {
         &self.buffer.plan
     }

@@ -8,7 +8,7 @@ use super::runtimes::Runtimes;
 use super::{Container, Runtime, layout};
 use crate::base::text::printable;
 use crate::format::private::container::{is_named, starts_id};
-use crate::kernel::cgroup::{Cgroup, Hierarchies};
+use crate::kernel::cgroup::{CgroupDir, Hierarchies};
 use crate::kernel::system;
 
 /// How many containers an error lists.
@@ -95,13 +95,13 @@ fn survey(hierarchies: &Hierarchies, root: &Path) -> Result<Vec<Container>> {
     Ok(known)
 }
 
-fn describe(runtime: Runtime, id: String, cgroup: Cgroup) -> Result<Container> {
+fn describe(runtime: Runtime, id: String, cgroup: CgroupDir) -> Result<Container> {
     Ok(Container { id, name: None, runtime, threads: cgroup.threads()?.len(), cgroup })
 }
 
 /// The first of `cgroups` that has tasks, or else the first.
-fn in_use(cgroups: Vec<Cgroup>) -> Option<Cgroup> {
-    let has_tasks = |cgroup: &&Cgroup| cgroup.threads().is_ok_and(|threads| !threads.is_empty());
+fn in_use(cgroups: Vec<CgroupDir>) -> Option<CgroupDir> {
+    let has_tasks = |cgroup: &&CgroupDir| cgroup.threads().is_ok_and(|threads| !threads.is_empty());
     cgroups.iter().find(has_tasks).or(cgroups.first()).cloned()
 }
 

@@ -1,6 +1,6 @@
 //! Keeps an instance on a container's tasks, from a thread of its own.
 //!
-//! The cgroup's own listing is the truth. A [`Watch`] only says when to look at it again. It
+//! The cgroup's own listing is the truth. A [`CgroupWatch`] only says when to look at it again. It
 //! starts before the first listing, so no task can cross unseen in between. A container that is
 //! started again has a new cgroup, to which all this moves on.
 
@@ -15,14 +15,14 @@ use log::{debug, info, warn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Container;
-use super::inner_pids::{MOST_TASKS, Roster};
-use super::missed::Audit;
-use super::pid_list::{PidList, Update};
-use super::restart::Search;
+use super::inner_pids::{InnerPids, MOST_TASKS};
+use super::missed::MissedCounter;
+use super::pid_list::{ListUpdate, PidList};
+use super::restart::RestartSearch;
 use crate::base::ids::Pid;
 use crate::base::time::Timestamp;
 use crate::format::private::container::{ContainerInfo, Missed};
-use crate::kernel::cgroup::{Watch, task};
+use crate::kernel::cgroup::{CgroupWatch, task};
 use crate::kernel::tracefs::{Control, Instance};
 
 /// After a change the lists are checked again this soon, since the change may have raced with a
@@ -47,7 +47,7 @@ pub(crate) fn seed(container: &Container, instance: &Instance) -> Result<()> {
 pub(crate) struct Follower {
     /// The description for the file, without the lists of tasks.
     identity: ContainerInfo,
-    shared: Shared,
+    shared: SharedMembership,
     /// Closing the pipe ends the thread.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
@@ -61,9 +61,9 @@ impl Follower {
         with_tracer: bool,
     ) -> Result<Self> {
         let pid_level = pid_level(&container.cgroup.threads()?);
-        let watch = Watch::start(&container.cgroup, pid_level)?;
-        let shared = Shared::default();
-        let mut work = Work {
+        let watch = CgroupWatch::start(&container.cgroup, pid_level)?;
+        let shared = SharedMembership::default();
+        let mut work = FollowerThread {
             events: PidList::for_events(instance, &container.cgroup)?,
             functions: None,
             container: container.clone(),
@@ -73,7 +73,7 @@ impl Follower {
             shared: shared.clone(),
             members: BTreeSet::new(),
             looked_up: BTreeSet::new(),
-            audit: Audit::default(),
+            missed_counter: MissedCounter::default(),
             has_news: false,
             clock: Timestamp(0),
             stopped: None,
@@ -98,7 +98,7 @@ impl Follower {
 
     /// What is known so far, in case of a crash. A long list of tasks may lack the newest.
     pub(crate) fn snapshot(&self) -> ContainerInfo {
-        let Findings { inner_pids, missed } = &mut *self.shared.lock();
+        let Membership { inner_pids, missed } = &mut *self.shared.lock();
         ContainerInfo {
             tasks: inner_pids.checkpoint(),
             missed: missed.clone(),
@@ -109,7 +109,7 @@ impl Follower {
     /// Stops following. The lists stay as they are.
     pub(crate) fn finish(mut self) -> ContainerInfo {
         self.stop();
-        let Findings { inner_pids, missed } = &*self.shared.lock();
+        let Membership { inner_pids, missed } = &*self.shared.lock();
         ContainerInfo { tasks: inner_pids.tasks(), missed: missed.clone(), ..self.identity.clone() }
     }
 
@@ -130,16 +130,16 @@ impl Drop for Follower {
 
 /// What the thread has found out for the file.
 #[derive(Default)]
-struct Findings {
-    inner_pids: Roster,
+struct Membership {
+    inner_pids: InnerPids,
     missed: Missed,
 }
 
 #[derive(Clone, Default)]
-struct Shared(Arc<Mutex<Findings>>);
+struct SharedMembership(Arc<Mutex<Membership>>);
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Findings> {
+impl SharedMembership {
+    fn lock(&self) -> MutexGuard<'_, Membership> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -153,29 +153,29 @@ fn pid_level(members: &BTreeSet<Pid>) -> usize {
 }
 
 /// The state of the thread that keeps the lists.
-struct Work {
+struct FollowerThread {
     container: Container,
     instance: Instance,
     events: PidList,
     /// Only for a tracer: each write to it makes the kernel go through all its functions.
     functions: Option<PidList>,
-    watch: Watch,
+    watch: CgroupWatch,
     pid_level: usize,
-    shared: Shared,
+    shared: SharedMembership,
     /// As last listed, with the arrivals since.
     members: BTreeSet<Pid>,
     /// Those of them whose pids inside are known.
     looked_up: BTreeSet<Pid>,
-    audit: Audit,
+    missed_counter: MissedCounter,
     /// Whether a task may have crossed since the last check began.
     has_news: bool,
     /// The instance's clock, from before the arrivals were last collected.
     clock: Timestamp,
     /// The search for its next cgroup, while the container has no task.
-    stopped: Option<Search>,
+    stopped: Option<RestartSearch>,
 }
 
-impl Work {
+impl FollowerThread {
     fn run(mut self, stop: &PipeReader) {
         // Without eBPF, only a listing finds the pids of new members.
         let longest = if self.watch.sees_pids_inside() { LONGEST_PAUSE } else { TICK };
@@ -222,7 +222,7 @@ impl Work {
         self.collect_news();
         if let Ok(members) = self.container.cgroup.threads() {
             if let Ok(update) = self.events.compare(&members) {
-                self.audit.settle(&members, update, Some(&mut self.shared.lock().missed));
+                self.missed_counter.settle(&members, update, Some(&mut self.shared.lock().missed));
             }
             self.set_members(members);
         }
@@ -242,7 +242,7 @@ impl Work {
         self.functions.iter_mut().for_each(|list| list.follow(&cgroup));
         // A watch is slow to start, and the container does not wait for it.
         let started = thread::scope(|scope| {
-            let starting = scope.spawn(|| Watch::start(&cgroup, pid_level));
+            let starting = scope.spawn(|| CgroupWatch::start(&cgroup, pid_level));
             // An error comes again at the next check, which reports it.
             while !starting.is_finished() && self.check().is_ok() {
                 thread::sleep(SHORTEST_PAUSE);
@@ -282,7 +282,7 @@ impl Work {
             Some(functions) => thread::scope(|scope| {
                 let other = scope.spawn(|| functions.update(&members));
                 let update = self.events.update(&members)?;
-                anyhow::Ok(update.and(other.join().unwrap_or(Ok(Update::default()))?))
+                anyhow::Ok(update.and(other.join().unwrap_or(Ok(ListUpdate::default()))?))
             })?,
             None => self.events.update(&members)?,
         };
@@ -290,7 +290,11 @@ impl Work {
         if changed {
             debug!("{} now has {} tasks", self.container, members.len());
         }
-        self.audit.settle(&members, update, is_recording.then_some(&mut self.shared.lock().missed));
+        self.missed_counter.settle(
+            &members,
+            update,
+            is_recording.then_some(&mut self.shared.lock().missed),
+        );
         let arrivals = self.collect_news();
         self.set_members(members);
         self.members.extend(arrivals);
@@ -301,17 +305,17 @@ impl Work {
     fn collect_news(&mut self) -> Vec<Pid> {
         let now = self.instance.now();
         let news = self.watch.news(&self.members);
-        let (mut new, mut findings) = (Vec::new(), self.shared.lock());
+        let (mut new, mut membership) = (Vec::new(), self.shared.lock());
         for (pid, inside) in news.arrivals {
             if self.members.insert(pid) {
                 new.push(pid);
             }
             if let Some(inside) = inside {
-                findings.inner_pids.note(pid, inside, self.clock);
+                membership.inner_pids.note(pid, inside, self.clock);
                 self.looked_up.insert(pid);
             }
         }
-        self.audit.note(new.iter().copied(), &news.crossings);
+        self.missed_counter.note(new.iter().copied(), &news.crossings);
         self.has_news |= news.is_incomplete || !news.crossings.is_empty();
         if news.any_moved
             && let Some(search) = &mut self.stopped
@@ -326,7 +330,7 @@ impl Work {
     fn set_members(&mut self, members: BTreeSet<Pid>) {
         if members.is_empty() && self.stopped.is_none() {
             info!("the container {} has stopped", self.container);
-            self.stopped = Some(Search::new());
+            self.stopped = Some(RestartSearch::new());
         } else if !members.is_empty() && self.stopped.take().is_some() {
             info!("the container {} has started again", self.container);
         }

@@ -10,13 +10,13 @@ use crate::format::private::container::ContainerTask;
 pub(super) const MOST_TASKS: usize = 1 << 20;
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct InnerPids {
     /// The pid inside, by the machine's pid and [`ContainerTask::since`].
     tasks: BTreeMap<(Pid, Option<Timestamp>), Pid>,
     checkpoint: Vec<ContainerTask>,
 }
 
-impl Roster {
+impl InnerPids {
     /// Notes that the member `pid` is `inside`. If it has taken the pid over from another member,
     /// that was after `not_before`.
     pub(super) fn note(&mut self, pid: Pid, inside: Pid, not_before: Timestamp) {
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn only_a_new_holder_of_a_pid_is_dated() {
-        let mut pids = Roster::default();
+        let mut pids = InnerPids::default();
         for (pid, inside, time) in [(9, 1, 10), (5, 2, 20), (9, 1, 30), (5, 3, 40), (5, 3, 50)] {
             pids.note(Pid(pid), Pid(inside), Timestamp(time));
         }

@@ -6,20 +6,20 @@
 
 use std::collections::BTreeSet;
 
-use super::pid_list::Update;
+use super::pid_list::ListUpdate;
 use crate::base::ids::Pid;
 use crate::format::private::container::Missed;
-use crate::kernel::cgroup::task::{self, State};
+use crate::kernel::cgroup::task::{self, Liveness};
 
 #[derive(Default)]
-pub(super) struct Audit {
+pub(super) struct MissedCounter {
     /// The new members since the list was last known to be whole.
     recent: BTreeSet<Pid>,
     /// Whether something has happened since then that can leave a member off the list.
     in_doubt: bool,
 }
 
-impl Audit {
+impl MissedCounter {
     /// Takes the new members, and the tasks that have crossed the cgroup's border.
     pub(super) fn note(&mut self, arrivals: impl IntoIterator<Item = Pid>, crossings: &[Pid]) {
         self.recent.extend(arrivals);
@@ -34,12 +34,12 @@ impl Audit {
     pub(super) fn settle(
         &mut self,
         members: &BTreeSet<Pid>,
-        update: Update,
+        update: ListUpdate,
         missed: Option<&mut Missed>,
     ) {
         let suspects = &(&std::mem::take(&mut self.recent) - &update.listed) - &update.late;
         // A member that had not run yet is on the list by the next time, or late.
-        let is_waiting = |pid: &Pid| members.contains(pid) && task::state(*pid) == State::Alive;
+        let is_waiting = |pid: &Pid| members.contains(pid) && task::state(*pid) == Liveness::Alive;
         let (waiting, gone): (BTreeSet<_>, BTreeSet<_>) =
             suspects.into_iter().partition(is_waiting);
         self.in_doubt = update.wrote || !waiting.is_empty();
@@ -62,23 +62,23 @@ mod tests {
 
     #[test]
     fn only_children_of_a_time_of_doubt_are_unconfirmed() {
-        let (mut audit, mut missed) = (Audit::default(), Missed::default());
-        audit.note(pids([1, 2]), &[]);
-        audit.settle(&pids([]), Update::default(), Some(&mut missed));
+        let (mut counter, mut missed) = (MissedCounter::default(), Missed::default());
+        counter.note(pids([1, 2]), &[]);
+        counter.settle(&pids([]), ListUpdate::default(), Some(&mut missed));
         assert_eq!(missed, Missed::default());
 
         // 3 enters and forks 4, while 5 is forked by a member.
-        audit.note(pids([3, 4, 5]), &Vec::from_iter(pids([3])));
-        audit.settle(
+        counter.note(pids([3, 4, 5]), &Vec::from_iter(pids([3])));
+        counter.settle(
             &pids([]),
-            Update { listed: pids([5]), late: pids([3]), wrote: true },
+            ListUpdate { listed: pids([5]), late: pids([3]), wrote: true },
             Some(&mut missed),
         );
         // 6 was born during that write.
-        audit.note(pids([6]), &[]);
-        audit.settle(&pids([]), Update::default(), Some(&mut missed));
-        audit.note(pids([7]), &[]);
-        audit.settle(&pids([]), Update::default(), Some(&mut missed));
+        counter.note(pids([6]), &[]);
+        counter.settle(&pids([]), ListUpdate::default(), Some(&mut missed));
+        counter.note(pids([7]), &[]);
+        counter.settle(&pids([]), ListUpdate::default(), Some(&mut missed));
         assert_eq!(missed, Missed { late: pids([3]), unconfirmed: pids([4, 6]) });
     }
 }

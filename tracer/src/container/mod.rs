@@ -20,7 +20,7 @@ pub(crate) use layout::Runtime;
 
 use crate::base::text::path_component;
 use crate::format::private::container::SHORT_ID;
-use crate::kernel::cgroup::Cgroup;
+use crate::kernel::cgroup::CgroupDir;
 
 /// A running container. Its texts come from whoever made it.
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ pub(crate) struct Container {
     pub(crate) id: String,
     pub(crate) name: Option<String>,
     pub(crate) runtime: Runtime,
-    pub(crate) cgroup: Cgroup,
+    pub(crate) cgroup: CgroupDir,
     /// How many threads it had when it was found.
     pub(crate) threads: usize,
 }

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 
 use crate::base::ids::Pid;
-use crate::kernel::cgroup::Cgroup;
-use crate::kernel::cgroup::task::{self, State};
+use crate::kernel::cgroup::CgroupDir;
+use crate::kernel::cgroup::task::{self, Liveness};
 use crate::kernel::tracefs::{Control, Instance};
 
 /// The kernel's `PID_MAX_LIMIT`, which no task has. It keeps a list from being empty.
@@ -31,19 +31,19 @@ const FENCE_ROUNDS: usize = 10;
 
 /// The files of one kind of list.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-struct Kind {
+struct ListFiles {
     traced: &'static Control,
     untraced: &'static Control,
     follow_forks: &'static Control,
 }
 
-const EVENTS: Kind = Kind {
+const EVENTS: ListFiles = ListFiles {
     traced: &Control::EVENT_PIDS,
     untraced: &Control::HIDDEN_EVENT_PIDS,
     follow_forks: &Control::EVENT_FORK,
 };
 
-const FUNCTIONS: Kind = Kind {
+const FUNCTIONS: ListFiles = ListFiles {
     traced: &Control::FUNCTION_PIDS,
     untraced: &Control::HIDDEN_FUNCTION_PIDS,
     follow_forks: &Control::FUNCTION_FORK,
@@ -51,7 +51,7 @@ const FUNCTIONS: Kind = Kind {
 
 /// What an update has found and done.
 #[derive(Default)]
-pub(super) struct Update {
+pub(super) struct ListUpdate {
     /// The tasks that were on the list before it.
     pub(super) listed: BTreeSet<Pid>,
     /// The members that had run without being traced.
@@ -59,7 +59,7 @@ pub(super) struct Update {
     pub(super) wrote: bool,
 }
 
-impl Update {
+impl ListUpdate {
     /// Joins the updates of two lists.
     pub(super) fn and(self, other: Self) -> Self {
         Self {
@@ -71,9 +71,9 @@ impl Update {
 }
 
 pub(super) struct PidList {
-    kind: Kind,
+    kind: ListFiles,
     instance: Instance,
-    cgroup: Cgroup,
+    cgroup: CgroupDir,
     /// Listed pids that no task has, and when that was first seen.
     vacant: BTreeMap<Pid, Instant>,
     /// Whether the outsiders are still on the opposite list, after a failure.
@@ -82,19 +82,19 @@ pub(super) struct PidList {
 
 impl PidList {
     /// Fills the list for events, in an instance that traces none yet.
-    pub(super) fn for_events(instance: &Instance, cgroup: &Cgroup) -> Result<Self> {
+    pub(super) fn for_events(instance: &Instance, cgroup: &CgroupDir) -> Result<Self> {
         Self::fill(EVENTS, instance, cgroup)
     }
 
     /// Fills the list for functions, if the kernel can trace them.
-    pub(super) fn for_functions(instance: &Instance, cgroup: &Cgroup) -> Result<Option<Self>> {
+    pub(super) fn for_functions(instance: &Instance, cgroup: &CgroupDir) -> Result<Option<Self>> {
         if !instance.has(FUNCTIONS.traced) {
             return Ok(None);
         }
         Self::fill(FUNCTIONS, instance, cgroup).map(Some)
     }
 
-    fn fill(kind: Kind, instance: &Instance, cgroup: &Cgroup) -> Result<Self> {
+    fn fill(kind: ListFiles, instance: &Instance, cgroup: &CgroupDir) -> Result<Self> {
         let (instance, cgroup) = (instance.clone(), cgroup.clone());
         let list = Self { kind, instance, cgroup, vacant: BTreeMap::new(), fenced: false };
         list.instance.write(kind.follow_forks, "1")?;
@@ -103,26 +103,26 @@ impl PidList {
     }
 
     /// Moves on to a restarted container's cgroup.
-    pub(super) fn follow(&mut self, cgroup: &Cgroup) {
+    pub(super) fn follow(&mut self, cgroup: &CgroupDir) {
         self.cgroup = cgroup.clone();
     }
 
     /// Holds the list against a fresh listing of the cgroup, and changes nothing.
-    pub(super) fn compare(&self, members: &BTreeSet<Pid>) -> Result<Update> {
+    pub(super) fn compare(&self, members: &BTreeSet<Pid>) -> Result<ListUpdate> {
         let listed = self.read(self.kind.traced)?;
         // A child is in its cgroup a moment before ftrace lists it, but does not run until then.
-        let is_running = |pid: &Pid| task::has_run(*pid) && task::state(*pid) == State::Alive;
+        let is_running = |pid: &Pid| task::has_run(*pid) && task::state(*pid) == Liveness::Alive;
         let mut late: BTreeSet<_> =
             members.difference(&listed).copied().filter(is_running).collect();
         if !late.is_empty() {
             late = &late - &self.read(self.kind.traced)?;
-            late.retain(|&pid| task::state(pid) != State::Gone);
+            late.retain(|&pid| task::state(pid) != Liveness::Gone);
         }
-        Ok(Update { listed, late, wrote: false })
+        Ok(ListUpdate { listed, late, wrote: false })
     }
 
     /// Mends the list, given a fresh listing of the cgroup.
-    pub(super) fn update(&mut self, members: &BTreeSet<Pid>) -> Result<Update> {
+    pub(super) fn update(&mut self, members: &BTreeSet<Pid>) -> Result<ListUpdate> {
         let mut update = self.add_missing(members)?;
         if !self.fenced && !self.has_outsider(&update.listed - members)? {
             return Ok(update);
@@ -136,13 +136,13 @@ impl PidList {
         self.instance.write(self.kind.untraced, "")?;
         self.fenced = false;
         self.vacant.clear();
-        Ok(Update { wrote: true, ..update })
+        Ok(ListUpdate { wrote: true, ..update })
     }
 
-    fn add_missing(&self, members: &BTreeSet<Pid>) -> Result<Update> {
+    fn add_missing(&self, members: &BTreeSet<Pid>) -> Result<ListUpdate> {
         let update = self.compare(members)?;
-        let wrote = self.add(self.kind.traced, update.late.iter(), &[State::Alive])?;
-        Ok(Update { wrote, ..update })
+        let wrote = self.add(self.kind.traced, update.late.iter(), &[Liveness::Alive])?;
+        Ok(ListUpdate { wrote, ..update })
     }
 
     /// Whether one of `suspects`, which are listed but were not members, has to come off the list.
@@ -154,9 +154,9 @@ impl PidList {
         // Those that were born since the listing show in a new one.
         for &pid in suspects.difference(&self.cgroup.threads()?) {
             let is_outsider = match task::state(pid) {
-                State::Alive => true,
-                State::Exiting => false,
-                State::Gone => {
+                Liveness::Alive => true,
+                Liveness::Exiting => false,
+                Liveness::Gone => {
                     self.vacant.entry(pid).or_insert_with(Instant::now).elapsed() > STALE_AFTER
                 }
             };
@@ -175,14 +175,14 @@ impl PidList {
         for _ in 0..FENCE_ROUNDS {
             let mut others = &task::all()? - &self.cgroup.threads()?;
             let listed = self.read(self.kind.traced)?;
-            let is_exiting = |pid: &&Pid| task::state(**pid) != State::Alive;
+            let is_exiting = |pid: &&Pid| task::state(**pid) != Liveness::Alive;
             let exiting: BTreeSet<_> =
                 others.intersection(&listed).filter(is_exiting).copied().collect();
             let fenced = self.read(untraced)?;
             others = &(&others - &exiting) - &fenced;
             if fenced.is_empty() {
                 self.instance.append(untraced, &lines(others.iter().chain([&IDLE])))?;
-            } else if !self.add(untraced, others.iter(), &[State::Alive, State::Exiting])? {
+            } else if !self.add(untraced, others.iter(), &[Liveness::Alive, Liveness::Exiting])? {
                 return Ok(exiting);
             }
         }
@@ -195,7 +195,7 @@ impl PidList {
         let traced = self.kind.traced;
         // This takes a while, so the listing comes after it.
         self.instance.write(traced, "")?;
-        exiting.retain(|&pid| task::state(pid) == State::Exiting);
+        exiting.retain(|&pid| task::state(pid) == Liveness::Exiting);
         let mut pids = &self.cgroup.threads()? | &exiting;
         if pids.is_empty() {
             pids.insert(NOBODY);
@@ -210,7 +210,7 @@ impl PidList {
         &self,
         file: &Control,
         pids: impl Iterator<Item = &'a Pid>,
-        states: &[State],
+        states: &[Liveness],
     ) -> Result<bool> {
         let text = lines(pids.filter(|&&pid| states.contains(&task::state(pid))));
         if !text.is_empty() {
@@ -248,7 +248,7 @@ mod tests {
     fn an_empty_container_does_not_trace_everyone() {
         let (machine, directory) = (FakeTracefs::new(), tempfile::tempdir().unwrap());
         let list =
-            PidList::for_events(&machine.top(), &Cgroup::fake(directory.path(), &[])).unwrap();
+            PidList::for_events(&machine.top(), &CgroupDir::fake(directory.path(), &[])).unwrap();
         assert_eq!(machine.top().lines(EVENTS.traced), [NOBODY.to_string()]);
         assert_eq!(machine.top().lines(EVENTS.follow_forks), ["1"]);
         assert!(list.read(EVENTS.traced).unwrap().is_empty());
@@ -258,11 +258,11 @@ mod tests {
     fn a_task_that_enters_is_added_and_counted_as_late() {
         let (machine, directory) = (FakeTracefs::new(), tempfile::tempdir().unwrap());
         let [first, second] = living();
-        let cgroup = Cgroup::fake(directory.path(), &[first]);
+        let cgroup = CgroupDir::fake(directory.path(), &[first]);
         let mut list = PidList::for_events(&machine.top(), &cgroup).unwrap();
         assert!(!list.update(&[first].into()).unwrap().wrote);
 
-        Cgroup::fake(directory.path(), &[first, second]);
+        CgroupDir::fake(directory.path(), &[first, second]);
         let update = list.update(&[first, second].into()).unwrap();
         assert_eq!((update.wrote, update.late), (true, [second].into()));
         assert_eq!(list.read(EVENTS.traced).unwrap(), [first, second].into());
@@ -272,11 +272,11 @@ mod tests {
     fn the_list_is_never_emptied_unless_the_outsiders_can_be_kept_out() {
         let (machine, directory) = (FakeTracefs::new(), tempfile::tempdir().unwrap());
         let [first, second] = living();
-        let cgroup = Cgroup::fake(directory.path(), &[first, second]);
+        let cgroup = CgroupDir::fake(directory.path(), &[first, second]);
         let mut list = PidList::for_events(&machine.top(), &cgroup).unwrap();
         std::fs::remove_file(machine.top().path(EVENTS.untraced)).unwrap();
 
-        Cgroup::fake(directory.path(), &[first]);
+        CgroupDir::fake(directory.path(), &[first]);
         let error = list.update(&[first].into()).err().unwrap();
         assert!(error.to_string().contains("before Linux 5.7"), "{error}");
         assert_eq!(list.read(EVENTS.traced).unwrap(), [first, second].into());

@@ -11,13 +11,13 @@ const IDLE_FACTOR: u32 = 100;
 const EAGER_FOR: Duration = Duration::from_secs(5);
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) struct Search {
+pub(super) struct RestartSearch {
     last_move: Instant,
     last_search: Instant,
     cost: Duration,
 }
 
-impl Search {
+impl RestartSearch {
     pub(super) fn new() -> Self {
         Self { last_move: Instant::now(), last_search: Instant::now(), cost: Duration::ZERO }
     }

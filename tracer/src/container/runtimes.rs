@@ -17,7 +17,7 @@ use super::Runtime;
 const LARGEST: u64 = 16 << 20;
 
 /// A container that runc or crun has a record of.
-pub(super) struct Record {
+pub(super) struct OciRecord {
     pub(super) runtime: Runtime,
     pub(super) id: String,
     /// Spellings of its cgroup, best first.
@@ -36,7 +36,7 @@ impl<'a> Runtimes<'a> {
         Self { root, lists: HashMap::new() }
     }
 
-    pub(super) fn records(&self) -> Vec<Record> {
+    pub(super) fn records(&self) -> Vec<OciRecord> {
         let run = self.root.join("run");
         let mut stores: BTreeSet<_> = entries(&run.join("containerd/runc")).collect();
         for base in entries(&run.join("user")).chain([run.clone()]) {
@@ -148,7 +148,7 @@ fn owner(path: &str) -> Option<u32> {
     path.split('/').find_map(slice).filter(|&user| user != 0)
 }
 
-fn record(directory: &Path) -> Option<Record> {
+fn record(directory: &Path) -> Option<OciRecord> {
     let id = directory.file_name()?.to_str()?.to_owned();
     let (runtime, cgroups) = if let Some(status) = read_json(&directory.join("status")) {
         (Runtime::Crun, vec![status["cgroup-path"].clone()])
@@ -158,7 +158,7 @@ fn record(directory: &Path) -> Option<Record> {
         (Runtime::Runc, ["pids", "freezer", "devices", ""].map(|key| paths[key].clone()).to_vec())
     };
     let cgroups = cgroups.iter().filter_map(Value::as_str).filter(|path| path.len() > 1);
-    Some(Record { runtime, id, cgroups: cgroups.map(str::to_owned).collect() })
+    Some(OciRecord { runtime, id, cgroups: cgroups.map(str::to_owned).collect() })
 }
 
 /// `namespace/pod/container`. The container that only holds a pod's namespaces is `POD`.

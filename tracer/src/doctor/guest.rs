@@ -1,7 +1,7 @@
 //! The checks of one guest, in the order in which a recording would meet each problem.
 
-use super::Status::{Failed, Ok as Fine, Skipped, Warning};
-use super::{Finding, Intent};
+use super::CheckStatus::{Failed, Ok as Fine, Skipped, Warning};
+use super::{Finding, PlannedRecording};
 use crate::base::clock::Clock;
 use crate::base::ids::Cid;
 use crate::format::private::sync::Method;
@@ -16,7 +16,7 @@ const LONGEST_TEXT: usize = 400;
 
 /// Whose agent has answered.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Agent {
+pub(super) enum AgentKind {
     Ours,
     Stock,
 }
@@ -31,10 +31,10 @@ pub(super) fn name(target: &Target) -> String {
 
 pub(super) async fn examine(
     target: &Target,
-    intent: &Intent<'_>,
+    planned: &PlannedRecording<'_>,
     clock: Option<&Clock>,
 ) -> Vec<Finding> {
-    let contact = match Contact::find(target, intent.key_file.as_ref(), intent.timeout) {
+    let contact = match Contact::find(target, planned.key_file.as_ref(), planned.timeout) {
         Ok(contact) => contact,
         Err(error) => return vec![not_found(&error), Finding::new("agent", Skipped, "no address")],
     };
@@ -43,7 +43,7 @@ pub(super) async fn examine(
     let answer = async {
         let call = contact.call().await?;
         has_key = call.endpoint.key.is_some();
-        call.describe(intent.timeout).await
+        call.describe(planned.timeout).await
     };
     let agent = match answer.await {
         Err(error) => {
@@ -55,7 +55,7 @@ pub(super) async fn examine(
                 "trace-cmd's, which cannot be checked, and loses its data if the guest dies";
             findings.push(Finding::new("agent", Warning, detail).cure("Run `tracer agent` there."));
             findings.push(access(false, false));
-            Agent::Stock
+            AgentKind::Stock
         }
         Ok(Some(guest)) => {
             findings.extend([
@@ -64,7 +64,7 @@ pub(super) async fn examine(
                 buffer(&guest),
                 guest_clock(&guest, clock),
             ]);
-            Agent::Ours
+            AgentKind::Ours
         }
     };
     findings.push(sync(clock, Some(agent)));
@@ -163,7 +163,7 @@ fn guest_clock(guest: &Description, clock: Option<&Clock>) -> Finding {
 }
 
 /// Without an agent, this is what one of ours would get.
-pub(super) fn sync(clock: Option<&Clock>, agent: Option<Agent>) -> Finding {
+pub(super) fn sync(clock: Option<&Clock>, agent: Option<AgentKind>) -> Finding {
     const CHECK: &str = "sync";
     let Some(clock) = clock else {
         return Finding::new(CHECK, Skipped, "the host's clock is not known");
@@ -172,7 +172,7 @@ pub(super) fn sync(clock: Option<&Clock>, agent: Option<Agent>) -> Finding {
         return Finding::new(CHECK, Warning, format!("none: the clock {clock} does not tell time"))
             .cure("Choose another with -C.");
     }
-    let (method, why) = crate::timesync::expected(clock, agent != Some(Agent::Stock));
+    let (method, why) = crate::timesync::expected(clock, agent != Some(AgentKind::Stock));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
     match method {
         Method::Kvm => Finding::new(CHECK, Fine, "kvm, which is exact"),
@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_clock_that_only_counts_has_no_sync() {
-        let finding = sync(Some(&Clock::Counter), Some(Agent::Ours));
+        let finding = sync(Some(&Clock::Counter), Some(AgentKind::Ours));
         assert_eq!(finding.status, Warning);
         assert!(finding.detail.starts_with("none"), "{}", finding.detail);
     }

@@ -6,11 +6,11 @@ use anyhow::Result;
 use rustix::fs::Access;
 use rustix::thread::CapabilitySet;
 
-use super::Status::{Failed, Ok as Fine, Skipped, Warning};
-use super::{Finding, Intent};
+use super::CheckStatus::{Failed, Ok as Fine, Skipped, Warning};
+use super::{Finding, PlannedRecording};
 use crate::base::clock::Clock;
 use crate::kernel::clock;
-use crate::kernel::kvm::Probes;
+use crate::kernel::kvm::MapProbes;
 use crate::kernel::tracefs::{Instance, Journal, Tracefs};
 use crate::kernel::{bpf, features, system};
 use crate::record::Spool;
@@ -21,16 +21,16 @@ const WITHOUT_EBPF: &str = "Without eBPF, recordings work, but clock sync may be
                             `tracer map` has to poll.";
 
 /// The findings, and the clock that a recording with guests would use, if that is known.
-pub(super) fn examine(intent: &Intent<'_>) -> (Vec<Finding>, Option<Clock>) {
+pub(super) fn examine(planned: &PlannedRecording<'_>) -> (Vec<Finding>, Option<Clock>) {
     let mounted = Tracefs::mounted();
     let found = mounted.as_ref().ok().and_then(Option::as_ref);
     let privileges = privileges(found);
     let tracefs = tracefs(&mounted, privileges.status == Failed);
     let usable = if tracefs.status == Fine { found.map(Tracefs::top) } else { None };
-    let (clock_finding, clock) = clock(usable.as_ref(), intent.clock);
+    let (clock_finding, clock) = clock(usable.as_ref(), planned.clock);
     let mut findings = vec![privileges, lockdown(), tracefs, buffer(usable.as_ref()), directory()];
     findings.extend([pids(), btf(), ebpf(), kvm(), vsock(), clock_finding]);
-    if intent.guests.is_empty() {
+    if planned.guests.is_empty() {
         findings.push(super::guest::sync(clock.as_ref(), None));
     }
     (findings, clock)
@@ -157,7 +157,7 @@ fn btf() -> Finding {
 
 /// Loads real programs, which go again at once.
 fn ebpf() -> Finding {
-    match Probes::load().and_then(|mut probes| probes.watch()) {
+    match MapProbes::load().and_then(|mut probes| probes.watch()) {
         Ok(_) => Finding::new("ebpf", Fine, "programs load and attach"),
         Err(error) => Finding::new("ebpf", Warning, format!("{error:#}")).cure(WITHOUT_EBPF),
     }

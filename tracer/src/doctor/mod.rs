@@ -15,7 +15,7 @@ use crate::kernel;
 use crate::plan::{KeyFile, Target};
 
 /// The recording that is planned.
-pub(crate) struct Intent<'a> {
+pub(crate) struct PlannedRecording<'a> {
     pub(crate) guests: &'a [Target],
     pub(crate) clock: Option<&'a Clock>,
     pub(crate) key_file: Option<KeyFile>,
@@ -24,7 +24,7 @@ pub(crate) struct Intent<'a> {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Status {
+pub(crate) enum CheckStatus {
     Ok,
     /// A recording works, but less well than it could.
     Warning,
@@ -37,7 +37,7 @@ pub(crate) enum Status {
 #[derive(Debug, Serialize)]
 pub(crate) struct Finding {
     pub(crate) check: &'static str,
-    pub(crate) status: Status,
+    pub(crate) status: CheckStatus,
     /// It may hold a guest's text.
     pub(crate) detail: String,
     /// What to do about it. Empty if the detail says that.
@@ -45,7 +45,7 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
-    fn new(check: &'static str, status: Status, detail: impl Into<String>) -> Self {
+    fn new(check: &'static str, status: CheckStatus, detail: impl Into<String>) -> Self {
         Self { check, status, detail: detail.into(), cure: Vec::new() }
     }
 
@@ -57,7 +57,7 @@ impl Finding {
 
 /// The findings about one machine.
 #[derive(Debug, Serialize)]
-pub(crate) struct Chart {
+pub(crate) struct MachineReport {
     /// `None` for this machine.
     pub(crate) guest: Option<String>,
     pub(crate) findings: Vec<Finding>,
@@ -65,15 +65,15 @@ pub(crate) struct Chart {
 
 /// Gives `show` this machine's report and then each guest's, as soon as it is known.
 pub(crate) fn examine(
-    intent: &Intent<'_>,
-    mut show: impl FnMut(Chart) -> Result<()>,
+    planned: &PlannedRecording<'_>,
+    mut show: impl FnMut(MachineReport) -> Result<()>,
 ) -> Result<()> {
-    let (findings, clock) = host::examine(intent);
-    show(Chart { guest: None, findings })?;
+    let (findings, clock) = host::examine(planned);
+    show(MachineReport { guest: None, findings })?;
     let runtime = kernel::runtime()?;
-    for target in intent.guests {
-        let findings = runtime.block_on(guest::examine(target, intent, clock.as_ref()));
-        show(Chart { guest: Some(guest::name(target)), findings })?;
+    for target in planned.guests {
+        let findings = runtime.block_on(guest::examine(target, planned, clock.as_ref()));
+        show(MachineReport { guest: Some(guest::name(target)), findings })?;
     }
     Ok(())
 }

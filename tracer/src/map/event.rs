@@ -6,12 +6,12 @@ use serde::{Serialize, Serializer};
 
 use super::view::{Identity, TscView};
 use crate::base::ids::{Pid, VcpuId};
-use crate::kernel::kvm::Moment;
+use crate::kernel::kvm::MonoTime;
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Event {
+pub(crate) struct MapEvent {
     #[serde(flatten)]
-    pub(crate) kind: EventKind,
+    pub(crate) kind: MapEventKind,
     /// Since the Unix epoch.
     #[serde(serialize_with = "as_seconds")]
     pub(crate) time: Duration,
@@ -21,7 +21,7 @@ pub(crate) struct Event {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub(crate) enum EventKind {
+pub(crate) enum MapEventKind {
     VmStarted,
     VcpuMapped {
         id: VcpuId,
@@ -37,10 +37,10 @@ pub(crate) enum EventKind {
     VmStopped,
 }
 
-impl Event {
-    pub(super) fn new(kind: EventKind, when: Moment, vm: &Identity) -> Self {
+impl MapEvent {
+    pub(super) fn new(kind: MapEventKind, when: MonoTime, vm: &Identity) -> Self {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { kind, time: now.saturating_sub(Moment::now().since(when)), vm: vm.clone() }
+        Self { kind, time: now.saturating_sub(MonoTime::now().since(when)), vm: vm.clone() }
     }
 }
 

@@ -11,13 +11,13 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::event::Event;
+use super::event::MapEvent;
 use super::metrics::{self, Health};
-use super::source::Source;
+use super::source::VmSource;
 use super::state::{Map, SETTLING};
 use super::view::View;
 use crate::base::ids::Pid;
-use crate::kernel::kvm::{Change, Moment, Notice};
+use crate::kernel::kvm::{Change, MonoTime, Notice};
 use crate::kernel::signals::StopSignals;
 use crate::kernel::{self, clock};
 
@@ -33,11 +33,11 @@ const QUIET: Duration = Duration::from_secs(10);
 /// Gives `tell` the present state and then each change, and serves metrics on `listener`.
 pub(crate) fn follow(
     listener: Option<std::net::TcpListener>,
-    mut tell: impl FnMut(&[Event]) -> Result<()>,
+    mut tell: impl FnMut(&[MapEvent]) -> Result<()>,
 ) -> Result<()> {
     kernel::runtime()?.block_on(async {
         let mut signals = StopSignals::new()?;
-        let mut monitor = Follower::start()?;
+        let mut monitor = Monitor::start()?;
         tell(&monitor.map.take_events())?;
 
         let (scrape, mut scrapes) = mpsc::channel(1);
@@ -69,8 +69,8 @@ pub(crate) fn follow(
     })
 }
 
-struct Follower {
-    source: Source,
+struct Monitor {
+    source: VmSource,
     /// Readable when notices arrive.
     ready: Option<AsyncFd<OwnedFd>>,
     map: Map,
@@ -79,14 +79,14 @@ struct Follower {
     dropped_here: u64,
     /// When notices were last dropped. Each tick then surveys the host, until the notices from
     /// before the drop are too old to overrule a survey.
-    damaged: Option<Moment>,
-    warned: Option<Moment>,
-    audited: Moment,
+    damaged: Option<MonoTime>,
+    warned: Option<MonoTime>,
+    audited: MonoTime,
 }
 
-impl Follower {
+impl Monitor {
     fn start() -> Result<Self> {
-        let source = Source::with_notices();
+        let source = VmSource::with_notices();
         let mut monitor = Self {
             ready: readiness(&source)?,
             source,
@@ -95,7 +95,7 @@ impl Follower {
             dropped_here: 0,
             damaged: None,
             warned: None,
-            audited: Moment::now(),
+            audited: MonoTime::now(),
         };
         monitor.watch_tsc();
         monitor.survey(None)?;
@@ -142,7 +142,7 @@ impl Follower {
     }
 
     fn survey(&mut self, only: Option<Pid>) -> Result<()> {
-        let began = Moment::now();
+        let began = MonoTime::now();
         let survey = self.source.survey(only)?;
         self.take_notices()?;
         self.map.reconcile(only, survey, began);
@@ -153,7 +153,7 @@ impl Follower {
     fn audit(&mut self) -> Result<()> {
         self.take_notices()?;
         let pids: BTreeSet<_> = self.map.vms().map(|(vm, _)| vm.pid).collect();
-        self.audited = Moment::now();
+        self.audited = MonoTime::now();
         pids.into_iter().try_for_each(|pid| self.survey(Some(pid)))
     }
 
@@ -193,8 +193,8 @@ impl Follower {
         self.count_drops()?;
         self.renew()?;
         self.watch_tsc();
-        self.map.tell_settled_offsets(Moment::now());
-        let now = Moment::now();
+        self.map.tell_settled_offsets(MonoTime::now());
+        let now = MonoTime::now();
         if self.source.watch().is_none() {
             self.survey(None)
         } else if let Some(since) = self.damaged {
@@ -220,7 +220,7 @@ impl Follower {
         let Some(watch) = self.source.watch() else { return Ok(()) };
         let dropped = watch.dropped()?;
         if dropped > self.dropped_here {
-            let now = Moment::now();
+            let now = MonoTime::now();
             self.health.dropped += dropped - std::mem::replace(&mut self.dropped_here, dropped);
             self.damaged = Some(now);
             if self.warned.is_none_or(|warned| now.since(warned) >= QUIET) {
@@ -245,7 +245,7 @@ impl Follower {
     }
 }
 
-fn readiness(source: &Source) -> Result<Option<AsyncFd<OwnedFd>>> {
+fn readiness(source: &VmSource) -> Result<Option<AsyncFd<OwnedFd>>> {
     let Some(watch) = source.watch() else { return Ok(None) };
     let rings = watch.as_fd().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` gives one descriptor, which stays open for as long as it lives.

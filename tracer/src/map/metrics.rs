@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 
 use super::view::{VcpuView, View, VmView};
 use crate::base::text::printable;
-use crate::kernel::kvm::{EXIT_COUNTERS, Exits};
+use crate::kernel::kvm::{EXIT_COUNTERS, ExitCounters};
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -26,7 +26,7 @@ pub(super) fn render(view: &View, health: &Health) -> String {
             vm.vcpus.iter().map(move |vcpu| (format!("{labels},vcpu=\"{}\"", vcpu.id), vcpu))
         })
         .collect();
-    let mut page = Page::default();
+    let mut page = MetricsText::default();
     page.single("vms", "VMs on this host.", vms.len());
     vm_families(&mut page, &vms);
     vcpu_families(&mut page, &vcpus);
@@ -40,7 +40,7 @@ pub(super) fn render(view: &View, health: &Health) -> String {
     page.0
 }
 
-fn vm_families(page: &mut Page, vms: &[(String, &VmView)]) {
+fn vm_families(page: &mut MetricsText, vms: &[(String, &VmView)]) {
     let info = vms.iter().map(|(labels, vm)| (with(labels, "cid", vm.identity.cid), 1));
     page.family("vm_info", "A VM, with its vsock CID if it has one.", info);
     page.family("vm_vcpus", "The vCPUs of a VM.", each(vms, |vm| Some(vm.vcpus.len())));
@@ -49,7 +49,7 @@ fn vm_families(page: &mut Page, vms: &[(String, &VmView)]) {
     page.family("vm_kind_exits_total", "Exits of the kinds that KVM counts apart.", by_kind);
 }
 
-fn vcpu_families(page: &mut Page, vcpus: &[(String, &VcpuView)]) {
+fn vcpu_families(page: &mut MetricsText, vcpus: &[(String, &VcpuView)]) {
     // The times are the thread's, so a new thread starts new series.
     let threads: Vec<_> =
         vcpus.iter().map(|(labels, vcpu)| (with(labels, "tid", vcpu.tid), *vcpu)).collect();
@@ -95,16 +95,16 @@ fn each<'a, T, V>(
     items.iter().filter_map(move |(labels, item)| Some((labels.as_str(), value(item)?)))
 }
 
-fn kinds(labels: &str, exits: &Exits) -> impl Iterator<Item = (String, u64)> {
+fn kinds(labels: &str, exits: &ExitCounters) -> impl Iterator<Item = (String, u64)> {
     EXIT_COUNTERS.iter().zip(exits).filter_map(|(counter, &count)| {
         Some((with(labels, "kind", Some(counter.strip_suffix("_exits")?)), count?))
     })
 }
 
 #[derive(Default)]
-struct Page(String);
+struct MetricsText(String);
 
-impl Page {
+impl MetricsText {
     fn head(&mut self, name: &str, help: &str) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let _ = writeln!(self.0, "# HELP tracer_{name} {help}\n# TYPE tracer_{name} {kind}");
@@ -132,7 +132,7 @@ impl Page {
 mod tests {
     use super::*;
     use crate::base::ids::{Pid, VcpuId};
-    use crate::kernel::kvm::{Moment, Process, VmKey, VmObject};
+    use crate::kernel::kvm::{MonoTime, Process, VmKey, VmObject};
     use crate::map::view::Identity;
 
     #[test]
@@ -143,7 +143,7 @@ mod tests {
             vcpus: vec![VcpuView { id: VcpuId(4), ..VcpuView::default() }],
             exits: [Some(5), Some(2), None, None, None, None, None],
         };
-        let view = View { source: "ebpf", vms: vec![vm], taken: Moment::default() };
+        let view = View { source: "ebpf", vms: vec![vm], taken: MonoTime::default() };
         let page = render(&view, &Health::default());
         let samples: Vec<_> = page.lines().filter(|line| line.contains('{')).collect();
         let labels = r#"vm="a\"}\\\n\\x1b",pid="9",index="1""#;

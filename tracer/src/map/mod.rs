@@ -14,34 +14,34 @@ mod view;
 
 use anyhow::Result;
 
-use crate::kernel::kvm::Moment;
+use crate::kernel::kvm::MonoTime;
 
-pub(crate) use event::{Event, EventKind};
+pub(crate) use event::{MapEvent, MapEventKind};
 pub(crate) use follow::follow;
 pub(crate) use http::{listen, parse_address};
 pub(crate) use rates::{Rates, SortKey, VmRates, rates, sort};
 pub(crate) use view::{TscView, View};
 
-use source::Source;
+use source::VmSource;
 use state::Map;
 
 /// Looks at the whole host, each time that it is asked to.
-pub(crate) struct Surveyor {
-    source: Source,
+pub(crate) struct HostScanner {
+    source: VmSource,
     map: Map,
 }
 
-impl Surveyor {
+impl HostScanner {
     /// Warns if it has to do without eBPF.
     pub(crate) fn new() -> Self {
-        Self { source: Source::for_surveys(), map: Map::default() }
+        Self { source: VmSource::for_surveys(), map: Map::default() }
     }
 
     pub(crate) fn view(&mut self) -> Result<View> {
         if let Some(better) = self.source.renewed() {
             self.source = better;
         }
-        self.map.reconcile(None, self.source.survey(None)?, Moment::now());
+        self.map.reconcile(None, self.source.survey(None)?, MonoTime::now());
         self.map.take_events();
         Ok(View::of(&self.map, self.source.name()))
     }

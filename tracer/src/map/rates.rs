@@ -105,7 +105,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::kernel::kvm::{Moment, Process, VmKey, VmObject};
+    use crate::kernel::kvm::{MonoTime, Process, VmKey, VmObject};
 
     /// A VM's name, with its vCPUs' threads and run times.
     type Sketch<'a> = (&'a str, &'a [(i32, f64)]);
@@ -125,7 +125,7 @@ mod tests {
                 .collect(),
             exits: [Some(100 * second); _],
         };
-        let taken = Moment(Duration::from_secs(second));
+        let taken = MonoTime(Duration::from_secs(second));
         View { source: "ebpf", vms: vms.iter().zip(1..).map(vm).collect(), taken }
     }
 

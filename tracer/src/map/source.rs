@@ -4,12 +4,12 @@ use anyhow::{Result, bail};
 use log::{debug, warn};
 
 use crate::base::ids::Pid;
-use crate::kernel::kvm::{self, Notice, Probes, Vmm, Watch};
+use crate::kernel::kvm::{self, MapProbes, Notice, VmWatch, Vmm};
 use crate::kernel::{bpf, features};
 
-pub(super) struct Source {
-    probes: Option<Probes>,
-    watch: Option<Watch>,
+pub(super) struct VmSource {
+    probes: Option<MapProbes>,
+    watch: Option<VmWatch>,
     wants_notices: bool,
     /// How many of the modules that the probes read were loaded when the probes were.
     modules: usize,
@@ -17,7 +17,7 @@ pub(super) struct Source {
     failure: Option<String>,
 }
 
-impl Source {
+impl VmSource {
     pub(super) fn for_surveys() -> Self {
         Self::open_or_warn(false)
     }
@@ -44,9 +44,9 @@ impl Source {
 
     /// As good a source as can be had.
     fn open(wants_notices: bool) -> Self {
-        let modules = Probes::modules_present();
+        let modules = MapProbes::modules_present();
         let mut source = Self { probes: None, watch: None, wants_notices, modules, failure: None };
-        let outcome = Probes::load().and_then(|probes| {
+        let outcome = MapProbes::load().and_then(|probes| {
             let probes = source.probes.insert(probes);
             if wants_notices {
                 source.watch = Some(probes.watch()?);
@@ -60,7 +60,7 @@ impl Source {
     /// A source that sees more than this one, if a module has been loaded since this one was
     /// opened. `vhost_vsock` often comes only with the first VM that uses it.
     pub(super) fn renewed(&mut self) -> Option<Self> {
-        let modules = Probes::modules_present();
+        let modules = MapProbes::modules_present();
         if modules <= std::mem::replace(&mut self.modules, modules) {
             return None;
         }
@@ -86,7 +86,7 @@ impl Source {
     }
 
     pub(super) fn ignore_tsc(&mut self) {
-        self.watch.iter_mut().for_each(Watch::ignore_tsc);
+        self.watch.iter_mut().for_each(VmWatch::ignore_tsc);
     }
 
     pub(super) fn name(&self) -> &'static str {
@@ -94,16 +94,16 @@ impl Source {
     }
 
     /// `None` if changes have to be polled for.
-    pub(super) fn watch(&self) -> Option<&Watch> {
+    pub(super) fn watch(&self) -> Option<&VmWatch> {
         self.watch.as_ref()
     }
 
     /// The VMs of one process, or all.
     pub(super) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
         // If a module has just come, the next renewal may bring the probes.
-        if self.misses_vms() && Probes::modules_present() <= self.modules {
+        if self.misses_vms() && MapProbes::modules_present() <= self.modules {
             // The reason may have changed since the start, as when KVM was not loaded then.
-            let reason = Probes::load().err().map(|reason| format!("{reason:#}"));
+            let reason = MapProbes::load().err().map(|reason| format!("{reason:#}"));
             bail!(
                 "cannot see this host's VMs: {}. Without eBPF, tracer needs root, or \
                  CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
@@ -122,6 +122,6 @@ impl Source {
         if let Some(probes) = &mut self.probes {
             probes.flush_log();
         }
-        self.watch.as_mut().map(Watch::notices).unwrap_or_default()
+        self.watch.as_mut().map(VmWatch::notices).unwrap_or_default()
     }
 }

@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::event::{Event, EventKind};
+use super::event::{MapEvent, MapEventKind};
 use super::view::Identity;
 use crate::base::ids::{Cid, Pid, VcpuId};
-use crate::kernel::kvm::{Change, Moment, Notice, Vcpu, VmKey, VmObject, Vmm};
-use crate::vm::Namer;
+use crate::kernel::kvm::{Change, KvmVcpu, MonoTime, Notice, VmKey, VmObject, Vmm};
+use crate::vm::NameResolver;
 
 /// How long the kernel may take over a change that it has given notice of.
 pub(super) const SETTLING: Duration = Duration::from_millis(500);
@@ -21,27 +21,27 @@ const OFFSET_REST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Map {
-    vms: BTreeMap<VmKey, Entry>,
+    vms: BTreeMap<VmKey, MappedVm>,
     /// When each VM that has just gone did so.
-    gone: BTreeMap<VmKey, Moment>,
-    events: Vec<Event>,
+    gone: BTreeMap<VmKey, MonoTime>,
+    events: Vec<MapEvent>,
     /// A new TSC offset is no event.
     pub(super) ignores_offsets: bool,
 }
 
-struct Entry {
+struct MappedVm {
     identity: Identity,
     /// The CID on its command line, for as long as the kernel shows none.
     claimed_cid: Option<Cid>,
     vmm: Vmm,
     /// When the last notice of each fact came.
-    noticed: BTreeMap<Fact, Moment>,
+    noticed: BTreeMap<NoticeKind, MonoTime>,
     /// For each vCPU whose offset has not come to rest: when it last changed, and how often.
-    changing_offsets: BTreeMap<VcpuId, (Moment, u32)>,
+    changing_offsets: BTreeMap<VcpuId, (MonoTime, u32)>,
 }
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-enum Fact {
+enum NoticeKind {
     Exists,
     Thread(VcpuId),
     Tsc(VcpuId),
@@ -57,12 +57,12 @@ impl Map {
         self.vms.get(&key).is_some_and(|vm| vm.vmm.vcpus.values().any(|vcpu| vcpu.thread.is_some()))
     }
 
-    pub(super) fn take_events(&mut self) -> Vec<Event> {
+    pub(super) fn take_events(&mut self) -> Vec<MapEvent> {
         std::mem::take(&mut self.events)
     }
 
     /// Tells the offsets that were held back, once they have come to rest.
-    pub(super) fn tell_settled_offsets(&mut self, now: Moment) {
+    pub(super) fn tell_settled_offsets(&mut self, now: MonoTime) {
         for entry in self.vms.values_mut() {
             let settled = entry
                 .changing_offsets
@@ -71,8 +71,8 @@ impl Map {
                 if count > OFFSETS_IN_A_ROW
                     && let Some(vcpu) = entry.vmm.vcpus.get(&id)
                 {
-                    let kind = EventKind::TscChanged { id, tsc: vcpu.tsc.into() };
-                    self.events.push(Event::new(kind, last, &entry.identity));
+                    let kind = MapEventKind::TscChanged { id, tsc: vcpu.tsc.into() };
+                    self.events.push(MapEvent::new(kind, last, &entry.identity));
                 }
             }
         }
@@ -80,7 +80,7 @@ impl Map {
 
     /// Takes notices in the order of their times.
     pub(super) fn notice(&mut self, notices: Vec<Notice>) {
-        let (namer, ignores_offsets) = (Namer::default(), self.ignores_offsets);
+        let (resolver, ignores_offsets) = (NameResolver::default(), self.ignores_offsets);
         for Notice { time, change } in notices {
             let (vmm, vcpu) = match change {
                 Change::Created(vmm) => (vmm, None),
@@ -96,12 +96,12 @@ impl Map {
                 // If another VM was at this address, the notice of its end was lost.
                 self.stop_object(vmm.key.object, time);
             }
-            let (entry, events) = self.enter(&vmm, time, &namer);
+            let (entry, events) = self.enter(&vmm, time, &resolver);
             entry.identity.cid = vmm.cid.or(entry.identity.cid);
             let fact = match &vcpu {
-                None => Fact::Exists,
-                Some(vcpu) if vcpu.thread.is_some() => Fact::Thread(vcpu.id),
-                Some(vcpu) => Fact::Tsc(vcpu.id),
+                None => NoticeKind::Exists,
+                Some(vcpu) if vcpu.thread.is_some() => NoticeKind::Thread(vcpu.id),
+                Some(vcpu) => NoticeKind::Tsc(vcpu.id),
             };
             entry.noticed.insert(fact, time);
             if let Some(vcpu) = vcpu {
@@ -111,39 +111,39 @@ impl Map {
     }
 
     /// Makes the map agree with a survey, of one process or of all, that began at `began`.
-    pub(super) fn reconcile(&mut self, only: Option<Pid>, survey: Vec<Vmm>, began: Moment) {
-        let now = Moment::now();
+    pub(super) fn reconcile(&mut self, only: Option<Pid>, survey: Vec<Vmm>, began: MonoTime) {
+        let now = MonoTime::now();
         let is_recent =
-            |when: Option<&Moment>| when.is_some_and(|&when| began.since(when) < SETTLING);
+            |when: Option<&MonoTime>| when.is_some_and(|&when| began.since(when) < SETTLING);
         let seen: BTreeSet<_> = survey.iter().map(|vmm| vmm.key).collect();
         let ended = self.vms.iter().filter(|(key, entry)| {
             only.is_none_or(|pid| pid == key.process.pid)
                 && !seen.contains(key)
-                && !is_recent(entry.noticed.get(&Fact::Exists))
+                && !is_recent(entry.noticed.get(&NoticeKind::Exists))
         });
         for key in ended.map(|(&key, _)| key).collect::<Vec<_>>() {
             self.stop(key, now);
         }
 
-        let (namer, ignores_offsets) = (Namer::default(), self.ignores_offsets);
+        let (resolver, ignores_offsets) = (NameResolver::default(), self.ignores_offsets);
         for vmm in survey {
             if is_recent(self.gone.get(&vmm.key)) && !self.vms.contains_key(&vmm.key) {
                 continue;
             }
-            let (entry, events) = self.enter(&vmm, now, &namer);
+            let (entry, events) = self.enter(&vmm, now, &resolver);
             entry.identity.cid = vmm.cid.or(entry.claimed_cid);
             entry.vmm.exits = vmm.exits;
             entry.noticed.retain(|_, when| is_recent(Some(when)));
             let noticed = std::mem::take(&mut entry.noticed);
-            let is_settled = |fact: Fact| !noticed.contains_key(&fact);
+            let is_settled = |fact: NoticeKind| !noticed.contains_key(&fact);
             entry.vmm.vcpus.retain(|&id, _| {
                 vmm.vcpus.contains_key(&id)
-                    || !is_settled(Fact::Thread(id))
-                    || !is_settled(Fact::Tsc(id))
+                    || !is_settled(NoticeKind::Thread(id))
+                    || !is_settled(NoticeKind::Tsc(id))
             });
             for (id, mut vcpu) in vmm.vcpus {
-                vcpu.thread = vcpu.thread.filter(|_| is_settled(Fact::Thread(id)));
-                vcpu.tsc = vcpu.tsc.filter(|_| is_settled(Fact::Tsc(id)));
+                vcpu.thread = vcpu.thread.filter(|_| is_settled(NoticeKind::Thread(id)));
+                vcpu.tsc = vcpu.tsc.filter(|_| is_settled(NoticeKind::Tsc(id)));
                 entry.update(vcpu, now, ignores_offsets, events);
             }
             entry.noticed = noticed;
@@ -151,15 +151,20 @@ impl Map {
     }
 
     /// The entry of `vmm`, made if need be, and the place for its events.
-    fn enter(&mut self, vmm: &Vmm, time: Moment, namer: &Namer) -> (&mut Entry, &mut Vec<Event>) {
+    fn enter(
+        &mut self,
+        vmm: &Vmm,
+        time: MonoTime,
+        resolver: &NameResolver,
+    ) -> (&mut MappedVm, &mut Vec<MapEvent>) {
         let key = vmm.key;
         let index = if self.vms.contains_key(&key) { 0 } else { self.free_index(key) };
         let entry = self.vms.entry(key).or_insert_with(|| {
             let vmm_alone = Vmm::new(key, vmm.comm.clone());
-            let vm = namer.identify(&vmm_alone);
+            let vm = resolver.identify(&vmm_alone);
             let identity = Identity { name: vm.name, pid: vm.pid, index, cid: vmm.cid.or(vm.cid) };
-            self.events.push(Event::new(EventKind::VmStarted, time, &identity));
-            Entry {
+            self.events.push(MapEvent::new(MapEventKind::VmStarted, time, &identity));
+            MappedVm {
                 identity,
                 claimed_cid: vm.cid,
                 vmm: vmm_alone,
@@ -178,25 +183,32 @@ impl Map {
         (0..).find(|index| !taken.contains(index)).unwrap_or_default()
     }
 
-    fn stop_object(&mut self, object: VmObject, time: Moment) -> Option<VmKey> {
+    fn stop_object(&mut self, object: VmObject, time: MonoTime) -> Option<VmKey> {
         let key = *self.vms.keys().find(|key| key.object == object)?;
         self.stop(key, time);
         Some(key)
     }
 
-    fn stop(&mut self, key: VmKey, time: Moment) {
+    fn stop(&mut self, key: VmKey, time: MonoTime) {
         if let Some(entry) = self.vms.remove(&key) {
-            self.events.push(Event::new(EventKind::VmStopped, time, &entry.identity));
+            self.events.push(MapEvent::new(MapEventKind::VmStopped, time, &entry.identity));
         }
     }
 }
 
-impl Entry {
+impl MappedVm {
     /// Takes what `seen` knows, and keeps the rest.
-    fn update(&mut self, seen: Vcpu, time: Moment, ignores_offsets: bool, events: &mut Vec<Event>) {
+    fn update(
+        &mut self,
+        seen: KvmVcpu,
+        time: MonoTime,
+        ignores_offsets: bool,
+        events: &mut Vec<MapEvent>,
+    ) {
         let id = seen.id;
-        let known = self.vmm.vcpus.entry(id).or_insert_with(|| Vcpu { id, ..Vcpu::default() });
-        let mut tell = |kind: EventKind| events.push(Event::new(kind, time, &self.identity));
+        let known =
+            self.vmm.vcpus.entry(id).or_insert_with(|| KvmVcpu { id, ..KvmVcpu::default() });
+        let mut tell = |kind: MapEventKind| events.push(MapEvent::new(kind, time, &self.identity));
         if let Some(tsc) = seen.tsc
             && let Some(old) = known.tsc.replace(tsc).filter(|&old| old != tsc)
         {
@@ -207,13 +219,13 @@ impl Entry {
                 is_told |= *count <= OFFSETS_IN_A_ROW;
             }
             if is_told {
-                tell(EventKind::TscChanged { id, tsc: known.tsc.into() });
+                tell(MapEventKind::TscChanged { id, tsc: known.tsc.into() });
             }
         }
         if let Some(tid) = seen.thread
             && known.thread.replace(tid) != Some(tid)
         {
-            tell(EventKind::VcpuMapped { id, tid, tsc: known.tsc.into() });
+            tell(MapEventKind::VcpuMapped { id, tid, tsc: known.tsc.into() });
         }
         known.exits = std::array::from_fn(|kind| seen.exits[kind].or(known.exits[kind]));
     }
@@ -224,21 +236,21 @@ mod tests {
     use super::*;
     use crate::kernel::kvm::{Process, Tsc};
 
-    fn at(milliseconds: u64) -> Moment {
-        Moment(Duration::from_millis(milliseconds))
+    fn at(milliseconds: u64) -> MonoTime {
+        MonoTime(Duration::from_millis(milliseconds))
     }
 
     /// All have one pid, which no real process can have.
-    fn vm(name: &str, started: u64, address: u64, vcpus: &[Vcpu]) -> Vmm {
+    fn vm(name: &str, started: u64, address: u64, vcpus: &[KvmVcpu]) -> Vmm {
         let key =
             VmKey { process: Process { pid: Pid(i32::MAX), started }, object: VmObject(address) };
         let vcpus = vcpus.iter().map(|vcpu| (vcpu.id, vcpu.clone())).collect();
         Vmm { vcpus, ..Vmm::new(key, name.into()) }
     }
 
-    fn vcpu(thread: Option<i32>, offset: i64) -> Vcpu {
+    fn vcpu(thread: Option<i32>, offset: i64) -> KvmVcpu {
         let tsc = Some(Tsc { offset, ratio: 1, fraction_bits: 0 });
-        Vcpu { thread: thread.map(Pid), tsc, ..Vcpu::default() }
+        KvmVcpu { thread: thread.map(Pid), tsc, ..KvmVcpu::default() }
     }
 
     fn tell(map: &mut Map, time: u64, changes: impl IntoIterator<Item = Change>) {
@@ -246,11 +258,11 @@ mod tests {
     }
 
     fn story(map: &mut Map) -> String {
-        let words = |event: Event| match event.kind {
-            EventKind::VmStarted => format!("+{}", event.vm.name),
-            EventKind::VcpuMapped { tid, .. } => format!("tid={tid}"),
-            EventKind::TscChanged { tsc, .. } => format!("tsc={}", tsc.tsc_offset.unwrap()),
-            EventKind::VmStopped => format!("-{}", event.vm.name),
+        let words = |event: MapEvent| match event.kind {
+            MapEventKind::VmStarted => format!("+{}", event.vm.name),
+            MapEventKind::VcpuMapped { tid, .. } => format!("tid={tid}"),
+            MapEventKind::TscChanged { tsc, .. } => format!("tsc={}", tsc.tsc_offset.unwrap()),
+            MapEventKind::VmStopped => format!("-{}", event.vm.name),
         };
         map.take_events().into_iter().map(words).collect::<Vec<_>>().join(" ")
     }

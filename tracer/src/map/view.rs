@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::state::Map;
 use crate::base::ids::{Cid, Cpu, Pid, VcpuId};
-use crate::kernel::kvm::{self, Exits, Moment, Tsc, Vcpu, VmKey};
+use crate::kernel::kvm::{self, ExitCounters, KvmVcpu, MonoTime, Tsc, VmKey};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct View {
@@ -12,7 +12,7 @@ pub(crate) struct View {
     pub(crate) source: &'static str,
     pub(crate) vms: Vec<VmView>,
     #[serde(skip)]
-    pub(crate) taken: Moment,
+    pub(crate) taken: MonoTime,
 }
 
 /// What a VM is known by.
@@ -40,7 +40,7 @@ pub(crate) struct VmView {
     pub(crate) identity: Identity,
     pub(crate) vcpus: Vec<VcpuView>,
     #[serde(skip)]
-    pub(crate) exits: Exits,
+    pub(crate) exits: ExitCounters,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -54,7 +54,7 @@ pub(crate) struct VcpuView {
     pub(crate) run_seconds: Option<f64>,
     pub(crate) wait_seconds: Option<f64>,
     #[serde(skip)]
-    pub(crate) exits: Exits,
+    pub(crate) exits: ExitCounters,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -85,12 +85,12 @@ impl View {
             vcpus: vmm.vcpus.values().map(|vcpu| VcpuView::of(vmm.pid(), vcpu)).collect(),
             exits: vmm.exits,
         });
-        Self { source, taken: Moment::now(), vms: vms.collect() }
+        Self { source, taken: MonoTime::now(), vms: vms.collect() }
     }
 }
 
 impl VcpuView {
-    fn of(vmm: Pid, vcpu: &Vcpu) -> Self {
+    fn of(vmm: Pid, vcpu: &KvmVcpu) -> Self {
         let living = vcpu.thread.and_then(|thread| Some((thread, kvm::activity(vmm, thread)?)));
         let (tid, activity) = living.unzip();
         let activity = activity.unwrap_or_default();

@@ -46,25 +46,25 @@ const TIME: &[Mode] = &[Record, Stream, Extract, Agent];
 
 /// What a flag means after `-A`.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scope {
+pub(super) enum FlagScope {
     /// It goes to that guest.
     Machine,
     /// It is about the whole run or starts a new part, wherever it stands.
     Run,
 }
 
-use Scope::{Machine, Run};
+use FlagScope::{Machine, Run};
 
 pub(super) struct Flag {
     /// As it is written: `-e` or `--date`.
     pub(super) name: &'static str,
     value: Option<&'static str>,
-    pub(super) scope: Scope,
+    pub(super) scope: FlagScope,
     modes: &'static [Mode],
     help: &'static str,
 }
 
-const fn flag(usage: Usage, scope: Scope, modes: &'static [Mode], help: &'static str) -> Flag {
+const fn flag(usage: Usage, scope: FlagScope, modes: &'static [Mode], help: &'static str) -> Flag {
     Flag {
         name: usage.0,
         value: if usage.1.is_empty() { None } else { Some(usage.1) },

@@ -9,11 +9,11 @@ use log::debug;
 use tracer_common::sync::{Topic, kind};
 
 use crate::base::ids::{Cpu, Pid, VcpuId};
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 use crate::kernel::kvm;
 use crate::kernel::probes::{Attached, EntryWatch, Hooks, Probes, Subscription};
 use crate::transport::Route;
-use crate::vm::{self, Vm};
+use crate::vm::{self, RunningVm};
 
 /// How many of the connection's packets are traced to the thread that delivered them.
 const PACKETS: usize = 32;
@@ -23,7 +23,7 @@ const PACKETS: usize = 32;
 pub(super) struct MappedVcpu {
     pub(super) id: Option<VcpuId>,
     /// With the source that showed it.
-    pub(super) thread: Option<(Pid, Source)>,
+    pub(super) thread: Option<(Pid, FactSource)>,
 }
 
 pub(super) struct VmmSearch {
@@ -139,18 +139,19 @@ impl VmmSearch {
         let ids: BTreeSet<VcpuId> =
             kvm::vcpu_ids(vmm).into_iter().chain(seen.keys().copied()).collect();
         assign_ids(places, &ids);
-        fill(places, Source::Ebpf, || seen);
-        fill(places, Source::Ftrace, || {
+        fill(places, FactSource::Ebpf, || seen);
+        fill(places, FactSource::Ftrace, || {
             let entered = self.ftrace.iter().flat_map(|ftrace| &ftrace.vcpus);
             let ours = entered.filter(|&(&thread, _)| kvm::process_of(thread) == Some(vmm));
             ours.map(|(&thread, &id)| (id, thread)).collect()
         });
-        fill(places, Source::Debugfs, || {
+        fill(places, FactSource::Debugfs, || {
             let vcpus = kvm::debugfs_vcpus(vmm).inspect_err(|error| debug!("{error:#}"));
             vcpus.into_iter().flatten().filter_map(|vcpu| Some((vcpu.id, vcpu.thread?))).collect()
         });
-        fill(places, Source::Names, || {
-            let vmms = Source::Names.enabled().then(kvm::survey_without_ebpf).into_iter().flatten();
+        fill(places, FactSource::Names, || {
+            let vmms =
+                FactSource::Names.enabled().then(kvm::survey_without_ebpf).into_iter().flatten();
             let vcpus = vmms.filter(|it| it.pid() == vmm).flat_map(|it| it.vcpus.into_values());
             vcpus.filter_map(|vcpu| Some((vcpu.id, vcpu.thread?))).collect()
         });
@@ -159,7 +160,7 @@ impl VmmSearch {
 }
 
 /// Whether what a VMM says of itself fits the guest `name` at the end of `route`.
-fn could_be_peer(vm: &Vm, route: Option<Route>, name: &str) -> bool {
+fn could_be_peer(vm: &RunningVm, route: Option<Route>, name: &str) -> bool {
     // A CID behind a Unix socket is unknown to this kernel, and any number of VMs may share it.
     match (route, vm.cid.filter(|_| vm.vsock_socket.is_none())) {
         (Some(Route::Vsock { peer_cid, .. }), Some(cid)) => cid == peer_cid,
@@ -182,7 +183,7 @@ fn assign_ids(places: &mut [MappedVcpu], ids: &BTreeSet<VcpuId>) {
 /// Asks a source only if there is something left to find.
 fn fill(
     places: &mut [MappedVcpu],
-    source: Source,
+    source: FactSource,
     threads: impl FnOnce() -> BTreeMap<VcpuId, Pid>,
 ) {
     let is_open = |place: &MappedVcpu| place.id.is_some() && place.thread.is_none();
@@ -248,7 +249,7 @@ mod tests {
     fn a_cid_behind_a_unix_socket_is_not_that_of_a_vsock_peer() {
         let route =
             Route::Vsock { local_cid: Cid(2), local_port: 1024, peer_cid: Cid(3), peer_port: 823 };
-        let mut vm = Vm::default();
+        let mut vm = RunningVm::default();
         vm.cid = Some(Cid(3));
         assert!(could_be_peer(&vm, Some(route), "web"));
         vm.vsock_socket = Some("/run/v.sock".into());

@@ -31,7 +31,7 @@ use crate::base::clock::Clock;
 use crate::base::time::{Bracket, Timestamp};
 use crate::kernel::clock::Reader;
 use crate::kernel::sched;
-use crate::kernel::starvation::Visitor;
+use crate::kernel::starvation::CpuPinner;
 use crate::transport::Link;
 use wire::Wire;
 
@@ -56,10 +56,10 @@ pub(crate) fn serve(link: Link, protocol: &str, clock: &Clock) -> Result<()> {
     sched::raise_priority();
     let mut reader = Reader::open(clock)?;
     let mut wire = Wire::to_host(link);
-    let mut visitor = Visitor::new()?;
+    let mut pinner = CpuPinner::new()?;
     let served = match protocol {
-        OWN => own::guest::serve(&mut wire, &mut reader, &mut visitor),
-        _ => stock::serve(&mut wire, &mut reader, &mut visitor, protocol),
+        OWN => own::guest::serve(&mut wire, &mut reader, &mut pinner),
+        _ => stock::serve(&mut wire, &mut reader, &mut pinner, protocol),
     };
     if wire.is_closed() { Ok(()) } else { served }
 }

@@ -20,7 +20,7 @@ use crate::base::ids::Cpu;
 use crate::base::time::{Anchor, Timestamp};
 use crate::format::dat::Tsc2Nsec;
 use crate::format::private::sync::Method;
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 use crate::kernel::probes::{Attached, Hooks};
 use crate::plan::SyncChoice;
 use crate::transport::Route;
@@ -284,7 +284,7 @@ impl Rounds {
         let bridge = Bridge(self.anchors[0], self.anchors[1]);
         self.histories[cpu].push(seen, &bridge, blank);
         if let Some(thread) = thread {
-            self.map.places[cpu].thread = Some((thread, Source::Ebpf));
+            self.map.places[cpu].thread = Some((thread, FactSource::Ebpf));
         }
         self.log(cpu, seen, format_args!("{method}, {probes} probes"));
         Ok(())

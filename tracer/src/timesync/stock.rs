@@ -16,7 +16,7 @@ use super::{KVM, PTP, Reading};
 use crate::base::ids::Cpu;
 use crate::base::time::{Bracket, Timestamp};
 use crate::kernel::clock::Reader;
-use crate::kernel::starvation::Visitor;
+use crate::kernel::starvation::CpuPinner;
 
 const KVM_REQUEST: u32 = 1;
 const KVM_RESPONSE: u32 = 2;
@@ -107,7 +107,7 @@ pub(super) fn ptp_exchange(wire: &mut Wire, reader: &mut Reader, cpu: Cpu) -> Re
 pub(super) fn serve(
     wire: &mut Wire,
     reader: &mut Reader,
-    visitor: &mut Visitor,
+    pinner: &mut CpuPinner,
     protocol: &str,
 ) -> Result<()> {
     for series in 1.. {
@@ -118,7 +118,7 @@ pub(super) fn serve(
             _ => return Err(wire.out_of_turn(&said)),
         };
         // The host drops all samples unless it has one for every CPU, offline ones too.
-        visitor.go_to(cpu).unwrap_or_else(|error| debug!("cannot run on CPU {cpu}: {error}"));
+        pinner.pin_to(cpu).unwrap_or_else(|error| debug!("cannot run on CPU {cpu}: {error}"));
         if protocol == KVM {
             let request = [reader.now()?.0, 0, 0, 0].map(u64::to_ne_bytes);
             wire.send(KVM, KVM_REQUEST, request.as_flattened())?;

@@ -10,7 +10,7 @@ use super::methods::cpuid;
 use super::peer::SyncPeer;
 use super::{Outcome, Reading, Setup};
 use crate::base::ids::{Cpu, Pid};
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 use crate::kernel::probes::Attached;
 
 /// Whether the agent has been on a CPU.
@@ -136,7 +136,7 @@ impl VcpuMap {
                     debug!(
                         "{name}: guest CPU {cpu} is thread {thread} of process {process}, by cpuid"
                     );
-                    self.places[index].thread = Some((thread, Source::Ebpf));
+                    self.places[index].thread = Some((thread, FactSource::Ebpf));
                     search.vmm = Some(process);
                 }
                 Err(error) => debug!("{name}: CPU {cpu}: {error:#}"),
@@ -153,7 +153,7 @@ impl VcpuMap {
         Outcome {
             threads: (0..cpus as u32).map(|cpu| self.thread(Cpu(cpu))).collect(),
             vcpus: self.vcpus.unwrap_or(if visited > 0 { visited } else { cpus }),
-            mapped_by: sources.max_by_key(|&source| source as u8).map(Source::name),
+            mapped_by: sources.max_by_key(|&source| source as u8).map(FactSource::name),
             ..Outcome::default()
         }
     }

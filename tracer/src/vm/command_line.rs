@@ -2,33 +2,33 @@
 //!
 //! A VMM's program may have any name, so each is known by its options.
 
-use super::{Claims, qemu};
+use super::{VmConfig, qemu};
 use crate::base::ids::Cid;
 
 /// Gives the text of a file that the command line names.
 pub(super) type ReadFile<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-pub(super) fn claims(arguments: &[String], read_file: ReadFile<'_>) -> Claims {
-    let mut claims = Claims::default();
+pub(super) fn config(arguments: &[String], read_file: ReadFile<'_>) -> VmConfig {
+    let mut config = VmConfig::default();
     for (option, value) in options(arguments) {
         match option {
             // Firecracker.
-            "id" => claims.name = Some(value.to_owned()),
-            "config-file" => firecracker_config(&mut claims, &read_file(value).unwrap_or_default()),
+            "id" => config.name = Some(value.to_owned()),
+            "config-file" => firecracker_config(&mut config, &read_file(value).unwrap_or_default()),
             // Cloud Hypervisor and crosvm; kvmtool gives the CID alone.
             "vsock" | "cid" => {
                 for (key, value) in qemu::properties(value, "cid") {
                     match key.as_str() {
-                        "cid" => claims.cid = qemu::parse_cid(&value),
-                        "socket" => claims.vsock_socket = Some(value),
+                        "cid" => config.cid = qemu::parse_cid(&value),
+                        "socket" => config.vsock_socket = Some(value),
                         _ => {}
                     }
                 }
             }
-            _ => qemu::apply(&mut claims, option, value, read_file),
+            _ => qemu::apply(&mut config, option, value, read_file),
         }
     }
-    claims
+    config
 }
 
 /// Each `-option value`, `--option value` and `--option=value`.
@@ -39,19 +39,19 @@ fn options(arguments: &[String]) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-fn firecracker_config(claims: &mut Claims, json: &str) {
-    let config: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
-    let vsock = &config["vsock"];
-    claims.cid = vsock["guest_cid"].as_u64().and_then(|cid| cid.try_into().ok()).map(Cid);
-    claims.vsock_socket = vsock["uds_path"].as_str().map(str::to_owned);
+fn firecracker_config(config: &mut VmConfig, json: &str) {
+    let file: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
+    let vsock = &file["vsock"];
+    config.cid = vsock["guest_cid"].as_u64().and_then(|cid| cid.try_into().ok()).map(Cid);
+    config.vsock_socket = vsock["uds_path"].as_str().map(str::to_owned);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn read(line: &str) -> Claims {
-        claims(&shlex::split(line).unwrap(), &|path| {
+    fn read(line: &str) -> VmConfig {
+        config(&shlex::split(line).unwrap(), &|path| {
             Some(match path {
                 "fc.json" => r#"{"vsock": {"guest_cid": 5, "uds_path": "v.sock"}}"#.into(),
                 "vm.cfg" => {
@@ -78,7 +78,7 @@ mod tests {
         ] {
             assert_eq!(read(&format!("qemu {options}")).name.as_deref(), Some(name), "{options}");
         }
-        assert_eq!(read("qemu -name process=x -readconfig missing -name"), Claims::default());
+        assert_eq!(read("qemu -name process=x -readconfig missing -name"), VmConfig::default());
     }
 
     #[test]
@@ -103,9 +103,10 @@ mod tests {
 
     #[test]
     fn other_vmms_give_what_they_show() {
-        let hybrid = Claims { name: None, cid: Some(Cid(5)), vsock_socket: Some("v.sock".into()) };
+        let hybrid =
+            VmConfig { name: None, cid: Some(Cid(5)), vsock_socket: Some("v.sock".into()) };
         assert_eq!(read("cloud-hypervisor --vsock cid=5,socket=v.sock"), hybrid);
-        let named = Claims { name: Some("fc1".into()), ..hybrid };
+        let named = VmConfig { name: Some("fc1".into()), ..hybrid };
         assert_eq!(read("firecracker --id fc1 --config-file fc.json"), named);
         assert_eq!(read("crosvm run --cid=9").cid, Some(Cid(9)));
     }

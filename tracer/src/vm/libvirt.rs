@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use roxmltree::{Document, Node};
 
-use super::{Claims, qemu};
+use super::{VmConfig, qemu};
 use crate::base::ids::Pid;
 
 /// The system's drivers for QEMU and Cloud Hypervisor. A user's own session names its VMs on
@@ -14,7 +14,7 @@ use crate::base::ids::Pid;
 const STATE: [&str; 3] = ["/run/libvirt/qemu", "/var/run/libvirt/qemu", "/run/libvirt/ch"];
 
 /// What libvirt says of each domain, by the pid of its VMM.
-pub(super) fn domains() -> BTreeMap<Pid, Claims> {
+pub(super) fn domains() -> BTreeMap<Pid, VmConfig> {
     let mut directories: Vec<PathBuf> = STATE.iter().flat_map(fs::canonicalize).collect();
     directories.dedup();
     let files =
@@ -27,14 +27,14 @@ pub(super) fn domains() -> BTreeMap<Pid, Claims> {
         .collect()
 }
 
-fn parse(xml: &str) -> Option<(Pid, Claims)> {
+fn parse(xml: &str) -> Option<(Pid, VmConfig)> {
     let document = Document::parse(xml).ok()?;
     let status = document.root_element();
     let pid = Pid(status.attribute("pid")?.parse().ok()?);
     let name = descend(status, &["domain", "name"])?.text().map(str::to_owned);
     let cid = descend(status, &["domain", "devices", "vsock", "cid"]);
     let cid = cid.and_then(|cid| qemu::parse_cid(cid.attribute("address")?));
-    Some((pid, Claims { name, cid, vsock_socket: None }))
+    Some((pid, VmConfig { name, cid, vsock_socket: None }))
 }
 
 fn descend<'a>(from: Node<'a, 'a>, path: &[&str]) -> Option<Node<'a, 'a>> {
@@ -54,8 +54,8 @@ mod tests {
               <metadata><name>other</name></metadata><name>R&amp;D</name>
               <devices><vsock model='virtio'><cid auto='yes' address='12'/></vsock></devices>
             </domain></domstatus>";
-        let claims = Claims { name: Some("R&D".into()), cid: Some(Cid(12)), vsock_socket: None };
-        assert_eq!(parse(xml), Some((Pid(4321), claims)));
+        let config = VmConfig { name: Some("R&D".into()), cid: Some(Cid(12)), vsock_socket: None };
+        assert_eq!(parse(xml), Some((Pid(4321), config)));
         assert_eq!(parse(&xml[..90]), None);
     }
 }

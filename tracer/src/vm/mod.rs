@@ -14,11 +14,11 @@ use anyhow::{Result, bail};
 use crate::base::ids::{Cid, Pid};
 use crate::base::text::{is_same_name, printable};
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
-use crate::kernel::kvm::{self, Probes, Vmm};
+use crate::kernel::kvm::{self, MapProbes, Vmm};
 
 /// A running VM.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Vm {
+pub(crate) struct RunningVm {
     /// The VMM's process.
     pub(crate) pid: Pid,
     /// What libvirt or the VMM's command line calls it, or else the VMM's own name.
@@ -36,11 +36,11 @@ pub(crate) struct Vm {
     "found no vsock CID for the VM {0}. Give it a vsock device, such as QEMU's `-device \
      vhost-vsock-pci,guest-cid=3`, or give its address as name@cid:port or name@unix:PATH"
 )]
-pub(crate) struct NoVsock(pub(crate) Vm);
+pub(crate) struct NoVsock(pub(crate) RunningVm);
 
 /// What a VMM's command line, or its manager, says of a VM.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Claims {
+struct VmConfig {
     name: Option<String>,
     cid: Option<Cid>,
     vsock_socket: Option<String>,
@@ -48,24 +48,24 @@ struct Claims {
 
 /// Puts names to VMs. It reads libvirt's state once, so it is for one batch of them.
 #[derive(Default)]
-pub(crate) struct Namer {
-    libvirt: OnceCell<BTreeMap<Pid, Claims>>,
+pub(crate) struct NameResolver {
+    libvirt: OnceCell<BTreeMap<Pid, VmConfig>>,
 }
 
-impl Namer {
-    pub(crate) fn identify(&self, vmm: &Vmm) -> Vm {
+impl NameResolver {
+    pub(crate) fn identify(&self, vmm: &Vmm) -> RunningVm {
         let process = vmm.key.process;
         let arguments = process.arguments();
-        let own = command_line::claims(&arguments, &|path| process.read_file(path));
+        let own = command_line::config(&arguments, &|path| process.read_file(path));
         // Without arguments the process has ended, and its pid may be another VM's by now.
         let managed = self.libvirt.get_or_init(libvirt::domains).get(&process.pid);
         let managed = match managed {
             Some(config) if !arguments.is_empty() => config.clone(),
-            _ => Claims::default(),
+            _ => VmConfig::default(),
         };
         let mut names =
             [managed.name, own.name].into_iter().flatten().filter(|name| !name.is_empty());
-        Vm {
+        RunningVm {
             pid: process.pid,
             name: names.next().unwrap_or_else(|| vmm.comm.clone()),
             alias: names.next(),
@@ -75,18 +75,18 @@ impl Namer {
     }
 }
 
-fn identify_all(vmms: &[Vmm]) -> Vec<Vm> {
-    let namer = Namer::default();
-    vmms.iter().map(|vmm| namer.identify(vmm)).collect()
+fn identify_all(vmms: &[Vmm]) -> Vec<RunningVm> {
+    let resolver = NameResolver::default();
+    vmms.iter().map(|vmm| resolver.identify(vmm)).collect()
 }
 
 /// The VMs that procfs shows, in the order of their pids. This is cheap and uses no eBPF.
-pub(crate) fn running() -> Vec<Vm> {
+pub(crate) fn running() -> Vec<RunningVm> {
     identify_all(&kvm::vmms())
 }
 
 /// The one VM called `name`. It has a CID or a vsock socket.
-pub(crate) fn find(name: &str) -> Result<Vm> {
+pub(crate) fn find(name: &str) -> Result<RunningVm> {
     let mut vms = running();
     if !vms.iter().any(|vm| vm.name == name) {
         let mut emulated = kvm::emulators();
@@ -96,7 +96,7 @@ pub(crate) fn find(name: &str) -> Result<Vm> {
     let mut vm = choose(&vms, name)?.clone();
     if vm.cid.is_none() && vm.vsock_socket.is_none() {
         // A device that was plugged in later is on no command line.
-        let seen = Probes::load().and_then(|probes| probes.survey(Some(vm.pid)));
+        let seen = MapProbes::load().and_then(|probes| probes.survey(Some(vm.pid)));
         let seen = seen.inspect_err(|error| log::debug!("{error:#}")).unwrap_or_default();
         vm.cid = seen.iter().find_map(|vmm| vmm.cid);
         if vm.cid.is_none() {
@@ -108,8 +108,8 @@ pub(crate) fn find(name: &str) -> Result<Vm> {
 
 /// An exact name wins over one that differs in case or in the space around it, and that over
 /// `NAME-PID`.
-fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
-    let called = |matches: &dyn Fn(&str) -> bool| -> Vec<&Vm> {
+fn choose<'a>(vms: &'a [RunningVm], name: &str) -> Result<&'a RunningVm> {
+    let called = |matches: &dyn Fn(&str) -> bool| -> Vec<&RunningVm> {
         vms.iter()
             .filter(|vm| matches(&vm.name) || vm.alias.as_deref().is_some_and(matches))
             .collect()
@@ -119,10 +119,11 @@ fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
         found = called(&|other| is_same_name(name, other));
     }
     if found.is_empty() {
-        let with_pid = |vm: &&Vm| is_same_name(name, &format!("{}-{}", vm.name, vm.pid));
+        let with_pid = |vm: &&RunningVm| is_same_name(name, &format!("{}-{}", vm.name, vm.pid));
         found = vms.iter().filter(with_pid).collect();
     }
-    let list = |vms: Vec<&Vm>| vms.iter().map(|vm| vm.to_string()).collect::<Vec<_>>().join(", ");
+    let list =
+        |vms: Vec<&RunningVm>| vms.iter().map(|vm| vm.to_string()).collect::<Vec<_>>().join(", ");
     let name = printable(name);
     let problem = match found[..] {
         [vm] => return Ok(vm),
@@ -142,7 +143,7 @@ fn choose<'a>(vms: &'a [Vm], name: &str) -> Result<&'a Vm> {
     bail!("{problem}. To give the address yourself, use name@cid:port, as in {name}@3:823")
 }
 
-impl fmt::Display for Vm {
+impl fmt::Display for RunningVm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {}", printable(&self.name), self.pid)?;
         if let Some(cid) = self.cid {
@@ -154,7 +155,7 @@ impl fmt::Display for Vm {
 
 /// Every VM with every thread, idle vCPUs included: through eBPF if that works.
 pub(crate) fn survey() -> HostVms {
-    match Probes::load().and_then(|probes| probes.survey(None)) {
+    match MapProbes::load().and_then(|probes| probes.survey(None)) {
         Ok(vmms) => host_vms(&vmms, &kvm::vhost_workers()),
         Err(error) => {
             log::debug!("listing the VMs without eBPF: {error:#}");
@@ -182,7 +183,7 @@ pub(crate) fn is_paused(vm: &HostVm) -> bool {
 fn host_vms(vmms: &[Vmm], workers: &BTreeMap<Pid, Vec<Pid>>) -> HostVms {
     let vcpus = vmms.iter().flat_map(|vmm| vmm.vcpus.values());
     let vcpu_threads: BTreeSet<_> = vcpus.filter_map(|vcpu| vcpu.thread).collect();
-    let describe = |(vmm, vm): (&Vmm, Vm)| {
+    let describe = |(vmm, vm): (&Vmm, RunningVm)| {
         let mut other_threads = vmm.key.process.threads();
         other_threads.retain(|thread| !vcpu_threads.contains(thread));
         other_threads.extend(workers.get(&vm.pid).into_iter().flatten());
@@ -203,9 +204,13 @@ fn host_vms(vmms: &[Vmm], workers: &BTreeMap<Pid, Vec<Pid>>) -> HostVms {
 mod tests {
     use super::*;
 
-    fn vms() -> Vec<Vm> {
-        let vm = |pid: i32, name: &str| Vm { pid: Pid(pid), name: name.into(), ..Vm::default() };
-        let managed = Vm { alias: Some("old".into()), cid: Some(Cid(7)), ..vm(3, "db") };
+    fn vms() -> Vec<RunningVm> {
+        let vm = |pid: i32, name: &str| RunningVm {
+            pid: Pid(pid),
+            name: name.into(),
+            ..RunningVm::default()
+        };
+        let managed = RunningVm { alias: Some("old".into()), cid: Some(Cid(7)), ..vm(3, "db") };
         vec![vm(1, "web"), vm(2, "Web"), managed, vm(4, "a\nb")]
     }
 

@@ -1,19 +1,19 @@
 //! QEMU's ways to spell a VM's name and CID.
 
-use super::Claims;
+use super::VmConfig;
 use super::command_line::ReadFile;
 use crate::base::ids::Cid;
 
 const CID: &str = "guest-cid";
 
 /// Notes what one option says. As in QEMU, a later one wins.
-pub(super) fn apply(claims: &mut Claims, option: &str, value: &str, read_file: ReadFile<'_>) {
+pub(super) fn apply(config: &mut VmConfig, option: &str, value: &str, read_file: ReadFile<'_>) {
     let last = |implied: &str, wanted: &dyn Fn(&str) -> bool| {
         properties(value, implied).into_iter().rfind(|(key, _)| wanted(key)).map(|(_, value)| value)
     };
     let cid = match option {
         "name" => {
-            claims.name = last("guest", &|key| key == "guest").or(claims.name.take());
+            config.name = last("guest", &|key| key == "guest").or(config.name.take());
             None
         }
         "device" if value.starts_with('{') => json_cid(value),
@@ -21,10 +21,10 @@ pub(super) fn apply(claims: &mut Claims, option: &str, value: &str, read_file: R
             last("", &|key| key == "value")
         }
         "device" | "global" | "set" => last("driver", &|key| key.rsplit('.').next() == Some(CID)),
-        "readconfig" => return config_file(claims, &read_file(value).unwrap_or_default()),
+        "readconfig" => return config_file(config, &read_file(value).unwrap_or_default()),
         _ => None,
     };
-    claims.cid = cid.as_deref().and_then(parse_cid).or(claims.cid);
+    config.cid = cid.as_deref().and_then(parse_cid).or(config.cid);
 }
 
 /// Splits `first,key=value`, in which `,,` is a comma and `first` is the value of `implied`.
@@ -57,15 +57,15 @@ fn json_cid(json: &str) -> Option<String> {
 }
 
 /// Reads `[group "id"]` lines, each followed by `key = "value"` lines.
-fn config_file(claims: &mut Claims, text: &str) {
+fn config_file(config: &mut VmConfig, text: &str) {
     let mut in_name = false;
     for line in text.lines().map(str::trim) {
         if line.starts_with('[') {
             in_name = line == "[name]";
         } else if let Some((key, value)) = line.split_once('=') {
             match (key.trim(), value.trim().trim_matches('"')) {
-                ("guest", name) if in_name => claims.name = Some(name.to_owned()),
-                (CID, cid) => claims.cid = parse_cid(cid),
+                ("guest", name) if in_name => config.name = Some(name.to_owned()),
+                (CID, cid) => config.cid = parse_cid(cid),
                 _ => {}
             }
         }

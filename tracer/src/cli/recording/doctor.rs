@@ -11,7 +11,7 @@ use crate::base::clock::Clock;
 use crate::base::json;
 use crate::base::text::printable;
 use crate::cli::support::messages::Verbosity;
-use crate::doctor::{self, Chart, Intent, Status};
+use crate::doctor::{self, CheckStatus, MachineReport, PlannedRecording};
 use crate::plan::{DEFAULT_TIMEOUT, KeyFile, Target};
 
 /// Check what a recording needs, and say how to cure what is missing
@@ -46,7 +46,7 @@ pub(in crate::cli) struct Args {
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     args.verbosity.apply();
     let clock = args.clock.as_deref().map(Clock::from_flag);
-    let intent = Intent {
+    let planned = PlannedRecording {
         guests: &args.guests,
         clock: clock.as_ref(),
         key_file: args
@@ -55,20 +55,24 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             .map(|path| KeyFile { path, is_shared: args.guests.len() > 1 }),
         timeout: Duration::from_secs(args.timeout.into()),
     };
-    let (mut out, mut charts) = (io::stdout().lock(), Vec::new());
-    doctor::examine(&intent, |chart| {
+    let (mut out, mut reports) = (io::stdout().lock(), Vec::new());
+    doctor::examine(&planned, |report| {
         if !args.json {
-            print(&mut out, &chart)?;
+            print(&mut out, &report)?;
         }
-        charts.push(chart);
+        reports.push(report);
         Ok(())
     })?;
-    let count = |status: Status| {
-        charts.iter().flat_map(|chart| &chart.findings).filter(|one| one.status == status).count()
+    let count = |status: CheckStatus| {
+        reports
+            .iter()
+            .flat_map(|report| &report.findings)
+            .filter(|one| one.status == status)
+            .count()
     };
-    let (failed, warnings) = (count(Status::Failed), count(Status::Warning));
+    let (failed, warnings) = (count(CheckStatus::Failed), count(CheckStatus::Warning));
     if args.json {
-        let verdict = serde_json::json!({ "ready": failed == 0, "machines": charts });
+        let verdict = serde_json::json!({ "ready": failed == 0, "machines": reports });
         writeln!(out, "{}", json::document(&verdict)?)?;
     } else {
         let verdict = if failed == 0 { "Ready to record" } else { "Not ready to record" };
@@ -77,17 +81,17 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn print(out: &mut impl Write, chart: &Chart) -> io::Result<()> {
-    match &chart.guest {
+fn print(out: &mut impl Write, report: &MachineReport) -> io::Result<()> {
+    match &report.guest {
         None => writeln!(out, "This machine")?,
         Some(name) => writeln!(out, "Guest {}", printable(name))?,
     }
-    for finding in &chart.findings {
+    for finding in &report.findings {
         let status = match finding.status {
-            Status::Ok => "ok",
-            Status::Warning => "warning",
-            Status::Failed => "FAILED",
-            Status::Skipped => "skipped",
+            CheckStatus::Ok => "ok",
+            CheckStatus::Warning => "warning",
+            CheckStatus::Failed => "FAILED",
+            CheckStatus::Skipped => "skipped",
         };
         writeln!(out, "  {status:8} {:11} {}", finding.check, printable(&finding.detail))?;
         for line in &finding.cure {

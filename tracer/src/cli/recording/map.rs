@@ -10,7 +10,7 @@ use crate::base::json;
 use crate::base::text::printable;
 use crate::cli::support::messages::Verbosity;
 use crate::cli::support::table::{Column, Table, or_dash};
-use crate::map::{self, Event, EventKind, Surveyor, TscView, View};
+use crate::map::{self, HostScanner, MapEvent, MapEventKind, TscView, View};
 
 /// Show which host thread is which vCPU of which VM
 ///
@@ -54,7 +54,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             Ok(out.flush()?)
         })?;
     } else {
-        let view = Surveyor::new().view()?;
+        let view = HostScanner::new().view()?;
         if args.json {
             writeln!(out, "{}", json::document(&view)?)?;
         } else if view.vms.is_empty() {
@@ -91,18 +91,18 @@ fn tsc_cells(tsc: &TscView) -> (String, String) {
     (or_dash(tsc.tsc_offset), or_dash(tsc.tsc_ratio.map(|ratio| format!("{ratio:.6}"))))
 }
 
-fn describe(event: &Event) -> String {
+fn describe(event: &MapEvent) -> String {
     let clock = |tsc: &TscView| {
         let (offset, ratio) = tsc_cells(tsc);
         format!("tsc_offset={offset} tsc_ratio={ratio}")
     };
     let (what, details) = match &event.kind {
-        EventKind::VmStarted => ("vm_started", format!(" cid={}", or_dash(event.vm.cid))),
-        EventKind::VcpuMapped { id, tid, tsc } => {
+        MapEventKind::VmStarted => ("vm_started", format!(" cid={}", or_dash(event.vm.cid))),
+        MapEventKind::VcpuMapped { id, tid, tsc } => {
             ("vcpu_mapped", format!(" id={id} tid={tid} {}", clock(tsc)))
         }
-        EventKind::TscChanged { id, tsc } => ("tsc_changed", format!(" id={id} {}", clock(tsc))),
-        EventKind::VmStopped => ("vm_stopped", String::new()),
+        MapEventKind::TscChanged { id, tsc } => ("tsc_changed", format!(" id={id} {}", clock(tsc))),
+        MapEventKind::VmStopped => ("vm_stopped", String::new()),
     };
     let (seconds, micros, name) =
         (event.time.as_secs(), event.time.subsec_micros(), event.vm.label());

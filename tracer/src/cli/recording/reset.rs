@@ -16,12 +16,12 @@ use crate::kernel::tracefs::{ResetTarget, Tracefs};
 #[command(after_help = "Examples:\n  tracer reset\n  tracer reset -a -d")]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
-    flags: Ordered<Flags>,
+    flags: Ordered<ResetFlags>,
 }
 
-struct Flags;
+struct ResetFlags;
 
-impl Spec for Flags {
+impl Spec for ResetFlags {
     fn add(command: Command) -> Command {
         let flag = |id: &'static str, help: &'static str| {
             Arg::new(id).short(id.chars().nth(1)).action(ArgAction::Append).help(help)

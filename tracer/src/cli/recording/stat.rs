@@ -26,7 +26,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tracefs = Tracefs::find()?;
     let known = tracefs.events()?;
     for (index, instance) in args.buffers.find(&tracefs)?.into_iter().enumerate() {
-        let mut page = Page(Vec::from_iter((index > 0).then(|| "-".repeat(15))));
+        let mut page = StatText(Vec::from_iter((index > 0).then(|| "-".repeat(15))));
         page.describe(&instance, &known, args.options)?;
         page.0.push(String::new());
         if instance.is_top() {
@@ -43,9 +43,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// The lines about one buffer.
-struct Page(Vec<String>);
+struct StatText(Vec<String>);
 
-impl Page {
+impl StatText {
     fn line(&mut self, text: String) {
         self.0.extend([String::new(), text]);
     }

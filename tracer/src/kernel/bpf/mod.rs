@@ -22,7 +22,7 @@ use rustix::thread::CapabilitySet;
 pub(crate) use iterator::FileIterator;
 pub(crate) use loader::Loader;
 pub(crate) use rings::Rings;
-pub(crate) use switch::Source;
+pub(crate) use switch::FactSource;
 pub(crate) use types::{kernel_types, module_types};
 
 use super::{starvation, system};
@@ -37,7 +37,7 @@ pub(crate) use embedded;
 
 /// Fails if it is plain, before any work, that this process cannot use eBPF.
 pub(crate) fn usable() -> Result<()> {
-    Source::Ebpf.require()?;
+    FactSource::Ebpf.require()?;
     if !is_permitted() {
         bail!("eBPF needs root, or CAP_BPF and CAP_PERFMON");
     }
@@ -63,7 +63,7 @@ pub(crate) enum Hook<'a> {
 
 /// An attached program. Dropping this detaches it.
 #[must_use = "dropping a link detaches its program"]
-pub(crate) struct Link {
+pub(crate) struct BpfLink {
     _link: Box<dyn Send + Sync>,
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct Object {
 }
 
 impl Object {
-    pub(crate) fn attach(&mut self, program: &str, hook: Hook<'_>) -> Result<Link> {
+    pub(crate) fn attach(&mut self, program: &str, hook: Hook<'_>) -> Result<BpfLink> {
         // Removing a probe can wait for a kernel thread on each CPU.
         match hook {
             Hook::Kprobe(_) => starvation::ensure_never()?,
@@ -87,7 +87,7 @@ impl Object {
                     program.load().map_err(refusal)?;
                 }
                 program.attach($($place),+).and_then(|id| program.take_link(id))
-                    .map(|link| Link { _link: Box::new(link) })
+                    .map(|link| BpfLink { _link: Box::new(link) })
             }};
         }
         let (link, place) = match hook {

@@ -8,7 +8,7 @@ const VARIABLE: &str = "TRACER_DISABLE";
 
 /// A way to learn about VMs and their clocks.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Source {
+pub(crate) enum FactSource {
     Ebpf,
     /// A private ftrace instance.
     Ftrace,
@@ -17,7 +17,7 @@ pub(crate) enum Source {
     Names,
 }
 
-impl Source {
+impl FactSource {
     const ALL: [Self; 4] = [Self::Ebpf, Self::Ftrace, Self::Debugfs, Self::Names];
 
     pub(crate) fn name(self) -> &'static str {
@@ -30,11 +30,11 @@ impl Source {
     }
 
     pub(crate) fn enabled(self) -> bool {
-        static DISABLED: LazyLock<Vec<Source>> = LazyLock::new(|| {
+        static DISABLED: LazyLock<Vec<FactSource>> = LazyLock::new(|| {
             let list = std::env::var_os(VARIABLE).unwrap_or_default();
             let (disabled, unknown) = parse(&list.to_string_lossy());
             for word in unknown {
-                let known = Source::ALL.map(Source::name).join(", ");
+                let known = FactSource::ALL.map(FactSource::name).join(", ");
                 log::warn!("{VARIABLE} has the unknown source \"{word}\"; there are {known}");
             }
             disabled
@@ -50,11 +50,11 @@ impl Source {
 }
 
 /// The sources in a list, and the words that name none.
-fn parse(list: &str) -> (Vec<Source>, Vec<String>) {
+fn parse(list: &str) -> (Vec<FactSource>, Vec<String>) {
     let (mut sources, mut unknown) = (Vec::new(), Vec::new());
     for word in list.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
     {
-        match Source::ALL.into_iter().find(|source| source.name().eq_ignore_ascii_case(word)) {
+        match FactSource::ALL.into_iter().find(|source| source.name().eq_ignore_ascii_case(word)) {
             Some(source) => sources.push(source),
             None => unknown.push(word.to_owned()),
         }
@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn a_list_may_have_any_case_and_spacing() {
-        let expected = (vec![Source::Ebpf, Source::Names], vec!["bpf".to_owned()]);
+        let expected = (vec![FactSource::Ebpf, FactSource::Names], vec!["bpf".to_owned()]);
         assert_eq!(parse(" eBPF, names,,bpf\r\n"), expected);
     }
 }

@@ -4,11 +4,11 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::Cgroup;
+use super::CgroupDir;
 use crate::format::private::tasks::{Quota, THROTTLED, UNTHROTTLED};
 use crate::kernel::bpf;
 
-impl Cgroup {
+impl CgroupDir {
     fn read(&self, file: &str) -> Option<String> {
         fs::read_to_string(self.directory.join(file)).ok()
     }

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use procfs::FromBufRead;
 use procfs::process::MountInfos;
 
-use super::Cgroup;
+use super::CgroupDir;
 
 /// The hierarchies of version 1 that are worth a search, best first. Every runtime puts a task
 /// that it starts into the first few, which it may not do for the unified hierarchy beside them.
 const PREFERRED: [&str; 6] = ["pids", "freezer", "devices", "memory", "cpu", "name=systemd"];
 
 /// The top cgroup of each mounted hierarchy, in the order to search them.
-pub(crate) struct Hierarchies(Vec<Cgroup>);
+pub(crate) struct Hierarchies(Vec<CgroupDir>);
 
 impl Hierarchies {
     pub(crate) fn mounted() -> Result<Self> {
@@ -45,7 +45,7 @@ impl Hierarchies {
             };
             if let (Some(hierarchy), Ok(found)) = (hierarchy, fs::metadata(&mount.mount_point)) {
                 let (directory, path) = (mount.mount_point, mount.root);
-                ranked.push((rank, Cgroup { directory, path, hierarchy, inode: found.ino() }));
+                ranked.push((rank, CgroupDir { directory, path, hierarchy, inode: found.ino() }));
             }
         }
         ranked.sort_by_key(|(rank, top)| (*rank, top.path.len()));
@@ -57,24 +57,24 @@ impl Hierarchies {
     }
 
     /// The top of the hierarchy that has the CPU controller, or would have it.
-    pub(crate) fn with_cpu_controller(self) -> Option<Cgroup> {
+    pub(crate) fn with_cpu_controller(self) -> Option<CgroupDir> {
         let is_old =
-            |top: &&Cgroup| top.hierarchy != 0 && top.directory.join("cpu.shares").exists();
+            |top: &&CgroupDir| top.hierarchy != 0 && top.directory.join("cpu.shares").exists();
         self.0.iter().find(is_old).or(self.0.iter().find(|top| top.hierarchy == 0)).cloned()
     }
 
     /// Every cgroup. One that is in several hierarchies comes once for each.
-    pub(crate) fn all(&self) -> impl Iterator<Item = Cgroup> {
-        self.0.iter().flat_map(Cgroup::tree)
+    pub(crate) fn all(&self) -> impl Iterator<Item = CgroupDir> {
+        self.0.iter().flat_map(CgroupDir::tree)
     }
 
     /// The cgroups that `spelling` may mean: a directory, a path from the root of a hierarchy, or
     /// a line of `/proc/PID/cgroup`.
-    pub(crate) fn resolve(&self, spelling: &str) -> Vec<Cgroup> {
+    pub(crate) fn resolve(&self, spelling: &str) -> Vec<CgroupDir> {
         // Links such as /sys/fs/cgroup/cpu lead to the mount.
         let real = Path::new(spelling).is_absolute().then(|| fs::canonicalize(spelling).ok());
         if let Some(real) = real.flatten() {
-            let below = |top: &Cgroup| descend(top, real.strip_prefix(&top.directory).ok()?);
+            let below = |top: &CgroupDir| descend(top, real.strip_prefix(&top.directory).ok()?);
             if let Some(cgroup) = self.0.iter().find_map(below) {
                 return vec![cgroup];
             }
@@ -97,7 +97,7 @@ fn number_of(memberships: &str, has: impl Fn(&str) -> bool) -> Option<u32> {
     })
 }
 
-fn descend(top: &Cgroup, path: &Path) -> Option<Cgroup> {
+fn descend(top: &CgroupDir, path: &Path) -> Option<CgroupDir> {
     path.iter()
         .try_fold(top.clone(), |cgroup, name| cgroup.child(name.to_str().filter(|&n| n != "..")?))
 }

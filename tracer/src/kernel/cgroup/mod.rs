@@ -16,13 +16,13 @@ use anyhow::{Context, Result};
 
 pub(crate) use cpu::throttling_probes;
 pub(crate) use hierarchy::Hierarchies;
-pub(crate) use watch::Watch;
+pub(crate) use watch::CgroupWatch;
 
 use crate::base::ids::{CgroupId, Pid};
 
 /// A cgroup, with all that is nested in it.
 #[derive(Clone, Debug)]
-pub(crate) struct Cgroup {
+pub(crate) struct CgroupDir {
     directory: PathBuf,
     path: String,
     /// As `/proc/self/cgroup` numbers them: 0 for the unified hierarchy.
@@ -31,7 +31,7 @@ pub(crate) struct Cgroup {
     inode: u64,
 }
 
-impl Cgroup {
+impl CgroupDir {
     /// Writes `threads` into a plain directory, which then stands in for a cgroup.
     #[cfg(test)]
     pub(crate) fn fake(directory: &Path, threads: &[Pid]) -> Self {

@@ -12,17 +12,17 @@ use crate::base::ids::Pid;
 
 /// A task's stage of life. One that is exiting has left its cgroup's lists but still has events.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum State {
+pub(crate) enum Liveness {
     Alive,
     Exiting,
     Gone,
 }
 
-pub(crate) fn state(pid: Pid) -> State {
+pub(crate) fn state(pid: Pid) -> Liveness {
     match stat(pid) {
-        Some(stat) if stat.flags & StatFlags::PF_EXITING.bits() == 0 => State::Alive,
-        Some(_) => State::Exiting,
-        None => State::Gone,
+        Some(stat) if stat.flags & StatFlags::PF_EXITING.bits() == 0 => Liveness::Alive,
+        Some(_) => Liveness::Exiting,
+        None => Liveness::Gone,
     }
 }
 
@@ -85,14 +85,14 @@ mod tests {
     fn a_task_is_alive_then_exiting_then_gone() {
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let pid = Pid(child.id() as i32);
-        assert_eq!((state(pid), pids(pid).unwrap()[0]), (State::Alive, pid));
+        assert_eq!((state(pid), pids(pid).unwrap()[0]), (Liveness::Alive, pid));
         assert!(all().unwrap().contains(&pid));
         child.kill().unwrap();
-        while state(pid) == State::Alive {
+        while state(pid) == Liveness::Alive {
             std::thread::yield_now();
         }
-        assert_eq!(state(pid), State::Exiting);
+        assert_eq!(state(pid), Liveness::Exiting);
         child.wait().unwrap();
-        assert_eq!(state(pid), State::Gone);
+        assert_eq!(state(pid), Liveness::Gone);
     }
 }

@@ -11,10 +11,10 @@ use aya::maps::{MapData, Queue};
 use log::info;
 use tracer_common::container::{Arrival, Crossing, Offsets, Watched};
 
-use super::Cgroup;
+use super::CgroupDir;
 use super::tracepoints::{self, Line};
 use crate::base::ids::Pid;
-use crate::kernel::bpf::{self, Hook, Link, Loader, Rings, Source, embedded};
+use crate::kernel::bpf::{self, BpfLink, FactSource, Hook, Loader, Rings, embedded};
 use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 /// Records for each CPU. Losing some does no harm, since any one leads to a whole new listing.
@@ -22,7 +22,7 @@ const RING_RECORDS: usize = 256;
 
 /// What has happened since the last look.
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct MemberChanges {
     /// The tasks that were born in the cgroup or moved there, in order, each with its pid inside
     /// if that is known.
     pub(crate) arrivals: Vec<(Pid, Option<Pid>)>,
@@ -35,30 +35,30 @@ pub(crate) struct News {
 }
 
 /// As a file descriptor, it polls as readable when a task may have crossed.
-pub(crate) enum Watch {
+pub(crate) enum CgroupWatch {
     Ebpf {
         crossings: Rings<Crossing>,
         /// Each is an [`Arrival`].
         arrivals: Queue<MapData, [i32; 2]>,
-        _links: [Link; 2],
+        _links: [BpfLink; 2],
     },
     Ftrace {
         pipe: File,
-        cgroup: Cgroup,
+        cgroup: CgroupDir,
         _instance: PrivateInstance,
     },
 }
 
-impl Watch {
-    /// `pid_level` is the depth of the pid namespace that [`News::arrivals`] speaks of.
-    pub(crate) fn start(cgroup: &Cgroup, pid_level: usize) -> Result<Self> {
+impl CgroupWatch {
+    /// `pid_level` is the depth of the pid namespace that [`MemberChanges::arrivals`] speaks of.
+    pub(crate) fn start(cgroup: &CgroupDir, pid_level: usize) -> Result<Self> {
         Self::with_ebpf(cgroup, pid_level).or_else(|why| {
             info!("following {} with the cgroup tracepoints: {why:#}", cgroup.path);
             Self::with_ftrace(cgroup).context("cannot follow a container's tasks")
         })
     }
 
-    fn with_ebpf(cgroup: &Cgroup, pid_level: usize) -> Result<Self> {
+    fn with_ebpf(cgroup: &CgroupDir, pid_level: usize) -> Result<Self> {
         bpf::usable()?;
         let watched = Watched {
             cgroup: cgroup.inode,
@@ -78,8 +78,8 @@ impl Watch {
         })
     }
 
-    fn with_ftrace(cgroup: &Cgroup) -> Result<Self> {
-        Source::Ftrace.require()?;
+    fn with_ftrace(cgroup: &CgroupDir) -> Result<Self> {
+        FactSource::Ftrace.require()?;
         let instance = Tracefs::find()?.private_instance("container")?;
         instance.write(&Control::SIZE_KB, "256")?;
         // A new instance inherits these from the top level.
@@ -99,14 +99,14 @@ impl Watch {
         Ok(Self::Ftrace { pipe, cgroup: cgroup.clone(), _instance: instance })
     }
 
-    /// Whether [`News::arrivals`] has the pids inside.
+    /// Whether [`MemberChanges::arrivals`] has the pids inside.
     pub(crate) fn sees_pids_inside(&self) -> bool {
         matches!(self, Self::Ebpf { .. })
     }
 
     /// `members` are those that the caller knows of.
-    pub(crate) fn news(&mut self, members: &BTreeSet<Pid>) -> News {
-        let (mut news, mut arrived) = (News::default(), BTreeSet::new());
+    pub(crate) fn news(&mut self, members: &BTreeSet<Pid>) -> MemberChanges {
+        let (mut news, mut arrived) = (MemberChanges::default(), BTreeSet::new());
         match self {
             Self::Ebpf { crossings, arrivals, .. } => {
                 // In this order, a task that has entered is never in the crossings alone.
@@ -156,7 +156,7 @@ impl Watch {
     }
 }
 
-impl AsFd for Watch {
+impl AsFd for CgroupWatch {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Ebpf { crossings, .. } => crossings.as_fd(),

@@ -22,9 +22,9 @@ pub(crate) fn for_guests(clocks: &[Clock]) -> Option<Clock> {
 }
 
 /// Reads one trace clock.
-pub(crate) struct Reader(Source);
+pub(crate) struct Reader(ClockSource);
 
-enum Source {
+enum ClockSource {
     Posix(ClockId),
     Tai,
     Tsc,
@@ -35,12 +35,12 @@ enum Source {
 impl Reader {
     pub(crate) fn open(clock: &Clock) -> Result<Self> {
         Ok(Self(match clock {
-            Clock::Mono => Source::Posix(ClockId::Monotonic),
-            Clock::MonoRaw => Source::Posix(ClockId::MonotonicRaw),
-            Clock::Boot => Source::Posix(ClockId::Boottime),
-            Clock::Tai => Source::Tai,
-            Clock::Tsc if arch::HAS_TSC => Source::Tsc,
-            _ => Source::Marker(Box::new(marker::Marker::open(clock)?)),
+            Clock::Mono => ClockSource::Posix(ClockId::Monotonic),
+            Clock::MonoRaw => ClockSource::Posix(ClockId::MonotonicRaw),
+            Clock::Boot => ClockSource::Posix(ClockId::Boottime),
+            Clock::Tai => ClockSource::Tai,
+            Clock::Tsc if arch::HAS_TSC => ClockSource::Tsc,
+            _ => ClockSource::Marker(Box::new(marker::Marker::open(clock)?)),
         }))
     }
 
@@ -55,16 +55,16 @@ impl Reader {
             (Bracket { from: Timestamp(from), to: Timestamp(to) }, result)
         }
         match &mut self.0 {
-            Source::Posix(id) => Ok(between(|| nanoseconds(*id), action)),
-            Source::Tai => Ok(between(tai, action)),
-            Source::Tsc => Ok(between(arch::cycles, action)),
-            Source::Marker(marker) => marker.around(action),
+            ClockSource::Posix(id) => Ok(between(|| nanoseconds(*id), action)),
+            ClockSource::Tai => Ok(between(tai, action)),
+            ClockSource::Tsc => Ok(between(arch::cycles, action)),
+            ClockSource::Marker(marker) => marker.around(action),
         }
     }
 
     /// Ties this clock to `CLOCK_MONOTONIC`, the clock of eBPF's stamps.
     pub(crate) fn anchor(&mut self) -> Result<Anchor> {
-        if let Source::Posix(ClockId::Monotonic) = self.0 {
+        if let ClockSource::Posix(ClockId::Monotonic) = self.0 {
             let now = self.now()?;
             return Ok(Anchor { mono: now.0, clock: Bracket::at(now) });
         }

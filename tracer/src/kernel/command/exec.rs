@@ -8,8 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::Result;
 use rustix::fs::Access;
 
-use super::executable::{Kind, Program};
-use super::user::User;
+use super::executable::{Executable, ExecutableKind};
+use super::user::UserAccount;
 
 /// A call of `execve`, ready for a child that must not allocate. `Command` would call `execvp`,
 /// which hands a binary that the kernel refuses to `sh`, and so hides the failure.
@@ -23,20 +23,22 @@ pub(super) struct Exec {
 
 impl Exec {
     pub(super) fn new(
-        program: &Program,
+        program: &Executable,
         name: &OsStr,
         arguments: &[OsString],
-        account: Option<&User>,
+        account: Option<&UserAccount>,
     ) -> Result<Self> {
         let file = program.path.as_os_str();
         let shell = OsStr::new("/bin/sh");
         let (path, first, access) = match program.kind {
-            Kind::Binary => (file, vec![name], Access::EXEC_OK),
-            Kind::Script => (file, vec![name], Access::EXEC_OK | Access::READ_OK),
-            Kind::PlainText => (shell, vec![shell, file], Access::EXEC_OK | Access::READ_OK),
+            ExecutableKind::Binary => (file, vec![name], Access::EXEC_OK),
+            ExecutableKind::Script => (file, vec![name], Access::EXEC_OK | Access::READ_OK),
+            ExecutableKind::PlainText => {
+                (shell, vec![shell, file], Access::EXEC_OK | Access::READ_OK)
+            }
         };
         let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
-        if let Some(User { name, home, .. }) = account {
+        if let Some(UserAccount { name, home, .. }) = account {
             let own = [("HOME", home), ("USER", name), ("LOGNAME", name)];
             variables.extend(own.map(|(key, value)| (key.into(), value.clone())));
         }

@@ -19,19 +19,19 @@ const HEADER_SIZE: u64 = 256;
 const MOST_INTERPRETERS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum ExecutableKind {
     Binary,
     Script,
     /// Text without `#!`, which is for `sh`.
     PlainText,
 }
 
-pub(super) struct Program {
+pub(super) struct Executable {
     pub(super) path: PathBuf,
-    pub(super) kind: Kind,
+    pub(super) kind: ExecutableKind,
 }
 
-impl Program {
+impl Executable {
     /// Looks `name` up as a shell would.
     pub(super) fn find(name: &OsStr) -> Result<Self> {
         let path = search(name).context("there is no such program")?;
@@ -64,7 +64,7 @@ fn search(name: &OsStr) -> Option<PathBuf> {
     paths.filter(|path| path.is_file()).min_by_key(|path| !is_executable(path))
 }
 
-fn examine(path: &Path, depth: usize) -> Result<Kind> {
+fn examine(path: &Path, depth: usize) -> Result<ExecutableKind> {
     ensure!(depth <= MOST_INTERPRETERS, "its #! lines lead in a circle");
     ensure!(!path.metadata()?.is_dir(), "it is a directory");
     if !is_executable(path) {
@@ -77,7 +77,7 @@ fn examine(path: &Path, depth: usize) -> Result<Kind> {
     let is_read = File::open(path).and_then(|file| file.take(HEADER_SIZE).read_to_end(&mut header));
     let line = header.split(|&byte| byte == b'\n').next().unwrap_or_default();
     if is_read.is_err() || line.starts_with(b"\x7fELF") || line.contains(&0) {
-        return Ok(Kind::Binary);
+        return Ok(ExecutableKind::Binary);
     }
     ensure!(
         !line.ends_with(b"\r"),
@@ -90,7 +90,9 @@ fn examine(path: &Path, depth: usize) -> Result<Kind> {
     );
     let words = line.strip_prefix(b"#!").unwrap_or_default().split(|byte| b" \t".contains(byte));
     let mut words = words.filter(|word| !word.is_empty()).map(OsStr::from_bytes);
-    let Some(interpreter) = words.next().map(Path::new) else { return Ok(Kind::PlainText) };
+    let Some(interpreter) = words.next().map(Path::new) else {
+        return Ok(ExecutableKind::PlainText);
+    };
     examine_interpreter(
         interpreter.as_ref(),
         Some(interpreter.to_owned()).filter(|p| p.exists()),
@@ -104,7 +106,7 @@ fn examine(path: &Path, depth: usize) -> Result<Kind> {
     {
         examine_interpreter(name, search(name), depth)?;
     }
-    Ok(Kind::Script)
+    Ok(ExecutableKind::Script)
 }
 
 fn examine_interpreter(name: &OsStr, path: Option<PathBuf>, depth: usize) -> Result<()> {

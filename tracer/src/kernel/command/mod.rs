@@ -19,8 +19,8 @@ use tokio::sync::oneshot;
 use super::daemon;
 use crate::base::ids::Pid;
 use exec::Exec;
-use executable::Program;
-use user::User;
+use executable::Executable;
+use user::UserAccount;
 
 /// A command that never runs unless it is released. It gets `SIGTERM` when tracer ends.
 pub(crate) struct HeldCommand {
@@ -38,8 +38,8 @@ impl HeldCommand {
         let (program, arguments) = words.split_first().context("there is no command")?;
         let name = program.display().to_string();
         let refusal = || format!("cannot run \"{name}\"");
-        let found = Program::find(program).with_context(refusal)?;
-        let account = user.map(User::find).transpose()?;
+        let found = Executable::find(program).with_context(refusal)?;
+        let account = user.map(UserAccount::find).transpose()?;
         let exec = Exec::new(&found, program, arguments, account.as_ref())?;
         let mut command = Command::new(program);
         let (mut held, gate) = io::pipe()?;
@@ -48,7 +48,7 @@ impl HeldCommand {
         let wait = move || {
             // SAFETY: this is the child's copy of the descriptor, which nothing here uses again.
             unsafe { libc::close(gate_number) };
-            account.iter().try_for_each(User::assume)?;
+            account.iter().try_for_each(UserAccount::assume)?;
             exec.check_access()?;
             // After the change of user, which would clear it.
             rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
@@ -98,7 +98,7 @@ impl HeldCommand {
     pub(crate) async fn release(mut self) -> Result<RunningCommand> {
         // If it has been killed meanwhile, its status says so.
         let _ = self.gate.write_all(&[1]);
-        let started = self.started.await?.map_err(Program::explain);
+        let started = self.started.await?.map_err(Executable::explain);
         started.with_context(|| format!("cannot run \"{}\"", self.name))?;
         Ok(RunningCommand(self.ended))
     }

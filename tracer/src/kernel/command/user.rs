@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use nix::unistd;
 use rustix::process::{Gid, Uid};
 
-pub(super) struct User {
+pub(super) struct UserAccount {
     pub(super) name: OsString,
     pub(super) home: OsString,
     id: Uid,
@@ -15,7 +15,7 @@ pub(super) struct User {
     groups: Vec<Gid>,
 }
 
-impl User {
+impl UserAccount {
     /// By name, or else by number.
     pub(super) fn find(wanted: &str) -> Result<Self> {
         let by_number = || unistd::User::from_uid(wanted.parse::<u32>().ok()?.into()).ok()?;
@@ -47,7 +47,7 @@ mod tests {
     #[test]
     fn a_user_is_found_by_name_or_number() {
         for wanted in ["root", "0"] {
-            let user = User::find(wanted).unwrap();
+            let user = UserAccount::find(wanted).unwrap();
             assert_eq!((user.name, user.id), ("root".into(), Uid::ROOT));
             assert!(user.groups.contains(&user.group));
         }

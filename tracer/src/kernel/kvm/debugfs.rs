@@ -8,9 +8,9 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 
 use super::process::process_of;
-use super::{EXIT_COUNTERS, Exits, Tsc, Vcpu, total_exits};
+use super::{EXIT_COUNTERS, ExitCounters, KvmVcpu, Tsc, total_exits};
 use crate::base::ids::{Pid, VcpuId};
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 use crate::kernel::system;
 
 /// The directories of the VMs, by their VMM.
@@ -18,7 +18,7 @@ pub(super) struct Directories(BTreeMap<Pid, Vec<PathBuf>>);
 
 impl Directories {
     pub(super) fn list() -> Result<Self> {
-        Source::Debugfs.require()?;
+        FactSource::Debugfs.require()?;
         ensure!(system::has_global_pids(), "debugfs gives the pids of another pid namespace");
         let root = mount_point().context("debugfs is not mounted")?.join("kvm");
         let mut directories = BTreeMap::<_, Vec<_>>::new();
@@ -33,13 +33,13 @@ impl Directories {
         Ok(Self(directories))
     }
 
-    pub(super) fn exits(&self, vmm: Pid) -> Exits {
+    pub(super) fn exits(&self, vmm: Pid) -> ExitCounters {
         let directories = self.0.get(&vmm).into_iter().flatten();
         total_exits(directories.map(|vm| EXIT_COUNTERS.map(|counter| value(vm, counter))))
     }
 
     /// In the order of their ids.
-    pub(super) fn vcpus(&self, vmm: Pid) -> Vec<Vcpu> {
+    pub(super) fn vcpus(&self, vmm: Pid) -> Vec<KvmVcpu> {
         let directories = self.0.get(&vmm).into_iter().flatten();
         let mut vcpus: Vec<_> = directories.flat_map(|vm| vcpus_in(vm)).collect();
         for vcpu in &mut vcpus {
@@ -57,7 +57,7 @@ pub(crate) fn debugfs_usable() -> Result<()> {
 }
 
 /// What debugfs says of the vCPUs of one VMM, in the order of their ids.
-pub(crate) fn debugfs_vcpus(vmm: Pid) -> Result<Vec<Vcpu>> {
+pub(crate) fn debugfs_vcpus(vmm: Pid) -> Result<Vec<KvmVcpu>> {
     let vcpus = Directories::list()?.vcpus(vmm);
     ensure!(!vcpus.is_empty(), "debugfs shows no vCPU of process {vmm}");
     Ok(vcpus)
@@ -78,12 +78,12 @@ fn vmm_of(vm: &Path) -> Option<Pid> {
     process_of(Pid(maker)).or_else(|| vcpus_in(vm).find_map(|vcpu| process_of(vcpu.thread?)))
 }
 
-fn vcpus_in(vm: &Path) -> impl Iterator<Item = Vcpu> + use<> {
+fn vcpus_in(vm: &Path) -> impl Iterator<Item = KvmVcpu> + use<> {
     fs::read_dir(vm).into_iter().flatten().flatten().filter_map(|entry| {
         let id = VcpuId(entry.file_name().to_str()?.strip_prefix("vcpu")?.parse().ok()?);
         let vcpu = entry.path();
         let thread = value(&vcpu, "pid").filter(|&tid| tid != 0).map(Pid);
-        Some(Vcpu { id, thread, tsc: tsc(&vcpu), ..Vcpu::default() })
+        Some(KvmVcpu { id, thread, tsc: tsc(&vcpu), ..KvmVcpu::default() })
     })
 }
 
@@ -118,7 +118,7 @@ mod tests {
             fs::write(vcpu.join(file), format!("{text}\n")).unwrap();
         }
         let tsc = Tsc { offset: -5, ratio, fraction_bits: 48 };
-        let expected = Vcpu { id: VcpuId(300), tsc: Some(tsc), ..Vcpu::default() };
+        let expected = KvmVcpu { id: VcpuId(300), tsc: Some(tsc), ..KvmVcpu::default() };
         assert_eq!(vcpus_in(vm.path()).collect::<Vec<_>>(), [expected]);
         assert_eq!(tsc.speed(), 1.5);
     }

@@ -15,7 +15,7 @@ use super::arch;
 use crate::base::ids::{Cid, Pid, VcpuId};
 
 pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
-pub(crate) use probes::{Change, Moment, Notice, Probes, Watch};
+pub(crate) use probes::{Change, MapProbes, MonoTime, Notice, VmWatch};
 pub(crate) use process::{Process, process_of};
 pub(crate) use scan::{
     emulators, sees_every_process, survey_process, survey_without_ebpf, vcpu_ids, vmms,
@@ -43,14 +43,14 @@ pub(crate) struct Vmm {
     /// The name of the process.
     pub(crate) comm: String,
     pub(crate) cid: Option<Cid>,
-    pub(crate) vcpus: BTreeMap<VcpuId, Vcpu>,
+    pub(crate) vcpus: BTreeMap<VcpuId, KvmVcpu>,
     /// The sums over its vCPUs. debugfs has no more than these.
-    pub(crate) exits: Exits,
+    pub(crate) exits: ExitCounters,
 }
 
 impl Vmm {
     pub(crate) fn new(key: VmKey, comm: String) -> Self {
-        Self { key, comm, cid: None, vcpus: BTreeMap::new(), exits: Exits::default() }
+        Self { key, comm, cid: None, vcpus: BTreeMap::new(), exits: ExitCounters::default() }
     }
 
     pub(crate) fn pid(&self) -> Pid {
@@ -59,20 +59,21 @@ impl Vmm {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Vcpu {
+pub(crate) struct KvmVcpu {
     pub(crate) id: VcpuId,
     /// The living thread that ran it last.
     pub(crate) thread: Option<Pid>,
     pub(crate) tsc: Option<Tsc>,
-    pub(crate) exits: Exits,
+    pub(crate) exits: ExitCounters,
 }
 
 /// KVM's own counts of exits, where known, in the order of [`EXIT_COUNTERS`].
-pub(crate) type Exits = [Option<u64>; EXIT_COUNTERS.len()];
+pub(crate) type ExitCounters = [Option<u64>; EXIT_COUNTERS.len()];
 
-fn total_exits(parts: impl IntoIterator<Item = Exits>) -> Exits {
-    let add =
-        |a: Exits, b: Exits| std::array::from_fn(|kind| Some(a[kind]?.wrapping_add(b[kind]?)));
+fn total_exits(parts: impl IntoIterator<Item = ExitCounters>) -> ExitCounters {
+    let add = |a: ExitCounters, b: ExitCounters| {
+        std::array::from_fn(|kind| Some(a[kind]?.wrapping_add(b[kind]?)))
+    };
     parts.into_iter().reduce(add).unwrap_or_default()
 }
 

@@ -10,9 +10,9 @@ use rustix::time::{ClockId, clock_gettime};
 use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
 
 use super::process::Process;
-use super::{Tsc, Vcpu, VmKey, VmObject, Vmm, layout, total_exits};
+use super::{KvmVcpu, Tsc, VmKey, VmObject, Vmm, layout, total_exits};
 use crate::base::ids::{Cid, Pid, VcpuId};
-use crate::kernel::bpf::{self, FileIterator, Hook, Link, Loader, Object, Rings, embedded};
+use crate::kernel::bpf::{self, BpfLink, FileIterator, Hook, Loader, Object, Rings, embedded};
 use crate::kernel::{arch, system};
 
 /// The records that the rings of all CPUs hold together. Their memory counts as ours.
@@ -31,9 +31,9 @@ const HOOKS: [(&str, Hook<'_>); 4] = [
 
 /// A reading of `CLOCK_MONOTONIC`.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Moment(pub(crate) Duration);
+pub(crate) struct MonoTime(pub(crate) Duration);
 
-impl Moment {
+impl MonoTime {
     pub(crate) fn now() -> Self {
         Self(clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default())
     }
@@ -47,7 +47,7 @@ impl Moment {
 /// A message about a change. It is sent just before the kernel makes that change.
 #[derive(Clone, Debug)]
 pub(crate) struct Notice {
-    pub(crate) time: Moment,
+    pub(crate) time: MonoTime,
     pub(crate) change: Change,
 }
 
@@ -57,17 +57,17 @@ pub(crate) enum Change {
     Created(Vmm),
     Gone(VmObject),
     /// A vCPU has a new thread, or a new TSC offset and then no thread is given.
-    Vcpu(Vmm, Vcpu),
+    Vcpu(Vmm, KvmVcpu),
 }
 
 /// The `map` object, in the kernel.
-pub(crate) struct Probes {
+pub(crate) struct MapProbes {
     object: Object,
     iterator: FileIterator,
     layout: Layout,
 }
 
-impl Probes {
+impl MapProbes {
     pub(crate) fn load() -> Result<Self> {
         bpf::usable()?;
         ensure!(system::has_global_pids(), "eBPF gives the pids of another pid namespace");
@@ -102,7 +102,7 @@ impl Probes {
             if record.kind == kind::VCPU {
                 let is_kept = |index: usize| self.layout.vcpu_counters[index] != ABSENT;
                 let exits = std::array::from_fn(|index| is_kept(index).then_some(counters[index]));
-                vm.vcpus.insert(VcpuId(record.id), Vcpu { exits, ..vcpu(&record) });
+                vm.vcpus.insert(VcpuId(record.id), KvmVcpu { exits, ..vcpu(&record) });
             }
         }
         for vm in vms.values_mut() {
@@ -113,7 +113,7 @@ impl Probes {
     }
 
     /// Starts the notices. A second call fails.
-    pub(crate) fn watch(&mut self) -> Result<Watch> {
+    pub(crate) fn watch(&mut self) -> Result<VmWatch> {
         ensure!(arch::HAS_KVM_PROBES, "the eBPF probes for changes are for x86-64");
         // Some kernels have KVM's types without its code.
         ensure!(Path::new("/sys/module/kvm").exists(), "the kvm module is not loaded");
@@ -124,7 +124,7 @@ impl Probes {
         let links = links.collect::<Result<_>>()?;
         let tsc =
             self.object.attach("map_tsc_written", Hook::RawTracepoint("kvm_write_tsc_offset"))?;
-        Ok(Watch { _links: links, tsc: Some(tsc), rings, early: Vec::new() })
+        Ok(VmWatch { _links: links, tsc: Some(tsc), rings, early: Vec::new() })
     }
 
     pub(crate) fn flush_log(&mut self) {
@@ -133,18 +133,18 @@ impl Probes {
 }
 
 /// The probes at work. As a file descriptor, this polls as readable when notices arrive.
-pub(crate) struct Watch {
-    _links: Vec<Link>,
-    tsc: Option<Link>,
+pub(crate) struct VmWatch {
+    _links: Vec<BpfLink>,
+    tsc: Option<BpfLink>,
     rings: Rings<Record>,
     /// Records made during the last drain. An earlier one may have been missed on another CPU.
     early: Vec<Record>,
 }
 
-impl Watch {
+impl VmWatch {
     /// The notices from before this call, in order.
     pub(crate) fn notices(&mut self) -> Vec<Notice> {
-        let now = Moment::now();
+        let now = MonoTime::now();
         let mut records = self.rings.drain();
         records.append(&mut self.early);
         records.sort_by_key(|record| record.time);
@@ -171,14 +171,14 @@ impl Watch {
     }
 }
 
-impl AsFd for Watch {
+impl AsFd for VmWatch {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.rings.as_fd()
     }
 }
 
-fn time(record: &Record) -> Moment {
-    Moment(Duration::from_nanos(record.time))
+fn time(record: &Record) -> MonoTime {
+    MonoTime(Duration::from_nanos(record.time))
 }
 
 fn key(record: &Record) -> VmKey {
@@ -191,11 +191,11 @@ fn vmm(record: &Record) -> Vmm {
     Vmm::new(key(record), String::from_utf8_lossy(comm).into_owned())
 }
 
-fn vcpu(record: &Record) -> Vcpu {
-    Vcpu {
+fn vcpu(record: &Record) -> KvmVcpu {
+    KvmVcpu {
         id: VcpuId(record.id),
         thread: (record.tid != 0).then_some(Pid(record.tid)),
         tsc: Tsc::on_this_cpu(record.tsc_offset, record.tsc_ratio),
-        ..Vcpu::default()
+        ..KvmVcpu::default()
     }
 }

@@ -8,13 +8,13 @@ use rustix::thread::CapabilitySet;
 use super::debugfs::Directories;
 use super::process::{Process, number, numbered, stat};
 use super::threads::{file_being_run, named_vcpu_threads};
-use super::{Vcpu, VmKey, VmObject, Vmm};
+use super::{KvmVcpu, VmKey, VmObject, Vmm};
 use crate::base::ids::{Pid, VcpuId};
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 use crate::kernel::system::is_capable;
 
 /// A process's KVM files by descriptor: a vCPU's id, or `None` for the VM itself.
-type Files = BTreeMap<u32, Option<VcpuId>>;
+type KvmFiles = BTreeMap<u32, Option<VcpuId>>;
 
 /// Whether procfs shows us the files of other users' processes.
 pub(crate) fn sees_every_process() -> bool {
@@ -39,14 +39,14 @@ pub(crate) fn survey_process(process: Pid) -> Vec<Vmm> {
     complete(Vec::from_iter(describe(process, &files).map(|vmm| (vmm, files))))
 }
 
-fn complete(holders: Vec<(Vmm, Files)>) -> Vec<Vmm> {
+fn complete(holders: Vec<(Vmm, KvmFiles)>) -> Vec<Vmm> {
     let debugfs = Directories::list().inspect_err(|error| log::trace!("{error:#}")).ok();
-    let complete = |(mut vmm, files): (Vmm, Files)| {
+    let complete = |(mut vmm, files): (Vmm, KvmFiles)| {
         if let Some(debugfs) = &debugfs {
             vmm.vcpus.extend(debugfs.vcpus(vmm.pid()).into_iter().map(|vcpu| (vcpu.id, vcpu)));
             vmm.exits = debugfs.exits(vmm.pid());
         }
-        if Source::Names.enabled() {
+        if FactSource::Names.enabled() {
             map_sleeping_threads(&mut vmm, &files);
             map_named_threads(&mut vmm);
         }
@@ -62,29 +62,30 @@ pub(crate) fn vcpu_ids(process: Pid) -> Vec<VcpuId> {
 
 /// The QEMU processes, whether they use KVM or not.
 pub(crate) fn emulators() -> Vec<Vmm> {
-    let processes = numbered("/proc").into_iter().filter_map(|pid| describe(pid, &Files::new()));
+    let processes = numbered("/proc").into_iter().filter_map(|pid| describe(pid, &KvmFiles::new()));
     processes.filter(|vmm| vmm.comm.starts_with("qemu-system") || vmm.comm == "qemu-kvm").collect()
 }
 
-fn holders() -> Vec<(Vmm, Files)> {
+fn holders() -> Vec<(Vmm, KvmFiles)> {
     let all = numbered("/proc").into_iter().map(|pid| (pid, kvm_files(pid)));
     let holders: BTreeMap<_, _> = all.filter(|(_, files)| !files.is_empty()).collect();
     // A child with just its parent's files has inherited them, and cannot use them.
-    let inherited = |pid: Pid, files: &Files| {
+    let inherited = |pid: Pid, files: &KvmFiles| {
         stat(pid, pid).is_some_and(|stat| holders.get(&Pid(stat.ppid)) == Some(files))
     };
     let owners = holders.iter().filter(|&(&pid, files)| !inherited(pid, files));
     owners.filter_map(|(&pid, files)| Some((describe(pid, files)?, files.clone()))).collect()
 }
 
-fn describe(pid: Pid, files: &Files) -> Option<Vmm> {
+fn describe(pid: Pid, files: &KvmFiles) -> Option<Vmm> {
     let stat = stat(pid, pid)?;
     let mut vmm = Vmm::new(VmKey { process: Process::of(&stat), object: VmObject(0) }, stat.comm);
-    vmm.vcpus = files.values().flatten().map(|&id| (id, Vcpu { id, ..Vcpu::default() })).collect();
+    vmm.vcpus =
+        files.values().flatten().map(|&id| (id, KvmVcpu { id, ..KvmVcpu::default() })).collect();
     Some(vmm)
 }
 
-fn kvm_files(pid: Pid) -> Files {
+fn kvm_files(pid: Pid) -> KvmFiles {
     let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     let kvm_file = |entry: fs::DirEntry| {
         let target = fs::read_link(entry.path()).ok()?;
@@ -101,7 +102,7 @@ fn is_mapped(vmm: &Vmm) -> bool {
     vmm.vcpus.values().all(|vcpu| vcpu.thread.is_some())
 }
 
-fn map_sleeping_threads(vmm: &mut Vmm, files: &Files) {
+fn map_sleeping_threads(vmm: &mut Vmm, files: &KvmFiles) {
     if is_mapped(vmm) {
         return;
     }

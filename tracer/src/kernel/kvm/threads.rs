@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::process::{numbered, process_of, stat, task_file};
 use crate::base::ids::{Cpu, Pid};
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 
 const KVM_RUN: u32 = 0xae80;
 const PF_USER_WORKER: u32 = 0x0000_4000;
@@ -15,7 +15,7 @@ const PF_KTHREAD: u32 = 0x0020_0000;
 
 /// How a thread has fared with the scheduler.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Activity {
+pub(crate) struct SchedStats {
     pub(crate) last_cpu: Option<Cpu>,
     /// Its time on a CPU.
     pub(crate) run: Option<Duration>,
@@ -24,17 +24,17 @@ pub(crate) struct Activity {
 }
 
 /// `None` if `process` has no such thread any more.
-pub(crate) fn activity(process: Pid, thread: Pid) -> Option<Activity> {
+pub(crate) fn activity(process: Pid, thread: Pid) -> Option<SchedStats> {
     let last_cpu = stat(process, thread)?.processor.map(|cpu| Cpu(cpu as u32));
     let times = task_file(process, thread, "schedstat").unwrap_or_default();
     let mut times = times.split(' ').map(|time| time.parse().ok().map(Duration::from_nanos));
-    Some(Activity { last_cpu, run: times.next().flatten(), wait: times.next().flatten() })
+    Some(SchedStats { last_cpu, run: times.next().flatten(), wait: times.next().flatten() })
 }
 
 /// The threads that their VMM has named as vCPUs, in the order of the numbers in those names.
 /// Such a number is the VMM's index for a CPU, which is not KVM's id if the ids have gaps.
 pub(crate) fn named_vcpu_threads(vmm: Pid) -> Result<Vec<(Cpu, Pid)>> {
-    Source::Names.require()?;
+    FactSource::Names.require()?;
     let mut named = BTreeMap::new();
     for thread in numbered(format!("/proc/{vmm}/task")) {
         if let Some(index) = task_file(vmm, thread, "comm").and_then(|name| vcpu_index(&name)) {

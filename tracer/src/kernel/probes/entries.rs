@@ -13,7 +13,7 @@ use crate::base::ids::{Pid, VcpuId};
 use crate::format::bytes::Endian;
 use crate::format::event::Field;
 use crate::format::page::{Layout, SubBuffer};
-use crate::kernel::bpf::Source;
+use crate::kernel::bpf::FactSource;
 use crate::kernel::tracefs::{Control, PrivateInstance, Tracefs};
 
 /// The most that one call reads of a CPU's buffer, which a busy host fills as fast as we read.
@@ -36,7 +36,7 @@ pub(crate) struct EntryWatch {
 
 impl EntryWatch {
     pub(super) fn start(delivery: Option<(&str, String)>) -> Result<Self> {
-        Source::Ftrace.require()?;
+        FactSource::Ftrace.require()?;
         let tracefs = Tracefs::find()?;
         let entry = event_format(&tracefs, "kvm", "kvm_entry")?;
         let [kind, thread, vcpu] = ["common_type", "common_pid", "vcpu_id"].map(|name| {

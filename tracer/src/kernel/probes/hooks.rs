@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::{Probes, lock};
 use crate::kernel::arch;
-use crate::kernel::bpf::{Hook, Link, Object};
+use crate::kernel::bpf::{BpfLink, Hook, Object};
 
 /// Programs that work together.
 #[derive(Clone, Copy, Debug)]
@@ -25,10 +25,10 @@ pub(crate) enum Hooks {
 }
 
 /// A program, and the name of the place where it runs.
-type Key = (&'static str, &'static str);
+type AttachPoint = (&'static str, &'static str);
 
 impl Hooks {
-    fn members(self) -> Vec<(Key, Hook<'static>)> {
+    fn members(self) -> Vec<(AttachPoint, Hook<'static>)> {
         let raw = |program, place| ((program, place), Hook::RawTracepoint(place));
         let same_name = |place| raw(place, place);
         let kprobe = |program, place| ((program, place), Hook::Kprobe(place));
@@ -58,7 +58,7 @@ impl Hooks {
 
 pub(super) struct Programs {
     /// Each with the number of its users.
-    links: HashMap<Key, (Link, usize)>,
+    links: HashMap<AttachPoint, (BpfLink, usize)>,
     pub(super) object: Object,
 }
 
@@ -71,7 +71,7 @@ impl Programs {
 /// Dropping the last of these that needs a program detaches it.
 pub(crate) struct Attached {
     probes: Arc<Probes>,
-    keys: Vec<Key>,
+    keys: Vec<AttachPoint>,
 }
 
 impl Probes {

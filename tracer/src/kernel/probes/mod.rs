@@ -1,17 +1,17 @@
 //! The user-space half of the `sync` programs, and the ftrace instance that stands in for them.
 
+mod dispatcher;
 mod entries;
 mod hooks;
-mod inbox;
 
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tracer_common::sync::{TcpLayout, VcpuLayout};
 
+pub(crate) use dispatcher::Subscription;
 pub(crate) use entries::EntryWatch;
 pub(crate) use hooks::{Attached, Hooks};
-pub(crate) use inbox::Subscription;
 
 use super::arch;
 use super::bpf::{self, Loader, embedded};
@@ -32,7 +32,7 @@ pub(crate) struct Probes {
 /// Attaching and detaching are slow, so they have a lock of their own.
 struct Loaded {
     programs: Mutex<hooks::Programs>,
-    inbox: Mutex<inbox::Inbox>,
+    dispatcher: Mutex<dispatcher::Dispatcher>,
 }
 
 impl Probes {
@@ -53,8 +53,8 @@ impl Probes {
             let loader = Loader::new(embedded!("sync"));
             let mut object =
                 loader.global("VCPU_LAYOUT", &vcpu).global("TCP_LAYOUT", &tcp).load()?;
-            let inbox = Mutex::new(inbox::Inbox::new(&mut object)?);
-            anyhow::Ok(Loaded { programs: Mutex::new(hooks::Programs::new(object)), inbox })
+            let dispatcher = Mutex::new(dispatcher::Dispatcher::new(&mut object)?);
+            anyhow::Ok(Loaded { programs: Mutex::new(hooks::Programs::new(object)), dispatcher })
         };
         let loaded = load().map_err(|error| format!("{error:#}"));
         Arc::new(Self { loaded, layout_error, ftrace: true, warned: Once::new() })

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use log::{debug, info, warn};
 
-use super::tasks::{self, State, Task};
+use super::tasks::{self, RunState, ThreadStat};
 use super::{is_real_time_unlimited, obstacle_to_boosting};
 use crate::base::ids::Pid;
 use crate::kernel::sched;
@@ -49,11 +49,11 @@ fn start() {
 
 /// The sysctl can change, and there are other ways to starve a CPU, which show only as a long wait.
 fn wait_for_need() {
-    let mut blocked: Vec<Task> = Vec::new();
+    let mut blocked: Vec<ThreadStat> = Vec::new();
     while !is_real_time_unlimited() {
         thread::sleep(PERIOD);
         let mut now = tasks::threads_of(Pid(process::id().cast_signed()));
-        now.retain(|task| task.state == State::Blocked);
+        now.retain(|task| task.state == RunState::Blocked);
         let is_stuck = now.iter().any(|task| blocked.contains(task));
         if is_stuck && tasks::any_real_time_holder() {
             return;

@@ -11,8 +11,8 @@
 //! behind. Where it may not boost threads, [`ensure_none`] refuses before anything is changed.
 
 mod guard;
+mod pinner;
 mod tasks;
-mod visitor;
 mod watchdog;
 
 use std::collections::BTreeMap;
@@ -25,13 +25,13 @@ use anyhow::{Result, bail};
 use rustix::thread::CapabilitySet;
 
 pub(crate) use guard::guard;
-pub(crate) use visitor::Visitor;
+pub(crate) use pinner::CpuPinner;
 pub(crate) use watchdog::watch_parent;
 
 use super::sched::{self, CpuSet};
 use super::system;
 use crate::base::ids::Cpu;
-use tasks::Task;
+use tasks::ThreadStat;
 
 /// A kernel that keeps time back for ordinary tasks lets them run once a second.
 const STARVED_AFTER: Duration = Duration::from_millis(1200);
@@ -44,7 +44,7 @@ pub(crate) fn ensure_none() -> Result<()> {
     // A vCPU that its host keeps waiting shows no task's progress.
     let holder = tasks::real_time_holder(cpu).or_else(|| tasks::real_time_tasks(cpu).pop());
     let holder = match holder {
-        Some(Task { name, id, .. }) => format!("the real-time task {name} (pid {id})"),
+        Some(ThreadStat { name, id, .. }) => format!("the real-time task {name} (pid {id})"),
         None if system::has_global_pids() => return Ok(()),
         None => "a real-time task".into(),
     };

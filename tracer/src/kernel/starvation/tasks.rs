@@ -16,7 +16,7 @@ use crate::kernel::system;
 const HOLD_TIME: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum State {
+pub(super) enum RunState {
     /// On a CPU, or waiting for one.
     Runnable,
     /// In a wait that no signal ends.
@@ -26,10 +26,10 @@ pub(super) enum State {
 
 /// A thread at one moment. If two readings are equal, it has hardly run in between.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Task {
+pub(super) struct ThreadStat {
     pub(super) id: Pid,
     pub(super) name: String,
-    pub(super) state: State,
+    pub(super) state: RunState,
     pub(super) cpu: Cpu,
     /// Its CPU time, in clock ticks.
     ticks: u64,
@@ -37,13 +37,13 @@ pub(super) struct Task {
     is_kernel: bool,
 }
 
-impl Task {
+impl ThreadStat {
     pub(super) fn read(id: Pid) -> Option<Self> {
         let stat = Stat::from_file(format!("/proc/{id}/task/{id}/stat")).ok()?;
         let state = match stat.state {
-            'R' => State::Runnable,
-            'D' => State::Blocked,
-            _ => State::Other,
+            'R' => RunState::Runnable,
+            'D' => RunState::Blocked,
+            _ => RunState::Other,
         };
         let real_time = [libc::SCHED_FIFO, libc::SCHED_RR, libc::SCHED_DEADLINE];
         Some(Self {
@@ -59,7 +59,7 @@ impl Task {
 
     /// Whether it is a real-time task that wants `cpu` now.
     pub(super) fn holds(&self, cpu: Cpu) -> bool {
-        self.is_real_time && self.state == State::Runnable && self.cpu == cpu
+        self.is_real_time && self.state == RunState::Runnable && self.cpu == cpu
     }
 
     /// How often it has gone to sleep.
@@ -76,16 +76,21 @@ impl Task {
 }
 
 /// The threads of a process, even of one that is exiting.
-pub(super) fn threads_of(process: Pid) -> Vec<Task> {
+pub(super) fn threads_of(process: Pid) -> Vec<ThreadStat> {
     let threads = procfs::process::Process::new(process.0).and_then(|process| process.tasks());
-    threads.into_iter().flatten().flatten().filter_map(|task| Task::read(Pid(task.tid))).collect()
+    threads
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|task| ThreadStat::read(Pid(task.tid)))
+        .collect()
 }
 
 /// The kernel threads that want a CPU.
-pub(super) fn runnable_kernel_threads() -> Vec<Task> {
+pub(super) fn runnable_kernel_threads() -> Vec<ThreadStat> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    let tasks = processes.filter_map(|process| Task::read(Pid(process.pid)));
-    tasks.filter(|task| task.is_kernel && task.state == State::Runnable).collect()
+    let tasks = processes.filter_map(|process| ThreadStat::read(Pid(process.pid)));
+    tasks.filter(|task| task.is_kernel && task.state == RunState::Runnable).collect()
 }
 
 /// Whether a real-time task keeps any kernel thread waiting.
@@ -95,26 +100,26 @@ pub(super) fn any_real_time_holder() -> bool {
 }
 
 /// The real-time tasks that want `cpu` now.
-pub(super) fn real_time_tasks(cpu: Cpu) -> Vec<Task> {
-    let tasks = task::all().unwrap_or_default().into_iter().filter_map(Task::read);
+pub(super) fn real_time_tasks(cpu: Cpu) -> Vec<ThreadStat> {
+    let tasks = task::all().unwrap_or_default().into_iter().filter_map(ThreadStat::read);
     let me = system::this_thread();
     tasks.filter(|task| task.id != me && task.holds(cpu)).collect()
 }
 
 /// The real-time task that keeps running on `cpu`.
-pub(super) fn real_time_holder(cpu: Cpu) -> Option<Task> {
+pub(super) fn real_time_holder(cpu: Cpu) -> Option<ThreadStat> {
     let wanting = real_time_tasks(cpu);
     // One that runs in short bursts is gone again, and one that is outranked gets no time.
     thread::sleep(HOLD_TIME);
-    let runs = |task: &Task| {
-        Task::read(task.id).is_some_and(|now| now.holds(cpu) && now.ticks > task.ticks)
+    let runs = |task: &ThreadStat| {
+        ThreadStat::read(task.id).is_some_and(|now| now.holds(cpu) && now.ticks > task.ticks)
     };
     wanting.into_iter().find(runs)
 }
 
 /// The real-time tasks that want a CPU all the time, each with its count of sleeps.
-pub(super) fn sleepless_real_time_tasks() -> Vec<(Task, u64)> {
-    let tasks = task::all().into_iter().flatten().filter_map(Task::read);
+pub(super) fn sleepless_real_time_tasks() -> Vec<(ThreadStat, u64)> {
+    let tasks = task::all().into_iter().flatten().filter_map(ThreadStat::read);
     let wanting = tasks.filter(|task| task.holds(task.cpu));
     let mut found: Vec<_> = wanting.filter_map(|task| task.sleeps().map(|n| (task, n))).collect();
     thread::sleep(HOLD_TIME);

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::STARVED_AFTER;
-use super::tasks::{self, State, Task};
+use super::tasks::{self, RunState, ThreadStat};
 use crate::base::ids::{Cpu, Pid};
 use crate::kernel::sched::{Boost, CpuSet};
 
@@ -42,7 +42,7 @@ pub(crate) fn watch_parent(parent: Pid) {
 #[derive(Default)]
 struct Watchdog {
     /// The threads that do not sleep of their own accord, and since when they have been as they are.
-    waiting: BTreeMap<Pid, (Task, Instant)>,
+    waiting: BTreeMap<Pid, (ThreadStat, Instant)>,
     /// The real-time tasks that have been seen to starve a CPU, and still want it.
     holders: BTreeMap<Cpu, Pid>,
     rescued: Option<Instant>,
@@ -50,17 +50,18 @@ struct Watchdog {
 
 impl Watchdog {
     fn look(&mut self, parent: Pid) {
-        self.holders.retain(|&cpu, &mut id| Task::read(id).is_some_and(|task| task.holds(cpu)));
+        self.holders
+            .retain(|&cpu, &mut id| ThreadStat::read(id).is_some_and(|task| task.holds(cpu)));
         let patience = if self.holders.is_empty() { STARVED_AFTER } else { Duration::ZERO };
         let before = std::mem::take(&mut self.waiting);
         let mut is_blocked = false;
         for task in tasks::threads_of(parent) {
-            if task.state == State::Other {
+            if task.state == RunState::Other {
                 continue;
             }
             let unchanged = before.get(&task.id).filter(|(earlier, _)| *earlier == task);
             let since = unchanged.map_or_else(Instant::now, |&(_, since)| since);
-            if task.state == State::Blocked {
+            if task.state == RunState::Blocked {
                 is_blocked |= unchanged.is_some() && since.elapsed() >= patience;
             } else if unchanged.is_some()
                 && (self.holders.contains_key(&task.cpu) || since.elapsed() >= PERIOD)
@@ -78,10 +79,10 @@ impl Watchdog {
     fn boost_starved_threads(&mut self) {
         let mut starved = tasks::runnable_kernel_threads();
         thread::sleep(CONFIRM_AFTER);
-        starved.retain(|task| Task::read(task.id).as_ref() == Some(task));
+        starved.retain(|task| ThreadStat::read(task.id).as_ref() == Some(task));
         starved.retain(|task| self.holder(task.cpu).is_some_and(|holder| holder != task.id));
         // One that has ended, or that another tracer is boosting, is left out.
-        let boost = |task: &Task| Some((task.id, Boost::new(task.id).ok()?));
+        let boost = |task: &ThreadStat| Some((task.id, Boost::new(task.id).ok()?));
         let mut boosts: Vec<_> = starved.iter().filter_map(boost).collect();
         if !boosts.is_empty() {
             self.rescued = Some(Instant::now());
@@ -89,13 +90,15 @@ impl Watchdog {
         let start = Instant::now();
         while !boosts.is_empty() && start.elapsed() < BOOST_LIMIT {
             thread::sleep(BOOST_POLL);
-            boosts.retain(|&(id, _)| Task::read(id).is_some_and(|t| t.state == State::Runnable));
+            boosts.retain(|&(id, _)| {
+                ThreadStat::read(id).is_some_and(|t| t.state == RunState::Runnable)
+            });
         }
     }
 
     fn holder(&mut self, cpu: Cpu) -> Option<Pid> {
         if let Entry::Vacant(unknown) = self.holders.entry(cpu) {
-            let Task { id, name, .. } = tasks::real_time_holder(cpu)?;
+            let ThreadStat { id, name, .. } = tasks::real_time_holder(cpu)?;
             // The parent shows this, unless it has been killed.
             let _ = writeln!(
                 io::stdout(),
@@ -109,7 +112,7 @@ impl Watchdog {
 }
 
 /// Moves a thread to another of its CPUs. One that has pinned itself stays.
-fn move_away(task: &Task) {
+fn move_away(task: &ThreadStat) {
     if let Ok(allowed) = CpuSet::of(task.id)
         && allowed.without(task.cpu).apply_to(task.id).is_ok()
     {

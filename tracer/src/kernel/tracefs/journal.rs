@@ -31,7 +31,7 @@ pub(super) enum Undo {
 /// A line about an earlier [`Undo`]. Those are counted from 0.
 #[derive(Deserialize, Serialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
-pub(super) enum Note {
+pub(super) enum StepNote {
     /// What the change has left: a file's setting, the commands that it added to a file, or an
     /// instance's inode number.
     Left { step: usize, text: String },
@@ -117,7 +117,7 @@ impl Journal {
 
     /// Writes down what the latest change has left.
     pub(super) fn note_left(&mut self, text: String) -> Result<()> {
-        self.write_line(&Note::Left { step: self.steps.len() - 1, text })
+        self.write_line(&StepNote::Left { step: self.steps.len() - 1, text })
     }
 
     /// Writes down what each file that will be put back holds now. A recovery touches only those
@@ -127,7 +127,7 @@ impl Journal {
             if let Undo::Write { path, .. } = undo
                 && let Ok(text) = setting_at(path)
             {
-                self.write_line(&Note::Left { step, text })?;
+                self.write_line(&StepNote::Left { step, text })?;
             }
         }
         Ok(())

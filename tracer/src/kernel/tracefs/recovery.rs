@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use log::info;
 
-use super::journal::{Note, PREFIX, Undo, line_of};
+use super::journal::{PREFIX, StepNote, Undo, line_of};
 use super::settings::{commands_at, setting_at};
 use super::{Control, Instance, Journal, state_dir};
 
@@ -54,7 +54,7 @@ impl Journal {
     }
 }
 
-struct Step {
+struct JournalStep {
     undo: Undo,
     /// What the change left. `None` if the tracer was killed before it could say, or was of version 0.1.0.
     left: Option<String>,
@@ -63,7 +63,7 @@ struct Step {
 
 /// What has become of a buffer since its tracer was killed.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum BufferUse {
     Untouched,
     /// Somebody is tracing or reading there, or has events in it.
     InUse,
@@ -74,7 +74,7 @@ enum Fate {
 struct Abandoned {
     path: PathBuf,
     file: File,
-    steps: Vec<Step>,
+    steps: Vec<JournalStep>,
     /// When its owner last wrote to it.
     written: SystemTime,
 }
@@ -92,16 +92,16 @@ impl Abandoned {
     /// Returns whether it has changed anything.
     fn undo(mut self) -> io::Result<bool> {
         // All is judged first, since undoing one step changes the evidence for others.
-        let mut fates = BTreeMap::new();
+        let mut usages = BTreeMap::new();
         let (mut due, mut done) = (Vec::new(), Vec::new());
         for (number, step) in self.steps.iter().enumerate().filter(|(_, step)| !step.is_done) {
             if let Some(buffer) = buffer_of(step.undo.path()) {
-                let fate =
-                    *fates.entry(buffer.name().to_owned()).or_insert_with(|| self.fate(&buffer));
-                if fate == Fate::InUse && !hampers_others(&step.undo) {
+                let usage =
+                    *usages.entry(buffer.name().to_owned()).or_insert_with(|| self.usage(&buffer));
+                if usage == BufferUse::InUse && !hampers_others(&step.undo) {
                     continue;
                 }
-                if self.is_as_left(step, fate) {
+                if self.is_as_left(step, usage) {
                     due.push(&step.undo);
                 }
             }
@@ -116,7 +116,7 @@ impl Abandoned {
         }
         for step in done {
             // The last line may be torn.
-            write!(self.file, "\n{}", line_of(&Note::Done { step })?)?;
+            write!(self.file, "\n{}", line_of(&StepNote::Done { step })?)?;
         }
         self.file.set_modified(self.written)?;
         if self.path.extension().is_none() {
@@ -128,21 +128,21 @@ impl Abandoned {
         Ok(any_undone)
     }
 
-    fn fate(&self, buffer: &Instance) -> Fate {
+    fn usage(&self, buffer: &Instance) -> BufferUse {
         // The instances of our own probes have a journal to themselves, and are of use to nobody.
-        if let [Step { undo: Undo::RemoveInstance { .. }, .. }] = &self.steps[..] {
-            return Fate::Untouched;
+        if let [JournalStep { undo: Undo::RemoveInstance { .. }, .. }] = &self.steps[..] {
+            return BufferUse::Untouched;
         }
         if buffer.is_held() {
-            return Fate::InUse;
+            return BufferUse::InUse;
         }
         if !self.was_touched(buffer) {
-            return Fate::Untouched;
+            return BufferUse::Untouched;
         }
         if buffer.ensure_unused().is_err() || buffer.has_events().unwrap_or(true) {
-            return Fate::InUse;
+            return BufferUse::InUse;
         }
-        Fate::Released
+        BufferUse::Released
     }
 
     /// Whether somebody has set up tracing of their own.
@@ -177,20 +177,22 @@ impl Abandoned {
         })
     }
 
-    fn is_as_left(&self, step: &Step, fate: Fate) -> bool {
+    fn is_as_left(&self, step: &JournalStep, usage: BufferUse) -> bool {
         let path = step.undo.path();
         // A file may have been changed in several steps, which stand or fall together.
         let is_same_file =
-            |other: &&Step| matches!(&other.undo, Undo::Write { path: p, .. } if p == path);
+            |other: &&JournalStep| matches!(&other.undo, Undo::Write { path: p, .. } if p == path);
         let left = match step.undo {
             Undo::Write { .. } => &self.steps.iter().rfind(is_same_file).unwrap_or(step).left,
             _ => &step.left,
         };
         match (&step.undo, left) {
             // Recordings and triggers switch it, so its value proves nothing.
-            (Undo::Write { .. }, _) if path.ends_with(Control::SWITCH) => fate == Fate::Untouched,
+            (Undo::Write { .. }, _) if path.ends_with(Control::SWITCH) => {
+                usage == BufferUse::Untouched
+            }
             (Undo::Write { .. }, None) if path.ends_with(Control::EVENTS) => {
-                fate == Fate::Untouched
+                usage == BufferUse::Untouched
             }
             (_, None) => modified(path) <= self.written + WRITE_DELAY,
             // The kernel changes these by itself.
@@ -211,16 +213,18 @@ impl Abandoned {
     }
 }
 
-fn parse(journal: &str) -> Vec<Step> {
-    let mut steps: Vec<Step> = Vec::new();
+fn parse(journal: &str) -> Vec<JournalStep> {
+    let mut steps: Vec<JournalStep> = Vec::new();
     // A torn line stands for a change that was never made.
     for line in journal.lines() {
         if let Ok(undo) = serde_json::from_str(line) {
-            steps.push(Step { undo, left: None, is_done: false });
+            steps.push(JournalStep { undo, left: None, is_done: false });
         }
         match serde_json::from_str(line) {
-            Ok(Note::Left { step, text }) if step < steps.len() => steps[step].left = Some(text),
-            Ok(Note::Done { step }) if step < steps.len() => steps[step].is_done = true,
+            Ok(StepNote::Left { step, text }) if step < steps.len() => {
+                steps[step].left = Some(text)
+            }
+            Ok(StepNote::Done { step }) if step < steps.len() => steps[step].is_done = true,
             _ => {}
         }
     }

@@ -12,7 +12,7 @@ use crate::format::dat::{Compression, Version};
 use crate::plan::flags::{Given, Mode};
 use crate::plan::{BufferPlan, EventChoice, MachinePlan};
 
-pub(super) struct Machine {
+pub(super) struct MachineFlags {
     /// Its first buffer is the top-level one, in use or not.
     plan: MachinePlan,
     current: usize,
@@ -22,7 +22,7 @@ pub(super) struct Machine {
     compression: Option<Compression>,
 }
 
-impl Machine {
+impl MachineFlags {
     pub(super) fn new() -> Self {
         let plan = MachinePlan { buffers: vec![BufferPlan::default()], ..MachinePlan::default() };
         Self { plan, current: 0, excluding: false, file_version: None, compression: None }

@@ -11,16 +11,16 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgMatches, ValueEnum};
 
-use super::flags::{self, Given, Mode, Scope};
+use super::flags::{self, FlagScope, Given, Mode};
 use super::{BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target};
 use crate::base::clock::Clock;
 use crate::base::text::path_component;
 use crate::format::catalog::Preset;
-use machine::Machine;
+use machine::MachineFlags;
 
-struct Guest {
+struct GuestFlags {
     target: Target,
-    machine: Machine,
+    machine: MachineFlags,
     arguments: Vec<String>,
     key_file: Option<PathBuf>,
 }
@@ -28,8 +28,8 @@ struct Guest {
 struct Fold {
     mode: Mode,
     plan: Plan,
-    host: Machine,
-    guests: Vec<Guest>,
+    host: MachineFlags,
+    guests: Vec<GuestFlags>,
     /// Whether the next flag is for the latest guest, and not for the host.
     in_guest: bool,
     key_file: Option<PathBuf>,
@@ -45,7 +45,7 @@ impl Plan {
             command,
             ..Self::default()
         };
-        let host = Machine::new();
+        let host = MachineFlags::new();
         let mut fold =
             Fold { mode, plan, host, guests: Vec::new(), in_guest: false, key_file: None };
         given.iter().try_for_each(|given| fold.take(given))?;
@@ -59,7 +59,7 @@ impl Plan {
 }
 
 impl Fold {
-    fn guest(&mut self) -> Option<&mut Guest> {
+    fn guest(&mut self) -> Option<&mut GuestFlags> {
         if self.in_guest { self.guests.last_mut() } else { None }
     }
 
@@ -67,7 +67,7 @@ impl Fold {
         if given.flag.name == "-C" {
             self.take_clock(given)?;
         }
-        if given.flag.scope == Scope::Run {
+        if given.flag.scope == FlagScope::Run {
             return self.take_for_run(given);
         }
         let Some(guest) = self.guest() else { return self.host.take(given) };
@@ -94,8 +94,13 @@ impl Fold {
         let plan = &mut self.plan;
         match given.flag.name {
             "-A" => {
-                let (target, machine) = (given.text()?.parse()?, Machine::new());
-                self.guests.push(Guest { target, machine, arguments: Vec::new(), key_file: None });
+                let (target, machine) = (given.text()?.parse()?, MachineFlags::new());
+                self.guests.push(GuestFlags {
+                    target,
+                    machine,
+                    arguments: Vec::new(),
+                    key_file: None,
+                });
                 self.in_guest = true;
             }
             "-B" | "--container" => {
@@ -197,7 +202,7 @@ impl Fold {
     }
 }
 
-impl Guest {
+impl GuestFlags {
     fn finish(mut self, number: usize, plan: &Plan, key: Option<&KeyFile>) -> Result<GuestPlan> {
         let name = path_component(&self.target.name.clone().unwrap_or(format!("unnamed-{number}")));
         if self.machine.fill_with(Preset::Guest) {

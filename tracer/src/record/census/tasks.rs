@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::ids::{CgroupId, Pid};
 use crate::format::private::tasks::{HostCgroup, HostProcess, HostTasks};
-use crate::kernel::cgroup::{Cgroup, Hierarchies, task};
+use crate::kernel::cgroup::{CgroupDir, Hierarchies, task};
 use crate::kernel::{cores, system};
 
 #[derive(Default)]
 pub(super) struct TaskCensus {
     pub(super) found: HostTasks,
-    top: Option<Cgroup>,
+    top: Option<CgroupDir>,
     /// Each cgroup's position, and its count of throttled periods at the start.
     at_start: BTreeMap<CgroupId, (usize, u64)>,
     processes: BTreeMap<Pid, (String, BTreeSet<Pid>)>,
@@ -26,9 +26,9 @@ impl TaskCensus {
         }
         census.top = Hierarchies::mounted().ok().and_then(Hierarchies::with_cpu_controller);
         census.found.probed = probed && census.top.is_some();
-        census.found.hierarchy = census.top.as_ref().map_or(0, Cgroup::hierarchy);
+        census.found.hierarchy = census.top.as_ref().map_or(0, CgroupDir::hierarchy);
         census.count_processes();
-        for cgroup in census.top.iter().flat_map(Cgroup::tree) {
+        for cgroup in census.top.iter().flat_map(CgroupDir::tree) {
             census
                 .at_start
                 .insert(cgroup.id(), (census.found.cgroups.len(), cgroup.times_throttled()));
@@ -39,7 +39,7 @@ impl TaskCensus {
     }
 
     pub(super) fn finish(&mut self) {
-        for cgroup in self.top.iter().flat_map(Cgroup::tree) {
+        for cgroup in self.top.iter().flat_map(CgroupDir::tree) {
             let all = &mut self.found.cgroups;
             let (position, throttled_before) =
                 self.at_start.get(&cgroup.id()).copied().unwrap_or_else(|| {
@@ -82,7 +82,7 @@ impl TaskCensus {
     }
 }
 
-fn describe(cgroup: &Cgroup) -> HostCgroup {
+fn describe(cgroup: &CgroupDir) -> HostCgroup {
     HostCgroup {
         id: cgroup.id(),
         path: cgroup.path().into(),

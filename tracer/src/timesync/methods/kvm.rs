@@ -21,7 +21,7 @@ pub(in crate::timesync) struct KvmTsc {
 pub(in crate::timesync) struct KvmOffsets<'a> {
     probes: &'a Probes,
     vmm: Option<Pid>,
-    debugfs: OnceCell<Result<Vec<kvm::Vcpu>>>,
+    debugfs: OnceCell<Result<Vec<kvm::KvmVcpu>>>,
 }
 
 impl<'a> KvmOffsets<'a> {

@@ -11,7 +11,7 @@ use crate::base::ids::Cpu;
 use crate::base::time::Bracket;
 use crate::kernel::clock::{self, Reader};
 use crate::kernel::probes::{Attached, Hooks, Probes};
-use crate::kernel::starvation::Visitor;
+use crate::kernel::starvation::CpuPinner;
 use crate::kernel::{arch, sched};
 use crate::timesync::OWN;
 use crate::timesync::estimate::Bridge;
@@ -21,7 +21,7 @@ use crate::timesync::wire::{OUTER, OUTER_STOP, Wire};
 pub(in crate::timesync) fn serve(
     wire: &mut Wire,
     reader: &mut Reader,
-    visitor: &mut Visitor,
+    pinner: &mut CpuPinner,
 ) -> Result<()> {
     let mut stamper: Option<Stamper> = None;
     loop {
@@ -31,7 +31,7 @@ pub(in crate::timesync) fn serve(
             (OWN, ONLINE, _) => online()?,
             (OWN, RATE, _) => vec![clock::tsc_hz()? as u64],
             (OWN, VISIT, &[cpu, ..]) => {
-                visit(visitor, reader, Cpu(cpu.try_into().unwrap_or(u32::MAX)))?
+                visit(pinner, reader, Cpu(cpu.try_into().unwrap_or(u32::MAX)))?
             }
             (OWN, MARK, &[nonce, count @ ..=MOST_PROBES, ..]) => mark(reader, nonce, count)?,
             (OWN, TRIPS, &[count @ ..=MOST_PROBES, 0, ..]) => flat(trips(wire, reader, count)?),
@@ -49,7 +49,7 @@ pub(in crate::timesync) fn serve(
             _ => return Err(wire.out_of_turn(&said)),
         };
         // Readings from another CPU would pass for those of the one that was visited.
-        if matches!(said.number, MARK | TRIPS) && visitor.has_left() {
+        if matches!(said.number, MARK | TRIPS) && pinner.has_left() {
             answer.clear();
         }
         send(wire, said.number, &answer)?;
@@ -69,8 +69,8 @@ fn online() -> Result<Vec<u64>> {
     Ok(bitmap)
 }
 
-fn visit(visitor: &mut Visitor, reader: &mut Reader, cpu: Cpu) -> Result<Vec<u64>> {
-    if let Err(error) = visitor.go_to(cpu) {
+fn visit(pinner: &mut CpuPinner, reader: &mut Reader, cpu: Cpu) -> Result<Vec<u64>> {
+    if let Err(error) = pinner.pin_to(cpu) {
         debug!("cannot run on CPU {cpu}: {error}");
         return Ok(Vec::from_iter(arch::listed_vcpu_id(cpu).map(|id| id.0.into())));
     }

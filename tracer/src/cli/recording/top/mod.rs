@@ -13,7 +13,7 @@ use ratatui::crossterm::event;
 use crate::cli::support::messages::Verbosity;
 use crate::kernel;
 use crate::kernel::signals::StopSignals;
-use crate::map::{self, SortKey, Surveyor};
+use crate::map::{self, HostScanner, SortKey};
 use screen::{Flow, Screen};
 
 /// How soon the first rates appear, and a signal is heeded.
@@ -56,13 +56,13 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         args.batch || io::stdout().is_terminal(),
         "top needs a terminal; use `tracer top --batch` for plain text, or `tracer map --json`"
     );
-    let mut meter = Meter::new(&args)?;
+    let mut sampler = Sampler::new(&args)?;
     if args.batch {
-        print_updates(&mut meter)?;
+        print_updates(&mut sampler)?;
     } else {
         let runtime = kernel::runtime()?;
         let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
-        let outcome = runtime.block_on(draw_updates(&mut meter, &mut terminal));
+        let outcome = runtime.block_on(draw_updates(&mut sampler, &mut terminal));
         drop(terminal);
         // A terminal that has hung up cannot be restored, and need not be.
         let _ = ratatui::try_restore();
@@ -72,21 +72,21 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Takes the readings, and keeps the screen's figures up to date.
-struct Meter {
-    surveyor: Surveyor,
+struct Sampler {
+    scanner: HostScanner,
     last: map::View,
     screen: Screen,
     delay: Duration,
     updates_left: Option<u64>,
 }
 
-impl Meter {
+impl Sampler {
     fn new(args: &Args) -> Result<Self> {
-        let mut surveyor = Surveyor::new();
-        let last = surveyor.view()?;
+        let mut scanner = HostScanner::new();
+        let last = scanner.view()?;
         let mut screen = Screen::new(args.sort);
         screen.show(map::rates(&last, &last), last.source);
-        Ok(Self { surveyor, last, screen, delay: args.delay, updates_left: args.iterations })
+        Ok(Self { scanner, last, screen, delay: args.delay, updates_left: args.iterations })
     }
 
     fn is_done(&self) -> bool {
@@ -94,7 +94,7 @@ impl Meter {
     }
 
     fn update(&mut self) -> Result<()> {
-        let now = self.surveyor.view()?;
+        let now = self.scanner.view()?;
         self.screen.show(map::rates(&self.last, &now), now.source);
         self.last = now;
         self.updates_left = self.updates_left.map(|left| left - 1);
@@ -102,38 +102,38 @@ impl Meter {
     }
 }
 
-fn print_updates(meter: &mut Meter) -> Result<()> {
-    while !meter.is_done() {
-        std::thread::sleep(meter.delay);
-        meter.update()?;
-        writeln!(io::stdout(), "{}\n{}", meter.screen.summary(), meter.screen.table())?;
+fn print_updates(sampler: &mut Sampler) -> Result<()> {
+    while !sampler.is_done() {
+        std::thread::sleep(sampler.delay);
+        sampler.update()?;
+        writeln!(io::stdout(), "{}\n{}", sampler.screen.summary(), sampler.screen.table())?;
     }
     Ok(())
 }
 
-async fn draw_updates(meter: &mut Meter, terminal: &mut DefaultTerminal) -> Result<()> {
+async fn draw_updates(sampler: &mut Sampler, terminal: &mut DefaultTerminal) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let stopped = tokio::spawn(async move { signals.next().await });
-    let mut due = Instant::now() + GLANCE.min(meter.delay);
+    let mut due = Instant::now() + GLANCE.min(sampler.delay);
     let mut changed = true;
     while !stopped.is_finished() {
         if std::mem::take(&mut changed) {
-            terminal.draw(|frame| meter.screen.draw(frame))?;
+            terminal.draw(|frame| sampler.screen.draw(frame))?;
         }
         if event::poll(due.saturating_duration_since(Instant::now()).min(GLANCE))? {
             changed = true;
             if let Some(key) = event::read()?.as_key_press_event()
-                && meter.screen.press(key) == Flow::Quit
+                && sampler.screen.press(key) == Flow::Quit
             {
                 break;
             }
         }
         if Instant::now() >= due {
-            if meter.is_done() {
+            if sampler.is_done() {
                 break;
             }
-            meter.update()?;
-            (due, changed) = (Instant::now() + meter.delay, true);
+            sampler.update()?;
+            (due, changed) = (Instant::now() + sampler.delay, true);
         }
         tokio::task::yield_now().await;
     }

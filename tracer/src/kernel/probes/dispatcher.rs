@@ -20,7 +20,7 @@ const MOST_VCPUS: usize = 8192;
 const MOST_CHANGES: usize = 16;
 
 /// A [`Topic`] as the key of a map.
-type Key = [u32; 4];
+type TopicKey = [u32; 4];
 
 /// A vCPU that has entered its guest since the programs were attached.
 #[derive(Clone, Copy, Debug)]
@@ -35,21 +35,21 @@ pub(crate) struct SeenVcpu {
     time: u64,
 }
 
-pub(super) struct Inbox {
+pub(super) struct Dispatcher {
     rings: Rings<Record>,
-    budgets: aya::maps::HashMap<MapData, Key, u32>,
-    boxes: HashMap<Topic, Vec<Record>>,
+    budgets: aya::maps::HashMap<MapData, TopicKey, u32>,
+    queues: HashMap<Topic, Vec<Record>>,
     /// By thread, each with the changes of its TSC that nobody has taken yet.
     vcpus: BTreeMap<Pid, (SeenVcpu, Vec<(u64, GuestTsc)>)>,
     dropped: u64,
 }
 
-impl Inbox {
+impl Dispatcher {
     pub(super) fn new(object: &mut Object) -> Result<Self> {
         Ok(Self {
             rings: object.rings("RECORDS", RING_RECORDS)?,
             budgets: object.map("SUBSCRIPTIONS")?,
-            boxes: HashMap::new(),
+            queues: HashMap::new(),
             vcpus: BTreeMap::new(),
             dropped: 0,
         })
@@ -61,7 +61,7 @@ impl Inbox {
         for record in records {
             if matches!(record.topic.kind, kind::VCPU_AT_ENTRY | kind::VCPU_AT_TSC_READ) {
                 self.note_vcpu(&record);
-            } else if let Some(list) = self.boxes.get_mut(&record.topic) {
+            } else if let Some(list) = self.queues.get_mut(&record.topic) {
                 list.push(record);
             }
         }
@@ -93,31 +93,32 @@ impl Inbox {
     }
 
     fn grant(&mut self, topic: Topic, budget: u32) -> Result<()> {
-        let key: Key = bytemuck::cast(topic);
+        let key: TopicKey = bytemuck::cast(topic);
         self.budgets.insert(key, budget, 0).context("cannot subscribe to eBPF records")
     }
 }
 
 impl Probes {
-    fn with_inbox<T>(&self, action: impl FnOnce(&mut Inbox) -> T) -> Result<T> {
+    fn with_dispatcher<T>(&self, action: impl FnOnce(&mut Dispatcher) -> T) -> Result<T> {
         let loaded = self.loaded()?;
         if let Ok(mut programs) = loaded.programs.try_lock() {
             programs.object.flush_log();
         }
-        let mut inbox = lock(&loaded.inbox);
-        inbox.drain();
-        Ok(action(&mut inbox))
+        let mut dispatcher = lock(&loaded.dispatcher);
+        dispatcher.drain();
+        Ok(action(&mut dispatcher))
     }
 
     /// Makes room in the rings.
     pub(crate) fn drain(&self) {
         // Without eBPF there are no rings.
-        let _ = self.with_inbox(|_| ());
+        let _ = self.with_dispatcher(|_| ());
     }
 
     /// The vCPUs of all VMs, the most recently seen last.
     pub(crate) fn vcpus(&self) -> Vec<SeenVcpu> {
-        let all = self.with_inbox(|inbox| inbox.vcpus.values().map(|known| known.0).collect());
+        let all = self
+            .with_dispatcher(|dispatcher| dispatcher.vcpus.values().map(|known| known.0).collect());
         let mut all: Vec<SeenVcpu> = all.unwrap_or_default();
         all.sort_by_key(|vcpu| vcpu.time);
         all
@@ -126,22 +127,25 @@ impl Probes {
     /// The vCPU that `thread` runs, and the changes of its TSC since the last call, each with a
     /// `CLOCK_MONOTONIC` time at which it was in force.
     pub(crate) fn follow(&self, thread: Pid) -> Option<(SeenVcpu, Vec<(u64, GuestTsc)>)> {
-        let take = |inbox: &mut Inbox| {
-            inbox.vcpus.get_mut(&thread).map(|(vcpu, changes)| (*vcpu, std::mem::take(changes)))
+        let take = |dispatcher: &mut Dispatcher| {
+            dispatcher
+                .vcpus
+                .get_mut(&thread)
+                .map(|(vcpu, changes)| (*vcpu, std::mem::take(changes)))
         };
-        self.with_inbox(take).ok()?
+        self.with_dispatcher(take).ok()?
     }
 
     /// Has the programs send the next `budget` records of `topic`.
     pub(crate) fn subscribe(self: &Arc<Self>, topic: Topic, budget: usize) -> Result<Subscription> {
         let budget = u32::try_from(budget)?;
-        let dropped = self.with_inbox(|inbox| {
-            if inbox.boxes.contains_key(&topic) {
+        let dropped = self.with_dispatcher(|dispatcher| {
+            if dispatcher.queues.contains_key(&topic) {
                 bail!("two guests of this recording are the same VM");
             }
-            inbox.grant(topic, budget)?;
-            inbox.boxes.insert(topic, Vec::new());
-            Ok(inbox.dropped)
+            dispatcher.grant(topic, budget)?;
+            dispatcher.queues.insert(topic, Vec::new());
+            Ok(dispatcher.dropped)
         })??;
         Ok(Subscription { probes: Arc::clone(self), topic, budget, dropped })
     }
@@ -160,23 +164,24 @@ impl Subscription {
     /// The records since the last call, in order, and whether surely none is missing. The budget
     /// starts again.
     pub(crate) fn take(&mut self) -> (Vec<Record>, bool) {
-        let take = |inbox: &mut Inbox| {
-            let records = inbox.boxes.insert(self.topic, Vec::new()).unwrap_or_default();
-            let renewed = records.is_empty() || inbox.grant(self.topic, self.budget).is_ok();
-            let lossless = std::mem::replace(&mut self.dropped, inbox.dropped) == inbox.dropped;
+        let take = |dispatcher: &mut Dispatcher| {
+            let records = dispatcher.queues.insert(self.topic, Vec::new()).unwrap_or_default();
+            let renewed = records.is_empty() || dispatcher.grant(self.topic, self.budget).is_ok();
+            let lossless =
+                std::mem::replace(&mut self.dropped, dispatcher.dropped) == dispatcher.dropped;
             let whole = renewed && lossless && records.len() < self.budget as usize;
             (records, whole)
         };
-        self.probes.with_inbox(take).unwrap_or_default()
+        self.probes.with_dispatcher(take).unwrap_or_default()
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
         let Ok(loaded) = &self.probes.loaded else { return };
-        let mut inbox = lock(&loaded.inbox);
+        let mut dispatcher = lock(&loaded.dispatcher);
         // If this fails, the rest of the budget is sent and thrown away.
-        let _ = inbox.budgets.remove(&bytemuck::cast(self.topic));
-        inbox.boxes.remove(&self.topic);
+        let _ = dispatcher.budgets.remove(&bytemuck::cast(self.topic));
+        dispatcher.queues.remove(&self.topic);
     }
 }

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::STARVED_AFTER;
-use super::tasks::{self, State, Task};
+use super::tasks::{self, RunState, ThreadStat};
 use crate::base::ids::{Cpu, Pid};
 use crate::kernel::sched::{self, CpuSet};
 use crate::kernel::system;
@@ -19,18 +19,18 @@ const SLOW_MOVE: Duration = Duration::from_millis(200);
 const PERIOD: Duration = Duration::from_millis(400);
 
 /// Moves the thread that has made it. Dropping it gives that thread its CPUs back.
-pub(crate) struct Visitor {
+pub(crate) struct CpuPinner {
     thread: Pid,
     allowed: CpuSet,
     /// Where the thread should be.
     cpu: Option<Cpu>,
     /// The real-time tasks that have not slept since they were found, with their counts of sleeps.
-    holders: Vec<(Task, u64)>,
+    holders: Vec<(ThreadStat, u64)>,
     /// Dropping this ends the thread that runs [`rescue`].
     _alive: Sender<()>,
 }
 
-impl Visitor {
+impl CpuPinner {
     pub(crate) fn new() -> io::Result<Self> {
         let thread = system::this_thread();
         let (allowed, (alive, ended)) = (CpuSet::of(thread)?, mpsc::channel());
@@ -40,7 +40,7 @@ impl Visitor {
     }
 
     /// Moves to `cpu`, and stays there for as long as the thread gets to run.
-    pub(crate) fn go_to(&mut self, cpu: Cpu) -> io::Result<()> {
+    pub(crate) fn pin_to(&mut self, cpu: Cpu) -> io::Result<()> {
         self.cpu = None;
         self.ensure_free(cpu)?;
         let started = Instant::now();
@@ -70,7 +70,7 @@ impl Visitor {
     fn ensure_free(&mut self, cpu: Cpu) -> io::Result<()> {
         self.holders.retain(|(task, sleeps)| task.cpu != cpu || task.still_holds(*sleeps));
         match self.holders.iter().find(|(task, _)| task.cpu == cpu) {
-            Some((Task { name, id, .. }, _)) => {
+            Some((ThreadStat { name, id, .. }, _)) => {
                 Err(io::Error::other(format!("the real-time task {name} (pid {id}) holds it")))
             }
             None => Ok(()),
@@ -78,7 +78,7 @@ impl Visitor {
     }
 }
 
-impl Drop for Visitor {
+impl Drop for CpuPinner {
     fn drop(&mut self) {
         // This fails only if all those CPUs are offline.
         let _ = self.allowed.apply_to(self.thread);
@@ -87,9 +87,9 @@ impl Drop for Visitor {
 
 /// Moves `thread` off any CPU on which it is starved, which it cannot do by itself.
 fn rescue(thread: Pid, allowed: &CpuSet, ended: &Receiver<()>) {
-    let mut waiting: Option<(Task, Instant)> = None;
+    let mut waiting: Option<(ThreadStat, Instant)> = None;
     while ended.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-        let now = Task::read(thread).filter(|task| task.state == State::Runnable);
+        let now = ThreadStat::read(thread).filter(|task| task.state == RunState::Runnable);
         match &waiting {
             Some((before, since)) if Some(before) == now.as_ref() => {
                 if since.elapsed() >= STARVED_AFTER {

@@ -90,7 +90,7 @@ pub(crate) enum Decoded<'a> {
     HaltEnd {
         length: Nanos,
     },
-    /// KVM returns to the VMM. `called_out` if that is for a signal, and not for the guest's sake.
+    /// KVM returns to the VMM. `kicked` if that is for a signal, and not for the guest's sake.
     UserspaceExit {
         kicked: bool,
     },

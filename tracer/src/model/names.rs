@@ -22,7 +22,7 @@ impl ExitReason {
     /// KVM left the guest and went back in without a `kvm_exit`. On AMD before Linux 6.5, the
     /// exits that it handles on its fast path have none.
     pub(crate) const UNTRACED: Self = Self { index: 0, is_halt: false, is_interrupt: false };
-    /// Stands for the reason of an exit from the moment that a signal has called the vCPU out.
+    /// Stands for the reason of an exit from the moment that a signal has kicked the vCPU out.
     pub(crate) const KICKED: Self = Self { index: 1, ..Self::UNTRACED };
 }
 

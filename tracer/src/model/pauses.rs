@@ -1,6 +1,6 @@
 //! Finds the times when a VMM or a freezer held a VM.
 //!
-//! No event says so. What shows is a signal that calls a vCPU out of KVM, after which all vCPUs of
+//! No event says so. What shows is a signal that kicks a vCPU out of KVM, after which all vCPUs of
 //! the VM sleep at once, and none of them in a halt. Whether a sleep was a halt shows only after it,
 //! from `kvm_vcpu_wakeup`, so this takes a pass of its own.
 
@@ -15,7 +15,7 @@ use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
 use crate::timeline::{Event, NextInLane};
 
-/// A VMM calls its vCPUs out for a moment for many reasons. Only this long counts as a pause.
+/// A VMM kicks its vCPUs out for a moment for many reasons. Only this long counts as a pause.
 pub(super) const SHORTEST: Nanos = Nanos::millis(10);
 
 /// Whether a signal has kicked a vCPU out of KVM since it last entered its guest.
@@ -260,7 +260,7 @@ fn held_together(
         let to = spans[first_to_end].to;
         if Nanos::between(from, to) >= SHORTEST && spans.iter().any(|span| span.kick >= least) {
             for (own, span) in pauses.iter_mut().zip(&spans) {
-                // One that was not called out was blocked anyway, before and after.
+                // One that was not kicked was blocked anyway, before and after.
                 let pause = if span.kick >= least { (span.from, span.to) } else { (from, to) };
                 if own.last().is_none_or(|last| last.1 <= pause.0) {
                     own.push(pause);

@@ -69,7 +69,10 @@ impl ExitReasons {
 
 /// What the event's own format calls the value of a field.
 pub(super) fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
-    Some(Symbolic::new(event.format()?, field)?.name(event.payload())?.to_owned())
+    let format = event.format()?;
+    // Parsing the format is slow, and each processor asks for fields that the others lack.
+    format.field(field)?;
+    Some(Symbolic::new(format, field)?.name(event.payload())?.to_owned())
 }
 
 /// One machine's interrupts.

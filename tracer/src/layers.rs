@@ -23,13 +23,14 @@ const EDGES: &[(&str, &str)] = &[
     // The recording stack.
     ("plan", ""),
     ("kernel", "plan"),
-    ("transport", ""),
+    ("protocol", ""),
+    ("transport", "protocol"),
     ("vm", "kernel"),
     ("container", "kernel"),
     ("timesync", "plan kernel transport vm"),
     ("capture", "plan kernel transport container"),
-    ("record", "files timeline report plan kernel transport vm timesync capture"),
-    ("agent", "plan kernel transport timesync capture"),
+    ("record", "files timeline report plan kernel protocol transport vm timesync capture"),
+    ("agent", "plan kernel protocol transport timesync capture"),
     ("map", "kernel vm"),
     ("doctor", "plan kernel transport vm timesync record"),
 ];

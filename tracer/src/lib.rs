@@ -52,6 +52,8 @@ mod map;
 #[cfg(feature = "recording")]
 mod plan;
 #[cfg(feature = "recording")]
+mod protocol;
+#[cfg(feature = "recording")]
 mod record;
 #[cfg(feature = "recording")]
 mod timesync;

@@ -1,8 +1,10 @@
-//! Lets a host record this machine, one recording after another.
+//! Lets a host record this machine, one recording after another. What is said to a host is decided
+//! in [`crate::protocol`], and carried out here.
 
 mod admission;
-mod host;
+mod ports;
 mod session;
+mod worker;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +17,7 @@ use tokio::task::JoinSet;
 use crate::capture::packed_symbols;
 use crate::transport::{Admission, Handshakes, Listener};
 pub(crate) use admission::Authentication;
+use session::AgentDriver;
 
 /// How many admitted hosts may be connected at once. One records; the others are about to be turned away.
 const MOST_CONNECTIONS: usize = 256;
@@ -23,14 +26,14 @@ pub(crate) struct Config {
     pub(crate) admission: Admission,
     pub(crate) authentication: Authentication,
     /// How long the host may be silent when it should not be. `None` is without limit.
-    pub(crate) patience: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 /// What the connections share.
-struct Agent {
+struct AgentState {
     config: Config,
     /// Held by the connection that records.
-    turn: Mutex<()>,
+    turn: Arc<Mutex<()>>,
     stopping: watch::Receiver<bool>,
 }
 
@@ -38,19 +41,19 @@ struct Agent {
 pub(crate) async fn serve(mut listener: Listener, config: Config, stop: impl Future) -> Result<()> {
     std::thread::Builder::new().name("tracer-symbols".into()).spawn(packed_symbols)?;
     let (stopper, stopping) = watch::channel(false);
-    let agent = Arc::new(Agent { config, turn: Mutex::new(()), stopping });
+    let agent = Arc::new(AgentState { config, turn: Arc::default(), stopping });
     let (mut unproven, mut connections) = (Handshakes::new(), JoinSet::new());
     let mut stop = std::pin::pin!(stop);
     loop {
         tokio::select! {
             stream = listener.accept(), if connections.len() < MOST_CONNECTIONS => match stream {
-                Ok(stream) => unproven.begin(admission::admit(agent.clone(), stream)),
+                Ok(stream) => unproven.begin(AgentDriver::admit(agent.clone(), stream)),
                 Err(error) => {
                     warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
                 }
             },
-            host = unproven.next() => drop(connections.spawn(session::serve(agent.clone(), host))),
+            admitted = unproven.next() => drop(connections.spawn(AgentDriver::serve(admitted))),
             Some(_) = connections.join_next() => {}
             _ = &mut stop => break,
         }

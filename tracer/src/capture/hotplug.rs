@@ -9,7 +9,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use super::check::CheckedBuffer;
-use super::reader::Pump;
+use super::reader::ReaderThread;
 use crate::base::ids::Cpu;
 use crate::kernel::tracefs::{Ring, Stats};
 
@@ -17,10 +17,13 @@ use crate::kernel::tracefs::{Ring, Stats};
 const PERIOD: Duration = Duration::from_millis(100);
 
 /// Hands each ring to its reader once it exists. The others' readers end when this does.
-pub(super) fn watch(pump: &Pump, mut absent: Vec<(Ring, Sender<Ring>)>) -> io::Result<()> {
+pub(super) fn watch(
+    handle: &ReaderThread,
+    mut absent: Vec<(Ring, Sender<Ring>)>,
+) -> io::Result<()> {
     let mut goes_on = true;
     while goes_on && !absent.is_empty() {
-        goes_on = pump.rest(PERIOD)?;
+        goes_on = handle.rest(PERIOD)?;
         for (ring, reader) in absent.extract_if(.., |(ring, _)| ring.exists()) {
             // Its reader does nothing but wait for this.
             let _ = reader.send(ring);

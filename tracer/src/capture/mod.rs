@@ -2,6 +2,7 @@
 //!
 //! A plan is first [`Checked`] against the machine, which changes nothing. Applying it gives a
 //! [`Capture`], whose buffers are set up and switched off. Dropping that puts everything back.
+//! Until then it can be switched on, switched off and read any number of times.
 
 mod apply;
 mod check;
@@ -17,13 +18,12 @@ mod time;
 
 use std::collections::BTreeSet;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use anyhow::Result;
 
 pub(crate) use check::{Checked, Purpose};
-pub(crate) use names::{Names, merge_names, parse_names};
-pub(crate) use reader::{Pace, Pumps};
+pub(crate) use names::{TaskNameFeed, merge_names, parse_names};
+pub(crate) use reader::{Pace, ReaderPool};
 pub(crate) use sink::{Sink, splice_all};
 pub(crate) use start::set_up_and_leave;
 pub(crate) use symbols::{pack_symbols, packed_symbols, unpack_symbols};
@@ -39,15 +39,13 @@ use crate::kernel::tracefs::{
 use crate::plan::{EventName, MachinePlan};
 use check::CheckedBuffer;
 use hide::Hidden;
-use reader::Pump;
-
-/// How often to look whether tracing has gone off, when that ends the recording. The other
-/// machines' rings run on for this long after a trigger.
-pub(crate) const WATCH_PERIOD: Duration = Duration::from_millis(20);
+use reader::ReaderThread;
 
 /// A machine that is set up for tracing. The fields are in the order in which they must go.
 pub(crate) struct Capture {
     followers: Vec<Follower>,
+    /// The containers that are not followed any more.
+    unfollowed: Vec<FileOption>,
     journal: Journal,
     name_table: Option<NameTable>,
     _claims: Vec<Claim>,
@@ -79,6 +77,7 @@ impl Capture {
         let (followers, described, warnings) = Default::default();
         Ok(Self {
             followers,
+            unfollowed: Vec::new(),
             journal,
             name_table: None,
             _claims: claims,
@@ -133,8 +132,10 @@ impl Capture {
 
     /// A new [`Self::head`], if somebody has enabled more events since the last.
     pub(crate) fn newer_head(&mut self) -> Result<Option<Head>> {
-        let is_stale = !self.events_in_use()?.is_subset(&self.described);
-        is_stale.then(|| self.head()).transpose()
+        if self.events_in_use()?.is_subset(&self.described) {
+            return Ok(None);
+        }
+        self.head().map(Some)
     }
 
     fn events_in_use(&self) -> Result<BTreeSet<EventName>> {
@@ -145,14 +146,14 @@ impl Capture {
         Ok(enabled.into_iter().flatten().collect())
     }
 
-    pub(crate) fn names(&self) -> Names {
-        Names::new(self.tracefs.top())
+    pub(crate) fn names(&self) -> TaskNameFeed {
+        TaskNameFeed::new(self.tracefs.top())
     }
 
     /// Starts a reader for each CPU of each buffer, with the sink that `open` gives for it.
     pub(crate) fn read(
         &mut self,
-        pumps: &mut Pumps,
+        pool: &mut ReaderPool,
         pace: Pace,
         mut open: impl FnMut(usize, Cpu) -> Result<Box<dyn Sink>>,
     ) -> Result<()> {
@@ -173,16 +174,17 @@ impl Capture {
                 } else {
                     continue;
                 }
-                let reader = move |pump: &Pump| match handed.recv() {
-                    Ok(ring) => pump.drain(ring, sink, pace),
+                let reader = move |handle: &ReaderThread| match handed.recv() {
+                    Ok(ring) => handle.drain(ring, sink, pace),
                     Err(_) => Ok(()),
                 };
-                readers.push(pumps.spawn(format!("tracer-cpu{cpu}"), reader)?);
+                readers.push(pool.spawn(format!("tracer-cpu{cpu}"), reader)?);
             }
         }
         if !absent.is_empty() {
-            readers
-                .push(pumps.spawn("tracer-hotplug".into(), |pump| hotplug::watch(pump, absent))?);
+            readers.push(
+                pool.spawn("tracer-hotplug".into(), |handle| hotplug::watch(handle, absent))?,
+            );
         }
         if pace.flush.is_some() && !self.plan.show_recorder && system::has_global_pids() {
             self.hide(&readers)?;
@@ -250,12 +252,16 @@ impl Capture {
 
     /// The options that describe the containers, as they are now.
     pub(crate) fn containers(&self) -> Vec<FileOption> {
-        self.followers.iter().map(|follower| FileOption::private(&follower.snapshot())).collect()
+        let followed =
+            self.followers.iter().map(|follower| FileOption::private(&follower.snapshot()));
+        followed.chain(self.unfollowed.iter().cloned()).collect()
     }
 
-    /// Stops following the containers, and describes them for the last time.
-    pub(crate) fn finish_containers(&mut self) -> Vec<FileOption> {
-        self.followers.drain(..).map(|follower| FileOption::private(&follower.finish())).collect()
+    /// Stops following the containers, so that [`Self::containers`] has the last word on them.
+    pub(crate) fn stop_following(&mut self) {
+        for follower in self.followers.drain(..) {
+            self.unfollowed.push(FileOption::private(&follower.finish()));
+        }
     }
 
     /// Leaves the machine as it is set up now.

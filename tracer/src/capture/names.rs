@@ -6,13 +6,13 @@ use crate::base::ids::Pid;
 use crate::kernel::tracefs::{Control, Instance};
 
 /// Follows the kernel's `saved_cmdlines`.
-pub(crate) struct Names {
+pub(crate) struct TaskNameFeed {
     top: Instance,
     /// The lines of the last reading.
     seen: HashSet<Vec<u8>>,
 }
 
-impl Names {
+impl TaskNameFeed {
     pub(super) fn new(top: Instance) -> Self {
         Self { top, seen: HashSet::new() }
     }

@@ -30,15 +30,17 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// Little is lost with a machine that dies, and an idle CPU costs 8 KiB a second.
-    pub(crate) const STEADY: Self = Self { flush: Some(Duration::from_millis(500)), pause: None };
-    /// For somebody who is watching.
-    pub(crate) const LIVE: Self = Self { flush: Some(Duration::from_millis(100)), pause: None };
     /// Empty the stopped rings, and end.
     pub(crate) const ONCE: Self = Self { flush: None, pause: None };
+
+    /// For rings that are being written. Little is lost with a machine that dies, and an idle CPU
+    /// costs 8 KiB a second, or five times that if somebody is watching `live`.
+    pub(crate) fn streaming(live: bool) -> Self {
+        Self { flush: Some(Duration::from_millis(if live { 100 } else { 500 })), pause: None }
+    }
 }
 
-struct Shared {
+struct PoolState {
     bytes: AtomicU64,
     finishing: AtomicBool,
     /// Readable once `finishing` is set.
@@ -48,19 +50,19 @@ struct Shared {
 
 /// The threads of one machine. Dropping this ends them, but cannot wake one that waits on a
 /// socket: close those first.
-pub(crate) struct Pumps {
-    shared: Arc<Shared>,
+pub(crate) struct ReaderPool {
+    shared: Arc<PoolState>,
     threads: Vec<JoinHandle<()>>,
     /// Each thread holds a receiver.
     running: watch::Sender<()>,
 }
 
 /// What one thread has.
-pub(crate) struct Pump(Arc<Shared>);
+pub(crate) struct ReaderThread(Arc<PoolState>);
 
-impl Pumps {
+impl ReaderPool {
     pub(crate) fn new() -> io::Result<Self> {
-        let shared = Shared {
+        let shared = PoolState {
             bytes: AtomicU64::new(0),
             finishing: AtomicBool::new(false),
             wake: eventfd(0, EventfdFlags::CLOEXEC)?,
@@ -73,15 +75,16 @@ impl Pumps {
     pub(crate) fn spawn(
         &mut self,
         name: String,
-        work: impl FnOnce(&Pump) -> io::Result<()> + Send + 'static,
+        work: impl FnOnce(&ReaderThread) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Pid> {
-        let (pump, running) = (Pump(self.shared.clone()), self.running.subscribe());
+        let (handle, running) = (ReaderThread(self.shared.clone()), self.running.subscribe());
         let (tell, told) = mpsc::channel();
         let thread =
             std::thread::Builder::new().name(name).stack_size(256 << 10).spawn(move || {
                 let _ = tell.send(system::this_thread());
-                if let Err(error) = work(&pump) {
-                    pump.0
+                if let Err(error) = work(&handle) {
+                    handle
+                        .0
                         .error
                         .lock()
                         .unwrap_or_else(PoisonError::into_inner)
@@ -129,14 +132,14 @@ impl Pumps {
     }
 }
 
-impl Drop for Pumps {
+impl Drop for ReaderPool {
     fn drop(&mut self) {
         self.join();
     }
 }
 
-impl Pump {
-    /// Moves a ring's sub-buffers to `sink` until the pumps finish.
+impl ReaderThread {
+    /// Moves a ring's sub-buffers to `sink` until the pool finishes.
     pub(super) fn drain(
         &self,
         mut ring: Ring,
@@ -144,7 +147,9 @@ impl Pump {
         pace: Pace,
     ) -> io::Result<()> {
         let mut flushed = Instant::now();
-        while let Some(period) = pace.flush.filter(|_| !self.is_finishing()) {
+        while let Some(period) = pace.flush
+            && !self.is_finishing()
+        {
             let left = period.saturating_sub(flushed.elapsed());
             let woken = self.wait(&ring, pace.pause.map_or(left, |pause| pause.min(left)))?;
             let moved = self.move_full(&mut ring, &mut *sink)?;
@@ -201,7 +206,7 @@ impl Pump {
         self.0.bytes.fetch_add(bytes as u64, Ordering::Relaxed);
     }
 
-    /// Sleeps for `time`, or until the pumps finish. Gives whether they go on.
+    /// Sleeps for `time`, or until the pool finishes. Gives whether it goes on.
     pub(super) fn rest(&self, time: Duration) -> io::Result<bool> {
         let time = Timespec::try_from(time).map_err(io::Error::other)?;
         let mut wake = [PollFd::new(&self.0.wake, PollFlags::IN)];

@@ -1,23 +1,22 @@
-//! From the argument of `-A` to a conversation with that guest's agent.
+//! From the argument of `-A` to a connection to that guest's agent.
 
 use std::io::{self, ErrorKind};
 use std::net::ToSocketAddrs;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use log::warn;
 
 use crate::base::ids::Pid;
-use crate::format::protocol::private::{BulkKind, Description, Note};
-use crate::format::protocol::{Message, Request, Response, Token, VERSION};
+use crate::format::protocol::private::Description;
 use crate::kernel::system;
 use crate::plan::{Address, KeyFile, Target};
-use crate::transport::{self, Broken, Callback, Conversation, Endpoint, Key, Peer, Stream};
+use crate::protocol::{HostHandshake, Inquiry};
+use crate::transport::{self, Callback, Connection, Endpoint, Key, Peer, Stream};
 use crate::vm;
 
-/// An agent that shows signs of life gets this many times `--timeout` to make progress.
-pub(super) const SLOW: u32 = 6;
 /// How long the resolver gets for a name without a dot, which is more likely a mistyped VM.
 const SHORT_LOOKUP: Duration = Duration::from_secs(1);
 /// trace-cmd's agent is busy for a moment after it has hung up.
@@ -36,11 +35,9 @@ pub(crate) struct Contact {
 }
 
 /// A control connection on which nothing has been said yet.
-pub(crate) struct Call {
+pub(crate) struct AgentCall {
     pub(crate) endpoint: Endpoint,
-    pub(crate) conversation: Conversation,
-    /// What the agent wants to hear first on its other ports, once it has responded.
-    pub(super) token: Option<Token>,
+    pub(super) connection: Connection,
     port: u32,
 }
 
@@ -78,7 +75,7 @@ impl Contact {
         })
     }
 
-    pub(crate) async fn call(&self) -> Result<Call> {
+    pub(crate) async fn call(&self) -> Result<AgentCall> {
         let mut refusal = anyhow!("it has no address");
         for endpoint in &self.endpoints {
             let mut endpoint = endpoint.clone();
@@ -94,8 +91,8 @@ impl Contact {
             }
             match dialled {
                 Ok(stream) => {
-                    let conversation = Conversation::new(stream, self.timeout);
-                    return Ok(Call { endpoint, conversation, token: None, port: self.port });
+                    let connection = Connection::new(stream);
+                    return Ok(AgentCall { endpoint, connection, port: self.port });
                 }
                 Err(error) => refusal = explain(&endpoint.peer, self.port, &error),
             }
@@ -104,82 +101,50 @@ impl Contact {
     }
 }
 
-impl Call {
+impl AgentCall {
     /// Listens for the agent's call back, if there may be one.
-    fn listen(&self) -> io::Result<Option<Callback>> {
-        let Endpoint { peer: peer @ (Peer::Vsock(_) | Peer::Hybrid(_)), key: None } =
-            &self.endpoint
-        else {
-            return Ok(None);
-        };
-        Callback::listen(peer, self.port).map(Some)
-    }
-
-    /// Sends the request, and waits for the response.
-    pub(super) async fn open(&mut self, request: Request) -> Result<Response> {
-        // Whether it will do without is for the agent to say.
-        let listening = self.listen();
-        let callback = listening.as_ref().ok().and_then(Option::as_ref);
-        let credentials = callback.map(|callback| callback.credentials);
-        let request = Message::Request(Request { tracer: Some(VERSION), credentials, ..request });
-        self.conversation.send(request).context("its flags are too long for the protocol")?;
-        let answer = match callback {
-            None => self.conversation.receive().await,
-            Some(callback) => tokio::select! {
-                answer = self.conversation.receive() => answer,
-                error = callback.serve() => bail!("cannot take the agent's call back: {error}"),
-            },
-        };
-        match answer {
-            Ok(Message::Response(response)) => {
-                self.conversation.is_private = response.tracer.is_some();
-                // A response without ports comes before a refusal.
-                if let (Err(error), []) = (&listening, &response.data_ports[..]) {
-                    warn!("cannot listen for a call back from {}: {error}", self.endpoint.peer);
-                }
-                self.token = credentials.filter(|_| response.wants_token).map(|it| it.token);
-                Ok(response)
-            }
-            Ok(other) => bail!("the agent answers with {}", other.name()),
-            Err(Broken::Closed) if matches!(self.endpoint.peer, Peer::Tcp(_)) => bail!(
-                "the agent hung up. It may be busy, want another client than us (-N), or want a \
-                 key (--key-file): see its messages"
-            ),
-            Err(Broken::Closed) => bail!("the agent hung up. It may be busy: see its messages"),
-            Err(broken) => Err(broken).context("the agent does not answer"),
+    pub(super) fn listen(&self) -> (HostHandshake, Option<Callback>) {
+        let Endpoint { peer, key } = &self.endpoint;
+        let mut handshake =
+            HostHandshake { is_tcp: matches!(peer, Peer::Tcp(_)), ..HostHandshake::default() };
+        if handshake.is_tcp || key.is_some() {
+            return (handshake, None);
         }
+        let callback = Callback::listen(peer, self.port);
+        match &callback {
+            Ok(callback) => handshake.credentials = Some(callback.credentials),
+            Err(error) => {
+                handshake.callback_failure =
+                    Some(format!("cannot listen for a call back from {peer}: {error}"));
+            }
+        }
+        (handshake, callback.ok())
     }
 
     /// What the guest can trace. `None` if its agent is trace-cmd's, which cannot say.
     pub(crate) async fn describe(mut self, timeout: Duration) -> Result<Option<Description>> {
-        // With no flags and no sync, a stock agent gives up and is free again.
-        let request = Request { trace_id: system::new_trace_id(), ..Request::default() };
-        if self.open(request).await?.tracer.is_none() {
-            return Ok(None);
-        }
-        self.conversation.send_note(Note::Describe)?;
-        let mut bytes = Vec::new();
-        let receive = async {
+        let (handshake, callback) = self.listen();
+        let mut inquiry = Inquiry::new(Instant::now(), handshake, system::new_trace_id(), timeout)?;
+        let answer = async {
             loop {
-                match self.conversation.receive().await? {
-                    Message::Bulk { kind: kind @ BulkKind::Description, last, piece } => {
-                        bytes.extend(piece);
-                        ensure!(
-                            bytes.len() <= kind.limit(),
-                            "its description is over {} MiB",
-                            kind.limit() >> 20
-                        );
-                        if last {
-                            return Ok(Some(serde_json::from_slice(&bytes)?));
-                        }
-                    }
-                    Message::Note(Note::Error { text }) => bail!("{text}"),
-                    other => bail!("the agent answers with {}", other.name()),
+                let traffic = self.connection.next(inquiry.control(), inquiry.deadline()).await;
+                if let Poll::Ready(description) = inquiry.handle(Instant::now(), traffic)? {
+                    return Ok(description);
                 }
             }
         };
-        tokio::time::timeout(timeout * SLOW, receive).await.context("the agent takes too long")?
+        tokio::select! {
+            answer = answer => answer,
+            error = serve_callback(callback) => Err(error),
+        }
     }
+}
+
+/// Answers the agent's calls until this future is dropped, or the listener fails.
+pub(super) async fn serve_callback(callback: Option<Callback>) -> anyhow::Error {
+    let Some(callback) = callback else { return std::future::pending().await };
+    let error = callback.serve().await;
+    anyhow!("cannot take the agent's call back: {error}")
 }
 
 pub(super) async fn dial(endpoint: &Endpoint, port: u32, timeout: Duration) -> io::Result<Stream> {

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::store::{BufferInfo, MachineNumber, Part, Slot, Store};
-use super::{Audience, Status};
+use super::store::{BufferInfo, HOST, OptionGroup, Store, StorePart};
+use super::{Frontend, RecordingStatus};
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex};
 use crate::base::time::Ticks;
 use crate::capture::{Sink, parse_names, unpack_symbols};
@@ -31,37 +31,37 @@ const TICK: Duration = Duration::from_millis(50);
 const MOST_WAITING: usize = 32 << 20;
 const OUTPUT_BATCH: usize = 64 << 10;
 
-enum Update {
-    Part(MachineNumber, Part),
-    Pages(MachineNumber, usize, Cpu, Vec<u8>),
+enum FeedItem {
+    Part(MachineIndex, StorePart),
+    Pages(MachineIndex, usize, Cpu, Vec<u8>),
     /// Every machine has been described.
     Begin,
     End,
 }
 
 #[derive(Clone)]
-struct Feed {
-    updates: Sender<Update>,
+struct PrinterFeed {
+    sender: Sender<FeedItem>,
     /// Bytes of sub-buffers that are not printed yet.
     waiting: Arc<AtomicUsize>,
 }
 
-impl Feed {
-    fn send(&self, update: Update) -> bool {
-        self.updates.send(update).is_ok()
+impl PrinterFeed {
+    fn send(&self, update: FeedItem) -> bool {
+        self.sender.send(update).is_ok()
     }
 }
 
-impl Store for Feed {
-    fn put(&self, machine: MachineNumber, part: Part) -> io::Result<()> {
+impl Store for PrinterFeed {
+    fn put(&self, machine: MachineIndex, part: StorePart) -> io::Result<()> {
         // Once the printer has gone, the recording is about to end.
-        self.send(Update::Part(machine, part));
+        self.send(FeedItem::Part(machine, part));
         Ok(())
     }
 
     fn sink(
         &self,
-        machine: MachineNumber,
+        machine: MachineIndex,
         buffer: usize,
         cpu: Cpu,
         _: usize,
@@ -70,10 +70,10 @@ impl Store for Feed {
     }
 }
 
-impl Sink for (Feed, MachineNumber, usize, Cpu) {
+impl Sink for (PrinterFeed, MachineIndex, usize, Cpu) {
     fn put(&mut self, pages: &[u8]) -> io::Result<()> {
         let (feed, machine, buffer, cpu) = self;
-        let send = |pages: &[u8]| feed.send(Update::Pages(*machine, *buffer, *cpu, pages.into()));
+        let send = |pages: &[u8]| feed.send(FeedItem::Pages(*machine, *buffer, *cpu, pages.into()));
         while feed.waiting.load(Ordering::Relaxed) > MOST_WAITING && send(&[]) {
             std::thread::sleep(TICK);
         }
@@ -84,7 +84,7 @@ impl Sink for (Feed, MachineNumber, usize, Cpu) {
 }
 
 pub(crate) struct Live {
-    feed: Feed,
+    feed: PrinterFeed,
     printer: JoinHandle<io::Result<()>>,
 }
 
@@ -94,12 +94,12 @@ impl Live {
         style: Style,
         out: impl Write + Send + 'static,
     ) -> Result<Self> {
-        let (updates, inbox) = mpsc::channel();
-        let feed = Feed { updates, waiting: Arc::default() };
+        let (sender, items) = mpsc::channel();
+        let feed = PrinterFeed { sender, waiting: Arc::default() };
         let guests = plan.guests.iter().map(|guest| guest.name.clone());
         let (names, waiting) =
             (["host".into()].into_iter().chain(guests).collect(), feed.waiting.clone());
-        let print = move || print(names, &inbox, &waiting, style, out);
+        let print = move || print(names, &items, &waiting, style, out);
         Ok(Self {
             feed,
             printer: std::thread::Builder::new().name("tracer-print".into()).spawn(print)?,
@@ -112,17 +112,17 @@ impl Live {
 
     /// Prints the rest.
     pub(crate) fn finish(self) -> Result<()> {
-        self.feed.send(Update::End);
+        self.feed.send(FeedItem::End);
         Ok(self.printer.join().map_err(|_| anyhow!("the printer has crashed"))??)
     }
 }
 
-impl Audience for Live {
-    fn status(&mut self, _: Status) {}
+impl Frontend for Live {
+    fn status(&mut self, _: RecordingStatus) {}
 
     fn started(&mut self) -> Result<()> {
-        self.feed.put(MachineNumber::HOST, Part::Names(crate::kernel::system::task_names()))?;
-        self.feed.send(Update::Begin);
+        self.feed.put(HOST, StorePart::Names(crate::kernel::system::task_names()))?;
+        self.feed.send(FeedItem::Begin);
         Ok(())
     }
 
@@ -137,14 +137,14 @@ impl Audience for Live {
 
 /// What is known of a machine before the printing begins.
 #[derive(Default)]
-struct Description {
+struct LiveMachine {
     head: Head,
     buffers: Vec<BufferInfo>,
     symbols: Vec<u8>,
-    options: BTreeMap<Slot, Vec<FileOption>>,
+    options: BTreeMap<OptionGroup, Vec<FileOption>>,
 }
 
-impl Description {
+impl LiveMachine {
     /// The machine, and for each of the recording's buffers its number there.
     fn into_machine(mut self, name: &str) -> (Machine, Vec<usize>) {
         self.head.metadata.kallsyms = self.symbols;
@@ -159,25 +159,25 @@ impl Description {
 
 fn print(
     names: Vec<String>,
-    inbox: &Receiver<Update>,
+    items: &Receiver<FeedItem>,
     waiting: &AtomicUsize,
     style: Style,
     out: impl Write,
 ) -> io::Result<()> {
-    let mut descriptions: Vec<Description> = names.iter().map(|_| Description::default()).collect();
+    let mut descriptions: Vec<LiveMachine> = names.iter().map(|_| LiveMachine::default()).collect();
     let mut early = VecDeque::new();
     loop {
-        match inbox.recv().unwrap_or(Update::End) {
-            Update::Begin => break,
-            Update::End => return Ok(()),
-            Update::Part(machine, Part::Head(head, buffers)) => {
-                (descriptions[machine.0].head, descriptions[machine.0].buffers) = (*head, buffers);
+        match items.recv().unwrap_or(FeedItem::End) {
+            FeedItem::Begin => break,
+            FeedItem::End => return Ok(()),
+            FeedItem::Part(machine, StorePart::Head(head, buffers)) => {
+                (descriptions[machine].head, descriptions[machine].buffers) = (*head, buffers);
             }
-            Update::Part(machine, Part::Symbols(packed)) => {
-                descriptions[machine.0].symbols = unpack_symbols(&packed).unwrap_or_default();
+            FeedItem::Part(machine, StorePart::Symbols(packed)) => {
+                descriptions[machine].symbols = unpack_symbols(&packed).unwrap_or_default();
             }
-            Update::Part(machine, Part::Options(slot, options)) => {
-                drop(descriptions[machine.0].options.insert(slot, options))
+            FeedItem::Part(machine, StorePart::Options(group, options)) => {
+                drop(descriptions[machine].options.insert(group, options))
             }
             other => early.push_back(other),
         }
@@ -197,14 +197,14 @@ fn print(
         out,
     };
     loop {
-        match early.pop_front().map_or_else(|| inbox.recv_timeout(TICK), Ok) {
-            Ok(Update::Pages(machine, buffer, cpu, pages)) if !pages.is_empty() => {
-                let (length, buffer) = (pages.len(), BufferIndex(buffers[machine.0][buffer]));
-                let last = merge.events.push(MachineIndex(machine.0), buffer, cpu, pages);
+        match early.pop_front().map_or_else(|| items.recv_timeout(TICK), Ok) {
+            Ok(FeedItem::Pages(machine, buffer, cpu, pages)) if !pages.is_empty() => {
+                let (length, buffer) = (pages.len(), BufferIndex(buffers[machine][buffer]));
+                let last = merge.events.push(machine, buffer, cpu, pages);
                 merge.arrivals.push_back((Instant::now(), last.unwrap_or_default(), length));
             }
-            Ok(Update::Part(machine, part)) => merge.learn(machine, part),
-            Ok(Update::End) | Err(RecvTimeoutError::Disconnected) => {
+            Ok(FeedItem::Part(machine, part)) => merge.learn(machine, part),
+            Ok(FeedItem::End) | Err(RecvTimeoutError::Disconnected) => {
                 merge.print_until(Ticks(u64::MAX))?;
                 merge.missed.iter().for_each(|missed| log::warn!("{missed}"));
                 return Ok(());
@@ -230,19 +230,19 @@ struct Merge<'a, W> {
 }
 
 impl<W: Write> Merge<'_, W> {
-    fn learn(&mut self, machine: MachineNumber, part: Part) {
+    fn learn(&mut self, machine: MachineIndex, part: StorePart) {
         match part {
-            Part::Names(lines) => {
+            StorePart::Names(lines) => {
                 for (pid, name) in parse_names(&lines) {
-                    self.printer.learn(MachineIndex(machine.0), pid, name);
+                    self.printer.learn(machine, pid, name);
                 }
             }
-            Part::Options(Slot::Containers, options) => {
+            StorePart::Options(OptionGroup::Containers, options) => {
                 self.missed = MissedTasks::of(&Head { options, ..Head::default() });
             }
-            Part::Options(Slot::Sync, options) => {
+            StorePart::Options(OptionGroup::Sync, options) => {
                 if let Some(shift) = (Head { options, ..Head::default() }).time_shift() {
-                    self.events.reshift(MachineIndex(machine.0), shift);
+                    self.events.reshift(machine, shift);
                 }
             }
             _ => {}

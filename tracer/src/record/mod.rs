@@ -1,15 +1,17 @@
 //! A recording of several machines, through the spool to finished files.
 //!
-//! A [`Recorder`] checks all that it can without changing anything. Run on a [`Store`], it takes
-//! the host and each guest through the same phases, and puts what arrives into that store. The
-//! [`Spool`] is the store that becomes files.
+//! A [`Recorder`] checks all that it can without changing anything. Run on a [`Store`], it carries
+//! out what the state machines of [`crate::protocol`] decide, and puts what arrives into that store.
+//! The [`Spool`] is the store that becomes files.
 
-mod census;
-mod conductor;
 mod contact;
 mod guest;
 mod host;
+mod inventory;
+mod job;
 mod live;
+mod recovery;
+mod run;
 mod spool;
 mod store;
 
@@ -24,12 +26,34 @@ use crate::kernel::command::HeldCommand;
 use crate::kernel::signals::StopSignals;
 use crate::kernel::system;
 use crate::plan::Plan;
-pub(crate) use conductor::{Audience, Ending, Status};
+use crate::protocol::RecordingEnd;
 pub(crate) use contact::Contact;
-use host::Host;
+use host::HostWriter;
 pub(crate) use live::Live;
-pub(crate) use spool::{Finished, Spool, Summary};
-use store::{Part, Shelf, Store};
+pub(crate) use recovery::{clear_up_after_extract, find_spool};
+pub(crate) use spool::{FinishedFiles, Spool, Summary};
+use store::{MachineStore, Store, StorePart};
+
+/// What a recording is doing.
+pub(crate) struct RecordingStatus {
+    pub(crate) phase: &'static str,
+    pub(crate) bytes: u64,
+    pub(crate) lost: u64,
+}
+
+/// The command that has asked for a recording, and shows it to the user.
+pub(crate) trait Frontend {
+    fn status(&mut self, status: RecordingStatus);
+
+    /// Every machine is recording, and the user's command has begun.
+    fn started(&mut self) -> Result<()>;
+
+    /// Whether it wants the events with little delay.
+    fn is_live(&self) -> bool;
+
+    /// Whether its output has been closed, so that the recording should end.
+    fn has_left(&self) -> bool;
+}
 
 /// A plan that is ready to run. From here on, a signal no longer kills this process.
 pub(crate) struct Recorder {
@@ -44,8 +68,10 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// The command must be held before anything else is opened, the `runtime` included.
     pub(crate) fn hold_command(plan: &Plan) -> Result<Option<HeldCommand>> {
-        let hold = || HeldCommand::new(&plan.command, plan.user.as_deref(), plan.daemonize);
-        (!plan.command.is_empty()).then(hold).transpose()
+        if plan.command.is_empty() {
+            return Ok(None);
+        }
+        HeldCommand::new(&plan.command, plan.user.as_deref(), plan.daemonize).map(Some)
     }
 
     pub(crate) fn new(
@@ -72,26 +98,34 @@ impl Recorder {
     pub(crate) async fn run(
         self,
         store: Arc<dyn Store>,
-        audience: &mut dyn Audience,
-    ) -> Result<Ending> {
-        conductor::run(self, Shelf::of_host(store), audience).await
+        frontend: &mut dyn Frontend,
+    ) -> Result<RecordingEnd> {
+        run::run(self, MachineStore::of_host(store), frontend).await
     }
 }
 
 /// Stores what is in this machine's buffers now. An error means that they are as they were.
-pub(crate) fn extract(plan: &Plan, checked: Checked, store: Arc<dyn Store>) -> Result<Ending> {
-    let shelf = Shelf::of_host(store);
+pub(crate) fn extract(
+    plan: &Plan,
+    checked: Checked,
+    store: Arc<dyn Store>,
+) -> Result<RecordingEnd> {
+    let store = MachineStore::of_host(store);
     let mut options = Timing::choose(plan, &checked.leading())?.options;
     options.push(FileOption::TraceId(system::new_trace_id()));
-    shelf.put(Part::Symbols(packed_symbols()?));
-    let host = Host::new(checked.stop_for_reading()?, options, shelf.clone(), None)?;
+    store.put(StorePart::Symbols(packed_symbols()?));
+    let mut capture = checked.stop_for_reading()?;
+    let writer = HostWriter::new(&mut capture, options, store.clone())?;
     // Reading empties the rings.
-    shelf.ensure_room(host.capture().ring_content())?;
-    if let Some(trouble) = shelf.trouble() {
-        anyhow::bail!("{trouble}");
+    store.ensure_room(capture.ring_content())?;
+    if let Some(why) = store.failure() {
+        anyhow::bail!("{why}");
     }
-    let drained = host.finish();
-    let failure = drained.err().map(|error| format!("{error:#}"));
-    let failures = failure.into_iter().chain(shelf.trouble().map(String::from)).collect();
-    Ok(Ending { failures, trigger: None })
+    let mut failures = Vec::new();
+    match writer.finish(&mut capture) {
+        Ok(_) => capture.close(),
+        Err(error) => failures.push(format!("{error:#}")),
+    }
+    failures.extend(store.failure().map(String::from));
+    Ok(RecordingEnd { failures, trigger: None })
 }

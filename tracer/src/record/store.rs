@@ -7,18 +7,13 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 
 use crate::base::clock::Clock;
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::capture::Sink;
 use crate::format::dat::{FileOption, Head};
 use crate::kernel::tracefs::Stats;
 
-/// A machine's position in a recording: the host, then the guests in the order of their `-A`.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct MachineNumber(pub(crate) usize);
-
-impl MachineNumber {
-    pub(crate) const HOST: Self = Self(0);
-}
+/// The host comes first in a recording. The guests follow in the order of their `-A`.
+pub(super) const HOST: MachineIndex = MachineIndex(0);
 
 /// One ring buffer of a machine.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -31,7 +26,7 @@ pub(crate) struct BufferInfo {
 
 /// A group of a file's options, which is replaced as a whole.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Slot {
+pub(crate) enum OptionGroup {
     Stats,
     Containers,
     Vms,
@@ -39,18 +34,18 @@ pub(crate) enum Slot {
     /// In a guest's file: its `TIME_SHIFT`, and the bounds.
     Sync,
     /// In the host's file: one guest's vCPU map.
-    Guest(MachineNumber),
+    Guest(MachineIndex),
 }
 
 /// Anything of a machine but its events. Only `Names` adds to what came before.
-pub(crate) enum Part {
+pub(crate) enum StorePart {
     /// Without symbols and task names.
     Head(Box<Head>, Vec<BufferInfo>),
     /// As [`crate::capture::packed_symbols`] gives them.
     Symbols(Arc<[u8]>),
     /// Lines of `saved_cmdlines`.
     Names(Vec<u8>),
-    Options(Slot, Vec<FileOption>),
+    Options(OptionGroup, Vec<FileOption>),
     /// What the summary says about a guest's map and sync.
     Remark(String),
     /// What a latency tracer has written to the buffer of this number.
@@ -58,12 +53,12 @@ pub(crate) enum Part {
 }
 
 pub(crate) trait Store: Send + Sync {
-    fn put(&self, machine: MachineNumber, part: Part) -> io::Result<()>;
+    fn put(&self, machine: MachineIndex, part: StorePart) -> io::Result<()>;
 
     /// Takes one CPU's sub-buffers, of `page_size` bytes each.
     fn sink(
         &self,
-        machine: MachineNumber,
+        machine: MachineIndex,
         buffer: usize,
         cpu: Cpu,
         page_size: usize,
@@ -79,22 +74,22 @@ pub(crate) trait Store: Send + Sync {
 /// One machine's part of a store. A store that fails is no machine's fault and ends the whole
 /// recording, so its first error is kept where all can see it.
 #[derive(Clone)]
-pub(super) struct Shelf {
+pub(super) struct MachineStore {
     store: Arc<dyn Store>,
-    pub(super) machine: MachineNumber,
-    trouble: Arc<OnceLock<String>>,
+    pub(super) machine: MachineIndex,
+    failure: Arc<OnceLock<String>>,
 }
 
-impl Shelf {
+impl MachineStore {
     pub(super) fn of_host(store: Arc<dyn Store>) -> Self {
-        Self { store, machine: MachineNumber::HOST, trouble: Arc::default() }
+        Self { store, machine: HOST, failure: Arc::default() }
     }
 
-    pub(super) fn of(&self, machine: MachineNumber) -> Self {
+    pub(super) fn of(&self, machine: MachineIndex) -> Self {
         Self { machine, ..self.clone() }
     }
 
-    pub(super) fn put(&self, part: Part) {
+    pub(super) fn put(&self, part: StorePart) {
         self.store.put(self.machine, part).unwrap_or_else(|error| self.fail(error));
     }
 
@@ -120,19 +115,24 @@ impl Shelf {
     pub(super) fn put_stats<'a>(&self, buffers: impl IntoIterator<Item = (&'a str, &'a [Stats])>) {
         let mut texts = Vec::new();
         for (name, cpus) in buffers {
-            texts.extend((!name.is_empty()).then(|| format!("\nBuffer: {name}\n\n")));
+            if !name.is_empty() {
+                texts.push(format!("\nBuffer: {name}\n\n"));
+            }
             texts.extend(
                 cpus.iter().enumerate().map(|(cpu, stats)| format!("CPU: {cpu}\n{}", stats.0)),
             );
         }
-        self.put(Part::Options(Slot::Stats, texts.into_iter().map(FileOption::CpuStat).collect()));
+        self.put(StorePart::Options(
+            OptionGroup::Stats,
+            texts.into_iter().map(FileOption::CpuStat).collect(),
+        ));
     }
 
     pub(super) fn fail(&self, error: impl Display) {
-        self.trouble.get_or_init(|| format!("cannot store the trace: {error}"));
+        self.failure.get_or_init(|| format!("cannot store the trace: {error}"));
     }
 
-    pub(super) fn trouble(&self) -> Option<&str> {
-        self.trouble.get().map(String::as_str)
+    pub(super) fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
     }
 }

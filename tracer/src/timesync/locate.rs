@@ -247,8 +247,7 @@ mod tests {
 
     #[test]
     fn a_cid_behind_a_unix_socket_is_not_that_of_a_vsock_peer() {
-        let route =
-            Route::Vsock { local_cid: Cid(2), local_port: 1024, peer_cid: Cid(3), peer_port: 823 };
+        let route = Route::Vsock { local_port: 1024, peer_cid: Cid(3), peer_port: 823 };
         let mut vm = RunningVm::default();
         vm.cid = Some(Cid(3));
         assert!(could_be_peer(&vm, Some(route), "web"));

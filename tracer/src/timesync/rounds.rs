@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use log::{Level, debug, log_enabled, warn};
+use log::{Level, debug, log_enabled};
 
 use super::choice::{Conditions, SyncProtocol, named};
 use super::estimate::{Bridge, DriftModel, Observation, Observations};
@@ -77,12 +77,14 @@ impl Rounds {
                 bail!("--tsync {method} does not work: {error:#}. Leave it out to use what does");
             }
             (Err(error), None) if choice == SyncChoice::None => debug!("{name}: {error:#}"),
-            (Err(error), None) => warn!("{name}: its times will not be corrected: {error:#}"),
+            (Err(error), None) => {
+                rounds.setup.warn(&format!("its times will not be corrected: {error:#}"))
+            }
         }
         if rounds.map.places.iter().all(|place| place.thread.is_none()) {
-            warn!(
-                "{name}: found no thread of its vCPUs. If it runs on this host, give it the name \
-                 that `tracer map` shows, with --name"
+            rounds.setup.warn(
+                "found no thread of its vCPUs. If it runs on this host, give it the name \
+                 that `tracer map` shows, with --name",
             );
         }
         Ok(rounds)
@@ -127,10 +129,8 @@ impl Rounds {
             self.spent.append(&mut self.attached);
             match methods.peek() {
                 Some(next) if !self.agent()?.wire.is_broken() => {
-                    warn!(
-                        "{}: no {method} clock sync, so trying {next}: {error:#}",
-                        self.setup.name
-                    );
+                    self.setup
+                        .warn(&format!("no {method} clock sync, so trying {next}: {error:#}"));
                 }
                 _ => return Err(error),
             }

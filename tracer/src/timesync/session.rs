@@ -1,12 +1,13 @@
 //! The thread that syncs with one guest for as long as a recording lasts.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use log::debug;
+use log::{debug, warn};
 
 use super::Outcome;
 use super::rounds::Rounds;
@@ -43,8 +44,19 @@ pub(crate) struct Setup {
     pub(crate) interval: Option<Duration>,
     /// How long the guest may take over an answer in the first and the last round.
     pub(crate) patience: Duration,
+    /// Set before the guest is cut off, which can happen in the middle of the first round.
+    pub(crate) is_abandoned: Arc<AtomicBool>,
     /// Gets the outcome so far, after each round that has changed it.
     pub(crate) on_update: Box<dyn FnMut(&Outcome) + Send>,
+}
+
+impl Setup {
+    /// Warns about this guest, unless its sync has been abandoned.
+    pub(super) fn warn(&self, text: &str) {
+        if !self.is_abandoned.load(Ordering::Relaxed) {
+            warn!("{}: {text}", self.name);
+        }
+    }
 }
 
 /// Dropping this abandons the sync.

@@ -26,6 +26,7 @@ fn setup(protocol: &str, choice: SyncChoice, clock: &str) -> Setup {
         tsc: (clock == "x86-tsc").then(|| crate::kernel::clock::tsc_to_ns().unwrap()),
         guest_cpus: sched::current_cpu().0 + 1,
         vmm: None,
+        is_abandoned: Arc::default(),
         host_id: TraceId(7),
         interval: None,
         patience: Duration::from_secs(600),

@@ -40,12 +40,12 @@ fn answer(token: &Token, agent_port: u32) -> [u8; 32] {
 
 /// The host's listener.
 pub(crate) struct Callback {
-    port: Port,
+    port: CallbackPort,
     answer: [u8; 32],
     pub(crate) credentials: Credentials,
 }
 
-enum Port {
+enum CallbackPort {
     /// With the one guest that is answered. Otherwise that guest could pass its token on, for use
     /// with another guest.
     Vsock(VsockListener, Cid),
@@ -60,8 +60,8 @@ impl Callback {
         for number in (1..=LAST_PRIVILEGED).rev() {
             let bound = match peer {
                 Peer::Vsock(cid) => VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, number))
-                    .map(|listener| Port::Vsock(listener, *cid)),
-                Peer::Hybrid(path) => SocketFile::bind(path, number).map(Port::Hybrid),
+                    .map(|listener| CallbackPort::Vsock(listener, *cid)),
+                Peer::Hybrid(path) => SocketFile::bind(path, number).map(CallbackPort::Hybrid),
                 Peer::Tcp(_) => Err(ErrorKind::Unsupported.into()),
             };
             match bound {
@@ -97,11 +97,11 @@ impl Callback {
         // Callers that never pause must not keep the timers from their turn.
         tokio::task::consume_budget().await;
         match &self.port {
-            Port::Vsock(listener, guest) => {
+            CallbackPort::Vsock(listener, guest) => {
                 let (socket, caller) = listener.accept().await?;
                 Ok((caller.cid() == guest.0).then(|| Box::new(socket) as _))
             }
-            Port::Hybrid(file) => Ok(Some(Box::new(file.listener.accept().await?.0))),
+            CallbackPort::Hybrid(file) => Ok(Some(Box::new(file.listener.accept().await?.0))),
         }
     }
 }

@@ -29,13 +29,13 @@ pub(crate) enum Proof {
     Token(Token),
 }
 
-enum Port {
+enum ListeningSocket {
     Vsock(VsockListener),
     Tcp(TcpListener),
 }
 
 pub(crate) struct Listener {
-    port: Port,
+    port: ListeningSocket,
     admission: Admission,
     proof: Option<Proof>,
     unproven: Handshakes<Stream>,
@@ -51,11 +51,11 @@ impl Listener {
         let port = match admission {
             Admission::Vsock(_) => {
                 let address = VsockAddr::new(VMADDR_CID_ANY, port.unwrap_or(u32::MAX));
-                Port::Vsock(VsockListener::bind(address)?)
+                ListeningSocket::Vsock(VsockListener::bind(address)?)
             }
             Admission::Tcp(clients) => {
                 let port = port.unwrap_or(0).try_into().or(Err(io::ErrorKind::InvalidInput))?;
-                Port::Tcp(bind_tcp(clients, port)?)
+                ListeningSocket::Tcp(bind_tcp(clients, port)?)
             }
         };
         Ok(Self { port, admission: admission.clone(), proof, unproven: Handshakes::new() })
@@ -63,8 +63,8 @@ impl Listener {
 
     pub(crate) fn port(&self) -> io::Result<u32> {
         match &self.port {
-            Port::Vsock(listener) => Ok(listener.local_addr()?.port()),
-            Port::Tcp(listener) => Ok(listener.local_addr()?.port().into()),
+            ListeningSocket::Vsock(listener) => Ok(listener.local_addr()?.port()),
+            ListeningSocket::Tcp(listener) => Ok(listener.local_addr()?.port().into()),
         }
     }
 
@@ -86,7 +86,7 @@ impl Listener {
     }
 }
 
-impl Port {
+impl ListeningSocket {
     /// `None` for a peer that is turned away, or that has gone again.
     async fn accept(&self, admission: &Admission) -> io::Result<Option<Stream>> {
         match self {

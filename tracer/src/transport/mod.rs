@@ -1,11 +1,10 @@
 //! vsock, TCP and hybrid vsock behind one interface.
 //!
 //! A [`Stream`] is made by dialling an [`Endpoint`] or by a [`Listener`]. It then becomes a
-//! [`Conversation`] on tokio, or a blocking [`Link`] for a thread of its own.
+//! [`Connection`] on tokio, or a blocking [`Link`] for a thread of its own.
 
 mod callback;
-mod channel;
-mod conversation;
+mod connection;
 mod dial;
 mod handshakes;
 mod link;
@@ -21,8 +20,7 @@ use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub(crate) use callback::{Callback, verify};
-use channel::Channel;
-pub(crate) use conversation::{Broken, Conversation};
+pub(crate) use connection::Connection;
 pub(crate) use dial::{Endpoint, Peer};
 pub(crate) use handshakes::Handshakes;
 pub(crate) use link::{Closer, Link};
@@ -34,9 +32,7 @@ use crate::base::ids::{Cid, Pid};
 /// What a connection runs over, as far as that helps to find the VM at its other end.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Route {
-    /// `local_cid` may be the wildcard, on the side that connected.
     Vsock {
-        local_cid: Cid,
         local_port: u32,
         peer_cid: Cid,
         peer_port: u32,
@@ -75,7 +71,6 @@ impl Stream {
     fn vsock(socket: tokio_vsock::VsockStream) -> io::Result<Self> {
         let (local, peer) = (socket.local_addr()?, socket.peer_addr()?);
         let route = Route::Vsock {
-            local_cid: Cid(local.cid()),
             local_port: local.port(),
             peer_cid: Cid(peer.cid()),
             peer_port: peer.port(),
@@ -95,10 +90,6 @@ impl Stream {
 
     pub(crate) fn route(&self) -> Route {
         self.route
-    }
-
-    fn into_channel(self) -> Channel {
-        Channel::new(self.socket, self.read_ahead)
     }
 
     pub(crate) fn into_link(self) -> io::Result<Link> {

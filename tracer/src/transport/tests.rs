@@ -5,7 +5,6 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::format::protocol::private::BulkKind;
 use crate::format::protocol::{Credentials, Message, Token};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -20,9 +19,9 @@ fn serve(client: IpAddr, key: Option<Key>) -> u32 {
         Listener::bind(&Admission::Tcp(vec![client]), key.map(Proof::Key), None).unwrap();
     let port = listener.port().unwrap();
     tokio::spawn(async move {
-        let mut channel = listener.accept().await.unwrap().into_channel();
-        channel.outbox.push_bulk(BulkKind::Names, &vec![7; 1 << 20]).unwrap();
-        channel.outbox.flush().await.unwrap();
+        let mut stream = listener.accept().await.unwrap();
+        let message = Message::Metadata(vec![7; 1 << 12]).encode().unwrap();
+        stream.socket.write_all(&message.repeat(1 << 8)).await.unwrap();
     });
     port
 }
@@ -30,13 +29,12 @@ fn serve(client: IpAddr, key: Option<Key>) -> u32 {
 async fn fetch(port: u32, key: Option<Key>) -> std::io::Result<usize> {
     let greet = key.is_none();
     let endpoint = Endpoint { peer: Peer::Tcp((LOOPBACK, 0).into()), key };
-    let mut channel = endpoint.dial(port).await?.into_channel();
+    let mut stream = endpoint.dial(port).await?;
     if greet {
-        channel.outbox.push(&Message::Close)?;
-        channel.outbox.flush().await?;
+        stream.socket.write_all(&Message::Close.encode()?).await?;
     }
-    let mut bytes = 0;
-    while let Ok(Some(Message::Bulk { piece, .. })) = channel.inbox.receive().await {
+    let (mut connection, mut bytes) = (Connection::new(stream), 0);
+    while let Ok(Some(Message::Metadata(piece))) = connection.reader.receive().await {
         bytes += piece.iter().filter(|&&byte| byte == 7).count();
     }
     Ok(bytes)
@@ -142,7 +140,7 @@ async fn hybrid_vsock_keeps_the_bytes_after_its_answer() {
         line
     });
     let stream = Endpoint { peer: Peer::Hybrid(path), key: None }.dial(823).await.unwrap();
-    assert_eq!(stream.into_channel().inbox.receive().await.unwrap(), Some(Message::Closed));
+    assert_eq!(Connection::new(stream).reader.receive().await.unwrap(), Some(Message::Closed));
     assert_eq!(&vmm.await.unwrap(), b"CONNECT 823\n");
 }
 

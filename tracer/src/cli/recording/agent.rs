@@ -97,8 +97,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         // Nobody need be there to read it.
         let _ = writeln!(std::io::stdout(), "listening on {place}");
         daemon.map(daemon::Daemon::ready).transpose()?;
-        let patience = (!args.notimeout).then(|| Duration::from_secs(args.timeout.into()));
-        agent::serve(listener, Config { admission, authentication, patience }, signals.next()).await
+        let timeout = (!args.notimeout).then(|| Duration::from_secs(args.timeout.into()));
+        agent::serve(listener, Config { admission, authentication, timeout }, signals.next()).await
     })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -8,7 +8,7 @@ use log::warn;
 
 use super::flags::{Flags, PARTIAL, StatusLine, exit_status};
 use crate::capture::{Checked, Purpose};
-use crate::kernel::tracefs::{Journal, NameTable, Tracefs};
+use crate::kernel::tracefs::Tracefs;
 use crate::plan::{BufferPlan, Mode};
 use crate::record::{self, Spool};
 
@@ -43,33 +43,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         warn!("{failure}");
         return Ok(PARTIAL.into());
     }
-    if plan.host.keep {
-        return Ok(status);
+    if !plan.host.keep {
+        record::clear_up_after_extract(&tracefs, &plan.host.buffers)?;
     }
-    recover_if_all_is_saved(&tracefs, &plan.host.buffers)?;
-    for buffer in &plan.host.buffers {
-        let instance = tracefs.instance(&buffer.name)?;
-        if instance.exists() {
-            instance.quieten()?;
-        }
-    }
-    NameTable::recover(&tracefs)?;
     Ok(status)
-}
-
-/// A recovery empties a killed tracer's rings and removes its instances.
-fn recover_if_all_is_saved(tracefs: &Tracefs, saved: &[BufferPlan]) -> Result<()> {
-    if !Journal::any_abandoned() {
-        return Ok(());
-    }
-    for instance in [tracefs.top()].into_iter().chain(tracefs.instances()?) {
-        if saved.iter().all(|buffer| buffer.name != instance.name()) && instance.has_events()? {
-            warn!(
-                "a killed tracer's settings stay, since {instance} still holds events: save all \
-                 buffers with `tracer extract -a -t -o FILE`, or drop them with `tracer reset`"
-            );
-            return Ok(());
-        }
-    }
-    Journal::recover()
 }

@@ -12,7 +12,7 @@ use super::ordered::{Ordered, Spec};
 use crate::cli::support::messages;
 use crate::format::private::container::MissedTasks;
 use crate::plan::{self, Mode, Plan};
-use crate::record::{Finished, Spool, Status, Summary};
+use crate::record::{FinishedFiles, RecordingStatus, Spool, Summary};
 
 /// The exit status of a recording in which some machine's data ends early.
 pub(in crate::cli) const PARTIAL: u8 = 3;
@@ -54,7 +54,7 @@ impl StatusLine {
         Self { is_shown: !quiet && std::io::stderr().is_terminal(), drawn: None }
     }
 
-    pub(in crate::cli) fn show(&mut self, Status { phase, bytes, lost }: Status) {
+    pub(in crate::cli) fn show(&mut self, RecordingStatus { phase, bytes, lost }: RecordingStatus) {
         let is_fresh =
             |(shown, when): (&str, Instant)| shown == phase && when.elapsed() < REDRAW_PERIOD;
         if !self.is_shown || self.drawn.is_some_and(is_fresh) {
@@ -68,7 +68,7 @@ impl StatusLine {
     }
 
     /// Makes a spool's files, and says what is in them.
-    pub(in crate::cli) fn finish(self, spool: &Spool, plan: &Plan) -> Result<Finished> {
+    pub(in crate::cli) fn finish(self, spool: &Spool, plan: &Plan) -> Result<FinishedFiles> {
         let progress = |done: u64, total: u64| {
             if self.is_shown {
                 messages::set_status(&format!(
@@ -83,20 +83,19 @@ impl StatusLine {
         let finished = finished?;
         let summaries = &finished.summaries;
         if !plan.quiet {
-            summaries
-                .iter()
-                .for_each(|summary| messages::say_plainly(&describe(summary, plan.flight)));
-            let trigger = summaries.iter().find_map(|summary| summary.recording.trigger.as_ref());
-            trigger
-                .into_iter()
-                .for_each(|cause| messages::say_plainly(&[format!("stopped by: {cause}")]));
+            for summary in summaries {
+                messages::say_plainly(&describe(summary, plan.flight));
+            }
+            if let Some(cause) = summaries.iter().find_map(|it| it.recording.trigger.as_ref()) {
+                messages::say_plainly(&[format!("stopped by: {cause}")]);
+            }
         }
         Ok(finished)
     }
 }
 
 /// The exit status of a recording whose files are written.
-pub(in crate::cli) fn exit_status(finished: &Finished, plan: &Plan) -> ExitCode {
+pub(in crate::cli) fn exit_status(finished: &FinishedFiles, plan: &Plan) -> ExitCode {
     let summaries = &finished.summaries;
     let lost: u64 = summaries
         .iter()
@@ -111,11 +110,13 @@ pub(in crate::cli) fn exit_status(finished: &Finished, plan: &Plan) -> ExitCode 
     if plan.fail_on_loss && missed > 0 {
         log::error!("events of {missed} task(s) were lost as tasks entered or left a container");
     }
-    ExitCode::from(match () {
-        () if is_partial => PARTIAL,
-        () if plan.fail_on_loss && (lost > 0 || missed > 0) => LOSSY,
-        () => 0,
-    })
+    if is_partial {
+        PARTIAL.into()
+    } else if plan.fail_on_loss && (lost > 0 || missed > 0) {
+        LOSSY.into()
+    } else {
+        ExitCode::SUCCESS
+    }
 }
 
 impl Drop for StatusLine {
@@ -130,9 +131,10 @@ fn describe(summary: &Summary, is_flight: bool) -> Vec<String> {
     let missed = summary.missed.iter().filter(|_| !is_flight).map(MissedTasks::count).sum();
     let total = lost.values().fold(missed, |sum: u64, &count| sum.saturating_add(count));
     let fate = if is_flight { "overwritten" } else { "lost" };
-    let content = match summary.has_report {
-        true if *events == 0 => "a latency report".into(),
-        _ => format!("{events} events, {total} {fate}"),
+    let content = if summary.has_report && *events == 0 {
+        "a latency report".into()
+    } else {
+        format!("{events} events, {total} {fate}")
     };
     let machine = guest.as_deref().unwrap_or("host");
     let mut lines =
@@ -143,8 +145,8 @@ fn describe(summary: &Summary, is_flight: bool) -> Vec<String> {
     }
     lines.extend(summary.missed.iter().map(|missed| format!("  {missed}")));
     lines.extend(summary.remark.iter().map(|remark| format!("  {remark}")));
-    if let Some(reach) =
-        summary.reach.filter(|_| recording.newest_only || recording.trigger.is_some())
+    if let Some(reach) = summary.reach
+        && (recording.newest_only || recording.trigger.is_some())
     {
         lines.push(format!("  reaches back {:.3} s on every CPU", reach.as_secs_f64()));
     }

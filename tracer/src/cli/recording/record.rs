@@ -11,7 +11,7 @@ use super::flags::{Flags, PARTIAL, StatusLine, exit_status};
 use crate::kernel;
 use crate::kernel::daemon::{self, Daemon, Fork, PidFile};
 use crate::plan::{Mode, Plan};
-use crate::record::{Audience, Recorder, Spool, Status};
+use crate::record::{Frontend, Recorder, RecordingStatus, Spool};
 
 /// Where trace-cmd keeps it, and so where scripts look.
 const PID_FILE: &str = "/var/run/trace-cmd-record.pid";
@@ -62,8 +62,8 @@ struct User<'a> {
     daemon: Option<Daemon>,
 }
 
-impl Audience for User<'_> {
-    fn status(&mut self, status: Status) {
+impl Frontend for User<'_> {
+    fn status(&mut self, status: RecordingStatus) {
         self.line.show(status);
     }
 

@@ -1,16 +1,7 @@
 //! The messages of trace-cmd's agent protocol, and our additions to it.
 //!
 //! Every message is a header of three big-endian words (whole size, id, size of the fixed part),
-//! then the fixed part, then a payload. A recording runs:
-//!
-//! ```text
-//! host                          agent
-//!   Request    ------------->             flags, sync offers
-//!              <-------------  Response   CPUs, data ports, sync port
-//!              <-------------  Metadata.., MetadataEnd
-//!   Close      ------------->
-//!              <-------------  Closed
-//! ```
+//! then the fixed part, then a payload. The module `protocol` says who sends which, and when.
 //!
 //! Two tracers put a version into `Request` and `Response`, where stock peers do not look. Only
 //! once both have done so do they send the messages of [`private`].
@@ -19,7 +10,7 @@ mod handshake;
 pub(crate) mod private;
 
 pub(crate) use handshake::{Credentials, Request, Response, Token};
-use private::{BulkKind, Note};
+use private::{BulkKind, PeerNote};
 
 /// The port of the control connection, on every transport.
 pub(crate) const DEFAULT_PORT: u32 = 823;
@@ -88,7 +79,7 @@ pub(crate) enum Message {
         number: u32,
         payload: Vec<u8>,
     },
-    Note(Note),
+    Note(PeerNote),
     /// A piece of something too large for a note.
     Bulk {
         kind: BulkKind,

@@ -1,30 +1,15 @@
 //! What two tracers say to each other on the control connection, once they have shown themselves.
 //!
-//! ```text
-//! host                    agent
-//!   Record     ------->              or Describe, which is answered with one Bulk
-//!              <-------  Accepted    the flags fit this guest; nothing has changed yet
-//!   Prepare    ------->
-//!              <-------  Bulk(Symbols), then the stock metadata
-//!   Start      ------->
-//!              <-------  Started
-//!   Beat       <------>  Beat, Bulk(Names), Bulk(Stats), Fired
-//!   Stop       ------->
-//!              <-------  Stopped
-//!   Close      ------->
-//!              <-------  Bulk(Names), Bulk(Stats), Bulk(Formats), Closed
-//! ```
-//!
-//! The agent may send `Warning` at any time, and `Error` as its last word. A note or a field that
-//! the receiver does not know is skipped.
+//! The module `protocol` says in which order. A note or a field that the receiver does not know is
+//! skipped, and a field that is missing has its default.
 
 use serde::{Deserialize, Serialize};
 
 /// A short message, in JSON.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
-pub(crate) enum Note {
-    Record(Wishes),
+pub(crate) enum PeerNote {
+    Record(RecordOptions),
     Describe,
     Accepted,
     Prepare,
@@ -51,7 +36,7 @@ pub(crate) enum Note {
 /// What a host wants beyond trace-cmd's flags.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub(crate) struct Wishes {
+pub(crate) struct RecordOptions {
     /// Keep the events in the ring until `Close`.
     pub(crate) flight: bool,
     /// Send events with little delay, since somebody is watching.
@@ -81,6 +66,17 @@ impl BulkKind {
     pub(super) fn from_number(number: u32) -> Option<Self> {
         let all = [Self::Symbols, Self::Names, Self::Stats, Self::Description, Self::Formats];
         all.into_iter().find(|&kind| kind as u32 == number)
+    }
+
+    /// What to call it in a complaint about it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Symbols => "Symbols",
+            Self::Names => "Names",
+            Self::Stats => "Stats",
+            Self::Description => "Description",
+            Self::Formats => "Formats",
+        }
     }
 
     /// The most bytes that a host takes in one run.

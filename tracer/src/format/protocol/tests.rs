@@ -2,7 +2,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::private::Wishes;
+use super::private::RecordOptions;
 use super::*;
 use crate::base::ids::TraceId;
 
@@ -42,7 +42,7 @@ fn a_fixed_part_must_fit() {
 #[test]
 fn notes_of_a_later_version_are_skipped() {
     let bytes = frame(id::NOTE, &[], br#"{"note":"later","x":1}"#).unwrap();
-    assert_eq!(Message::decode(&bytes).unwrap(), Message::Note(Note::Unknown));
+    assert_eq!(Message::decode(&bytes).unwrap(), Message::Note(PeerNote::Unknown));
 }
 
 fn message() -> impl Strategy<Value = Message> {
@@ -89,7 +89,7 @@ fn message() -> impl Strategy<Value = Message> {
             piece
         }),
         vec(".{0,20}", 0..3).prop_map(|stop_on| {
-            Message::Note(Note::Record(Wishes { stop_on, ..Wishes::default() }))
+            Message::Note(PeerNote::Record(RecordOptions { stop_on, ..RecordOptions::default() }))
         }),
     ]
 }

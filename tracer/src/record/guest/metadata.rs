@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use crate::base::ids::TraceId;
 use crate::capture::{Timing, pack_symbols};
 use crate::format::dat::{FileOption, Head};
-use crate::record::store::{BufferInfo, Part, Shelf};
+use crate::record::store::{BufferInfo, MachineStore, StorePart};
 
 /// Bytes in one sub-buffer of every CPU, all of which we hold at once.
 const MOST_HELD: usize = 256 << 20;
@@ -17,7 +17,7 @@ pub(super) fn store(
     timing: &Timing,
     trace_id: TraceId,
     cpus: usize,
-    shelf: &Shelf,
+    store: &MachineStore,
 ) -> Result<usize> {
     let (mut head, _) = Head::decode(stream).context("its metadata is refused")?;
     let page_size = head.metadata.page_size as usize;
@@ -45,14 +45,14 @@ pub(super) fn store(
     // A stock agent sends these here, and ours by themselves.
     let symbols = std::mem::take(&mut head.metadata.kallsyms);
     if !symbols.is_empty() {
-        shelf.put(Part::Symbols(pack_symbols(&symbols)?));
+        store.put(StorePart::Symbols(pack_symbols(&symbols)?));
     }
-    shelf.put(Part::Names(std::mem::take(&mut head.metadata.cmdlines)));
+    store.put(StorePart::Names(std::mem::take(&mut head.metadata.cmdlines)));
     let buffer = BufferInfo {
         name: String::new(),
         clock: timing.clock.clone(),
         page_size: page_size as u32,
     };
-    shelf.put(Part::Head(Box::new(head), vec![buffer]));
+    store.put(StorePart::Head(Box::new(head), vec![buffer]));
     Ok(page_size)
 }

@@ -81,7 +81,7 @@ impl Directory {
         Ok(names)
     }
 
-    /// The files that a [`Growing`] has left, the older first.
+    /// The files that a [`AppendFile`] has left, the older first.
     pub(super) fn halves(&self, name: &str) -> io::Result<Vec<File>> {
         Ok([self.open_file(&older(name))?, self.open_file(name)?].into_iter().flatten().collect())
     }
@@ -98,7 +98,7 @@ pub(super) fn older(name: &str) -> String {
 }
 
 /// A file that is appended to. With a limit, it is two files that take turns.
-pub(super) struct Growing {
+pub(super) struct AppendFile {
     directory: Arc<Directory>,
     name: String,
     file: File,
@@ -109,7 +109,7 @@ pub(super) struct Growing {
     half: Option<usize>,
 }
 
-impl Growing {
+impl AppendFile {
     pub(super) fn new(
         directory: Arc<Directory>,
         name: String,
@@ -131,7 +131,7 @@ impl Growing {
     }
 }
 
-impl Sink for Growing {
+impl Sink for AppendFile {
     fn put(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         self.received += bytes.len();
         let half = self.half.unwrap_or(usize::MAX);
@@ -159,16 +159,16 @@ impl Sink for Growing {
 }
 
 /// One CPU's file, which takes events only while there is room for them.
-pub(super) struct Events {
-    pub(super) file: Growing,
+pub(super) struct EventFile {
+    pub(super) file: AppendFile,
     pub(super) space: Arc<Space>,
 }
 
-impl Events {
+impl EventFile {
     fn store(
         &mut self,
         length: usize,
-        write: impl FnOnce(&mut Growing) -> io::Result<()>,
+        write: impl FnOnce(&mut AppendFile) -> io::Result<()>,
     ) -> io::Result<()> {
         let before = self.file.held();
         self.space.store_events(length as u64, || write(&mut self.file))?;
@@ -180,7 +180,7 @@ impl Events {
     }
 }
 
-impl Sink for Events {
+impl Sink for EventFile {
     fn put(&mut self, pages: &[u8]) -> io::Result<()> {
         self.store(pages.len(), |file| file.put(pages))
     }

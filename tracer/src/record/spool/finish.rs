@@ -11,18 +11,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::warn;
 
+use super::count::{CountingReader, EventCounts};
 use super::directory::older;
 use super::space::Bounded;
-use super::tally::{Counted, Tally};
 use super::{BALLAST, Spool, data_file, file, part_of, paths};
-use crate::base::ids::Cpu;
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::capture::{merge_names, unpack_symbols};
 use crate::files::{Destination, Draft, Inputs, directory_of};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
 use crate::format::private::container::MissedTasks;
 use crate::format::private::recording::RecordingInfo;
 use crate::kernel::tracefs::Stats;
-use crate::record::store::{BufferInfo, MachineNumber};
+use crate::record::store::{BufferInfo, HOST};
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
@@ -46,11 +46,11 @@ pub(crate) struct Summary {
     pub(crate) recording: RecordingInfo,
 }
 
-/// A buffer, with the tally of each of its CPUs that has a file.
-type Tallies = (BufferInfo, Vec<(Cpu, Tally)>);
+/// A buffer, with the counts of each of its CPUs that has a file.
+type BufferCounts = (BufferInfo, Vec<(Cpu, EventCounts)>);
 
 /// The files that were made of a spool.
-pub(crate) struct Finished {
+pub(crate) struct FinishedFiles {
     /// The host's first.
     pub(crate) summaries: Vec<Summary>,
     /// Something is in no file, and so the spool stays.
@@ -74,7 +74,11 @@ impl Spool {
     /// Writes every machine's file, gives them their names, and removes the spool. A guest that
     /// fails costs only its own file, and an error means that the host has none. After any failure
     /// the spool stays, whole. `progress` gets the bytes that are done, and the total.
-    pub(crate) fn finish(&self, output: &Path, progress: &dyn Fn(u64, u64)) -> Result<Finished> {
+    pub(crate) fn finish(
+        &self,
+        output: &Path,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<FinishedFiles> {
         let spool = self.path.display();
         ensure!(
             directory_of(output).canonicalize().ok() != Some(self.path.canonicalize()?),
@@ -95,11 +99,11 @@ impl Spool {
             .map(|(_, (machine, _))| machine)
             .collect();
         ensure!(!machines.is_empty(), "{spool} holds no recording: remove it");
-        machines.insert(MachineNumber::HOST);
+        machines.insert(HOST);
         let data = parts().filter(|(_, (_, part))| part.starts_with("data-"));
         let total = data.map(|(name, _)| self.directory.size(name)).sum();
 
-        let mut finished = Finished { summaries: Vec::new(), is_spool_kept: false };
+        let mut finished = FinishedFiles { summaries: Vec::new(), is_spool_kept: false };
         let mut host_damage = None;
         for (machine, written) in self.write_all(&machines, output, &|done| progress(done, total)) {
             let published = written.and_then(|Written { draft, summary, omissions }| {
@@ -115,7 +119,7 @@ impl Spool {
                     finished.is_spool_kept |= self.is_abandoned && !omissions.is_empty();
                     finished.summaries.push(summary);
                 }
-                Err(error) if machine != MachineNumber::HOST => {
+                Err(error) if machine != HOST => {
                     let name = self.machines.get(machine.0).and_then(|entry| entry.guest.clone());
                     warn!(
                         "{} has no file: {error:#}",
@@ -146,14 +150,14 @@ impl Spool {
     /// Writes the files side by side.
     fn write_all(
         &self,
-        machines: &BTreeSet<MachineNumber>,
+        machines: &BTreeSet<MachineIndex>,
         output: &Path,
         progress: &dyn Fn(u64),
-    ) -> Vec<(MachineNumber, Result<Written>)> {
+    ) -> Vec<(MachineIndex, Result<Written>)> {
         let (done, paths) = (&AtomicU64::new(0), &paths(output, &self.machines));
         std::thread::scope(|scope| {
             let (working, ended) = mpsc::channel::<()>();
-            let spawn = |&machine: &MachineNumber| {
+            let spawn = |&machine: &MachineIndex| {
                 let working = working.clone();
                 let writer = scope.spawn(move || {
                     let _working = working;
@@ -175,21 +179,21 @@ impl Spool {
         })
     }
 
-    fn write(&self, machine: MachineNumber, path: &Path, done: &AtomicU64) -> Result<Written> {
+    fn write(&self, machine: MachineIndex, path: &Path, done: &AtomicU64) -> Result<Written> {
         let entry = &self.machines[machine.0];
         let destination = Destination::new(path, &Inputs::default())?;
         let mut omissions = Vec::new();
-        let (head, mut tallies) = self.load(machine, &mut omissions).context(Damaged)?;
+        let (head, mut buffer_counts) = self.load(machine, &mut omissions).context(Damaged)?;
         let (mut buffers, mut has_report) = (Vec::new(), false);
-        for (number, (info, cpus)) in tallies.iter_mut().enumerate() {
+        for (number, (info, cpus)) in buffer_counts.iter_mut().enumerate() {
             let mut pages: Vec<(Cpu, Box<dyn Read>)> = Vec::new();
-            for (cpu, tally) in cpus {
+            for (cpu, counts) in cpus {
                 let files = self.directory.halves(&data_file(machine, number, *cpu))?;
-                let counted = Counted::new(
+                let counted = CountingReader::new(
                     files,
                     head.metadata.layout(),
                     info.page_size as usize,
-                    tally,
+                    counts,
                     done,
                 );
                 pages.push((*cpu, Box::new(counted)));
@@ -209,8 +213,8 @@ impl Spool {
             Ok(out.metadata()?.len())
         })?;
 
-        let all = || tallies.iter().flat_map(|(_, cpus)| cpus).map(|(_, tally)| tally);
-        let malformed: u64 = all().map(|tally| tally.malformed).sum();
+        let all = || buffer_counts.iter().flat_map(|(_, cpus)| cpus).map(|(_, counts)| counts);
+        let malformed: u64 = all().map(|counts| counts.malformed).sum();
         if malformed > 0 {
             omissions.push(format!("{malformed} malformed sub-buffers"));
         }
@@ -219,9 +223,9 @@ impl Spool {
             guest: entry.guest.clone(),
             path: path.into(),
             size,
-            events: all().map(|tally| tally.events).sum(),
+            events: all().map(|counts| counts.events).sum(),
             has_report,
-            lost: losses(&head, &tallies),
+            lost: losses(&head, &buffer_counts),
             missed: MissedTasks::of(&head),
             reach: reach(&head, all()),
             remark: remark.map(|text| String::from_utf8_lossy(&text).into()),
@@ -232,9 +236,9 @@ impl Spool {
 
     fn load(
         &self,
-        machine: MachineNumber,
+        machine: MachineIndex,
         omissions: &mut Vec<String>,
-    ) -> Result<(Head, Vec<Tallies>)> {
+    ) -> Result<(Head, Vec<BufferCounts>)> {
         let read =
             |name: &str| self.directory.read(name)?.with_context(|| format!("{name} is missing"));
         let name = file(machine, "head");
@@ -245,7 +249,7 @@ impl Spool {
             .filter(|name| name.starts_with(&file(machine, "options-")) && part_of(name).is_some())
         {
             match read(name).and_then(|bytes| Ok(Head::decode(&bytes)?)) {
-                Ok((slot, _)) => head.options.extend(slot.options),
+                Ok((group, _)) => head.options.extend(group.options),
                 Err(error) => omissions.push(format!("the spool's {name}: {error}")),
             }
         }
@@ -281,9 +285,9 @@ impl Spool {
         for buffer in buffers.iter().enumerate() {
             self.confirm_tasks(machine, &mut head, buffer)?;
         }
-        let cpus = || (0..head.cpus).map(|cpu| (Cpu(cpu), Tally::default())).collect();
-        let tallies = buffers.into_iter().map(|info| (info, cpus())).collect();
-        Ok((head, tallies))
+        let cpus = || (0..head.cpus).map(|cpu| (Cpu(cpu), EventCounts::default())).collect();
+        let buffer_counts = buffers.into_iter().map(|info| (info, cpus())).collect();
+        Ok((head, buffer_counts))
     }
 }
 
@@ -298,10 +302,10 @@ fn give_to_sudo_user(file: &File) {
 
 /// The kernel's counters know more than the marks, but a stock agent sends none, and those of a
 /// machine that died are stale.
-fn losses(head: &Head, tallies: &[Tallies]) -> BTreeMap<(String, Cpu), u64> {
+fn losses(head: &Head, buffer_counts: &[BufferCounts]) -> BTreeMap<(String, Cpu), u64> {
     let mut lost = BTreeMap::new();
-    for (info, cpus) in tallies {
-        lost.extend(cpus.iter().map(|(cpu, tally)| ((info.name.clone(), *cpu), tally.lost)));
+    for (info, cpus) in buffer_counts {
+        lost.extend(cpus.iter().map(|(cpu, counts)| ((info.name.clone(), *cpu), counts.lost)));
     }
     let mut buffer = "";
     for option in &head.options {
@@ -317,9 +321,12 @@ fn losses(head: &Head, tallies: &[Tallies]) -> BTreeMap<(String, Cpu), u64> {
     lost
 }
 
-fn reach<'a>(head: &Head, tallies: impl Iterator<Item = &'a Tally>) -> Option<Duration> {
+fn reach<'a>(
+    head: &Head,
+    buffer_counts: impl Iterator<Item = &'a EventCounts>,
+) -> Option<Duration> {
     let spans: Vec<_> =
-        tallies.filter_map(|tally| Some((tally.span?, tally.has_wrapped))).collect();
+        buffer_counts.filter_map(|counts| Some((counts.span?, counts.has_wrapped))).collect();
     let end = spans.iter().map(|((_, last), _)| last).max()?;
     let wrapped = spans.iter().filter(|(_, has_wrapped)| *has_wrapped).map(|((first, _), _)| first);
     let start = wrapped.max().or(spans.iter().map(|((first, _), _)| first).min())?;

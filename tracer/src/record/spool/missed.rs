@@ -3,13 +3,13 @@
 use std::io::{self, BufReader};
 
 use super::{Spool, data_file};
-use crate::base::ids::{Cpu, Pid};
+use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::format::dat::{FileOption, Head, read_fully};
 use crate::format::event::name_and_id;
 use crate::format::page::SubBuffer;
 use crate::format::private::PrivateOption;
 use crate::format::private::container::ContainerInfo;
-use crate::record::store::{BufferInfo, MachineNumber};
+use crate::record::store::BufferInfo;
 
 /// These are recorded for an unlisted task too, if the task on their other side is listed.
 const TWO_SIDED: [&str; 4] = ["sched_switch", "sched_waking", "sched_wakeup", "sched_wakeup_new"];
@@ -19,7 +19,7 @@ impl Spool {
     /// tracer never added them to ftrace's list, so they were on it from their birth.
     pub(super) fn confirm_tasks(
         &self,
-        machine: MachineNumber,
+        machine: MachineIndex,
         head: &mut Head,
         (number, buffer): (usize, &BufferInfo),
     ) -> io::Result<()> {

@@ -7,16 +7,16 @@
 //! |---|---|
 //! | `manifest` | The spool's version and the machines, in JSON. Its owner keeps it locked |
 //! | `M-head`, `M-buffers` | The metadata as an agent would send it, and the buffers in JSON |
-//! | `M-symbols`, `M-names`, `M-remark` | See [`Part`] |
-//! | `M-options-SLOT` | A file head that holds only options |
+//! | `M-symbols`, `M-names`, `M-remark` | See [`StorePart`] |
+//! | `M-options-GROUP` | A file head that holds only options |
 //! | `M-data-BUFFER-CPU`, `M-report-BUFFER` | Sub-buffers, or a latency tracer's text |
 //! | `ballast` | Room that is given up when the disk is full, for the last metadata |
 
+mod count;
 mod directory;
 mod finish;
 mod missed;
 mod space;
-mod tally;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -29,14 +29,14 @@ use anyhow::{Context, Result, bail, ensure};
 use log::warn;
 use serde::{Deserialize, Serialize};
 
-use super::store::{MachineNumber, Part, Slot, Store};
-use crate::base::ids::Cpu;
+use super::store::{OptionGroup, Store, StorePart};
+use crate::base::ids::{Cpu, MachineIndex};
 use crate::capture::Sink;
 use crate::files::{Destination, FileFormat, Inputs, machine_paths};
 use crate::format::dat::{Compression, Head, Version, limit};
 use crate::plan::Plan;
-use directory::{Directory, Events, Growing};
-pub(crate) use finish::{Finished, Summary};
+use directory::{AppendFile, Directory, EventFile};
+pub(crate) use finish::{FinishedFiles, Summary};
 use space::Space;
 
 const VERSION: u32 = 1;
@@ -50,6 +50,7 @@ const NAMES_HALF: usize = 16 << 20;
 #[derive(Deserialize, Serialize)]
 struct Manifest {
     version: u32,
+    /// A later version may lack this, and must still be refused for its version.
     #[serde(default)]
     machines: Vec<MachineEntry>,
 }
@@ -85,7 +86,7 @@ pub(crate) struct Spool {
     space: Arc<Space>,
     /// What each file but those of events and names adds to the finished ones.
     owed: Mutex<BTreeMap<String, u64>>,
-    names: Mutex<BTreeMap<MachineNumber, Growing>>,
+    names: Mutex<BTreeMap<MachineIndex, AppendFile>>,
     /// Its recorder has gone, so anything may have happened to it.
     is_abandoned: bool,
     _lock: File,
@@ -211,17 +212,17 @@ impl Spool {
         Ok(())
     }
 
-    fn try_put(&self, machine: MachineNumber, part: &Part) -> io::Result<()> {
+    fn try_put(&self, machine: MachineIndex, part: &StorePart) -> io::Result<()> {
         let replace =
             |name: &str, bytes: &[u8]| self.replace(file(machine, name), bytes, bytes.len() as u64);
         let version = self.machines[machine.0].version();
         match part {
-            Part::Head(head, buffers) => {
+            StorePart::Head(head, buffers) => {
                 replace("buffers", &serde_json::to_vec(buffers)?)?;
                 let plain = head.encode(Version::V7(Compression::None))?;
                 self.replace(file(machine, "head"), &plain, head.encode(version)?.len() as u64)
             }
-            Part::Symbols(packed) => {
+            StorePart::Symbols(packed) => {
                 let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
                 let plain = size.unwrap_or(limit::BLOCK).min(limit::BLOCK);
                 let in_file = match version.compression() {
@@ -231,34 +232,32 @@ impl Spool {
                 };
                 self.replace(file(machine, "symbols"), packed, in_file)
             }
-            Part::Names(lines) => {
+            StorePart::Names(lines) => {
                 let mut names = self.names.lock().unwrap_or_else(PoisonError::into_inner);
                 let name = file(machine, "names");
                 let names = match names.entry(machine) {
                     Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) => {
-                        entry.insert(Growing::new(self.directory.clone(), name, Some(NAMES_HALF))?)
-                    }
+                    Entry::Vacant(entry) => entry.insert(AppendFile::new(
+                        self.directory.clone(),
+                        name,
+                        Some(NAMES_HALF),
+                    )?),
                 };
                 let owed = lines.len().min((2 * NAMES_HALF).saturating_sub(names.received));
                 self.account(lines.len(), owed as u64, || names.put(lines))
             }
-            Part::Options(slot, options) => {
+            StorePart::Options(group, options) => {
                 let head = Head { options: options.clone(), ..Head::default() };
-                let slot = match slot {
-                    Slot::Guest(guest) => format!("guest-{:05}", guest.0),
-                    other => format!("{other:?}").to_lowercase(),
-                };
-                replace(&format!("options-{slot}"), &head.encode(Version::V7(Compression::None))?)
+                replace(&options_file(*group), &head.encode(Version::V7(Compression::None))?)
             }
-            Part::Remark(text) => replace("remark", text.as_bytes()),
-            Part::Report(buffer, text) => replace(&format!("report-{buffer}"), text),
+            StorePart::Remark(text) => replace("remark", text.as_bytes()),
+            StorePart::Report(buffer, text) => replace(&format!("report-{buffer}"), text),
         }
     }
 }
 
 impl Store for Spool {
-    fn put(&self, machine: MachineNumber, part: Part) -> io::Result<()> {
+    fn put(&self, machine: MachineIndex, part: StorePart) -> io::Result<()> {
         self.try_put(machine, &part).inspect_err(|_| {
             self.directory.remove(BALLAST);
             // The first error stands, so that the recording ends.
@@ -268,16 +267,16 @@ impl Store for Spool {
 
     fn sink(
         &self,
-        machine: MachineNumber,
+        machine: MachineIndex,
         buffer: usize,
         cpu: Cpu,
         page_size: usize,
     ) -> io::Result<Box<dyn Sink>> {
         let half = self.cap.map(|cap| (cap as usize / 2).next_multiple_of(page_size));
-        let file = Growing::new(self.directory.clone(), data_file(machine, buffer, cpu), half)?;
+        let file = AppendFile::new(self.directory.clone(), data_file(machine, buffer, cpu), half)?;
         // In the file, each CPU's data starts at a multiple of this.
         self.space.owe(page_size as u64);
-        Ok(Box::new(Events { file, space: self.space.clone() }))
+        Ok(Box::new(EventFile { file, space: self.space.clone() }))
     }
 
     fn ensure_room(&self, bytes: u64) -> io::Result<()> {
@@ -291,26 +290,38 @@ fn paths(output: &Path, machines: &[MachineEntry]) -> Vec<PathBuf> {
 }
 
 /// If a recorder could have made a file of this name: its machine, and the rest of the name.
-fn part_of(name: &str) -> Option<(MachineNumber, &str)> {
+fn part_of(name: &str) -> Option<(MachineIndex, &str)> {
     let (machine, rest) = name.strip_prefix("new-").unwrap_or(name).split_once('-')?;
     let is_number = |text: &str| text.parse::<u32>().is_ok();
     let words: Vec<_> = rest.strip_suffix(".older").unwrap_or(rest).split('-').collect();
     let is_ours = match words[..] {
         // The first release made its files here, as `M-file`.
         ["head" | "buffers" | "symbols" | "names" | "remark" | "file"] => true,
-        ["options", slot] => slot.bytes().all(|byte| byte.is_ascii_lowercase()),
+        ["options", group] => group.bytes().all(|byte| byte.is_ascii_lowercase()),
         ["options", "guest", number] | ["report", number] => is_number(number),
         ["data", buffer, cpu] => is_number(buffer) && is_number(cpu),
         _ => false,
     };
-    Some((MachineNumber(machine.parse().ok().filter(|_| is_ours)?), rest))
+    Some((MachineIndex(machine.parse().ok().filter(|_| is_ours)?), rest))
 }
 
-fn file(machine: MachineNumber, name: &str) -> String {
+fn file(machine: MachineIndex, name: &str) -> String {
     format!("{}-{name}", machine.0)
 }
 
-fn data_file(machine: MachineNumber, buffer: usize, cpu: Cpu) -> String {
+/// These names are part of the spool's format.
+fn options_file(group: OptionGroup) -> String {
+    match group {
+        OptionGroup::Stats => "options-stats".into(),
+        OptionGroup::Containers => "options-containers".into(),
+        OptionGroup::Vms => "options-vms".into(),
+        OptionGroup::Recording => "options-recording".into(),
+        OptionGroup::Sync => "options-sync".into(),
+        OptionGroup::Guest(guest) => format!("options-guest-{:05}", guest.0),
+    }
+}
+
+fn data_file(machine: MachineIndex, buffer: usize, cpu: Cpu) -> String {
     file(machine, &format!("data-{buffer}-{cpu}"))
 }
 

@@ -24,10 +24,10 @@ const MEASURE_PERIOD: Duration = Duration::from_millis(50);
 pub(super) struct Space {
     anchor: OwnedFd,
     min_free: u64,
-    state: Mutex<State>,
+    state: Mutex<SpaceState>,
 }
 
-struct State {
+struct SpaceState {
     /// As last measured, less what we have written since.
     free: u64,
     measured: Instant,
@@ -63,7 +63,7 @@ impl Space {
         Ok(Self {
             anchor: anchor.as_fd().try_clone_to_owned()?,
             min_free: min_free.unwrap_or(size.div_ceil(20).min(MOST_KEPT_FREE)),
-            state: Mutex::new(State {
+            state: Mutex::new(SpaceState {
                 free,
                 measured: Instant::now(),
                 writing: 0,
@@ -73,11 +73,11 @@ impl Space {
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, SpaceState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn ensure_spare(&self, state: &mut State, bytes: u64) -> io::Result<()> {
+    fn ensure_spare(&self, state: &mut SpaceState, bytes: u64) -> io::Result<()> {
         let needed = self.min_free.saturating_add(state.owed).saturating_add(bytes);
         if state.free < needed || state.measured.elapsed() > MEASURE_PERIOD {
             state.free = measure(&self.anchor).0.saturating_sub(state.writing);

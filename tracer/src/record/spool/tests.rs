@@ -4,7 +4,7 @@ use super::*;
 use crate::base::time::Timestamp;
 use crate::format::dat::{FileOption, Metadata};
 use crate::format::page::{Builder, Lost};
-use crate::record::store::BufferInfo;
+use crate::record::store::{BufferInfo, HOST};
 
 const PAGE: usize = 4096;
 
@@ -27,8 +27,8 @@ fn fill(plan: &Plan, data: &[u8]) -> Spool {
     let options = vec![FileOption::TraceClock("[mono]".into())];
     let head = Box::new(Head { cpus: 2, options, ..Head::default() });
     let buffer = BufferInfo { name: String::new(), clock: "mono".into(), page_size: PAGE as u32 };
-    spool.put(MachineNumber::HOST, Part::Head(head, vec![buffer])).unwrap();
-    spool.sink(MachineNumber::HOST, 0, Cpu(1), PAGE).unwrap().put(data).unwrap();
+    spool.put(HOST, StorePart::Head(head, vec![buffer])).unwrap();
+    spool.sink(HOST, 0, Cpu(1), PAGE).unwrap().put(data).unwrap();
     spool
 }
 
@@ -90,7 +90,7 @@ fn symlinks_lead_nowhere() {
     for name in ["0-file", "new-0-remark"] {
         symlink(&secret, spool.path.join(name)).unwrap();
     }
-    spool.put(MachineNumber::HOST, Part::Remark("text".into())).unwrap();
+    spool.put(HOST, StorePart::Remark("text".into())).unwrap();
     assert_eq!(finish(&spool, &plan.output).events, 1);
     assert_eq!(fs::read(&secret).unwrap(), b"mine");
     assert_eq!(fs::read_dir(victim.path()).unwrap().count(), 1);

@@ -10,7 +10,7 @@ use crate::format::dat::read_fully;
 use crate::format::page::{Layout, Walker};
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct EventCounts {
     pub(super) events: u64,
     /// By the marks in the sub-buffers. One without a count stands for at least one event.
     pub(super) lost: u64,
@@ -22,7 +22,7 @@ pub(super) struct Tally {
     pub(super) malformed: u64,
 }
 
-impl Tally {
+impl EventCounts {
     /// Whether the sub-buffer is fit to keep.
     fn add(&mut self, layout: Layout, page: &[u8]) -> bool {
         let Ok((mut walker, lost)) = Walker::start(layout, page) else {
@@ -40,28 +40,28 @@ impl Tally {
 }
 
 /// Gives the whole sub-buffers of some files, and leaves out those that no reader could walk.
-pub(super) struct Counted<'a> {
+pub(super) struct CountingReader<'a> {
     /// The next one last.
     files: Vec<File>,
     layout: Layout,
     page_size: usize,
-    tally: &'a mut Tally,
+    counts: &'a mut EventCounts,
     done: &'a AtomicU64,
     /// The rest of a sub-buffer that a read had no room for.
     rest: VecDeque<u8>,
 }
 
-impl<'a> Counted<'a> {
+impl<'a> CountingReader<'a> {
     pub(super) fn new(
         mut files: Vec<File>,
         layout: Layout,
         page_size: usize,
-        tally: &'a mut Tally,
+        counts: &'a mut EventCounts,
         done: &'a AtomicU64,
     ) -> Self {
-        tally.has_wrapped = files.len() > 1;
+        counts.has_wrapped = files.len() > 1;
         files.reverse();
-        Self { files, layout, page_size, tally, done, rest: VecDeque::new() }
+        Self { files, layout, page_size, counts, done, rest: VecDeque::new() }
     }
 
     /// `out` has room for a whole number of sub-buffers.
@@ -75,7 +75,7 @@ impl<'a> Counted<'a> {
             }
             for start in (0..length / self.page_size).map(|page| page * self.page_size) {
                 let page = start..start + self.page_size;
-                if self.tally.add(self.layout, &out[page.clone()]) {
+                if self.counts.add(self.layout, &out[page.clone()]) {
                     if start > kept {
                         out.copy_within(page, kept);
                     }
@@ -87,7 +87,7 @@ impl<'a> Counted<'a> {
     }
 }
 
-impl Read for Counted<'_> {
+impl Read for CountingReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.rest.is_empty() {
             let room = out.len() - out.len() % self.page_size;

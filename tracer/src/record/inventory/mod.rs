@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::store::{Part, Shelf, Slot};
+use super::store::{MachineStore, OptionGroup, StorePart};
 use crate::base::ids::Pid;
 use crate::format::dat::FileOption;
 use crate::format::private::vms::{HostVm, HostVms};
 use crate::kernel::kvm::Creations;
 use crate::vm;
-use tasks::TaskCensus;
+use tasks::TaskInventory;
 
 /// For this long after its creation, a VM may still be starting its vCPUs.
 const YOUTH: Duration = Duration::from_secs(10);
@@ -24,36 +24,36 @@ const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 /// Further VMs stay without a name.
 const MOST_VMS: usize = 16_384;
 
-/// A census that is under way.
-pub(super) struct Census {
+/// An inventory that is under way.
+pub(super) struct Inventory {
     /// Closing this ends the thread.
     stop: PipeWriter,
-    thread: JoinHandle<Ledger>,
+    thread: JoinHandle<InventoryState>,
 }
 
-struct Ledger {
-    shelf: Shelf,
+struct InventoryState {
+    store: MachineStore,
     survey: fn() -> HostVms,
     vms: HostVms,
-    tasks: TaskCensus,
+    tasks: TaskInventory,
 }
 
-impl Census {
+impl Inventory {
     /// To be called just before tracing goes on. `probed` says whether that will report throttling.
-    pub(super) fn start(shelf: Shelf, with_ebpf: bool, probed: bool) -> Result<Self> {
+    pub(super) fn start(store: MachineStore, with_ebpf: bool, probed: bool) -> Result<Self> {
         let creations = Creations::listen();
         let creations =
             creations.inspect_err(|error| log::debug!("no word of new VMs: {error}")).ok();
         let survey = if with_ebpf { vm::survey } else { vm::survey_without_ebpf };
         let mut vms = survey();
-        let tasks = TaskCensus::start(probed);
+        let tasks = TaskInventory::start(probed);
         vms.vms.iter_mut().for_each(|vm| vm.paused_at_start = vm::is_paused(vm));
-        let mut ledger = Ledger { shelf, survey, vms, tasks };
-        ledger.store();
+        let mut state = InventoryState { store, survey, vms, tasks };
+        state.put();
         let (stopped, stop) = std::io::pipe()?;
         let thread = std::thread::Builder::new().name("tracer-vms".into()).spawn(move || {
-            creations.into_iter().for_each(|creations| ledger.follow(&creations, &stopped));
-            ledger
+            creations.into_iter().for_each(|creations| state.follow(&creations, &stopped));
+            state
         })?;
         Ok(Self { stop, thread })
     }
@@ -61,16 +61,16 @@ impl Census {
     /// To be called when tracing has gone off.
     pub(super) fn finish(self) -> Result<()> {
         drop(self.stop);
-        let mut ledger = self.thread.join().map_err(|_| anyhow!("the census of VMs failed"))?;
-        ledger.vms.vms.iter_mut().for_each(|vm| vm.paused_at_end = vm::is_paused(vm));
-        ledger.tasks.finish();
-        merge(&mut ledger.vms, (ledger.survey)());
-        ledger.store();
+        let mut state = self.thread.join().map_err(|_| anyhow!("the census of VMs failed"))?;
+        state.vms.vms.iter_mut().for_each(|vm| vm.paused_at_end = vm::is_paused(vm));
+        state.tasks.finish();
+        merge(&mut state.vms, (state.survey)());
+        state.put();
         Ok(())
     }
 }
 
-impl Ledger {
+impl InventoryState {
     /// Names each new VM at once, since it may be gone before the recording ends.
     fn follow(&mut self, creations: &Creations, stopped: &PipeReader) {
         let mut young: Vec<(Pid, Instant)> = Vec::new();
@@ -88,7 +88,7 @@ impl Ledger {
                     is_there && created.elapsed() < YOUTH
                 });
                 if self.vms != before {
-                    self.store();
+                    self.put();
                 }
             }
             if !waited[0].revents().is_empty() {
@@ -97,9 +97,9 @@ impl Ledger {
         }
     }
 
-    fn store(&self) {
+    fn put(&self) {
         let options = [FileOption::private(&self.vms), FileOption::private(&self.tasks.found)];
-        self.shelf.put(Part::Options(Slot::Vms, options.into()));
+        self.store.put(StorePart::Options(OptionGroup::Vms, options.into()));
     }
 }
 

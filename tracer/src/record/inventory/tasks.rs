@@ -8,7 +8,7 @@ use crate::kernel::cgroup::{CgroupDir, Hierarchies, task};
 use crate::kernel::{cores, system};
 
 #[derive(Default)]
-pub(super) struct TaskCensus {
+pub(super) struct TaskInventory {
     pub(super) found: HostTasks,
     top: Option<CgroupDir>,
     /// Each cgroup's position, and its count of throttled periods at the start.
@@ -17,25 +17,25 @@ pub(super) struct TaskCensus {
     cookies: BTreeMap<u64, BTreeSet<Pid>>,
 }
 
-impl TaskCensus {
+impl TaskInventory {
     /// In a pid namespace of its own, a recorder cannot tell which task an event is about.
     pub(super) fn start(probed: bool) -> Self {
-        let mut census = Self::default();
+        let mut inventory = Self::default();
         if !system::has_global_pids() {
-            return census;
+            return inventory;
         }
-        census.top = Hierarchies::mounted().ok().and_then(Hierarchies::with_cpu_controller);
-        census.found.probed = probed && census.top.is_some();
-        census.found.hierarchy = census.top.as_ref().map_or(0, CgroupDir::hierarchy);
-        census.count_processes();
-        for cgroup in census.top.iter().flat_map(CgroupDir::tree) {
-            census
+        inventory.top = Hierarchies::mounted().ok().and_then(Hierarchies::with_cpu_controller);
+        inventory.found.probed = probed && inventory.top.is_some();
+        inventory.found.hierarchy = inventory.top.as_ref().map_or(0, CgroupDir::hierarchy);
+        inventory.count_processes();
+        for cgroup in inventory.top.iter().flat_map(CgroupDir::tree) {
+            inventory
                 .at_start
-                .insert(cgroup.id(), (census.found.cgroups.len(), cgroup.times_throttled()));
+                .insert(cgroup.id(), (inventory.found.cgroups.len(), cgroup.times_throttled()));
             let threads = cgroup.own_threads().unwrap_or_default();
-            census.found.cgroups.push(HostCgroup { threads, ..describe(&cgroup) });
+            inventory.found.cgroups.push(HostCgroup { threads, ..describe(&cgroup) });
         }
-        census
+        inventory
     }
 
     pub(super) fn finish(&mut self) {

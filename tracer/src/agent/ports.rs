@@ -1,0 +1,42 @@
+//! The ports that an agent opens for one recording.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use anyhow::{Context, Result};
+use tokio::task::JoinSet;
+
+use crate::transport::{Admission, Link, Listener, Proof};
+
+/// Ports that each take one connection. All of them accept from the start, since a stranger could
+/// fill the backlog of one that waits its turn.
+#[derive(Default)]
+pub(super) struct Ports(JoinSet<io::Result<(u32, Link)>>);
+
+impl Ports {
+    /// Opens `count` of them, and returns their numbers too.
+    pub(super) fn open(
+        count: u32,
+        admission: &Admission,
+        proof: Option<&Proof>,
+    ) -> Result<(Self, Vec<u32>)> {
+        let (mut tasks, mut numbers) = (JoinSet::new(), Vec::new());
+        for index in 0..count {
+            let mut listener =
+                Listener::bind(admission, proof.cloned(), None).context("cannot open a port")?;
+            numbers.push(listener.port()?);
+            tasks.spawn(async move { Ok((index, listener.accept().await?.into_link()?)) });
+        }
+        Ok((Self(tasks), numbers))
+    }
+
+    /// The connections in the order of the ports, once the host has made them all.
+    pub(super) async fn accept_all(&mut self) -> Result<Vec<Link>> {
+        let mut links = BTreeMap::new();
+        while let Some(accepted) = self.0.join_next().await {
+            let (index, link) = accepted??;
+            links.insert(index, link);
+        }
+        Ok(links.into_values().collect())
+    }
+}

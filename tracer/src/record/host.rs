@@ -141,3 +141,77 @@ impl HostWriter {
         self.lost = lost;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::sync::{Arc, Mutex};
+
+    use super::*;
+    use crate::base::ids::{Cpu, MachineIndex};
+    use crate::capture::{Checked, Purpose, Sink};
+    use crate::kernel::tracefs::FakeTracefs;
+    use crate::plan::{BufferPlan, EventChoice, MachinePlan};
+    use crate::record::store::Store;
+
+    #[derive(Debug, Default, PartialEq)]
+    struct Saved {
+        heads: usize,
+        names: Vec<u8>,
+        events: Vec<u8>,
+    }
+
+    #[derive(Clone, Default)]
+    struct MemoryStore(Arc<Mutex<Saved>>);
+
+    impl Store for MemoryStore {
+        fn put(&self, _: MachineIndex, part: StorePart) -> io::Result<()> {
+            let Saved { names, heads, .. } = &mut *self.0.lock().unwrap();
+            match part {
+                StorePart::Names(lines) => names.extend(lines),
+                StorePart::Head(..) => *heads += 1,
+                _ => {}
+            }
+            Ok(())
+        }
+
+        fn sink(&self, _: MachineIndex, _: usize, _: Cpu, _: usize) -> io::Result<Box<dyn Sink>> {
+            Ok(Box::new(self.clone()))
+        }
+    }
+
+    impl Sink for MemoryStore {
+        fn put(&mut self, pages: &[u8]) -> io::Result<()> {
+            self.0.lock().unwrap().events.extend(pages);
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_capture_is_saved_again_and_again_without_being_set_up_anew() {
+        let machine = FakeTracefs::new();
+        let top = machine.top();
+        let events = vec![EventChoice { pattern: "sched".into(), ..EventChoice::default() }];
+        let buffers = vec![BufferPlan { events, ..BufferPlan::default() }];
+        let plan = MachinePlan { buffers, ..MachinePlan::default() };
+        let mut capture = Checked::new(&plan, Purpose::Record).unwrap().apply(None).unwrap();
+        top.write(&Control::TASK_NAMES, "1 init\n").unwrap();
+
+        for ring in ["first", "second", "third"] {
+            capture.switch(true).unwrap();
+            top.write(&Control::RAW_PIPE.of_cpu(Cpu(1)), ring).unwrap();
+            capture.switch(false).unwrap();
+            let (before, saved) = (machine.snapshot(), MemoryStore::default());
+            let store = MachineStore::of_host(Arc::new(saved.clone()));
+            let writer = HostWriter::new(&mut capture, Vec::new(), store).unwrap();
+            writer.finish(&mut capture).unwrap();
+            // Each store is whole by itself, so it gets the names that an earlier one had too.
+            let whole = Saved { heads: 1, names: b"1 init\n".into(), events: ring.into() };
+            assert_eq!(*saved.0.lock().unwrap(), whole);
+            assert_eq!(machine.snapshot(), before);
+        }
+        assert_eq!(top.enabled_events().unwrap().len(), 2);
+        capture.close();
+        assert!(top.enabled_events().unwrap().is_empty());
+    }
+}

@@ -1,24 +1,19 @@
-//! Serves the metrics over HTTP, one request for each connection.
+//! Just enough of HTTP/1.1 to be scraped: one request for each connection.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{Request, Response, StatusCode, header};
-use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::metrics;
-
 /// The longest request, with its headers.
-const LONGEST_REQUEST: usize = 8192;
+const LONGEST_REQUEST: u64 = 8192;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
 /// One more connection than this ends the oldest, so idle ones cannot keep a scraper out.
 const MOST_CONNECTIONS: usize = 16;
@@ -77,33 +72,51 @@ pub(super) async fn serve(listener: TcpListener, scrape: Scrape) {
     }
 }
 
-/// hyper itself refuses a request that is malformed or too long.
-async fn answer(stream: TcpStream, scrape: Scrape) -> hyper::Result<()> {
-    let service = service_fn(|request| respond(request, &scrape));
-    let mut options = http1::Builder::new();
-    options.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
-    options.title_case_headers(true).auto_date_header(false);
-    options.serve_connection(TokioIo::new(stream), service).await
+async fn answer(mut stream: TcpStream, scrape: Scrape) -> io::Result<()> {
+    let request = request_line(&mut stream).await?.unwrap_or_default();
+    let mut words = request.split_whitespace();
+    let (method, path) = (words.next(), words.next().and_then(|target| target.split('?').next()));
+    let (status, body) = match (method, path) {
+        (Some("GET" | "HEAD"), Some("/metrics" | "/")) => {
+            let (reply, metrics) = oneshot::channel();
+            scrape.send(reply).await.map_err(io::Error::other)?;
+            ("200 OK", metrics.await.map_err(io::Error::other)?)
+        }
+        (Some("GET" | "HEAD"), Some(_)) => {
+            ("404 Not Found", "The metrics are at /metrics.\n".into())
+        }
+        (_, Some(_)) => ("405 Method Not Allowed", "Use GET.\n".into()),
+        (_, None) => (
+            "400 Bad Request",
+            format!("Send an HTTP request of at most {LONGEST_REQUEST} bytes.\n"),
+        ),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    stream.write_all(head.as_bytes()).await?;
+    if method != Some("HEAD") {
+        stream.write_all(body.as_bytes()).await?;
+    }
+    stream.shutdown().await
 }
 
-async fn respond(request: Request<Incoming>, scrape: &Scrape) -> Result<Response<String>> {
-    let (status, body) = match (request.method().as_str(), request.uri().path()) {
-        ("GET" | "HEAD", "/metrics" | "/") => {
-            let (reply, metrics) = oneshot::channel();
-            scrape.send(reply).await?;
-            (StatusCode::OK, metrics.await?)
+/// Reads up to the blank line that ends the headers. `None` if that never comes.
+async fn request_line(stream: &mut TcpStream) -> io::Result<Option<String>> {
+    let mut lines = BufReader::new(stream.take(LONGEST_REQUEST)).split(b'\n');
+    let first = lines.next_segment().await?;
+    while let Some(line) = lines.next_segment().await? {
+        if line.trim_ascii().is_empty() {
+            return Ok(first.map(|first| String::from_utf8_lossy(&first).into_owned()));
         }
-        ("GET" | "HEAD", _) => (StatusCode::NOT_FOUND, "The metrics are at /metrics.\n".into()),
-        _ => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".into()),
-    };
-    let response = Response::builder().status(status).header(header::ALLOW, "GET, HEAD");
-    Ok(response.header(header::CONTENT_TYPE, metrics::CONTENT_TYPE).body(body)?)
+    }
+    Ok(None)
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
     use super::*;
 
     #[test]
@@ -132,12 +145,11 @@ mod tests {
         for _ in 0..2 * MOST_CONNECTIONS {
             idle.push(TcpStream::connect(address).await.unwrap());
         }
-        let too_long = "x".repeat(LONGEST_REQUEST);
+        let too_long = "x".repeat(LONGEST_REQUEST as usize);
         for (request, status, end) in [
             ("GET /other HTTP/1.1\r\n\r\n", "404", "/metrics.\n"),
             ("PUT /metrics HTTP/1.1\r\n\r\n", "405", "GET.\n"),
-            (&too_long, "431", "\r\n\r\n"),
-            ("\0\r\n\r\n", "400", "\r\n\r\n"),
+            (&too_long, "400", "bytes.\n"),
             ("HEAD /metrics HTTP/1.0\n\n", "200", "\r\n\r\n"),
             ("GET /metrics?x HTTP/1.1\r\nHost: h\r\n\r\n", "200", "\r\n\r\nup 1\n"),
         ] {

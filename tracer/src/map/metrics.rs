@@ -8,8 +8,6 @@ use super::view::{VcpuView, View, VmView};
 use crate::base::text::printable;
 use crate::kernel::kvm::{EXIT_COUNTERS, ExitCounters};
 
-pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
 /// How the monitor itself is doing.
 #[derive(Default)]
 pub(super) struct Health {

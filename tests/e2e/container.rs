@@ -149,6 +149,7 @@ fn two_containers(lab: &Lab, setup: &str, hierarchy: &str) -> Result<()> {
 
     // The ticking thread never misses a tick, not even while the leaver is taken off the list.
     let ticks: Vec<_> = marks.iter().filter(|mark| mark.tag == 1).collect();
+    assert!(ticks.len() > 1, "the ticking thread left no marks");
     assert!(ticks.windows(2).all(|pair| pair[1].number == pair[0].number + 1));
 
     // A switch belongs to the container if a member is on either side, and only then.

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use xtask::lab::Lab;
 
 use crate::harness::Case;
-use crate::support::{MARK, expect, states, stock_report};
+use crate::support::{MARK, STATE, expect, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
@@ -54,8 +54,9 @@ fn record(lab: &Lab, recorder: &str, agent: &str, (_, clock, tcp, version): Row)
 
 fn with_stock_agent(lab: &Lab, row: Row) -> Result<()> {
     let messages = record(lab, "tracer", &format!("{} agent", row.0), row)?;
-    let method = if row.1 == "x86-tsc" { "kvm" } else { "ptp" };
-    ensure!(messages.contains("2 of 2") && messages.contains(method), "{row:?}: {messages}");
+    let sync = if row.1 == "x86-tsc" { "kvm exact" } else { "ptp within" };
+    let summary = format!("2 of 2 vCPUs mapped by ebpf, clock sync {sync}");
+    ensure!(messages.contains(&summary) && !messages.contains("so trying"), "{row:?}: {messages}");
     // It would complain of anything private.
     let log = lab.guest_run(1, "cat agent.log")?;
     ensure!(!log.contains("unexpected") && !log.contains("nvalid"), "{log}");
@@ -63,14 +64,14 @@ fn with_stock_agent(lab: &Lab, row: Row) -> Result<()> {
 }
 
 fn with_stock_host(lab: &Lab, row: Row) -> Result<()> {
-    let before = states(lab, &[1])?;
+    let before = lab.guest_run(1, STATE)?;
     let messages = record(lab, &format!("knowing_vm1 {}", row.0), "tracer agent --no-auth", row)?;
     let method = if row.1 == "x86-tsc" && !row.2 { "kvm" } else { "ptp" };
     ensure!(
         messages.contains(&format!("Negotiated {method}")) && !messages.contains("unexpected"),
         "{row:?}: {messages}"
     );
-    assert!(before.ends_with(&lab.guest_run(1, crate::support::STATE)?));
+    assert_eq!(lab.guest_run(1, STATE)?, before);
     Ok(())
 }
 

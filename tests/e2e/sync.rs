@@ -72,6 +72,16 @@ fn assert_good(lab: &Lab, n: u8, truth: &[Truth], method: &str) -> Result<Value>
     Ok(guest)
 }
 
+/// For a method whose bound is wider than the slack in the windows: no event of guest `n` lies
+/// further outside them than the file says that it can.
+fn assert_within_bound(lab: &Lab, n: u8, method: &str) -> Result<()> {
+    let (_, guest) = check(lab, "t.dat", &format!("t-vm{n}.dat"))?;
+    assert!(guest["method"] == method && guest["judged"].as_u64() > Some(20), "{guest}");
+    let bound = guest["bound_ns"].as_u64().context("no bound")?;
+    assert!(guest["outside_max_ns"].as_u64().unwrap_or(0) <= bound, "{guest}");
+    Ok(())
+}
+
 /// The file holds one offset for each CPU, or the same throughout, and that is KVM's.
 fn assert_exact(lab: &Lab, n: u8, truth: &[Truth]) -> Result<()> {
     let mut offsets = pair::offsets(&lab.native, &format!("t-vm{n}.dat"))?;
@@ -117,10 +127,7 @@ fn ebpf_alone(lab: &Lab) -> Result<()> {
         let said = run(&format!("--tsync {method} --tsync-interval 100"))?;
         for (n, truth) in &truths {
             assert_bounded(&said, *n, truth, method);
-            assert_mapped(lab, *n, truth)?;
-            if method == "cpuid" {
-                assert_good(lab, *n, truth, method)?;
-            }
+            assert_good(lab, *n, truth, method)?;
         }
     }
     stop_agent(lab, 1).and(stop_agent(lab, 2))
@@ -143,6 +150,7 @@ fn each_fallback_alone(lab: &Lab) -> Result<()> {
         assert_eq!(said.contains("no vsock clock sync, so trying ptp"), method == "ptp", "{said}");
         assert_mapped(lab, 1, &truth)?;
         assert_bounded(&said, 1, &truth, method);
+        assert_within_bound(lab, 1, method)?;
     }
     let named = lab.sh("TRACER_DISABLE=ebpf tracer record --tsync cpuid -o no.dat -A vm1 true")?;
     assert!(named.status != 0 && named.stderr.contains("--tsync cpuid does not work"), "{named:?}");
@@ -258,6 +266,8 @@ fn stock_agents(lab: &Lab) -> Result<()> {
         if method == "kvm" {
             assert_exact(lab, 1, &truth)?;
             assert_good(lab, 1, &truth, method)?;
+        } else {
+            assert_within_bound(lab, 1, method)?;
         }
         stop_agent(lab, 1)?;
     }

@@ -1,8 +1,11 @@
 //! What must show for each planted cause, and the independent source that must agree.
 
+use std::collections::HashMap;
 use std::fs;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
+use regex::Regex;
 use serde_json::Value;
 use xtask::native::Native;
 
@@ -113,47 +116,67 @@ pub(super) fn cpuid_loop(native: &Native, file: &str) -> Result<()> {
     Ok(())
 }
 
-/// The wake-up of cyclictest in which `cpu-hog` has its largest part, and that part.
-///
-/// It is the worst one unless the emulated machine itself stalled for longer. Either way,
-/// cyclictest's own maximum must bear out the worst.
-fn planted_wakeup(native: &Native, name: &str) -> Result<(Value, Value)> {
-    let report = ask(native, &format!("latency {name}.dat --task cyclictest --worst 20"))?;
+/// When `cpu-hog` had a CPU of the machine in `file`, as stock trace-cmd shows it.
+fn hog_runs(native: &Native, name: &str, file: &str) -> Result<Vec<Range<u64>>> {
+    let report = native.run(&format!("trace-cmd report -t -R -i {name}.dat -i {name}-vm1.dat"))?;
+    let switch = Regex::new(&format!(
+        r"(?m)^ *{file}: .* \[(\d+)\] .* (\d+)\.(\d{{9}}): sched_switch: +prev_comm=(.*) prev_pid=(\d+)"
+    ))?;
+    // It has this name only from its `exec` on.
+    let switches: Vec<_> = switch.captures_iter(&report).collect();
+    let hogs: Vec<_> = switches.iter().filter(|it| &it[4] == "cpu-hog").map(|it| &it[5]).collect();
+    let (mut runs, mut latest) = (Vec::new(), HashMap::new());
+    for switch in &switches {
+        let time: u64 = [&switch[2], &switch[3]].concat().parse()?;
+        let since = latest.insert(&switch[1], time).unwrap_or(time);
+        if hogs.contains(&&switch[5]) {
+            runs.push(since..time);
+        }
+    }
+    Ok(runs)
+}
+
+/// Every wake-up of cyclictest that `cpu-hog` ran through is put down to it, as a part of this
+/// `kind`, and none gives it more time than it had. It ran on the machine in `file`.
+fn planted_wakeups(native: &Native, name: &str, file: &str, kind: &str) -> Result<()> {
+    let report = ask(native, &format!("latency {name}.dat --task cyclictest --worst 100"))?;
     let text = truth(native, name)?;
     let (_, max) = text.rsplit_once("Max:").with_context(|| format!("cyclictest said {text}"))?;
-    let wakeups = || items(&report["worst"]).filter(|wakeup| wakeup["cpu"] == 1);
-    let worst = wakeups().find(|wakeup| wakeup["timer"] == true).context("no timer woke it")?;
+    let wakeups = || items(&report["worst"]).filter(|it| it["cpu"] == 1 && it["timer"] == true);
+    let worst = wakeups().next().context("no timer woke it")?;
     // Its figure includes the way back from the kernel.
     assert!(number(&worst["latency_ns"]) <= numbers(max)[0] * 1000 + MILLISECOND, "{text}{worst}");
 
-    let blamed =
-        wakeups().filter_map(|one| Some((one, find(&one["parts"], "comm", "cpu-hog").ok()?)));
-    let (wakeup, blame) = blamed
-        .max_by_key(|(_, part)| number(&part["ns"]))
-        .with_context(|| format!("cpu-hog is not blamed: {report}"))?;
-    let parts = || items(&wakeup["parts"]);
-    assert_eq!(parts().map(|part| number(&part["ns"])).sum::<u64>(), wakeup["latency_ns"]);
-    assert!(find(&wakeup["parts"], "kind", "unknown").is_err(), "{wakeup}");
-    assert_eq!(wakeup["timer"], true);
-    assert_eq!(parts().find(|part| part["comm"].is_string()), Some(blame), "{wakeup}");
-    // The timer may have been set just before, for 4 ms.
-    assert!(number(&wakeup["latency_ns"]) >= 46 * MILLISECOND, "{wakeup}");
-
+    let runs = hog_runs(native, name, file)?;
+    let mut delayed = Vec::new();
+    for wakeup in wakeups() {
+        let (start, end) = (number(&wakeup["start_ns"]), number(&wakeup["end_ns"]));
+        let had: u64 = runs.iter().map(|run| run.end.min(end).saturating_sub(run.start.max(start))).sum();
+        let parts = || items(&wakeup["parts"]);
+        assert_eq!(parts().map(|part| number(&part["ns"])).sum::<u64>(), wakeup["latency_ns"]);
+        let blamed: u64 = parts().filter(|it| it["comm"] == "cpu-hog").map(|it| number(&it["ns"])).sum();
+        assert!(blamed <= had + 1000, "cpu-hog had {had} ns of {wakeup}");
+        // It spins for 50 ms, and the timer may have been set just before, for 4 ms.
+        if had >= 45 * MILLISECOND {
+            let first = parts().find(|part| part["comm"].is_string()).context("no task is named")?;
+            assert_eq!([&first["comm"], &first["kind"]], ["cpu-hog", kind], "{wakeup}");
+            // Interrupts and exits take the rest.
+            assert!(blamed >= had / 2, "cpu-hog had {had} ns of {wakeup}");
+            assert!(find(&wakeup["parts"], "kind", "unknown").is_err(), "{wakeup}");
+            delayed.push(wakeup);
+        }
+    }
+    let wakeup = delayed.first().with_context(|| format!("no wake-up lies in {runs:?}: {report}"))?;
     let stretch = native.run(wakeup["command"].as_str().context("no command")?)?;
     let switch = format!("==> cyclictest:{}", wakeup["pid"]);
     assert!(stretch.contains(&switch) && stretch.contains("cpu-hog"), "{stretch}");
-    Ok((wakeup.clone(), blame.clone()))
+    Ok(())
 }
 
 pub(super) fn blocked_by_the_host(native: &Native) -> Result<()> {
-    let (wakeup, blame) = planted_wakeup(native, "blocked")?;
-    assert_eq!(blame["kind"], "host_task", "{wakeup}");
-    assert!(number(&blame["ns"]) >= 45 * MILLISECOND, "{wakeup}");
-    Ok(())
+    planted_wakeups(native, "blocked", "blocked.dat", "host_task")
 }
 
 pub(super) fn outranked_in_the_guest(native: &Native) -> Result<()> {
-    let (wakeup, blame) = planted_wakeup(native, "outranked")?;
-    assert_eq!(blame["kind"], "guest_task", "{wakeup}");
-    Ok(())
+    planted_wakeups(native, "outranked", "outranked-vm1.dat", "guest_task")
 }

@@ -62,7 +62,9 @@ pub(super) fn perfetto(native: &Native) -> Result<()> {
     assert!(decoded["names"].to_string().contains("vm2/cpu-hog"));
     assert!(decoded["arguments"]["hrtimer_expire_entry"]["function"].is_string(), "{decoded}");
 
-    for vcpu in items(&ask(native, "steal neighbour.dat")?["vcpus"]) {
+    let steal = ask(native, "steal neighbour.dat")?;
+    assert_eq!(items(&steal["vcpus"]).count(), 4, "{steal}");
+    for vcpu in items(&steal["vcpus"]) {
         let name = format!("vCPU {}/{}", vcpu["vm"].as_str().unwrap_or_default(), vcpu["id"]);
         let time = |start: &str| -> u64 {
             let slices = decoded["slices"][&name].as_object().into_iter().flatten();

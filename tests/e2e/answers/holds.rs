@@ -57,7 +57,9 @@ pub(super) fn pauses(native: &Native) -> Result<()> {
     let planted = [None, Some("signal"), None, Some("debugger")].map(|by| json!(["paused", by]));
     assert_eq!(causes, planted, "{report}");
 
-    for vcpu in items(&ask(native, "steal still.dat")?["vcpus"]) {
+    let still = ask(native, "steal still.dat")?;
+    assert_eq!(items(&still["vcpus"]).count(), 2, "{still}");
+    for vcpu in items(&still["vcpus"]) {
         assert_eq!(vcpu["paused_ns"], vcpu["total_ns"], "{vcpu}");
     }
     let longest = numbers(&truth(native, "frozen")?);

@@ -72,11 +72,10 @@ fn two_guests(lab: &Lab) -> Result<()> {
         "-e kvm_entry -e kvm_exit -A 3 --name web -e sched_switch -f 'next_pid == 0' -b 2000 \
          -A db@4:900 -e 'softirq*' -o both.dat -B side -e sched_waking",
     )?;
-    expect(
-        &end(lab, &format!("in_guest 1 true; in_guest 2 true; {CTRL_C}"))?,
-        0,
-        &["web: both-web.dat", "db: both-db.dat"],
-    )?;
+    let output = end(lab, &format!("in_guest 1 true; in_guest 2 true; {CTRL_C}"))?;
+    expect(&output, 0, &["web: both-web.dat", "db: both-db.dat"])?;
+    let synced = output.stdout.matches("2 of 2 vCPUs mapped by ebpf, clock sync kvm exact");
+    ensure!(synced.count() == 2, "{output}");
     assert_eq!(states(lab, &[1, 2])?, before);
     let files = ["both.dat", "both-web.dat", "both-db.dat"];
     let report = stock_report(lab, &files)?;

@@ -38,7 +38,7 @@ const EDGES: &[(&str, &str)] = &[
 /// The one layer that uses all others, and that none uses.
 const TOP: &str = "cli";
 
-fn sources(path: &Path) -> Vec<PathBuf> {
+pub(crate) fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
         Err(_) => vec![path.into()],

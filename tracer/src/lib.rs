@@ -67,6 +67,8 @@ mod vm;
 pub mod fuzzing;
 #[cfg(test)]
 mod layers;
+#[cfg(test)]
+mod manual;
 
 pub use base::ids::{Cpu, Pid};
 pub use base::time::Ticks;

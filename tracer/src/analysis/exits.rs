@@ -22,7 +22,7 @@ use crate::model::{HostModel, Observer};
 /// and after as many again, without their address.
 const MOST_SITES: usize = 1 << 16;
 
-/// The answer. `docs/latency.md` describes the fields.
+/// The answer. `docs/json.md` describes the fields.
 #[derive(Debug, Serialize)]
 pub(crate) struct ExitsReport {
     pub(crate) vms: Vec<VmReport>,

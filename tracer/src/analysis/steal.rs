@@ -16,7 +16,7 @@ use crate::model::stats::{Amount, TimeTotals, grouped};
 use crate::model::tasks::Task;
 use crate::model::{HostModel, Observer};
 
-/// The answer. `docs/latency.md` describes the fields.
+/// The answer. `docs/json.md` describes the fields.
 #[derive(Debug, Serialize)]
 pub(crate) struct StealReport {
     pub(crate) vcpus: Vec<VcpuReport>,

@@ -77,7 +77,7 @@ fn the_help_lists_every_command_once_as_an_order_that_fits_a_line() {
 }
 
 #[test]
-fn the_manuals_examples_parse_and_its_links_lead_somewhere() {
+fn the_manuals_examples_parse() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let mut count = 0;
@@ -89,12 +89,6 @@ fn the_manuals_examples_parse_and_its_links_lead_somewhere() {
         for words in text.split("```").skip(1).step_by(2).flat_map(commands) {
             assert_parses(&words, &page.display().to_string());
             count += 1;
-        }
-        let prose: String = text.split("```").step_by(2).collect();
-        for link in prose.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
-            let is_there =
-                link.is_empty() || link.contains("://") || page.with_file_name(link).exists();
-            assert!(is_there, "{}: {link}", page.display());
         }
     }
     assert!(count > 20);

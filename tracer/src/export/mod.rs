@@ -23,7 +23,7 @@ use crate::timeline::OnProgress;
 use perfetto::{MachineRanges, Perfetto};
 use picture::Picture;
 
-/// What was written. `docs/latency.md` describes the fields.
+/// What was written. `docs/json.md` describes the fields.
 #[derive(Serialize)]
 pub(crate) struct ExportReport {
     pub(crate) file: String,

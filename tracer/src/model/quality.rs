@@ -14,7 +14,7 @@ use crate::format::catalog::Need;
 use crate::format::private::sync::{Method, SyncReport};
 use crate::timeline::Seconds;
 
-/// The fields that all answers have. `docs/latency.md` describes them.
+/// The fields that all answers have. `docs/json.md` describes them.
 #[derive(Debug, Serialize)]
 pub(crate) struct DataQuality {
     pub(crate) from_ns: Ticks,

@@ -1,4 +1,4 @@
-//! One event as one line of JSON. `docs/reading.md` describes the members.
+//! One event as one line of JSON. `docs/json.md` describes the members.
 
 use super::line::LaneColumns;
 use super::names::MachineNames;

@@ -22,7 +22,7 @@ pub(crate) use findings::{CheckFindings, CheckNote, CheckProblem};
 use pass::{MachineCounts, gather};
 use windows::WindowCounts;
 
-/// The verdict on a host's file and those beside it. `docs/check.md` describes the fields.
+/// The verdict on a host's file and those beside it. `docs/json.md` describes the fields.
 #[derive(Debug, Serialize)]
 pub(crate) struct CheckReport {
     pub(crate) good: bool,

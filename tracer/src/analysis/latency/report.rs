@@ -1,4 +1,4 @@
-//! The answer about wake-ups. `docs/latency.md` describes the fields.
+//! The answer about wake-ups. `docs/json.md` describes the fields.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use crate::format::bytes::Endian;
 use crate::format::page;
 
-/// The most that a file may claim. `docs/reading.md` lists these.
+/// The most that a file may claim. `docs/limits.md` lists these.
 pub(crate) mod limit {
     /// Bytes in one block of metadata, or in all the options, once decompressed.
     pub(crate) const BLOCK: u64 = 128 << 20;

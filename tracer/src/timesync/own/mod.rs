@@ -1,4 +1,4 @@
-//! The sync protocol between two tracers. `docs/sync.md` has its layout.
+//! The sync protocol between two tracers. `docs/formats.md` has its layout.
 //!
 //! The host asks and the guest answers, with the number of the question. Every payload is a run of
 //! big-endian 64-bit words. The guest only reads its clock: all estimating is the host's.

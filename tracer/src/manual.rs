@@ -1,4 +1,4 @@
-//! Holds the manual's links, limits and codes against what they refer to.
+//! Holds the manual's links, limits, codes and paths against what they refer to.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -96,4 +96,14 @@ fn every_code_of_the_json_is_listed() {
         }
     }
     assert!(count > 30, "{count}");
+}
+
+#[test]
+fn every_path_of_the_architecture_exists() {
+    let page = prose(&in_project("docs/architecture.md"));
+    let path = Regex::new(r"`([\w/]+(?:/|\.rs))`").unwrap();
+    for found in path.captures_iter(&page).filter(|found| &found[1] != "mod.rs") {
+        let places = [in_project("tracer/src").join(&found[1]), in_project(&found[1])];
+        assert!(places.iter().any(|place| place.exists()), "{}", &found[1]);
+    }
 }

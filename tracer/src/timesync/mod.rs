@@ -40,9 +40,6 @@ const OWN: &str = "tracer-1";
 const KVM: &str = "kvm";
 const PTP: &str = "ptp";
 
-/// Linux's own limit.
-pub(crate) const MOST_CPUS: u32 = 8192;
-
 /// The guest's clock showed `guest` at some moment within `host`.
 #[derive(Clone, Copy, Debug)]
 struct Reading {

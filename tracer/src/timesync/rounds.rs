@@ -14,7 +14,7 @@ use super::methods::{Measurement, ptp};
 use super::peer::SyncPeer;
 use super::vcpu_map::{VcpuMap, Visit};
 use super::wire::{OUTER, OUTER_STOP, Wire};
-use super::{MOST_CPUS, Outcome, Reading, Setup, own};
+use super::{Outcome, Reading, Setup, own};
 use crate::base::clock::Clock;
 use crate::base::ids::Cpu;
 use crate::base::time::{Anchor, Timestamp};
@@ -47,10 +47,6 @@ pub(super) struct Rounds {
 impl Rounds {
     pub(super) fn first(wire: Option<Wire>, setup: Setup) -> Result<Self> {
         let cpus = setup.guest_cpus;
-        ensure!(
-            cpus <= MOST_CPUS,
-            "the guest claims {cpus} CPUs, and Linux has {MOST_CPUS} at most"
-        );
         let agent = wire.zip(setup.protocol.as_deref());
         let agent =
             agent.map(|(wire, name)| SyncPeer::new(wire, name, &setup.clock, &setup.probes));

@@ -9,7 +9,7 @@ use crate::support::{expect, stock_report};
 pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("only_root", only_root).all_kernels().clean(),
-        Case::lab("key_on_vsock", key_on_vsock).clean(),
+        Case::lab("key_on_vsock", key_on_vsock).full().clean(),
         Case::lab("session_ports", session_ports).full().clean(),
         Case::lab("hybrid", hybrid).full(),
     ]

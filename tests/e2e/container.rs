@@ -40,7 +40,7 @@ settled() { [ "$(sort $list)" = "$(sort "$@")" ] && unfenced; }
 pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("v2", |lab| two_containers(lab, "", "")).all_kernels(),
-        Case::lab("v1", |lab| two_containers(lab, "use_cgroup_v1", "/pids")),
+        Case::lab("v1", |lab| two_containers(lab, "use_cgroup_v1", "/pids")).full(),
         Case::lab("hybrid_with_runc", hybrid_with_runc).full(),
         Case::lab("without_ebpf", |lab| two_containers(lab, "export TRACER_DISABLE=ebpf", ""))
             .full(),
@@ -49,7 +49,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("reused_pid", reused_pid).full(),
         Case::lab("crowd_and_storm", crowd_and_storm).full(),
         Case::lab("births_during_writes", births_during_writes).full(),
-        Case::lab("restart", |lab| restart(lab, "")).all_kernels(),
+        Case::lab("restart", |lab| restart(lab, "")).all_kernels().full(),
         Case::lab("restart_without_ebpf", |lab| restart(lab, "export TRACER_DISABLE=ebpf")).full(),
         Case::lab("losses", |lab| losses(lab, "")).all_kernels().full(),
         Case::lab("losses_without_ebpf", |lab| losses(lab, "export TRACER_DISABLE=ebpf")).full(),

@@ -11,7 +11,7 @@ use crate::support::{MARK, STATE, expect, stock_report};
 pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("settings", settings),
-        Case::lab("guests", guests),
+        Case::lab("guests", guests).full(),
         Case::lab("listings", listings).full(),
         Case::lab("recordings", recordings).full(),
         Case::native("refusals", refusals),

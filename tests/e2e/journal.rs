@@ -8,7 +8,7 @@ use crate::support::{FEW_SYMBOLS, MARK, STATE, begin, end, expect};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
-        Case::lab("others_trace_on", others_trace_on).all_kernels(),
+        Case::lab("others_trace_on", others_trace_on).all_kernels().full(),
         Case::lab("of_the_first_release", of_the_first_release).all_kernels().full(),
     ]
 }

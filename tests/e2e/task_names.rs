@@ -7,7 +7,7 @@ use crate::harness::Case;
 use crate::support::{CTRL_C, begin, end, expect, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
-    vec![Case::lab("second_recorder", second_recorder).all_kernels()]
+    vec![Case::lab("second_recorder", second_recorder).all_kernels().full()]
 }
 
 /// A second recorder, ours or trace-cmd, outlasts the one that has enlarged the table of names.

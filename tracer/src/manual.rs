@@ -37,8 +37,10 @@ fn every_link_leads_to_a_page_and_its_heading() {
     let mut broken = Vec::new();
     for page in &pages {
         for found in link.captures_iter(&prose(page)) {
-            let target = if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
-            let has = |wanted: &str| prose(&target).lines().filter_map(anchor).any(|it| it == wanted);
+            let target =
+                if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
+            let has =
+                |wanted: &str| prose(&target).lines().filter_map(anchor).any(|it| it == wanted);
             if !target.exists() || found.get(2).is_some_and(|wanted| !has(wanted.as_str())) {
                 broken.push(format!("{}: {}", page.display(), &found[0]));
             }
@@ -89,7 +91,10 @@ fn every_code_of_the_json_is_listed() {
     let page = read(&in_project("docs/json.md"));
     let code = Regex::new(r#":\s+"([a-z_]+)" => \("#).unwrap();
     let mut count = 0;
-    for file in ["model", "analysis"].map(|layer| files_below(&format!("tracer/src/{layer}"), "rs")).concat() {
+    for file in ["model", "analysis"]
+        .map(|layer| files_below(&format!("tracer/src/{layer}"), "rs"))
+        .concat()
+    {
         for found in code.captures_iter(&read(&file)) {
             assert!(page.contains(&format!("`{}`", &found[1])), "{}", &found[1]);
             count += 1;

@@ -151,14 +151,17 @@ fn planted_wakeups(native: &Native, name: &str, file: &str, kind: &str) -> Resul
     let mut delayed = Vec::new();
     for wakeup in wakeups() {
         let (start, end) = (number(&wakeup["start_ns"]), number(&wakeup["end_ns"]));
-        let had: u64 = runs.iter().map(|run| run.end.min(end).saturating_sub(run.start.max(start))).sum();
+        let had: u64 =
+            runs.iter().map(|run| run.end.min(end).saturating_sub(run.start.max(start))).sum();
         let parts = || items(&wakeup["parts"]);
         assert_eq!(parts().map(|part| number(&part["ns"])).sum::<u64>(), wakeup["latency_ns"]);
-        let blamed: u64 = parts().filter(|it| it["comm"] == "cpu-hog").map(|it| number(&it["ns"])).sum();
+        let blamed: u64 =
+            parts().filter(|it| it["comm"] == "cpu-hog").map(|it| number(&it["ns"])).sum();
         assert!(blamed <= had + 1000, "cpu-hog had {had} ns of {wakeup}");
         // It spins for 50 ms, and the timer may have been set just before, for 4 ms.
         if had >= 45 * MILLISECOND {
-            let first = parts().find(|part| part["comm"].is_string()).context("no task is named")?;
+            let first =
+                parts().find(|part| part["comm"].is_string()).context("no task is named")?;
             assert_eq!([&first["comm"], &first["kind"]], ["cpu-hog", kind], "{wakeup}");
             // Interrupts and exits take the rest.
             assert!(blamed >= had / 2, "cpu-hog had {had} ns of {wakeup}");
@@ -166,7 +169,8 @@ fn planted_wakeups(native: &Native, name: &str, file: &str, kind: &str) -> Resul
             delayed.push(wakeup);
         }
     }
-    let wakeup = delayed.first().with_context(|| format!("no wake-up lies in {runs:?}: {report}"))?;
+    let wakeup =
+        delayed.first().with_context(|| format!("no wake-up lies in {runs:?}: {report}"))?;
     let stretch = native.run(wakeup["command"].as_str().context("no command")?)?;
     let switch = format!("==> cyclictest:{}", wakeup["pid"]);
     assert!(stretch.contains(&switch) && stretch.contains("cpu-hog"), "{stretch}");

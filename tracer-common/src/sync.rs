@@ -19,7 +19,7 @@ pub mod kind {
     /// From an exit for a write to a device to the next entry. By thread.
     pub const DEVICE_WRITE: u32 = 4;
     /// A vCPU was long in its VMM, or had its TSC written, and then `number` is 1. By thread.
-    pub const HIATUS: u32 = 5;
+    pub const VCPU_PAUSE: u32 = 5;
     /// A vsock packet was built. By local port, peer's CID and port. `number` is its length.
     pub const VSOCK_SENT: u32 = 6;
     /// A vsock packet arrived. As above.

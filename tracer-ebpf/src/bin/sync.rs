@@ -19,7 +19,7 @@ use tracer_ebpf::{Rings, field, now, read};
 tracer_ebpf::object!();
 
 /// A shorter stay in the VMM is device emulation, and no pause.
-const SHORTEST_HIATUS_NS: u64 = 2_000_000;
+const SHORTEST_PAUSE_NS: u64 = 2_000_000;
 /// A guest that writes its TSC in a loop gets no more reports than this allows.
 const REPORT_SPACING_NS: u64 = 10_000_000;
 /// `VIRTIO_VSOCK_OP_RW`: a packet that carries data.
@@ -51,7 +51,7 @@ struct Vcpu {
     exited: u64,
     /// The exit that is being stamped. Its kind is 0 if there is none.
     stamped: Record,
-    /// When the current hiatus began, or 0.
+    /// When the current pause began, or 0.
     away_since: u64,
     tsc_written: u64,
     at_entry: Reported,
@@ -127,11 +127,11 @@ fn kvm_entry(ctx: RawTracePointContext) {
     }
     let Some(vcpu) = current_vcpu() else { return };
     if vcpu.away_since != 0 {
-        let (topic, back) = (thread_topic(kind::HIATUS), now());
-        let notable = vcpu.tsc_written != 0 || back - vcpu.away_since >= SHORTEST_HIATUS_NS;
+        let (topic, back) = (thread_topic(kind::VCPU_PAUSE), now());
+        let notable = vcpu.tsc_written != 0 || back - vcpu.away_since >= SHORTEST_PAUSE_NS;
         if notable && wanted(&topic) {
-            let hiatus = Record { to: back, ..record(topic, vcpu.away_since, vcpu.tsc_written) };
-            RECORDS.send(&ctx, &hiatus);
+            let pause = Record { to: back, ..record(topic, vcpu.away_since, vcpu.tsc_written) };
+            RECORDS.send(&ctx, &pause);
         }
         (vcpu.away_since, vcpu.tsc_written) = (0, 0);
     }
@@ -188,7 +188,7 @@ fn device_write(_: RawTracePointContext) {
 }
 
 #[inline(always)]
-fn begin_hiatus(tsc_written: bool) {
+fn begin_pause(tsc_written: bool) {
     let Some(vcpu) = current_vcpu() else { return };
     if vcpu.away_since == 0 {
         vcpu.away_since = now();
@@ -198,13 +198,13 @@ fn begin_hiatus(tsc_written: bool) {
 
 #[raw_tracepoint]
 fn kvm_userspace_exit(_: RawTracePointContext) {
-    begin_hiatus(false);
+    begin_pause(false);
 }
 
 /// Takes only the moment. The offset is for the `kvm` method alone to know.
 #[raw_tracepoint]
 fn kvm_write_tsc_offset(_: RawTracePointContext) {
-    begin_hiatus(true);
+    begin_pause(true);
 }
 
 /// The arguments of both vsock tracepoints begin with the source's CID and port, the

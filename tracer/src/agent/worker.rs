@@ -133,9 +133,9 @@ impl AgentWorker {
             AgentAction::RenewMetadata => {
                 return self.on_thread(GuestRecording::renew_metadata).await;
             }
-            AgentAction::Restore { cut } => {
+            AgentAction::Restore { close_links } => {
                 let recording = take(recording);
-                if cut {
+                if close_links {
                     self.close_links();
                 }
                 spawn_blocking(move || recording.restore()).await??;

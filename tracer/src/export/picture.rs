@@ -234,7 +234,10 @@ impl<'a> Picture<'a> {
                 VcpuState::Waiting { behind: WaitCause::Throttled(limit), .. } => {
                     Some((THROTTLED, roles.limit(limit).to_string()))
                 }
-                VcpuState::Waiting { .. } => Some((STEAL, String::new())),
+                VcpuState::Waiting {
+                    behind: WaitCause::Idle | WaitCause::ForcedIdle | WaitCause::Unknown,
+                    ..
+                } => Some((STEAL, String::new())),
             };
             let lane = self.vcpus.get(&vcpu)?;
             let is_subject = wakeup

@@ -90,9 +90,9 @@ pub(crate) enum AgentAction {
     AwaitDrained,
     /// Gives `Bytes` of new metadata, if more events have been enabled.
     RenewMetadata,
-    /// Put the machine back, and give up the turn. First close the other connections, if `cut`.
+    /// Put the machine back, and give up the turn. First close the other connections, if `close_links`.
     Restore {
-        cut: bool,
+        close_links: bool,
     },
     AwaitSyncEnd,
     /// Close all connections. This is the last action.
@@ -130,7 +130,7 @@ enum AgentStage {
     Start,
     SwitchOn,
     /// The recording runs. The next three lead back here.
-    Close,
+    Recording,
     Inspection,
     Report,
     Stop,
@@ -284,7 +284,7 @@ impl AgentSession {
                     self.control.limit_silence(None);
                 }
                 self.reported = self.now;
-                self.record();
+                self.keep_recording();
             }
 
             (Stage::Inspection, given) => {
@@ -296,14 +296,14 @@ impl AgentSession {
                 if is_due && self.host.bulk && !self.options.flight && self.control.is_idle() {
                     self.act(AgentAction::Report, Stage::Report);
                 } else {
-                    self.record();
+                    self.keep_recording();
                 }
             }
             (Stage::Report | Stage::LastReport, Completion::Report { names, stats }) => {
                 self.control.send_bulk(BulkKind::Names, &names);
                 self.control.send_bulk(BulkKind::Stats, &stats);
                 if self.stage == Stage::Report {
-                    self.record();
+                    self.keep_recording();
                 } else {
                     self.act(AgentAction::RenewMetadata, Stage::NewMetadata);
                 }
@@ -343,7 +343,7 @@ impl AgentSession {
                 }
                 self.finish();
             }
-            (Stage::Restore, _) => self.part(),
+            (Stage::Restore, _) => self.report_outcome(),
             (Stage::SyncEnd, _) => self.close(),
             _ => unreachable!("an action has given what it does not give"),
         }
@@ -373,7 +373,7 @@ impl AgentSession {
             | Stage::Options
             | Stage::Prepare
             | Stage::Start
-            | Stage::Close
+            | Stage::Recording
             | Stage::HangUp => {
                 self.ensure_not_stopping()?;
                 match self.control.receive().context(GONE)? {
@@ -427,13 +427,13 @@ impl AgentSession {
             (Stage::Start, Message::Note(PeerNote::Start)) => {
                 self.act(AgentAction::SwitchOn, Stage::SwitchOn);
             }
-            (Stage::Close, Message::Close) => {
+            (Stage::Recording, Message::Close) => {
                 self.act(AgentAction::SwitchOff { watch: false }, Stage::SwitchOff);
             }
-            (Stage::Close, Message::Note(PeerNote::Stop)) if self.host.notes => {
+            (Stage::Recording, Message::Note(PeerNote::Stop)) if self.host.notes => {
                 self.act(AgentAction::SwitchOff { watch: self.options.watch }, Stage::Stop);
             }
-            (Stage::Close, other) => {
+            (Stage::Recording, other) => {
                 // A host that asks and never reads must not make the answers pile up.
                 if other != Message::NotSupported && self.control.is_idle() {
                     self.control.send(Message::NotSupported);
@@ -460,7 +460,7 @@ impl AgentSession {
             }
             Stage::Restore => {
                 self.failure.get_or_insert(error);
-                self.part();
+                self.report_outcome();
             }
             // The last round of the sync may come after the host has hung up.
             Stage::HangUp if self.has_sync => {
@@ -514,8 +514,8 @@ impl AgentSession {
     }
 
     /// Waits for the host's next word, or for the next look at the machine.
-    fn record(&mut self) {
-        self.enter(AgentStage::Close);
+    fn keep_recording(&mut self) {
+        self.enter(AgentStage::Recording);
         let period = if self.options.watch { WATCH_PERIOD } else { REPORT_PERIOD };
         self.timer = Some((self.now + period).min(self.reported + REPORT_PERIOD));
     }
@@ -542,11 +542,11 @@ impl AgentSession {
     }
 
     fn restore(&mut self) {
-        self.act(AgentAction::Restore { cut: self.failure.is_some() }, AgentStage::Restore);
+        self.act(AgentAction::Restore { close_links: self.failure.is_some() }, AgentStage::Restore);
     }
 
     /// Says how it went, now that the machine is free for the next host.
-    fn part(&mut self) {
+    fn report_outcome(&mut self) {
         if let Some(error) = self.failure.take() {
             warn!("{error:#}");
             self.say_farewell(&error);

@@ -1,7 +1,7 @@
 //! What the other side can do. The handshake says whether it is trace-cmd or tracer, and all that
 //! follows from that is listed here.
 
-use super::SLOW;
+use super::STALL_FACTOR;
 use crate::format::protocol::VERSION;
 
 #[derive(Clone, Copy)]
@@ -59,8 +59,8 @@ impl Capabilities {
             notes: true,
             beats: true,
             bulk: true,
-            setup_factor: SLOW,
-            close_factor: SLOW,
+            setup_factor: STALL_FACTOR,
+            close_factor: STALL_FACTOR,
             silence_factor: 1,
             spare_cpus: 512,
             reads_to_end: true,

@@ -15,8 +15,9 @@ use super::{TICK, WATCH_PERIOD};
 
 /// How long the host records on while a guest is stopping.
 const STOP_LAG: Duration = Duration::from_secs(1);
-/// One Ctrl-C can reach us twice, or end the command first. Only a later one is a second.
-const ECHO: Duration = Duration::from_secs(1);
+/// One Ctrl-C can reach us twice, or end the command first. A signal that comes this soon
+/// after the stop is taken for the same one.
+const REPEATED_SIGNAL: Duration = Duration::from_secs(1);
 /// What the files say if nothing newer is ever stored.
 const KILLED: &str = "the recorder was killed";
 
@@ -94,7 +95,7 @@ pub(crate) enum CoordinatorAction {
     /// Answer with `Fired` first, if the host's tracing has gone off.
     CheckTrigger,
     /// Keep the store up to date. Answer with `Ended` first, if that is so.
-    Tend,
+    UpdateStore,
     /// Switch the host's tracing off at once. Then store the rest, and put the host back.
     Finish,
     /// Call off the action that is under way, and put the host back.
@@ -112,7 +113,7 @@ enum CoordinatorStage {
     Releasing,
     Recording,
     CheckingTrigger,
-    Tending,
+    UpdatingStore,
     Stopping,
     CheckingLastTrigger,
     Closing,
@@ -287,7 +288,7 @@ impl Coordinator {
                 (self.stage, self.timer) = (Stage::Finishing, None);
             }
             Stage::Closing => {
-                if take(&mut self.has_signal) && self.now > self.stopped + ECHO {
+                if take(&mut self.has_signal) && self.now > self.stopped + REPEATED_SIGNAL {
                     info!("not waiting for the guests any longer");
                     self.enter(RecordingPhase::Abandon);
                 }
@@ -306,14 +307,14 @@ impl Coordinator {
                     self.work(CoordinatorAction::CheckTrigger, Stage::CheckingTrigger);
                 } else {
                     self.timer = Some(self.now + TICK);
-                    self.work(CoordinatorAction::Tend, Stage::Tending);
+                    self.work(CoordinatorAction::UpdateStore, Stage::UpdatingStore);
                 }
             }
             Stage::CheckingTrigger => match self.find_trigger() {
                 Some(trigger) => self.stop(Some(trigger)),
-                None => self.work(CoordinatorAction::Tend, Stage::Tending),
+                None => self.work(CoordinatorAction::UpdateStore, Stage::UpdatingStore),
             },
-            Stage::Tending => {
+            Stage::UpdatingStore => {
                 self.note_guest_failures();
                 let lost = self.failures[1..].iter().position(Option::is_some);
                 if self.is_flight

@@ -10,14 +10,14 @@ use log::{debug, info, warn};
 
 use super::received::Received;
 use super::{
-    Broken, ControlChannel, GuestProgress, GuestUpload, HostHandshake, RecordingPhase, SLOW, TICK,
-    Traffic,
+    Broken, ControlChannel, GuestProgress, GuestUpload, HostHandshake, RecordingPhase,
+    STALL_FACTOR, TICK, Traffic,
 };
 use crate::format::protocol::private::{PeerNote, RecordOptions};
 use crate::format::protocol::{Message, Request, Response, Token};
 
 /// However much progress an agent makes, a step of it ends after this many times `--timeout`.
-const LONGEST: u32 = 60;
+const STEP_FACTOR: u32 = 60;
 /// The protocol's messages have room for 740 on vsock.
 const MOST_CPUS: usize = 1024;
 /// How long the data that a dead guest has sent gets to arrive.
@@ -289,7 +289,7 @@ impl GuestSession {
             }
             Stage::MetadataStored if self.is_done => {
                 self.actions.push_back(SessionAction::ReadData);
-                self.expect(Stage::FirstRound, Some(LONGEST));
+                self.expect(Stage::FirstRound, Some(STEP_FACTOR));
             }
             Stage::FirstRound if is_synced => {
                 self.complete(RecordingPhase::Prepare, Stage::StartPhase)
@@ -380,7 +380,7 @@ impl GuestSession {
             return Ok(true);
         }
         if let Some(limit) = self.stall_limit {
-            let longest = self.config.timeout * LONGEST;
+            let longest = self.config.timeout * STEP_FACTOR;
             ensure!(
                 self.now < self.progressed + limit,
                 "it has made no progress for {} s: --timeout waits longer",
@@ -469,7 +469,7 @@ impl GuestSession {
 
     /// All events are here, so a last round that never ends costs only some precision.
     fn await_last_round(&mut self) {
-        self.wait_at_most(self.config.timeout * SLOW, SessionStage::LastRound);
+        self.wait_at_most(self.config.timeout * STALL_FACTOR, SessionStage::LastRound);
     }
 
     fn end_sync(&mut self, how: SessionAction) {

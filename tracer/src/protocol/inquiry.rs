@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::{ControlChannel, HostHandshake, SLOW, Traffic};
+use super::{ControlChannel, HostHandshake, STALL_FACTOR, Traffic};
 use crate::base::ids::TraceId;
 use crate::format::protocol::private::{BulkKind, Description, PeerNote};
 use crate::format::protocol::{Message, Request};
@@ -53,7 +53,7 @@ impl Inquiry {
                     return Ok(Poll::Ready(None));
                 }
                 self.control.tell(PeerNote::Describe);
-                self.due = Some(now + self.timeout * SLOW);
+                self.due = Some(now + self.timeout * STALL_FACTOR);
             }
             return Ok(Poll::Pending);
         };

@@ -72,4 +72,4 @@ const WATCH_PERIOD: Duration = Duration::from_millis(20);
 /// How often the host looks at all else.
 const TICK: Duration = Duration::from_millis(200);
 /// An agent that shows signs of life gets this many times `--timeout` to make progress.
-const SLOW: u32 = 6;
+const STALL_FACTOR: u32 = 6;

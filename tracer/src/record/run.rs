@@ -158,7 +158,7 @@ impl HostDriver<'_> {
             CoordinatorAction::Preload => self.at_once(Self::preload),
             CoordinatorAction::SwitchOn => self.at_once(Self::switch_on),
             CoordinatorAction::CheckTrigger => self.at_once(Self::check_trigger),
-            CoordinatorAction::Tend => self.at_once(Self::tend),
+            CoordinatorAction::UpdateStore => self.at_once(Self::update_store),
             CoordinatorAction::Undo => self.at_once(Self::undo),
         }
         Ok(())
@@ -247,7 +247,7 @@ impl HostDriver<'_> {
         Ok(())
     }
 
-    fn tend(&mut self) -> Result<()> {
+    fn update_store(&mut self) -> Result<()> {
         let HostCapture { writer, capture, .. } = self.host.as_mut().context(OUT_OF_TURN)?;
         writer.tend(capture);
         self.store.watch_room();

@@ -61,7 +61,11 @@ impl Conditions<'_> {
                 if let Some(why) = clock::tsc_instability() {
                     bail!("{why}");
                 }
-                ensure!(*clock == Clock::Tsc, "the kvm method needs the clock {}", Clock::Tsc);
+                ensure!(
+                    *clock == Clock::Tsc,
+                    "the kvm method needs the clock {}, not {clock}",
+                    Clock::Tsc
+                );
                 ensure!(self.protocol != Some(SyncProtocol::Ptp), "the agent has chosen ptp");
             }
             Method::Vsock => {
@@ -81,14 +85,14 @@ impl Conditions<'_> {
             self.allow(method)?;
             return Ok(vec![method]);
         }
-        // It needs the least.
+        // ptp needs the least: if it is ruled out, all are.
         self.allow(Method::Ptp)?;
         Ok(BEST_FIRST.into_iter().filter(|&method| self.allow(method).is_ok()).collect())
     }
 
     /// Like [`Self::allow`], but also fails if this kernel lacks what the method reads. A recording
     /// finds that out by trying.
-    fn promise(&self, method: Method) -> Result<()> {
+    fn check_support(&self, method: Method) -> Result<()> {
         self.allow(method)?;
         match method {
             Method::Kvm => kvm::debugfs_usable().or_else(|_| probes::could_read_vcpus()),
@@ -121,7 +125,7 @@ pub(crate) fn offer(choice: SyncChoice, clock: &Clock) -> Vec<String> {
     {
         let conditions = Conditions { clock, protocol: Some(protocol), is_on_vsock: false };
         let is_offered = match choice {
-            SyncChoice::Auto => conditions.promise(method).is_ok(),
+            SyncChoice::Auto => conditions.check_support(method).is_ok(),
             _ => named(choice) == Some(method) && clock.tells_time(),
         };
         if is_offered {
@@ -142,8 +146,8 @@ pub(crate) fn choose(offered: &[String], clock: &Clock) -> Option<String> {
 pub(crate) fn expected(clock: &Clock, our_agent: bool) -> (Method, Option<String>) {
     let protocol = if our_agent { SyncProtocol::Own } else { SyncProtocol::Kvm };
     let conditions = Conditions { clock, protocol: Some(protocol), is_on_vsock: false };
-    let Err(inexact) = conditions.promise(Method::Kvm) else { return (Method::Kvm, None) };
-    match conditions.promise(Method::Cpuid) {
+    let Err(inexact) = conditions.check_support(Method::Kvm) else { return (Method::Kvm, None) };
+    match conditions.check_support(Method::Cpuid) {
         Ok(()) => (Method::Cpuid, Some(format!("{inexact:#}"))),
         Err(error) if our_agent => (Method::Ptp, Some(format!("{error:#}"))),
         Err(_) => (Method::Ptp, Some(format!("{inexact:#}, and cpuid needs tracer's agent"))),

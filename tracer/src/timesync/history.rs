@@ -38,7 +38,7 @@ impl ClockHistory {
     pub(super) fn listen(&mut self, probes: &Arc<Probes>, thread: Option<Pid>) {
         if let Some(thread) = thread.filter(|&new| self.news.as_ref().is_none_or(|it| it.0 != new))
         {
-            let news = probes.subscribe(Topic::new(kind::HIATUS, thread.0 as u32), MOST_PAUSES);
+            let news = probes.subscribe(Topic::new(kind::VCPU_PAUSE, thread.0 as u32), MOST_PAUSES);
             self.news = news.ok().map(|news| (thread, news));
         }
     }

@@ -56,7 +56,7 @@ impl VmmSearch {
             attached: Vec::new(),
         };
         let Some(route) = route else { return search };
-        // TCP's tracepoint is slow to detach, and tells less surely.
+        // TCP's tracepoint is slow to detach, and names the VMM less reliably.
         let needless = vmm.is_some() || (marks && matches!(route, Route::Tcp { .. }));
         let delivery = Delivery::of(route).filter(|_| !needless);
         match probes.reads_vcpus().and_then(|()| probes.attach(Hooks::Entries)) {

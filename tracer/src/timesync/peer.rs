@@ -86,7 +86,9 @@ impl SyncPeer {
                 }
                 (SyncProtocol::Own, Method::Cpuid) => cpuid::measure(self, model),
                 (SyncProtocol::Own, Method::Vsock) => vsock::measure(self, thread, model),
-                (SyncProtocol::Own, _) => ptp::measure(self, model),
+                (SyncProtocol::Own, Method::Ptp | Method::Kvm | Method::Derived) => {
+                    ptp::measure(self, model)
+                }
             };
             tries += 1;
             match result {

@@ -13,7 +13,7 @@ use super::methods::kvm::KvmOffsets;
 use super::methods::{Measurement, ptp};
 use super::peer::SyncPeer;
 use super::vcpu_map::{VcpuMap, Visit};
-use super::wire::{OUTER, OUTER_STOP, Wire};
+use super::wire::{COMMON, COMMON_STOP, Wire};
 use super::{Outcome, Reading, Setup, own};
 use crate::base::clock::Clock;
 use crate::base::ids::Cpu;
@@ -77,7 +77,7 @@ impl Rounds {
                 rounds.setup.warn(&format!("its times will not be corrected: {error:#}"))
             }
         }
-        if rounds.map.places.iter().all(|place| place.thread.is_none()) {
+        if rounds.map.cpus.iter().all(|place| place.thread.is_none()) {
             rounds.setup.warn(
                 "found no thread of its vCPUs. If it runs on this host, give it the name \
                  that `tracer map` shows, with --name",
@@ -113,7 +113,7 @@ impl Rounds {
         let mapping = started.elapsed();
         let (mut methods, online) = (methods?.into_iter().peekable(), online?);
         while let Some(method) = methods.next() {
-            self.histories = self.map.places.iter().map(|_| ClockHistory::new(since)).collect();
+            self.histories = self.map.cpus.iter().map(|_| ClockHistory::new(since)).collect();
             let Err(error) = self.begin(method, &online) else {
                 self.method = Some(method);
                 if self.agent()?.protocol == SyncProtocol::Ptp {
@@ -172,7 +172,7 @@ impl Rounds {
             }
             return Ok(());
         };
-        let all = vec![true; self.map.places.len()];
+        let all = vec![true; self.map.cpus.len()];
         match (method, self.agent()?.protocol) {
             // KVM's offsets are read without the guest, even if that is paused or gone.
             (Method::Kvm, SyncProtocol::Own) if !all_visited => {
@@ -226,7 +226,7 @@ impl Rounds {
     ) -> Result<()> {
         let is_first = !self.histories[cpu].has_begun();
         let agent = self.agent.as_mut().context("no agent")?;
-        let exact = match offsets.of(self.map.places[cpu]) {
+        let exact = match offsets.of(self.map.cpus[cpu]) {
             // A stock agent does not say that a CPU is offline, and its vCPU never runs.
             Err(_) if cpu > 0 && is_first && agent.protocol != SyncProtocol::Own => return Ok(()),
             Err(_) if is_first && first.is_none() => return Ok(()),
@@ -280,7 +280,7 @@ impl Rounds {
         let bridge = Bridge(self.anchors[0], self.anchors[1]);
         self.histories[cpu].push(seen, &bridge, blank);
         if let Some(thread) = thread {
-            self.map.places[cpu].thread = Some((thread, FactSource::Ebpf));
+            self.map.cpus[cpu].thread = Some((thread, FactSource::Ebpf));
         }
         self.log(cpu, seen, format_args!("{method}, {probes} probes"));
         Ok(())
@@ -367,7 +367,7 @@ impl Rounds {
     pub(super) fn hang_up(&mut self) {
         if let Some(agent) = &mut self.agent {
             // The end of the connection tells the agent as much.
-            let _ = agent.wire.send(OUTER, OUTER_STOP, &[]);
+            let _ = agent.wire.send(COMMON, COMMON_STOP, &[]);
         }
     }
 }

@@ -43,7 +43,7 @@ pub(crate) struct Setup {
     /// Between rounds. Zero means none but the first and the last.
     pub(crate) interval: Option<Duration>,
     /// How long the guest may take over an answer in the first and the last round.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     /// Set before the guest is cut off, which can happen in the middle of the first round.
     pub(crate) is_abandoned: Arc<AtomicBool>,
     /// Gets the outcome so far, after each round that has changed it.
@@ -72,7 +72,7 @@ impl Session {
     /// Does the first round. It fails only if a method that was asked for by name does.
     pub(crate) fn start(link: Option<Link>, setup: Setup) -> Result<Self> {
         let (schedule, closer) = (Schedule::new(), link.as_ref().map(Link::closer));
-        let wire = link.map(|link| Wire::to_guest(link, Arc::clone(&schedule), setup.patience));
+        let wire = link.map(|link| Wire::to_guest(link, Arc::clone(&schedule), setup.timeout));
         let (wire, shared) = (wire.transpose()?, Arc::clone(&schedule));
         let (sender, results) = mpsc::channel();
         let builder = thread::Builder::new().name("tracer-sync".into());

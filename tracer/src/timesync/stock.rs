@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use log::debug;
 
-use super::wire::{OUTER, OUTER_PROBE, OUTER_STOP, Wire};
+use super::wire::{COMMON, COMMON_PROBE, COMMON_STOP, Wire};
 use super::{KVM, PTP, Reading};
 use crate::base::ids::Cpu;
 use crate::base::time::{Bracket, Timestamp};
@@ -40,7 +40,7 @@ const PROBING_TIME: Duration = Duration::from_millis(250);
 const SHORTLIST: usize = 8;
 
 fn call_to(wire: &mut Wire, cpu: Cpu) -> Result<()> {
-    wire.send(OUTER, OUTER_PROBE, &(cpu.0 as u16).to_ne_bytes())
+    wire.send(COMMON, COMMON_PROBE, &(cpu.0 as u16).to_ne_bytes())
 }
 
 /// The host's half of `kvm`. KVM's offset is not the guest's business, so the answer holds none.
@@ -113,8 +113,8 @@ pub(super) fn serve(
     for series in 1.. {
         let said = wire.receive()?;
         let cpu = match (said.protocol.as_str(), said.number, said.payload.as_slice()) {
-            (OUTER, OUTER_STOP, _) => break,
-            (OUTER, OUTER_PROBE, &[a, b]) => Cpu(u16::from_ne_bytes([a, b]).into()),
+            (COMMON, COMMON_STOP, _) => break,
+            (COMMON, COMMON_PROBE, &[a, b]) => Cpu(u16::from_ne_bytes([a, b]).into()),
             _ => return Err(wire.out_of_turn(&said)),
         };
         // The host drops all samples unless it has one for every CPU, offline ones too.

@@ -29,7 +29,7 @@ fn setup(protocol: &str, choice: SyncChoice, clock: &str) -> Setup {
         is_abandoned: Arc::default(),
         host_id: TraceId(7),
         interval: None,
-        patience: Duration::from_secs(600),
+        timeout: Duration::from_secs(600),
         on_update: Box::new(|_| ()),
     }
 }
@@ -89,7 +89,7 @@ fn a_silent_or_raving_guest_is_left_unsynced() {
         for protocol in [OWN, PTP] {
             let (link, mut guest) = Link::pair().unwrap();
             guest.write_all(&said).unwrap();
-            let setup = Setup { patience: BRIEF, ..setup(protocol, SyncChoice::Auto, "mono") };
+            let setup = Setup { timeout: BRIEF, ..setup(protocol, SyncChoice::Auto, "mono") };
             let outcome = Session::start(Some(link), setup).unwrap().finish();
             assert_eq!((outcome.time_shift, outcome.report), (None, None));
         }

@@ -27,11 +27,12 @@ pub(super) struct VcpuMap {
     /// How many vCPUs the VM has.
     vcpus: Option<usize>,
     /// By guest CPU.
-    pub(super) places: Vec<MappedVcpu>,
+    pub(super) cpus: Vec<MappedVcpu>,
     /// By guest CPU.
     pub(super) visits: Vec<Visit>,
     has_searched: bool,
-    /// Programs that have done their work. Detaching is slow, so it waits until nobody else does.
+    /// Programs that have done their work. Detaching is slow, so it is put off until the
+    /// recording has begun.
     pub(super) spent: Vec<Attached>,
 }
 
@@ -40,7 +41,7 @@ impl VcpuMap {
         Self {
             vmm: None,
             vcpus: None,
-            places: vec![MappedVcpu::default(); cpus],
+            cpus: vec![MappedVcpu::default(); cpus],
             visits: vec![Visit::NotYet; cpus],
             has_searched: false,
             spent: Vec::new(),
@@ -48,7 +49,7 @@ impl VcpuMap {
     }
 
     pub(super) fn thread(&self, cpu: Cpu) -> Option<Pid> {
-        self.places[cpu.index()].thread.map(|(thread, _)| thread)
+        self.cpus[cpu.index()].thread.map(|(thread, _)| thread)
     }
 
     /// The CPUs that the agent has not been sent to. They were offline, or not plugged in.
@@ -68,7 +69,7 @@ impl VcpuMap {
             self.search(None, &[], setup)?;
             return Ok(Vec::new());
         };
-        match peer.online(self.places.len()) {
+        match peer.online(self.cpus.len()) {
             Ok(online) => {
                 let mut new = self.unvisited();
                 new.retain(|cpu| online[cpu.index()]);
@@ -84,9 +85,9 @@ impl VcpuMap {
             return Ok(());
         }
         self.has_searched = true;
-        // Their places were guessed from the order of the ids, which a new vCPU can upset.
+        // Their vCPUs were guessed from the order of the ids, which a new vCPU can upset.
         for cpu in self.unvisited() {
-            self.places[cpu.index()] = MappedVcpu::default();
+            self.cpus[cpu.index()] = MappedVcpu::default();
         }
         let marks = match &peer {
             Some(peer) if peer.protocol == SyncProtocol::Own => cpuid::prepare(peer).ok(),
@@ -100,7 +101,7 @@ impl VcpuMap {
             visited = new.iter().try_for_each(visit);
         }
         self.vmm = search.settle(&setup.name, setup.vmm);
-        self.vcpus = search.complete(&mut self.places).filter(|&count| count > 0);
+        self.vcpus = search.complete(&mut self.cpus).filter(|&count| count > 0);
         self.spent.extend(marks.into_iter().chain(search.end()));
         visited
     }
@@ -122,7 +123,7 @@ impl VcpuMap {
             return Ok(());
         }
         let (id, reading) = peer.visit(cpu)?;
-        self.places[index].id = id;
+        self.cpus[index].id = id;
         let Some(reading) = reading else {
             debug!("{name}: the agent cannot run on CPU {cpu}");
             self.visits[index] = Visit::Refused;
@@ -136,7 +137,7 @@ impl VcpuMap {
                     debug!(
                         "{name}: guest CPU {cpu} is thread {thread} of process {process}, by cpuid"
                     );
-                    self.places[index].thread = Some((thread, FactSource::Ebpf));
+                    self.cpus[index].thread = Some((thread, FactSource::Ebpf));
                     search.vmm = Some(process);
                 }
                 Err(error) => debug!("{name}: CPU {cpu}: {error:#}"),
@@ -147,9 +148,9 @@ impl VcpuMap {
 
     /// An outcome that has the map, and no sync.
     pub(super) fn outcome(&self) -> Outcome {
-        let cpus = self.places.len();
+        let cpus = self.cpus.len();
         let visited = cpus - self.unvisited().len();
-        let sources = self.places.iter().filter_map(|place| Some(place.thread?.1));
+        let sources = self.cpus.iter().filter_map(|place| Some(place.thread?.1));
         Outcome {
             threads: (0..cpus as u32).map(|cpu| self.thread(Cpu(cpu))).collect(),
             vcpus: self.vcpus.unwrap_or(if visited > 0 { visited } else { cpus }),

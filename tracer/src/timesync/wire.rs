@@ -10,9 +10,9 @@ use crate::format::protocol::Message;
 use crate::transport::{Link, Route};
 
 /// The protocol name of the commands that all protocols share.
-pub(super) const OUTER: &str = "none";
-pub(super) const OUTER_PROBE: u32 = 1;
-pub(super) const OUTER_STOP: u32 = 2;
+pub(super) const COMMON: &str = "none";
+pub(super) const COMMON_PROBE: u32 = 1;
+pub(super) const COMMON_STOP: u32 = 2;
 
 /// How often a wait for a silent guest looks at the [`Phase`].
 const GLANCE: Duration = Duration::from_millis(200);
@@ -64,7 +64,7 @@ pub(super) struct SyncMessage {
 
 pub(super) struct Wire {
     link: Link,
-    /// A host's schedule and patience. A guest waits until the connection closes.
+    /// A host's schedule and timeout. A guest waits until the connection closes.
     limits: Option<(Arc<Schedule>, Duration)>,
     /// Why nothing more can be said.
     broken: Option<String>,
@@ -75,10 +75,10 @@ impl Wire {
     pub(super) fn to_guest(
         mut link: Link,
         schedule: Arc<Schedule>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
         link.set_timeout(Some(GLANCE))?;
-        Ok(Self { link, limits: Some((schedule, patience)), broken: None, closed: false })
+        Ok(Self { link, limits: Some((schedule, timeout)), broken: None, closed: false })
     }
 
     pub(super) fn to_host(link: Link) -> Self {
@@ -137,11 +137,11 @@ impl Wire {
                 Err(e) if e.kind() == ErrorKind::TimedOut && e.raw_os_error().is_none() => {}
                 Err(error) => return Err(self.fail_by(&error)),
             }
-            let Some((schedule, patience)) = self.limits.clone() else { continue };
+            let Some((schedule, timeout)) = self.limits.clone() else { continue };
             if schedule.phase() != Phase::Recording
-                && awaited_since.get_or_insert_with(Instant::now).elapsed() + GLANCE >= patience
+                && awaited_since.get_or_insert_with(Instant::now).elapsed() + GLANCE >= timeout
             {
-                return Err(self.fail(format!("the guest did not answer for {patience:?}")));
+                return Err(self.fail(format!("the guest did not answer for {timeout:?}")));
             }
         }
     }

@@ -81,16 +81,16 @@ impl Wakeup {
 #[derive(Debug, Serialize)]
 pub(crate) struct DelayPart {
     #[serde(flatten)]
-    pub(crate) blame: Blame,
+    pub(crate) cause: ReportedCause,
     pub(crate) ns: Nanos,
-    /// If it is behind tasks, how many of one program. The blame names the one with the most time.
+    /// If it is behind tasks, how many of one program. The cause names the one with the most time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) threads: Option<usize>,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case", tag = "kind")]
-pub(crate) enum Blame {
+pub(crate) enum ReportedCause {
     GuestTask(GuestTask),
     GuestInterrupt {
         name: String,
@@ -118,10 +118,17 @@ pub(crate) enum Blame {
 impl DelayPart {
     /// Whose doing it is.
     pub(crate) fn side(&self) -> &'static str {
-        match self.blame {
-            Blame::GuestTask(_) | Blame::GuestInterrupt { .. } | Blame::GuestIdle => "guest",
-            Blame::Unknown => "-",
-            _ => "host",
+        match self.cause {
+            ReportedCause::GuestTask(_)
+            | ReportedCause::GuestInterrupt { .. }
+            | ReportedCause::GuestIdle => "guest",
+            ReportedCause::Unknown => "-",
+            ReportedCause::Exit { .. }
+            | ReportedCause::HostInterrupt { .. }
+            | ReportedCause::HostTask { .. }
+            | ReportedCause::Throttled(_)
+            | ReportedCause::Paused { .. }
+            | ReportedCause::SlowToWake => "host",
         }
     }
 
@@ -130,17 +137,19 @@ impl DelayPart {
             Some(all @ 2..) => format!(" and {} more like it", all - 1),
             _ => String::new(),
         };
-        match &self.blame {
-            Blame::GuestTask(task) => format!("behind {task}{others}"),
-            Blame::HostTask { task, .. } if task.role == Some(Role::ForcedIdle) => {
+        match &self.cause {
+            ReportedCause::GuestTask(task) => format!("behind {task}{others}"),
+            ReportedCause::HostTask { task, .. } if task.role == Some(Role::ForcedIdle) => {
                 "vCPU's CPU kept idle by core scheduling".into()
             }
-            Blame::GuestInterrupt { name } | Blame::HostInterrupt { name } => {
+            ReportedCause::GuestInterrupt { name } | ReportedCause::HostInterrupt { name } => {
                 format!("interrupt: {name}")
             }
-            Blame::GuestIdle => "leaving its idle task".into(),
-            Blame::Exit { reason } => format!("exit: {}", reason.as_deref().unwrap_or("unknown")),
-            Blame::HostTask { task, inside } => {
+            ReportedCause::GuestIdle => "leaving its idle task".into(),
+            ReportedCause::Exit { reason } => {
+                format!("exit: {}", reason.as_deref().unwrap_or("unknown"))
+            }
+            ReportedCause::HostTask { task, inside } => {
                 let inside = inside.as_ref().map(|task| format!("running {task}"));
                 let about: Vec<_> = task.role_text().into_iter().chain(inside).collect();
                 let about = if about.is_empty() {
@@ -150,12 +159,14 @@ impl DelayPart {
                 };
                 format!("vCPU preempted by {}-{}{others}{about}", task.comm, task.tid)
             }
-            Blame::Throttled(limit) => format!("vCPU throttled by {limit}"),
-            Blame::Paused { by: None } => "VM paused".into(),
-            Blame::Paused { by: Some(Pauser::Signal) } => "VM paused by a signal".into(),
-            Blame::Paused { by: Some(Pauser::Debugger) } => "VM paused by a debugger".into(),
-            Blame::SlowToWake => "vCPU asleep and slow to wake".into(),
-            Blame::Unknown => "unknown".into(),
+            ReportedCause::Throttled(limit) => format!("vCPU throttled by {limit}"),
+            ReportedCause::Paused { by: None } => "VM paused".into(),
+            ReportedCause::Paused { by: Some(Pauser::Signal) } => "VM paused by a signal".into(),
+            ReportedCause::Paused { by: Some(Pauser::Debugger) } => {
+                "VM paused by a debugger".into()
+            }
+            ReportedCause::SlowToWake => "vCPU asleep and slow to wake".into(),
+            ReportedCause::Unknown => "unknown".into(),
         }
     }
 }
@@ -286,53 +297,55 @@ fn parts(
     has_kvm: bool,
 ) -> Vec<DelayPart> {
     let &FinishedWakeup { machine, vcpu, latency, .. } = wakeup;
-    let blame = |cause: DelayCause, time: Nanos| {
+    let reported = |cause: DelayCause, time: Nanos| {
         Some(match cause {
-            DelayCause::GuestTask(task) => Blame::GuestTask(guest_task(model, machine, task)),
-            DelayCause::GuestIrq(irq) => {
-                Blame::GuestInterrupt { name: model.machines[machine].irqs.name(irq).into() }
+            DelayCause::GuestTask(task) => {
+                ReportedCause::GuestTask(guest_task(model, machine, task))
             }
-            DelayCause::GuestIdle => Blame::GuestIdle,
+            DelayCause::GuestIrq(irq) => ReportedCause::GuestInterrupt {
+                name: model.machines[machine].irqs.name(irq).into(),
+            },
+            DelayCause::GuestIdle => ReportedCause::GuestIdle,
             DelayCause::Exit(_) if !has_kvm => return None,
-            DelayCause::Exit(reason) => {
-                Blame::Exit { reason: reason.map(|reason| model.reasons.name(reason).into()) }
-            }
+            DelayCause::Exit(reason) => ReportedCause::Exit {
+                reason: reason.map(|reason| model.reasons.name(reason).into()),
+            },
             DelayCause::HostIrq(irq) => {
-                Blame::HostInterrupt { name: model.host().irqs.name(irq).into() }
+                ReportedCause::HostInterrupt { name: model.host().irqs.name(irq).into() }
             }
-            DelayCause::HostTask { task, inside } => Blame::HostTask {
+            DelayCause::HostTask { task, inside } => ReportedCause::HostTask {
                 task: roles.host_task(task, vcpu?),
                 inside: inside.and_then(|inside| roles.task_inside(task, inside)),
             },
             DelayCause::ForcedIdle => {
-                Blame::HostTask { task: roles.forced_idle(vcpu?), inside: None }
+                ReportedCause::HostTask { task: roles.forced_idle(vcpu?), inside: None }
             }
-            DelayCause::Throttled(limit) => Blame::Throttled(roles.limit(limit)),
-            DelayCause::Paused(by) => Blame::Paused { by },
+            DelayCause::Throttled(limit) => ReportedCause::Throttled(roles.limit(limit)),
+            DelayCause::Paused(by) => ReportedCause::Paused { by },
             DelayCause::Halted if !model.host().has(Need::WAKEUPS) => return None,
             DelayCause::Halted
                 if !model.host().has(Need::HALT_ENDS) && time > LONGEST_UNMARKED_HALT =>
             {
                 return None;
             }
-            DelayCause::Halted | DelayCause::SlowToWake => Blame::SlowToWake,
+            DelayCause::Halted | DelayCause::SlowToWake => ReportedCause::SlowToWake,
             DelayCause::Unknown => return None,
         })
     };
     let mut causes: Vec<_> = wakeup.parts.0.iter().flatten().collect();
     causes.sort_by_key(|&(&cause, &ns)| (Reverse(ns), cause));
-    let single = |(&cause, &ns)| Some(DelayPart { blame: blame(cause, ns)?, ns, threads: None });
-    let culprit_key = |part: &DelayPart| match &part.blame {
-        Blame::GuestTask(task) => (None, Some(task.comm.clone()), None),
-        Blame::HostTask { task, inside } => {
+    let single = |(&cause, &ns)| Some(DelayPart { cause: reported(cause, ns)?, ns, threads: None });
+    let culprit_key = |part: &DelayPart| match &part.cause {
+        ReportedCause::GuestTask(task) => (None, Some(task.comm.clone()), None),
+        ReportedCause::HostTask { task, inside } => {
             (Some(task.culprit_key()), inside.as_ref().map(|task| task.comm.clone()), None)
         }
         _ => (None, None, Some((part.side(), part.text()))),
     };
     let merge = |(ns, group): (Nanos, Vec<DelayPart>)| {
-        let threads = group.iter().filter_map(|part| match &part.blame {
-            Blame::GuestTask(task) => Some(task.pid),
-            Blame::HostTask { task, .. } => Some(task.tid),
+        let threads = group.iter().filter_map(|part| match &part.cause {
+            ReportedCause::GuestTask(task) => Some(task.pid),
+            ReportedCause::HostTask { task, .. } => Some(task.tid),
             _ => None,
         });
         let threads = Some(threads.collect::<BTreeSet<_>>().len()).filter(|&count| count > 0);
@@ -342,7 +355,7 @@ fn parts(
     let mut parts: Vec<_> = groups.into_iter().filter_map(merge).collect();
     let ns = latency - parts.iter().map(|part| part.ns).sum();
     if ns > Nanos::ZERO {
-        parts.push(DelayPart { blame: Blame::Unknown, ns, threads: None });
+        parts.push(DelayPart { cause: ReportedCause::Unknown, ns, threads: None });
     }
     parts.sort_by_cached_key(|part| (Reverse(part.ns), part.text()));
     parts

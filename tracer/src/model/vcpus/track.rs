@@ -13,7 +13,7 @@ use crate::model::throttle::ThrottleHistory;
 /// No more slices of a vCPU are held back. A wait that has more is judged and reported in parts.
 const MOST_HELD: usize = 8192;
 
-/// A [`VcpuState`] without what the CPUs add to it.
+/// A [`VcpuState`] without the interrupt, and without the cause of a wait.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub(super) enum VcpuPhase {
     #[default]
@@ -34,7 +34,7 @@ pub(super) struct VcpuTrack {
     /// The host CPU that it is on, or waits for.
     pub(super) cpu: Cpu,
     /// Its machine and its CPU there.
-    pub(super) inside: Option<(MachineIndex, Cpu)>,
+    pub(super) guest_cpu: Option<(MachineIndex, Cpu)>,
     /// None of its events has been seen or lost yet, so the first one shows its phase since the start.
     pub(super) fresh: bool,
     pub(super) realtime: bool,
@@ -57,8 +57,8 @@ pub(super) struct VcpuTrack {
 }
 
 impl VcpuTrack {
-    pub(super) fn new(inside: Option<(MachineIndex, Cpu)>, fresh: bool) -> Self {
-        Self { inside, fresh, ..Self::default() }
+    pub(super) fn new(guest_cpu: Option<(MachineIndex, Cpu)>, fresh: bool) -> Self {
+        Self { guest_cpu, fresh, ..Self::default() }
     }
 
     pub(super) fn is_on_cpu(&self) -> bool {
@@ -87,7 +87,7 @@ impl VcpuTrack {
 impl HostModel<'_> {
     #[inline]
     pub(super) fn inside(&self, vcpu: VcpuIndex) -> CpuActivity {
-        let place = self.tracks[vcpu].inside;
+        let place = self.tracks[vcpu].guest_cpu;
         place.map(|(machine, cpu)| self.machines[machine].activity(cpu)).unwrap_or_default()
     }
 

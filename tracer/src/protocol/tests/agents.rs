@@ -169,9 +169,9 @@ impl SimAgent {
 
 fn perform(action: &AgentAction, world: &mut SimWorld, guest: &mut SimGuest) -> Result<Completion> {
     // The machine is put back even by a `Restore` that has something to complain of.
-    if let AgentAction::Restore { cut } = action {
+    if let AgentAction::Restore { close_links } = action {
         guest.machine.restored = Some(world.step());
-        guest.are_links_closed |= cut;
+        guest.are_links_closed |= close_links;
     }
     if guest.is_victim {
         world.work(Fault::AgentWorkFails)?;

@@ -224,7 +224,7 @@ impl SimHost {
                 world.step();
                 self.end = Some(end);
             }
-            CoordinatorAction::CheckTrigger | CoordinatorAction::Tend => {
+            CoordinatorAction::CheckTrigger | CoordinatorAction::UpdateStore => {
                 if matches!(action, CoordinatorAction::CheckTrigger)
                     && world.strikes(Fault::HostTrigger)
                 {

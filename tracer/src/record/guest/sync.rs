@@ -80,7 +80,7 @@ impl GuestSync {
                 vmm,
                 host_id: context.host_id,
                 interval: context.plan.sync_interval,
-                patience: context.plan.timeout,
+                timeout: context.plan.timeout,
                 is_abandoned,
                 on_update: Box::new(move |outcome| writer.put(outcome)),
             };

@@ -15,7 +15,7 @@ use crate::kernel::starvation::CpuPinner;
 use crate::kernel::{arch, sched};
 use crate::timesync::OWN;
 use crate::timesync::estimate::Bridge;
-use crate::timesync::wire::{OUTER, OUTER_STOP, Wire};
+use crate::timesync::wire::{COMMON, COMMON_STOP, Wire};
 
 /// Answers the host until it says stop.
 pub(in crate::timesync) fn serve(
@@ -27,7 +27,7 @@ pub(in crate::timesync) fn serve(
     loop {
         let said = wire.receive()?;
         let mut answer = match (said.protocol.as_str(), said.number, &words(&said.payload)[..]) {
-            (OUTER, OUTER_STOP, _) => return Ok(()),
+            (COMMON, COMMON_STOP, _) => return Ok(()),
             (OWN, ONLINE, _) => online()?,
             (OWN, RATE, _) => vec![clock::tsc_hz()? as u64],
             (OWN, VISIT, &[cpu, ..]) => {

@@ -120,7 +120,7 @@ pub(super) fn cpuid_loop(native: &Native, file: &str) -> Result<()> {
 fn hog_runs(native: &Native, name: &str, file: &str) -> Result<Vec<Range<u64>>> {
     let report = native.run(&format!("trace-cmd report -t -R -i {name}.dat -i {name}-vm1.dat"))?;
     let switch = Regex::new(&format!(
-        r"(?m)^ *{file}: .* \[(\d+)\] .* (\d+)\.(\d{{9}}): sched_switch: +prev_comm=(.*) prev_pid=(\d+)"
+        r"(?m)^ *{file}: .* \[(\d+)\].* (\d+)\.(\d{{9}}): sched_switch: +prev_comm=(.*) prev_pid=(\d+)"
     ))?;
     // It has this name only from its `exec` on.
     let switches: Vec<_> = switch.captures_iter(&report).collect();

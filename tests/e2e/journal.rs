@@ -76,7 +76,7 @@ fn of_the_first_release(lab: &Lab) -> Result<()> {
         )?;
         lab.run(
             "for journal in /run/tracer/journal-*; do
-                 grep '^{\"undo\"' $journal >plain; touch -r $journal plain; cp -p plain $journal
+                 grep '^{\"undo\"' $journal >plain; cat plain >$journal
              done; sleep 2",
         )
     };

@@ -8,8 +8,8 @@ use crate::support::{CTRL_C, MARK, STATE, begin, end, expect, states, stock_repo
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
-        Case::lab("guests_die", guests_die).guests(2),
-        Case::lab("recorder_killed", recorder_killed),
+        Case::lab("guests_die", guests_die).guests(2).full(),
+        Case::lab("recorder_killed", recorder_killed).full(),
         Case::lab("host_troubles", host_troubles),
         Case::lab("guests_freeze", guests_freeze).guests(2).full(),
         Case::lab("links_and_cpus", links_and_cpus).full(),

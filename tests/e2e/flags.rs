@@ -10,7 +10,7 @@ use crate::support::{MARK, STATE, expect, stock_report};
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![
-        Case::lab("settings", settings),
+        Case::lab("settings", settings).full(),
         Case::lab("guests", guests).full(),
         Case::lab("listings", listings).full(),
         Case::lab("recordings", recordings).full(),

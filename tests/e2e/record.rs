@@ -10,7 +10,7 @@ pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("pair", pair).all_kernels(),
         Case::lab("two_guests", two_guests).guests(2),
-        Case::lab("flight", flight),
+        Case::lab("flight", flight).full(),
         Case::lab("interrupts", interrupts).full(),
     ]
 }

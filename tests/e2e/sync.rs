@@ -13,7 +13,7 @@ pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::lab("ebpf_alone", ebpf_alone).guests(2).all_kernels().clean(),
         Case::lab("each_fallback_alone", each_fallback_alone).full().clean(),
-        Case::lab("mono_and_a_pause", mono_and_a_pause).clean(),
+        Case::lab("mono_and_a_pause", mono_and_a_pause).full().clean(),
         Case::lab("twenty_of_twenty", twenty_of_twenty).full().clean(),
         Case::lab("other_clocks", other_clocks).full().clean(),
         Case::lab("stock_agents", stock_agents).full().clean(),

@@ -3,4 +3,5 @@
 
 pub mod container;
 pub mod map;
+pub mod stacks;
 pub mod sync;

@@ -5,18 +5,22 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::base::ids::{Pid, VmIndex};
+use super::causes::CauseShare;
+use super::engine::{Cause, Engine, Piece};
+use crate::base::ids::{Pid, VcpuIndex, VmIndex};
 use crate::base::time::Nanos;
 use crate::format::catalog::Need;
+use crate::model::decode::Decoded;
 use crate::model::names::ExitReason;
 use crate::model::notes::Unanswerable;
 use crate::model::quality::DataQuality;
 use crate::model::roles::GuestTask;
-use crate::model::state::Exit;
+use crate::model::state::{Exit, Slice, VcpuState};
 use crate::model::stats::{Amount, Histogram, TimeTotals, grouped};
 use crate::model::subject::ExitSubject;
 use crate::model::tasks::Task;
-use crate::model::{HostModel, Observer};
+use crate::model::{AnalysisScope, HostModel, Observer};
+use crate::timeline::Event;
 
 /// How many places one reason of one VM tells apart. Further ones are counted without their subject,
 /// and after as many again, without their address.
@@ -51,6 +55,7 @@ pub(crate) struct ReasonReport {
     pub(crate) asleep_ns: Option<Nanos>,
     pub(crate) waiting_ns: Option<Nanos>,
     pub(crate) paused_ns: Option<Nanos>,
+    pub(crate) causes: Vec<CauseShare>,
     pub(crate) programs: Option<Vec<WithCost<ExitingProgram>>>,
     pub(crate) tasks: Option<Vec<WithCost<GuestTask>>>,
     pub(crate) sites: Vec<WithCost<Site>>,
@@ -105,12 +110,43 @@ struct ReasonTotals {
 }
 
 /// Gathers the answer.
-#[derive(Default)]
 pub(crate) struct ExitCosts {
     totals: HashMap<(Option<VmIndex>, ExitReason), ReasonTotals>,
+    causes: CausesByReason,
+    engine: Engine,
+}
+
+/// What made exits take their time, on a CPU or asleep, beyond being exits.
+#[derive(Default)]
+struct CausesByReason(HashMap<(Option<VmIndex>, ExitReason), TimeTotals<Cause>>);
+
+impl CausesByReason {
+    #[inline]
+    fn add(&mut self, model: &HostModel<'_>, vcpu: VcpuIndex, piece: &Piece) {
+        if let Some(blame) = piece.blame().filter(|blame| blame.cause != Cause::Exits)
+            && let VcpuState::Host { exit: Some(reason), .. }
+            | VcpuState::Asleep { exit: Some(reason) } = piece.slice.state
+        {
+            self.0
+                .entry((model.vcpu_table[vcpu].vm, reason))
+                .or_default()
+                .add(blame.cause, piece.length());
+        }
+    }
 }
 
 impl Observer for ExitCosts {
+    #[inline]
+    fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
+        self.engine.slice(vcpu, slice);
+    }
+
+    #[inline]
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
+        self.engine
+            .event(model, event, decoded, &mut |vcpu, piece| self.causes.add(model, vcpu, piece));
+    }
+
     #[inline]
     fn exit(&mut self, vm: Option<VmIndex>, exit: &Exit) {
         let totals = self.totals.entry((vm, exit.reason)).or_default();
@@ -149,7 +185,16 @@ struct Known {
 }
 
 impl ExitCosts {
-    pub(crate) fn report(self, model: &HostModel<'_>) -> Result<ExitsReport, Unanswerable> {
+    pub(crate) fn new(scope: &AnalysisScope<'_>) -> Self {
+        Self {
+            totals: HashMap::default(),
+            causes: CausesByReason::default(),
+            engine: Engine::new(scope),
+        }
+    }
+
+    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<ExitsReport, Unanswerable> {
+        self.engine.finish(model, &mut |vcpu, piece| self.causes.add(model, vcpu, piece));
         let mut quality = DataQuality::new(model, &[Need::EXITS, Need::ENTRIES])?;
         let any_halt = self.totals.keys().any(|(_, reason)| reason.is_halt);
         let effect = "time off the CPU counts as time on it";
@@ -175,8 +220,11 @@ impl ExitCosts {
             let rows = |halts: bool| {
                 let own =
                     self.totals.iter().filter(|(key, _)| key.0 == vm && key.1.is_halt == halts);
-                let mut rows: Vec<_> =
-                    own.map(|(key, totals)| describe(model, vm, key.1, totals, known)).collect();
+                let row = |(key, totals): (&(_, ExitReason), _)| ReasonReport {
+                    causes: self.causes.0.get(key).map(CauseShare::all).unwrap_or_default(),
+                    ..describe(model, vm, key.1, totals, known)
+                };
+                let mut rows: Vec<_> = own.map(row).collect();
                 rows.sort_by_cached_key(|row| (Reverse(row.on_cpu_ns), row.reason.clone()));
                 rows
             };
@@ -196,11 +244,7 @@ fn describe(
 ) -> ReasonReport {
     let machine = vm.and_then(|vm| model.vcpu_table.vms[vm].machine);
     let name = |task: Task| machine.map(|machine| model.machines[machine].tasks.name(task));
-    let function = |address: u64| {
-        let symbol = model.scope.recording.machines()[machine?].symbol(address)?;
-        // Where `kptr_restrict` hid the addresses, every symbol is at 0.
-        (symbol.offset != address).then(|| String::from_utf8_lossy(symbol.name).into_owned())
-    };
+    let function = |address: u64| model.scope.recording.machines()[machine?].function_at(address);
     let tasks = totals.tasks.largest_first().into_iter().map(|(task, amount)| {
         WithCost::new(GuestTask { comm: name(task).unwrap_or_default(), pid: task.pid }, amount)
     });
@@ -233,6 +277,7 @@ fn describe(
         asleep_ns: known.wakeups.then_some(totals.asleep),
         waiting_ns: known.wakeups.then_some(totals.waiting),
         paused_ns: known.switches.then_some(totals.paused),
+        causes: Vec::new(),
         programs: machine.map(|_| programs.collect()),
         tasks: machine.map(|_| tasks),
         sites: sites.collect(),

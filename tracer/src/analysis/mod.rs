@@ -1,8 +1,16 @@
 //! Questions about a recording, answered from the model.
 
+pub(crate) mod blocked;
+pub(crate) mod causes;
 pub(crate) mod check;
+mod choice;
+pub(crate) mod engine;
 pub(crate) mod exits;
 pub(crate) mod latency;
+pub(crate) mod profile;
 pub(crate) mod steal;
 #[cfg(test)]
 mod tests;
+pub(crate) mod why;
+
+pub(crate) use choice::TaskChoice;

@@ -3,18 +3,22 @@
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::causes::CauseShare;
+use super::engine::{Cause, Engine, Piece};
 use crate::base::ids::{Cpu, Pid, VcpuId, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
 use crate::model::cgroups::CgroupIndex;
+use crate::model::decode::Decoded;
 use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::quality::DataQuality;
 use crate::model::roles::{CpuLimit, GuestTask, HostTask, Role, Roles};
 use crate::model::state::{Limit, Slice, VcpuState, WaitCause};
 use crate::model::stats::{Amount, TimeTotals, grouped};
 use crate::model::tasks::Task;
-use crate::model::{HostModel, Observer};
+use crate::model::{AnalysisScope, HostModel, Observer};
+use crate::timeline::Event;
 
 /// The answer. `docs/json.md` describes the fields.
 #[derive(Debug, Serialize)]
@@ -48,6 +52,7 @@ pub(crate) struct VcpuReport {
     pub(crate) waits: u64,
     pub(crate) worst_ns: Option<Nanos>,
     pub(crate) worst_at_ns: Option<Ticks>,
+    pub(crate) causes: Vec<CauseShare>,
     pub(crate) limits: Vec<Throttling>,
     pub(crate) by_program: Vec<HostProgram>,
     pub(crate) by_cgroup: Option<Vec<CgroupShare>>,
@@ -116,6 +121,7 @@ struct VcpuTotals {
     forced_idle: Nanos,
     waits: u64,
     worst: Option<(Nanos, Ticks)>,
+    causes: TimeTotals<Cause>,
     limits: TimeTotals<Limit>,
     takers: TimeTotals<Task>,
     cgroups: TimeTotals<Option<CgroupIndex>>,
@@ -161,14 +167,22 @@ impl VcpuTotals {
 }
 
 /// Gathers the answer.
-#[derive(Default)]
 pub(crate) struct Steal {
     totals: Vec<VcpuTotals>,
+    engine: Engine,
+}
+
+#[inline]
+fn add_cause(totals: &mut Vec<VcpuTotals>, vcpu: VcpuIndex, piece: &Piece) {
+    if let Some(blame) = piece.blame() {
+        slot(totals, vcpu.get()).causes.add(blame.cause, piece.length());
+    }
 }
 
 impl Observer for Steal {
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
+        self.engine.slice(vcpu, slice);
         let totals = slot(&mut self.totals, vcpu.get());
         match slice.state {
             VcpuState::Unknown => totals.unclaimed = Nanos::ZERO,
@@ -191,6 +205,13 @@ impl Observer for Steal {
         }
     }
 
+    #[inline]
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
+        self.engine.event(model, event, decoded, &mut |vcpu, piece| {
+            add_cause(&mut self.totals, vcpu, piece)
+        });
+    }
+
     fn wait(&mut self, vcpu: VcpuIndex, from: Ticks, to: Ticks) {
         let totals = slot(&mut self.totals, vcpu.get());
         totals.waits += 1;
@@ -199,7 +220,12 @@ impl Observer for Steal {
 }
 
 impl Steal {
+    pub(crate) fn new(scope: &AnalysisScope<'_>) -> Self {
+        Self { totals: Vec::new(), engine: Engine::new(scope) }
+    }
+
     pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<StealReport, Unanswerable> {
+        self.engine.finish(model, &mut |vcpu, piece| add_cause(&mut self.totals, vcpu, piece));
         let mut needed = vec![Need::SWITCHES];
         if model.vcpu_table.len() == 0 {
             needed.push(Need::ENTRIES);
@@ -252,6 +278,7 @@ impl Steal {
                 waits: totals.waits,
                 worst_ns: totals.worst.map(|worst| worst.0),
                 worst_at_ns: totals.worst.map(|worst| worst.1),
+                causes: CauseShare::all(&totals.causes),
                 limits,
                 by_program: programs(&by),
                 by_cgroup: model.cgroups.are_known().then(|| cgroups(totals, model)),

@@ -10,7 +10,7 @@ use super::{Capture, hotplug};
 use crate::base::ids::{Cpu, Pid};
 use crate::container::{self, Follower};
 use crate::kernel::tracefs::{Control, Instance, Journal, NameTable, Settings, cpu_mask};
-use crate::plan::{BufferPlan, EventChoice, EventName};
+use crate::plan::{BufferPlan, Detail, EventChoice, EventName};
 
 /// Readers wake when a ring is this full, in percent. The rest is their time to get there.
 const WAKE_AT: &str = "20";
@@ -21,8 +21,10 @@ impl Checked {
         let Self { tracefs, plan, purpose, buffers, claims, known } = self;
         let top = tracefs.top();
         let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
-        let probes = capture.define_throttling_probes(purpose);
-        let (size, enlarge) = (capture.plan.cmdlines_size, purpose == Purpose::Record);
+        let probes = capture.define_probes(purpose);
+        // Enlarging the table of names empties it, for whoever else is tracing too.
+        let enlarge = purpose == Purpose::Record && capture.plan.detail != Detail::Causes;
+        let size = capture.plan.cmdlines_size;
         capture.name_table = Some(NameTable::join(&capture.tracefs, size, enlarge)?);
         let Capture { followers, journal, buffers, cpus, warnings, .. } = &mut capture;
         for buffer in buffers.iter() {
@@ -48,7 +50,7 @@ impl Checked {
                 instance.clear()?;
             }
         }
-        capture.enable_throttling_probes(&probes, command);
+        capture.enable_probes(&probes, command);
         capture.journal.note_settings()?;
         Ok(capture)
     }

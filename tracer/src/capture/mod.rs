@@ -9,11 +9,11 @@ mod check;
 mod hide;
 mod hotplug;
 mod names;
+mod probes;
 mod reader;
 mod sink;
 mod start;
 mod symbols;
-mod throttling;
 mod time;
 
 use std::collections::BTreeSet;

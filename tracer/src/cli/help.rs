@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 /// Every command that is shown, by its job. The common ones come first.
 pub(super) const GROUPS: [(&str, &[&str]); 5] = [
+    ("Find out why a guest is slow", &["why", "latency", "steal", "exits", "export", "check"]),
     ("Record a host and its guests", &["record", "agent", "doctor", "list", "restore"]),
-    ("Find out why a guest was slow", &["latency", "steal", "exits", "export", "check"]),
     ("Watch a running host", &["top", "map", "stream"]),
     ("Read and cut files", &["report", "split", "convert", "dump"]),
     (

@@ -14,10 +14,11 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use support::messages;
 
-/// Trace a Linux KVM host together with its guests, on one time line
+/// Find out why a Linux KVM guest is slow, by tracing it and its host on one time line
 #[derive(Parser)]
 #[command(name = "tracer", version, infer_long_args = true)]
-#[command(after_help = "Example:
+#[command(after_help = "Examples:
+  host$  tracer why
   guest$ tracer agent
   host$  tracer record -A vm1 sleep 2
   host$  tracer latency

@@ -13,7 +13,8 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::analysis::latency::{Latency, TaskChoice, Wakeup};
+use crate::analysis::TaskChoice;
+use crate::analysis::latency::{Latency, Wakeup};
 use crate::base::time::Nanos;
 use crate::files::Destination;
 use crate::format::catalog::Need;
@@ -85,7 +86,7 @@ pub(crate) fn narrow_to_worst_wakeup(
     /// The wake-up has a margin of this part of its length on each side.
     const MARGIN: u64 = 6;
 
-    let mut latency = Latency::new(tasks, 1);
+    let mut latency = Latency::new(scope, tasks, 1);
     let model = HostModel::run(scope, &mut latency, progress);
     let cure = "there is no wake-up to draw, so choose a stretch with --from and --to";
     let wakeup = latency.report(&model).context(cure)?.worst.pop().context(cure)?;

@@ -225,11 +225,8 @@ impl<'a> Picture<'a> {
                 VcpuState::Paused { .. } => Some((PAUSED, String::new())),
                 VcpuState::Waiting { behind: WaitCause::Task { task, .. }, .. } => {
                     let task = roles.host_task(task, vcpu);
-                    let role = task.role_text().map(|role| format!(" ({role})"));
-                    Some((
-                        STEAL,
-                        format!("waits for {}-{}{}", task.comm, task.tid, role.unwrap_or_default()),
-                    ))
+                    let role = task.about().map(|role| format!(" ({role})"));
+                    Some((STEAL, format!("waits for {task}{}", role.unwrap_or_default())))
                 }
                 VcpuState::Waiting { behind: WaitCause::Throttled(limit), .. } => {
                     Some((THROTTLED, roles.limit(limit).to_string()))

@@ -36,6 +36,47 @@ pub(crate) enum KnownEvent {
     TimerStart,
     TimerEntry,
     TimerExit,
+    /// One that only leaves a [`Mark`], which its row gives.
+    Marked(Mark),
+    WriteProtected,
+    PageAllocated,
+    AsyncFaultBegins,
+    AsyncFaultEnds,
+    DirtyLogRead,
+    Hypercall,
+    IpiSent,
+    Nmi,
+    Marker,
+}
+
+/// Something that a vCPU's thread does during an exit, and that shows why the exit was needed.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Mark {
+    NewPage,
+    NewHugePage,
+    /// A new page that is cleared, which is all that stock tracepoints show of a first touch.
+    ZeroedPage,
+    Swap,
+    SharedSwap,
+    /// Its page is being moved. The kernel handles that on the path of a fault in swap.
+    PageMoves,
+    File,
+    Userfault,
+    /// The page that it wrote to was read-only: the shared one of zeros, that where KSM may merge
+    /// pages, another page there, one of a file, or any other.
+    WroteZeros,
+    WroteMergeableZeros,
+    WroteMergeable,
+    WroteFile,
+    WroteOther,
+    NumaFault,
+    NumaScan,
+    /// It changed a page whose changes are logged.
+    Logged,
+    LogFull,
+    CgroupReclaim,
+    Reclaim,
+    Compaction,
 }
 
 /// What a machine records when it is given no `-e` or `-p`.
@@ -67,6 +108,18 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (HOST, "kvm:kvm_mmio", Mmio, "gpa type"),
     (HOST, "kvm:kvm_fast_mmio", FastMmio, "gpa"),
     (HOST, "kvm:kvm_page_fault", PageFault, "fault_address"),
+    // Faults that the guest goes on without, and the halts that wait for one of its spinlocks.
+    (HOST, "kvm:kvm_async_pf_not_present", AsyncFaultBegins, "gva"),
+    (HOST, "kvm:kvm_async_pf_ready", AsyncFaultEnds, "gva"),
+    (HOST, "kvm:kvm_hypercall", Hypercall, "nr a1"),
+    // What the host had to do about a fault.
+    (HOST, "kvm:kvm_pml_full", Marked(Mark::LogFull), ""),
+    (HOST, "kvm:kvm_dirty_ring_exit", Marked(Mark::LogFull), ""),
+    (HOST, "vmscan:mm_vmscan_memcg_reclaim_begin", Marked(Mark::CgroupReclaim), ""),
+    (HOST, "vmscan:mm_vmscan_direct_reclaim_begin", Marked(Mark::Reclaim), ""),
+    (HOST, "vmscan:mm_vmscan_node_reclaim_begin", Marked(Mark::Reclaim), ""),
+    (HOST, "compaction:mm_compaction_begin", Marked(Mark::Compaction), ""),
+    (NONE, "kmem:mm_page_alloc", PageAllocated, "gfp_flags"),
     // When a task waits, on which CPU, and behind whom.
     (BOTH, "sched:sched_switch", Switch,
         "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state"),
@@ -80,8 +133,21 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (HOST, "cgroup:cgroup_attach_task", Attach, "dst_root dst_id dst_path pid"),
     (HOST, "cgroup:cgroup_mkdir", NewCgroup, "root id path"),
     // The recorder's own probes, which it adds wherever the host's preset is used.
-    (NONE, "tracer:cgroup_throttled", Throttled, "id target_cpu quota period"),
-    (NONE, "tracer:cgroup_unthrottled", Unthrottled, "id target_cpu quota period"),
+    (NONE, "tracer*:cgroup_throttled", Throttled, "id target_cpu quota period"),
+    (NONE, "tracer*:cgroup_unthrottled", Unthrottled, "id target_cpu quota period"),
+    // Those that `tracer why` adds.
+    (NONE, "tracer*:fault_new_page", Marked(Mark::NewPage), ""),
+    (NONE, "tracer*:fault_new_huge_page", Marked(Mark::NewHugePage), ""),
+    (NONE, "tracer*:fault_swap", Marked(Mark::Swap), ""),
+    (NONE, "tracer*:fault_shared_swap", Marked(Mark::SharedSwap), ""),
+    (NONE, "tracer*:fault_page_moves", Marked(Mark::PageMoves), ""),
+    (NONE, "tracer*:fault_file", Marked(Mark::File), ""),
+    (NONE, "tracer*:fault_user", Marked(Mark::Userfault), ""),
+    (NONE, "tracer*:fault_read_only", WriteProtected, "zeros mergeable file"),
+    (NONE, "tracer*:fault_numa", Marked(Mark::NumaFault), ""),
+    (NONE, "tracer*:numa_scan", Marked(Mark::NumaScan), ""),
+    (NONE, "tracer*:page_logged", Marked(Mark::Logged), ""),
+    (NONE, "tracer*:dirty_log_read", DirtyLogRead, ""),
     // Interrupts that take a task's time.
     (BOTH, "irq:irq_handler_entry", IrqEntry, "irq name"),
     (BOTH, "irq:irq_handler_exit", IrqExit, ""),
@@ -95,8 +161,15 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (HOST, "irq_vectors:call_function_single_exit", IrqExit, ""),
     (HOST, "irq_vectors:irq_work_entry", VectorEntry, ""),
     (HOST, "irq_vectors:irq_work_exit", IrqExit, ""),
+    (HOST, "irq_vectors:reschedule_entry", VectorEntry, ""),
+    (HOST, "irq_vectors:reschedule_exit", IrqExit, ""),
     (NONE, "irq_vectors:*_entry", VectorEntry, ""),
     (NONE, "irq_vectors:*_exit", IrqExit, ""),
+    (HOST, "ipi:ipi_send_cpu", IpiSent, "cpu"),
+    (HOST, "csd:csd_queue_cpu", IpiSent, "cpu"),
+    (HOST, "nmi:nmi_handler", Nmi, "handler delta_ns"),
+    // What a program writes to `trace_marker`, which needs no enabling.
+    (NONE, "ftrace:print", Marker, "buf"),
     // In a guest, when a timer was due and which wake-ups it caused. On the host, the timers that
     // end throttling.
     (GUEST, "timer:hrtimer_start", TimerStart, "hrtimer expires function"),
@@ -125,6 +198,11 @@ impl KnownEvent {
     /// The first event of this kind, as `system:name`.
     pub(crate) fn name(self) -> &'static str {
         CATALOG.iter().find(|row| row.2 == self).expect("each kind has a row").1
+    }
+
+    /// The name of one of our own events, without its system.
+    pub(crate) fn probe_name(self) -> &'static str {
+        self.name().trim_start_matches("tracer*:")
     }
 }
 

@@ -5,7 +5,7 @@
 use super::subject::ExitSubject;
 use crate::base::ids::{BufferIndex, CgroupId, Cpu, Pid, VcpuId};
 use crate::base::time::{Ktime, Nanos};
-use crate::format::catalog::KnownEvent;
+use crate::format::catalog::{KnownEvent, Mark};
 use crate::format::event::{Field, Format, Integer};
 use crate::format::private::container::ContainerInfo;
 use crate::format::private::tasks::Quota;
@@ -149,6 +149,27 @@ pub(crate) enum Decoded<'a> {
         function: u64,
     },
     TimerExit,
+    Marked(Mark),
+    /// KVM lets the guest go on while a page of its memory is fetched, or says that it is there.
+    AsyncFault {
+        address: u64,
+        is_over: bool,
+    },
+    /// The thread collects the pages that a guest has changed, as for a migration.
+    DirtyLogRead,
+    /// A vCPU frees a spinlock, and wakes the vCPU that has halted to wait for it.
+    LockKick {
+        target: VcpuId,
+    },
+    IpiSent {
+        to: Cpu,
+    },
+    /// A handler of an NMI has just run for `length`.
+    Nmi {
+        handler: u64,
+        length: Nanos,
+    },
+    Marker(&'a [u8]),
     Other,
 }
 
@@ -175,13 +196,13 @@ pub(crate) struct Decoder {
     /// By event id.
     slots: Vec<DecoderSlot>,
     usable: Vec<bool>,
-    /// A bit for each [`KnownEvent`] that has occurred.
-    seen: u64,
+    /// The kinds that have occurred, and so the most common first.
+    seen: Vec<KnownEvent>,
 }
 
 impl Decoder {
     pub(crate) fn new(machine: &Machine) -> Self {
-        Self { slots: Vec::new(), usable: usable_buffers(machine), seen: 0 }
+        Self { slots: Vec::new(), usable: usable_buffers(machine), seen: Vec::new() }
     }
 
     /// Whether an event is in a buffer that covers the whole machine, on the common time line.
@@ -193,7 +214,7 @@ impl Decoder {
     /// Whether such an event has occurred so far.
     #[inline]
     pub(crate) fn has_seen(&self, kind: KnownEvent) -> bool {
-        self.seen & 1 << kind as u32 != 0
+        self.seen.contains(&kind)
     }
 
     #[inline]
@@ -215,7 +236,9 @@ impl Decoder {
         self.slots.resize_with(self.slots.len().max(id + 1), || DecoderSlot::Unseen);
         self.slots[id] = match event.format().and_then(|f| FieldReader::new(f, event.buffer())) {
             Some(reader) => {
-                self.seen |= 1 << reader.kind as u32;
+                if !self.has_seen(reader.kind) {
+                    self.seen.push(reader.kind);
+                }
                 DecoderSlot::Known(Box::new(reader))
             }
             None => DecoderSlot::Ignored,
@@ -239,6 +262,9 @@ impl FieldReader {
         const LAST_REALTIME: i32 = 99;
         const MMIO_WRITE: u64 = 2;
         const KVM_EXIT_INTR: u64 = 10;
+        const KVM_HC_KICK_CPU: u64 = 5;
+        /// `__GFP_MOVABLE | __GFP_ZERO`. Page tables are cleared too, but cannot be moved.
+        const CLEARED_USER_PAGE: u64 = 0x108;
         const EINTR: i32 = 4;
         const CLONE_THREAD: u64 = 0x1_0000;
         const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
@@ -342,6 +368,31 @@ impl FieldReader {
                 function: number(2).unwrap_or(0),
             },
             KnownEvent::TimerExit => Decoded::TimerExit,
+            KnownEvent::Marked(mark) => Decoded::Marked(mark),
+            KnownEvent::WriteProtected => {
+                Decoded::Marked(match (number(0), number(1), number(2)) {
+                    (_, _, Some(1..)) => Mark::WroteFile,
+                    (Some(1), Some(1), _) => Mark::WroteMergeableZeros,
+                    (Some(1), ..) => Mark::WroteZeros,
+                    (_, Some(1), _) => Mark::WroteMergeable,
+                    _ => Mark::WroteOther,
+                })
+            }
+            KnownEvent::PageAllocated if number(0)? & CLEARED_USER_PAGE == CLEARED_USER_PAGE => {
+                Decoded::Marked(Mark::ZeroedPage)
+            }
+            KnownEvent::AsyncFaultBegins | KnownEvent::AsyncFaultEnds => Decoded::AsyncFault {
+                address: number(0)?,
+                is_over: self.kind == KnownEvent::AsyncFaultEnds,
+            },
+            KnownEvent::DirtyLogRead => Decoded::DirtyLogRead,
+            KnownEvent::Hypercall if number(0)? == KVM_HC_KICK_CPU => {
+                Decoded::LockKick { target: VcpuId(number(1)? as u32) }
+            }
+            KnownEvent::PageAllocated | KnownEvent::Hypercall => Decoded::Other,
+            KnownEvent::IpiSent => Decoded::IpiSent { to: cpu(0)? },
+            KnownEvent::Nmi => Decoded::Nmi { handler: number(0)?, length: Nanos(number(1)?) },
+            KnownEvent::Marker => Decoded::Marker(text(0)?),
         })
     }
 }

@@ -33,8 +33,11 @@ pub(crate) const SLEEP_TIMER: u64 = 0x2200;
 const KALLSYMS: &str = "1000 T native_cpuid\n2000 t sched_cfs_period_timer\n\
     2100 t sched_rt_period_timer\n2200 t hrtimer_wakeup\n3000 T _etext\n";
 
+/// The system of the probes of `tracer why`. A file has their formats only if it has one's event.
+const WHY: &str = "tracer_9";
+
 /// System, name and fields. One that ends in `comm` is the name of the task in the field before it.
-const EVENTS: [(&str, &str, &str); 20] = [
+const EVENTS: [(&str, &str, &str); 43] = [
     ("kvm", "kvm_entry", "vcpu_id"),
     ("kvm", "kvm_exit", "exit_reason isa guest_rip"),
     ("kvm", "kvm_vcpu_wakeup", "ns"),
@@ -59,19 +62,46 @@ const EVENTS: [(&str, &str, &str); 20] = [
     ("cgroup", "cgroup_attach_task", "pid dst_id dst_path dst_root"),
     ("tracer", "cgroup_throttled", "id target_cpu quota period"),
     ("tracer", "cgroup_unthrottled", "id target_cpu quota period"),
+    ("kvm", "kvm_pio", "port rw"),
+    ("kvm", "kvm_page_fault", "fault_address"),
+    ("kvm", "kvm_async_pf_not_present", "gva"),
+    ("kvm", "kvm_async_pf_ready", "gva"),
+    ("kvm", "kvm_hypercall", "nr a1"),
+    ("kmem", "mm_page_alloc", "gfp_flags"),
+    ("vmscan", "mm_vmscan_memcg_reclaim_begin", ""),
+    ("compaction", "mm_compaction_begin", ""),
+    ("nmi", "nmi_handler", "handler delta_ns"),
+    ("csd", "csd_queue_cpu", "cpu"),
+    ("irq_vectors", "call_function_entry", ""),
+    ("irq_vectors", "call_function_exit", ""),
+    ("irq", "softirq_entry", "vec"),
+    ("irq", "softirq_exit", ""),
+    ("ftrace", "print", "buf"),
+    (WHY, "fault_new_page", ""),
+    (WHY, "fault_swap", ""),
+    (WHY, "fault_page_moves", ""),
+    (WHY, "fault_file", ""),
+    (WHY, "fault_user", ""),
+    (WHY, "fault_read_only", "zeros mergeable file"),
+    (WHY, "fault_numa", ""),
+    (WHY, "page_logged", ""),
 ];
 
 /// As in the kernel's `kvm_exit`, `isa` chooses between Intel's table and AMD's.
 const EXIT_FORMAT: &str = r#""reason %s%s%s", (REC->isa == 1) ?
     __print_symbolic(REC->exit_reason & 0xffff, { 1, "EXTERNAL_INTERRUPT" }, { 10, "CPUID" },
-        { 12, "HLT" }, { 32, "MSR_WRITE" }, { 33, "INVALID_STATE" }) :
+        { 12, "HLT" }, { 32, "MSR_WRITE" }, { 33, "INVALID_STATE" }, { 30, "IO_INSTRUCTION" },
+        { 31, "MSR_READ" }, { 40, "PAUSE_INSTRUCTION" }, { 48, "EPT_VIOLATION" }) :
     __print_symbolic(REC->exit_reason, { 0x000 + 10, "read_cr10" }, { 0x072, "cpuid" }, { 0x078, "hlt" }),
     (REC->isa == 1 && REC->exit_reason & ~0xffff) ? " " : "",
     (REC->isa == 1) ? __print_flags(REC->exit_reason & ~0xffff, " ", { 0x80000000, "FAILED_VMENTRY" }) : """#;
 
-fn metadata() -> Metadata {
+fn metadata(script: &str) -> Metadata {
+    let has_probes = EVENTS.iter().any(|event| event.0 == WHY && script.contains(event.1));
     let mut metadata = Metadata { kallsyms: KALLSYMS.into(), ..Metadata::default() };
-    for (id, (system, name, fields)) in (1..).zip(EVENTS) {
+    for (id, (system, name, fields)) in
+        (1..).zip(EVENTS).filter(|(_, event)| has_probes || event.0 != WHY)
+    {
         let mut text = format!(
             "name: {name}\nID: {id}\nformat:\n\
              \tfield:unsigned short common_type;\toffset:0;\tsize:2;\tsigned:0;\n\
@@ -79,7 +109,7 @@ fn metadata() -> Metadata {
              \tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\n"
         );
         for (offset, field) in (8..).step_by(8).zip(fields.split_whitespace()) {
-            let c = if field.ends_with("comm") || field.ends_with("path") {
+            let c = if field.ends_with("comm") || is_text(field) {
                 format!("char {field}[8]")
             } else {
                 format!("u64 {field}")
@@ -93,6 +123,10 @@ fn metadata() -> Metadata {
     metadata
 }
 
+fn is_text(field: &str) -> bool {
+    field.ends_with("path") || field == "buf"
+}
+
 fn payload(pid: i32, event: &str, values: &[&str]) -> Vec<u8> {
     let name = event.trim_start_matches(['!', '^']);
     let id = EVENTS.iter().position(|known| known.1 == name).expect(name);
@@ -102,7 +136,7 @@ fn payload(pid: i32, event: &str, values: &[&str]) -> Vec<u8> {
     for field in EVENTS[id].2.split_whitespace() {
         if field.ends_with("comm") {
             bytes.extend(format!("{name:\0<8}").bytes());
-        } else if field.ends_with("path") {
+        } else if is_text(field) {
             bytes.extend(format!("{:\0<8}", values.next().expect("a path")).bytes());
         } else {
             let usual = match field {
@@ -121,7 +155,7 @@ fn payload(pid: i32, event: &str, values: &[&str]) -> Vec<u8> {
 
 /// The bytes of a file with these events.
 pub(crate) fn file(script: &str, options: Vec<FileOption>) -> Vec<u8> {
-    let head = Head { metadata: metadata(), cpus: 2, options };
+    let head = Head { metadata: metadata(script), cpus: 2, options };
     let mut cpus = BTreeMap::new();
     for line in script.lines().filter(|line| !line.trim().is_empty()) {
         let words: Vec<_> = line.split_whitespace().collect();

@@ -16,12 +16,15 @@ mod pauses;
 pub(crate) mod quality;
 pub(crate) mod roles;
 mod scope;
+pub(crate) mod stacks;
 pub(crate) mod state;
 pub(crate) mod stats;
 pub(crate) mod subject;
 pub(crate) mod tasks;
+pub(crate) mod threads;
 mod throttle;
 mod timebase;
+pub(crate) mod timers;
 pub(crate) mod vcpu_table;
 mod vcpus;
 

@@ -15,15 +15,21 @@ const MOST_NAMES: usize = 4096;
 pub(crate) struct ExitReason {
     index: u16,
     pub(crate) is_halt: bool,
-    pub(super) is_interrupt: bool,
+    pub(crate) is_interrupt: bool,
+    pub(crate) is_spin: bool,
 }
 
 impl ExitReason {
     /// KVM left the guest and went back in without a `kvm_exit`. On AMD before Linux 6.5, the
     /// exits that it handles on its fast path have none.
-    pub(crate) const UNTRACED: Self = Self { index: 0, is_halt: false, is_interrupt: false };
+    pub(crate) const UNTRACED: Self =
+        Self { index: 0, is_halt: false, is_interrupt: false, is_spin: false };
     /// Stands for the reason of an exit from the moment that a signal has kicked the vCPU out.
     pub(crate) const KICKED: Self = Self { index: 1, ..Self::UNTRACED };
+
+    pub(crate) fn is_traced(self) -> bool {
+        self != Self::UNTRACED
+    }
 }
 
 /// The exit reasons that have occurred.
@@ -55,11 +61,12 @@ impl ExitReasons {
 
     fn intern(&mut self, name: String) -> ExitReason {
         let (is_halt, is_interrupt) = (arch::is_halt(&name), arch::is_interrupt(&name));
+        let is_spin = arch::is_spin(&name);
         let index = self.names.iter().rposition(|known| *known == name).unwrap_or_else(|| {
             self.names.push(name);
             self.names.len() - 1
         });
-        ExitReason { index: index as u16, is_halt, is_interrupt }
+        ExitReason { index: index as u16, is_halt, is_interrupt, is_spin }
     }
 
     pub(crate) fn name(&self, reason: ExitReason) -> &str {
@@ -93,7 +100,17 @@ impl Irqs {
         }
     }
 
+    /// Whether another CPU sends it.
+    pub(crate) fn is_ipi(&self, irq: Irq) -> bool {
+        matches!(irq, Irq::Vector(_)) && self.name(irq).starts_with("call_function")
+    }
+
     pub(crate) fn name(&self, irq: Irq) -> &str {
         self.0.get(&irq).map_or("(other)", String::as_str)
+    }
+
+    /// Whether it is the timer's interrupt, on x86 or on arm64.
+    pub(crate) fn is_tick(&self, irq: Irq) -> bool {
+        matches!(self.name(irq), "local_timer" | "arch_timer")
     }
 }

@@ -1,5 +1,4 @@
-//! What `steal`, `exits`, `latency` and `export` say about the limits of an answer, and why there
-//! may be no answer at all.
+//! What the analyses say about the limits of an answer, and why there may be no answer at all.
 
 use std::path::PathBuf;
 
@@ -78,6 +77,14 @@ coded! {
              may be unknown, or go to the task that ran meanwhile. `tracer record --kvm` stores \
              that, on a kernel with kprobes and BTF."
         ),
+        FaultsNotRecorded: "faults_not_recorded" => (
+            "The host's file does not say what its page faults were for, so stalls for host memory \
+             are unknown. `tracer why` records that, on a kernel with kprobes and BTF."
+        ),
+        RecorderTookTime { time: Nanos }: "recorder_took_time" => (
+            "The recording itself kept vCPUs or tasks waiting for {time}, which is left out. Run \
+             tracer on other CPUs, as with taskset."
+        ),
         SilentVcpu: "vcpu_without_events" => (
             "A vCPU that is unknown throughout had no events: most likely it slept."
         ),
@@ -132,4 +139,19 @@ pub(crate) enum Unanswerable {
         tasks.join(" or ")
     )]
     NeverWoken { tasks: Vec<String> },
+    #[error(
+        "tasks and spans are in a guest's file, and there is none beside {}: run `tracer agent` in \
+         the guest, and then `tracer why` with its name",
+        host.display()
+    )]
+    NoGuestTasks { host: PathBuf },
+    #[error("no guest task {} ran in this time: `tracer latency` lists those that woke", tasks.join(" or "))]
+    NeverRan { tasks: Vec<String> },
+    #[error(
+        "no span in this time has \"{pattern}\" in its name: a guest's program marks one by writing \
+         B|PID|NAME and then E|PID to /sys/kernel/tracing/trace_marker"
+    )]
+    NoSpans { pattern: String },
+    #[error("{} has no stacks: `tracer why` records them, on a kernel with eBPF and BTF", host.display())]
+    NoStacks { host: PathBuf },
 }

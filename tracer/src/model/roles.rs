@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::HostModel;
@@ -10,6 +11,7 @@ use super::state::Limit;
 use super::tasks::{Task, Tasks};
 use crate::base::ids::{Pid, VcpuIndex};
 use crate::format::private::container::ContainerInfo;
+use crate::format::private::settings::{HostSettings, ThreadJob};
 use crate::format::private::tasks::Quota;
 
 /// A trace does not say which tasks are the kernel's, so they are known by how their names begin,
@@ -47,6 +49,10 @@ const KERNEL_THREADS: &[&str] = &[
     "xfsaild/",
 ];
 
+pub(crate) fn is_kernel_name(comm: &str) -> bool {
+    KERNEL_THREADS.iter().any(|start| comm.starts_with(start))
+}
+
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Role {
@@ -71,6 +77,10 @@ pub(crate) struct HostTask {
     pub(crate) role: Option<Role>,
     /// The VM that it belongs to.
     pub(crate) vm: Option<String>,
+    /// Its name as a vCPU, such as `web/0`.
+    pub(crate) vcpu: Option<String>,
+    /// What else it does for that VM.
+    pub(crate) job: Option<ThreadJob>,
     pub(crate) container: Option<String>,
     /// The name of its process.
     pub(crate) program: String,
@@ -78,7 +88,33 @@ pub(crate) struct HostTask {
     pub(crate) cgroup: Option<String>,
 }
 
+impl fmt::Display for HostTask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.vcpu {
+            Some(name) => f.write_str(name),
+            None => write!(f, "{}-{}", self.comm, self.tid),
+        }
+    }
+}
+
 impl HostTask {
+    pub(crate) fn job_text(&self) -> Option<&'static str> {
+        Some(match self.job? {
+            ThreadJob::MainLoop => "main loop",
+            ThreadJob::IoThread => "I/O thread",
+            ThreadJob::VhostWorker => "vhost worker",
+            ThreadJob::Migration => "migration thread",
+            ThreadJob::Timer => "timer thread",
+            ThreadJob::Worker => "worker thread",
+        })
+    }
+
+    /// Its role, and its job if it has one.
+    pub(crate) fn about(&self) -> Option<String> {
+        let role = self.role_text()?;
+        Some(self.job_text().map_or(role.clone(), |job| format!("{job} of {role}")))
+    }
+
     pub(crate) fn role_text(&self) -> Option<String> {
         let or_unnamed = |name: &Option<String>| name.clone().unwrap_or_default();
         Some(match self.role? {
@@ -129,7 +165,7 @@ impl fmt::Display for CpuLimit {
 }
 
 /// A task of a guest.
-#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) struct GuestTask {
     pub(crate) comm: String,
     pub(crate) pid: Pid,
@@ -152,13 +188,18 @@ pub(crate) struct Roles<'a> {
     model: &'a HostModel<'a>,
     recorder: Vec<Pid>,
     containers: Vec<ContainerInfo>,
+    jobs: HashMap<Pid, ThreadJob>,
 }
 
 impl<'a> Roles<'a> {
     pub(crate) fn new(model: &'a HostModel<'a>) -> Self {
         let host = model.scope.host_file();
+        let vms = host.head().private::<HostSettings>().flatten().flat_map(|settings| settings.vms);
+        let jobs =
+            vms.flat_map(|vm| vm.threads).filter_map(|thread| Some((thread.tid, thread.job?)));
         Self {
             model,
+            jobs: jobs.collect(),
             recorder: recording_info(host).recorder,
             containers: host.head().private().flatten().collect(),
         }
@@ -170,8 +211,14 @@ impl<'a> Roles<'a> {
         let (comm, process) = (tasks.name(task), tasks.process(task));
         let cgroup = tasks.last_cgroup(task).map(|cgroup| self.model.cgroups[cgroup].path.clone());
         let vcpu = vcpu_table.run_by(task, tasks);
-        let vm =
-            vcpu.and_then(|vcpu| vcpu_table[vcpu].vm).or(vcpu_table.vm_helped_by(task, process));
+        let vm = self.model.vm_served_by(task);
+        // The main loop reads the log too, for the screen's sake.
+        let job = match self.jobs.get(&tid).copied().filter(|_| Tasks::is_first(task)) {
+            _ if vm.is_none() || vcpu.is_some() => None,
+            Some(ThreadJob::MainLoop) => Some(ThreadJob::MainLoop),
+            _ if self.model.log_readers.contains(&task) => Some(ThreadJob::Migration),
+            stored => stored,
+        };
         let is_member = |container: &&ContainerInfo| container.pid_inside(tid, |_| true).is_some();
         // With a pid that several tasks have had, the file's lists do not say which is meant.
         let is_only = Tasks::is_first(tasks.current(tid));
@@ -180,7 +227,7 @@ impl<'a> Roles<'a> {
             [] => comm == "trace-cmd",
             threads => threads.contains(&tid) && (is_only || comm.starts_with("tracer")),
         };
-        let is_kernel = KERNEL_THREADS.iter().any(|start| comm.starts_with(start))
+        let is_kernel = is_kernel_name(&comm)
             && process.is_none()
             && cgroup.as_deref().is_none_or(|path| path == "/");
         let role = match (vm, vcpu) {
@@ -198,10 +245,22 @@ impl<'a> Roles<'a> {
             tid,
             role,
             vm: vm.map(|vm| vcpu_table.vms[vm].name.clone()),
+            vcpu: vcpu.filter(|_| vm.is_some()).map(|vcpu| vcpu_table.label(vcpu)),
+            job,
             container: container.map(|c| c.name.as_ref().unwrap_or(&c.instance).clone()),
             program: tasks.program(task),
             cgroup,
         }
+    }
+
+    /// The thread that migrates the VM of `vcpu`, or takes its snapshot.
+    pub(crate) fn migration_thread(&self, vcpu: VcpuIndex) -> Option<HostTask> {
+        let named = self.jobs.keys().map(|&tid| self.model.host().tasks.current(tid));
+        let all = named
+            .chain(self.model.log_readers.iter().copied())
+            .map(|task| self.host_task(task, vcpu));
+        all.filter(|task| task.role == Some(Role::Vmm) && task.job == Some(ThreadJob::Migration))
+            .min_by_key(|task| task.tid)
     }
 
     /// Describes the idle task of a CPU that core scheduling keeps idle.

@@ -82,6 +82,8 @@ pub(crate) struct Slice {
     pub(crate) state: VcpuState,
     /// What the guest runs on this vCPU, or would run.
     pub(crate) guest: CpuActivity,
+    /// If it waits for a CPU that has no task, the device's or soft interrupt that this is busy with.
+    pub(crate) idle_irq: Option<Irq>,
 }
 
 impl Slice {

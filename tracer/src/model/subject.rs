@@ -24,20 +24,33 @@ pub(crate) enum ExitSubject {
     },
 }
 
+impl ExitSubject {
+    /// Without what was done to it, such as `port 0x71`.
+    pub(crate) fn place(self) -> String {
+        match self {
+            Self::Msr { number, .. } => format!("MSR {number:#x}"),
+            Self::Port { number, .. } => format!("port {number:#x}"),
+            Self::Mmio { address, .. } => format!("MMIO {address:#x}"),
+            Self::Page { address } => format!("page {address:#x}"),
+        }
+    }
+}
+
 impl fmt::Display for ExitSubject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = |write| if write { "write" } else { "read" };
         match *self {
             Self::Msr { number, write } => {
-                write!(f, "{} MSR {number:#x}", verb(write))?;
+                write!(f, "{} {}", verb(write), self.place())?;
                 match x86::msr_name(number) {
                     Some(name) => write!(f, " {name}"),
                     None => Ok(()),
                 }
             }
-            Self::Port { number, write } => write!(f, "{} port {number:#x}", verb(write)),
-            Self::Mmio { address, write } => write!(f, "{} MMIO {address:#x}", verb(write)),
-            Self::Page { address } => write!(f, "page {address:#x}"),
+            Self::Port { write, .. } | Self::Mmio { write, .. } => {
+                write!(f, "{} {}", verb(write), self.place())
+            }
+            Self::Page { .. } => f.write_str(&self.place()),
         }
     }
 }

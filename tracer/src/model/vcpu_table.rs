@@ -283,6 +283,10 @@ impl VcpuTable {
         VcpuIndex::all(self.vcpus.len())
     }
 
+    pub(crate) fn vcpus_of(&self, vm: VmIndex) -> impl Iterator<Item = VcpuIndex> {
+        self.all().filter(move |&vcpu| self[vcpu].vm == Some(vm))
+    }
+
     /// The machine and the CPU that a vCPU is, if its guest's file is here.
     pub(crate) fn guest_cpu(&self, vcpu: VcpuIndex) -> Option<(MachineIndex, Cpu)> {
         self.vm_of(vcpu)?.machine.zip(self[vcpu].cpu)

@@ -8,6 +8,7 @@ mod fold;
 
 mod select;
 mod target;
+mod why;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use std::time::Duration;
 pub(crate) use flags::{Mode, add_flags};
 pub(crate) use select::{EventName, select_some};
 pub(crate) use target::{Address, KeyFile, Target};
+pub(crate) use why::Until;
 
 use crate::base::clock::Clock;
 use crate::base::ids::Pid;
@@ -42,6 +44,8 @@ pub(crate) struct Plan {
     /// `--min-free`, in bytes.
     pub(crate) min_free: Option<u64>,
     pub(crate) command: Vec<OsString>,
+    /// How long to record, if there is no command.
+    pub(crate) length: Option<Duration>,
     pub(crate) user: Option<String>,
     /// `-F`.
     pub(crate) command_only: bool,
@@ -87,8 +91,18 @@ pub(crate) struct MachinePlan {
     pub(crate) cmdlines_size: Option<u32>,
     /// `-s`.
     pub(crate) reader_pause: Option<Duration>,
-    /// The first buffer also gets our own events for the throttling of cgroups.
-    pub(crate) trace_throttling: bool,
+    pub(crate) detail: Detail,
+}
+
+/// What a machine records beside the events of its buffers. Our own events go to the first one.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub(crate) enum Detail {
+    #[default]
+    Events,
+    /// Also when cgroups are throttled.
+    Throttling,
+    /// That, the kinds of page faults, and the stacks of sleeps. These take a while to set up.
+    Causes,
 }
 
 impl MachinePlan {

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use log::warn;
 
 use crate::base::ids::Pid;
+use crate::format::protocol::DEFAULT_PORT;
 use crate::format::protocol::private::Description;
 use crate::kernel::system;
 use crate::plan::{Address, KeyFile, Target};
@@ -56,10 +57,7 @@ impl Contact {
                 (resolve(host, timeout).with_context(|| format!("bad address {host}"))?, None)
             }
             Address::Name(name) => match vm::find(name) {
-                Ok(vm) => {
-                    let peer = vm.vsock_socket.map(Peer::Hybrid).or(vm.cid.map(Peer::Vsock));
-                    (Vec::from_iter(peer), Some(vm.pid))
-                }
+                Ok(vm) => (Vec::from_iter(vsock_of(&vm)), Some(vm.pid)),
                 Err(error) => {
                     let limit = if name.contains('.') { timeout } else { SHORT_LOOKUP };
                     (resolve(name, limit).ok_or(error)?, None)
@@ -73,6 +71,13 @@ impl Contact {
             key_is_shared: key_file.is_some_and(|file| file.is_shared),
             timeout,
         })
+    }
+
+    /// For a VM of this host, whose name is never taken for that of another machine.
+    pub(super) fn of_vm(name: &str, timeout: Duration) -> Result<Self> {
+        let vm = vm::find(name)?;
+        let endpoints = Vec::from_iter(vsock_of(&vm).map(|peer| Endpoint { peer, key: None }));
+        Ok(Self { endpoints, port: DEFAULT_PORT, vmm: Some(vm.pid), key_is_shared: false, timeout })
     }
 
     pub(crate) async fn call(&self) -> Result<AgentCall> {
@@ -138,6 +143,10 @@ impl AgentCall {
             error = serve_callback(callback) => Err(error),
         }
     }
+}
+
+fn vsock_of(vm: &vm::RunningVm) -> Option<Peer> {
+    vm.vsock_socket.clone().map(Peer::Hybrid).or(vm.cid.map(Peer::Vsock))
 }
 
 /// Answers the agent's calls until this future is dropped, or the listener fails.

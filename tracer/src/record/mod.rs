@@ -4,6 +4,7 @@
 //! out what the state machines of [`crate::protocol`] decide, and puts what arrives into that store.
 //! The [`Spool`] is the store that becomes files.
 
+mod agents;
 mod contact;
 mod guest;
 mod host;
@@ -27,6 +28,7 @@ use crate::kernel::signals::StopSignals;
 use crate::kernel::system;
 use crate::plan::Plan;
 use crate::protocol::RecordingEnd;
+pub(crate) use agents::willing_agents;
 pub(crate) use contact::Contact;
 use host::HostWriter;
 pub(crate) use live::Live;

@@ -22,6 +22,7 @@ use crate::format::private::recording::RecordingInfo;
 use crate::kernel::command::{HeldCommand, RunningCommand};
 use crate::kernel::probes::Probes;
 use crate::kernel::system;
+use crate::plan::Detail;
 use crate::protocol::{
     Coordinator, CoordinatorAction, CoordinatorInput, RecordingEnd, RecordingPhase,
 };
@@ -181,6 +182,11 @@ impl HostDriver<'_> {
                         debug!("the command has ended: {status}");
                         Ok(())
                     });
+                } else if let Some(length) = self.context.plan.length {
+                    self.command_end = Job::new(async move {
+                        tokio::time::sleep(length).await;
+                        Ok(())
+                    });
                 }
                 self.frontend.started()?;
             }
@@ -221,7 +227,9 @@ impl HostDriver<'_> {
             }
             let mut inventory = None;
             if plan.kvm || !plan.guests.is_empty() {
-                inventory = Some(Inventory::start(store, plan.kvm, capture.traces_throttling)?);
+                let stacks = (plan.host.detail == Detail::Causes).then_some(&context.timing.clock);
+                inventory =
+                    Some(Inventory::start(store, plan.kvm, capture.traces_throttling, stacks)?);
             }
             anyhow::Ok(Box::new(HostCapture { writer, capture, inventory }))
         });

@@ -12,11 +12,11 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 
 use super::common::CommonFields;
-use super::correction::Adjustments;
+use super::correction::{Adjustments, Correction};
 use super::{Error, Events, UnsyncedInstance, names};
 use crate::base::clock::Clock;
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
-
+use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Block, ByteSource, Chunks, Contents, Extent, Head, StoredBuffer};
 use crate::format::dat::{Buffer, BufferData, ChunksReader, GuestOption, StoredData};
 use crate::format::event::{self, Field, Format};
@@ -166,6 +166,19 @@ impl Machine {
     /// The kernel symbol that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<Symbol<'_>> {
         self.symbols()?.find(address)
+    }
+
+    /// The name of the kernel function that holds `address`.
+    pub(crate) fn function_at(&self, address: u64) -> Option<String> {
+        // Where `kptr_restrict` hid the addresses, every symbol is at 0.
+        let symbol = self.symbol(address).filter(|symbol| symbol.offset != address)?;
+        Some(String::from_utf8_lossy(symbol.name).into_owned())
+    }
+
+    /// Puts readings of a host's clock on the time line, as its events are.
+    pub(crate) fn time_line(&self) -> impl Fn(Timestamp) -> Ticks + use<> {
+        let correction = Correction::new(self.head(), self.adjustments, Cpu(0));
+        move |raw| correction.apply(raw)
     }
 
     /// A pass over its events alone.

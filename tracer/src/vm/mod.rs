@@ -2,6 +2,7 @@
 
 mod command_line;
 mod libvirt;
+mod platform;
 mod qemu;
 
 use std::cell::OnceCell;
@@ -9,12 +10,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::base::ids::{Cid, Pid};
 use crate::base::text::{is_same_name, printable};
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::kernel::kvm::{self, MapProbes, Vmm};
+pub(crate) use platform::platform;
 
 /// A running VM.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +30,13 @@ pub(crate) struct RunningVm {
     pub(crate) cid: Option<Cid>,
     /// The Unix socket in which its vsock ends, if the VMM does without the host's vsock.
     pub(crate) vsock_socket: Option<PathBuf>,
+}
+
+impl RunningVm {
+    /// A name that no other VM has.
+    pub(crate) fn name_with_pid(&self) -> String {
+        format!("{}-{}", self.name, self.pid)
+    }
 }
 
 /// The error of [`find`] for a VM that cannot be reached.
@@ -85,6 +94,18 @@ pub(crate) fn running() -> Vec<RunningVm> {
     identify_all(&kvm::vmms())
 }
 
+/// The VMs that a user names, each once. Fails if there is no VM at all.
+pub(crate) fn named(names: &[String]) -> Result<Vec<RunningVm>> {
+    let vms = running();
+    let mut named = BTreeMap::new();
+    for name in names {
+        let vm = choose(&vms, name)?;
+        named.insert(vm.pid, vm.clone());
+    }
+    ensure!(!vms.is_empty(), "no KVM guest is running here: run this on the guests' host");
+    Ok(named.into_values().collect())
+}
+
 /// The one VM called `name`. It has a CID or a vsock socket.
 pub(crate) fn find(name: &str) -> Result<RunningVm> {
     let mut vms = running();
@@ -93,7 +114,11 @@ pub(crate) fn find(name: &str) -> Result<RunningVm> {
         emulated.retain(|vmm| vms.iter().all(|vm| vm.pid != vmm.pid()));
         vms.extend(identify_all(&emulated));
     }
-    let mut vm = choose(&vms, name)?.clone();
+    let cure = |problem| {
+        let name = printable(name);
+        anyhow!("{problem}. To give the address yourself, use name@cid:port, as in {name}@3:823")
+    };
+    let mut vm = choose(&vms, name).map_err(cure)?.clone();
     if vm.cid.is_none() && vm.vsock_socket.is_none() {
         // A device that was plugged in later is on no command line.
         let seen = MapProbes::load().and_then(|probes| probes.survey(Some(vm.pid)));
@@ -107,7 +132,7 @@ pub(crate) fn find(name: &str) -> Result<RunningVm> {
 }
 
 /// An exact name wins over one that differs in case or in the space around it, and that over
-/// `NAME-PID`.
+/// `NAME-PID` or a pid.
 fn choose<'a>(vms: &'a [RunningVm], name: &str) -> Result<&'a RunningVm> {
     let called = |matches: &dyn Fn(&str) -> bool| -> Vec<&RunningVm> {
         vms.iter()
@@ -119,7 +144,9 @@ fn choose<'a>(vms: &'a [RunningVm], name: &str) -> Result<&'a RunningVm> {
         found = called(&|other| is_same_name(name, other));
     }
     if found.is_empty() {
-        let with_pid = |vm: &&RunningVm| is_same_name(name, &format!("{}-{}", vm.name, vm.pid));
+        let with_pid = |vm: &&RunningVm| {
+            is_same_name(name, &vm.name_with_pid()) || name.trim().parse() == Ok(vm.pid.0)
+        };
         found = vms.iter().filter(with_pid).collect();
     }
     let list =
@@ -140,7 +167,7 @@ fn choose<'a>(vms: &'a [RunningVm], name: &str) -> Result<&'a RunningVm> {
         [] if kvm::sees_every_process() => format!("no VM is called {name}; found no VM at all"),
         [] => format!("no VM is called {name}; found none, but only root sees other users' VMs"),
     };
-    bail!("{problem}. To give the address yourself, use name@cid:port, as in {name}@3:823")
+    bail!("{problem}")
 }
 
 impl fmt::Display for RunningVm {
@@ -156,7 +183,7 @@ impl fmt::Display for RunningVm {
 /// Every VM with every thread, idle vCPUs included: through eBPF if that works.
 pub(crate) fn survey() -> HostVms {
     match MapProbes::load().and_then(|probes| probes.survey(None)) {
-        Ok(vmms) => host_vms(&vmms, &kvm::vhost_workers()),
+        Ok(vmms) => host_vms(&vmms, &kvm::kernel_workers()),
         Err(error) => {
             log::debug!("listing the VMs without eBPF: {error:#}");
             survey_without_ebpf()
@@ -166,7 +193,7 @@ pub(crate) fn survey() -> HostVms {
 
 /// As [`survey`], from debugfs and procfs alone. A vCPU's thread may stay unknown.
 pub(crate) fn survey_without_ebpf() -> HostVms {
-    host_vms(&kvm::survey_without_ebpf(), &kvm::vhost_workers())
+    host_vms(&kvm::survey_without_ebpf(), &kvm::kernel_workers())
 }
 
 /// The same for one process, without a search for its vhost workers.
@@ -227,6 +254,6 @@ mod tests {
             message("WEB").starts_with("several VMs are called WEB: web (pid 1), Web (pid 2).")
         );
         assert!(message("x").contains("db (pid 3, CID 7), a\\x0ab (pid 4)"));
-        assert!(message("x").contains("name@cid:port"));
+        assert!(find("no such VM").unwrap_err().to_string().contains("name@cid:port"));
     }
 }

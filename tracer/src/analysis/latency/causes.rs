@@ -1,14 +1,13 @@
 //! Divides the time of a wake-up among its causes.
 
-use std::collections::VecDeque;
-
 use foldhash::HashMap;
 
+use crate::analysis::engine::{Cause, Detail, Piece};
 use crate::base::ids::VcpuIndex;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::decode::Irq;
 use crate::model::names::ExitReason;
-use crate::model::state::{Limit, Pauser, Slice, VcpuState, WaitCause};
+use crate::model::state::{Limit, Pauser, VcpuState, WaitCause};
 use crate::model::tasks::Task;
 
 /// Why a task was not running at some moment.
@@ -18,11 +17,13 @@ pub(super) enum DelayCause {
     GuestIrq(Irq),
     /// The guest is still on its way out of its idle task.
     GuestIdle,
-    Exit(Option<ExitReason>),
+    /// With what made it take its time, if the engine knows more than that it was an exit.
+    Exit(Option<ExitReason>, Option<Cause>),
     HostIrq(Irq),
     HostTask {
         task: Task,
         inside: Option<Task>,
+        id: Cause,
     },
     ForcedIdle,
     Throttled(Limit),
@@ -35,7 +36,13 @@ pub(super) enum DelayCause {
 }
 
 impl DelayCause {
-    fn of(slice: &Slice) -> Self {
+    fn of(piece: &Piece) -> Self {
+        let slice = &piece.slice;
+        // Another task's fault does not delay this one.
+        let cause = piece
+            .blame()
+            .filter(|blame| blame.detail != Detail::AsyncFault)
+            .map(|blame| blame.cause);
         match (slice.state, slice.guest.irq, slice.guest.task) {
             (VcpuState::Guest, Some(irq), _) => Self::GuestIrq(irq),
             (VcpuState::Guest, None, Some(Task::IDLE)) => Self::GuestIdle,
@@ -46,10 +53,17 @@ impl DelayCause {
             (VcpuState::Host { irq: Some(irq), .. }, ..) => Self::HostIrq(irq),
             (VcpuState::Host { exit: Some(reason), .. }, ..) if reason.is_halt => Self::SlowToWake,
             (VcpuState::Asleep { exit: Some(reason) }, ..) if reason.is_halt => Self::Halted,
-            (VcpuState::Host { exit, .. } | VcpuState::Asleep { exit }, ..) => Self::Exit(exit),
+            (VcpuState::Host { exit, .. } | VcpuState::Asleep { exit }, ..) => Self::Exit(
+                exit,
+                cause.filter(|cause| {
+                    !matches!(cause, Cause::Exits | Cause::Unknown | Cause::Interrupt)
+                }),
+            ),
             (VcpuState::Paused { by }, ..) => Self::Paused(by),
             (VcpuState::Waiting { behind, .. }, ..) => match behind {
-                WaitCause::Task { task, inside, .. } => Self::HostTask { task, inside },
+                WaitCause::Task { task, inside, .. } => {
+                    Self::HostTask { task, inside, id: cause.unwrap_or(Cause::HostTask) }
+                }
                 WaitCause::Idle => Self::SlowToWake,
                 WaitCause::ForcedIdle => Self::ForcedIdle,
                 WaitCause::Throttled(limit) => Self::Throttled(limit),
@@ -72,11 +86,11 @@ pub(super) struct Leg {
 pub(super) struct TimeByCause(pub(super) Option<HashMap<DelayCause, Nanos>>);
 
 impl TimeByCause {
-    /// Adds what `slices`, which are in order, say about a leg.
-    pub(super) fn add(&mut self, leg: Leg, slices: impl Iterator<Item = Slice>) {
-        let slices = slices.take_while(|slice| slice.from < leg.to);
-        for slice in slices.filter_map(|slice| slice.within(leg.from, leg.to)) {
-            self.charge(DelayCause::of(&slice), slice.length());
+    /// Adds what `pieces`, which are in order, say about a leg.
+    pub(super) fn add(&mut self, leg: Leg, pieces: impl Iterator<Item = Piece>) {
+        let pieces = pieces.take_while(|piece| piece.slice.from < leg.to);
+        for piece in pieces.filter_map(|piece| piece.within(leg.from, leg.to)) {
+            self.charge(DelayCause::of(&piece), piece.length());
         }
     }
 
@@ -84,16 +98,5 @@ impl TimeByCause {
         if time > Nanos::ZERO {
             *self.0.get_or_insert_default().entry(cause).or_default() += time;
         }
-    }
-}
-
-/// The latest slices of one vCPU.
-#[derive(Clone, Debug, Default)]
-pub(super) struct RecentSlices(pub(super) VecDeque<Slice>);
-
-impl RecentSlices {
-    /// Those that end after `time`.
-    pub(super) fn since(&self, time: Ticks) -> impl Iterator<Item = Slice> {
-        self.0.range(self.0.partition_point(|slice| slice.to <= time)..).copied()
     }
 }

@@ -2,18 +2,19 @@
 //!
 //! A wake-up runs from the moment that its timer was due, or else from `sched_waking`, until the
 //! task is switched in. It depends on one vCPU at a time: the timer's, then the one that queues the
-//! task, then the one whose queue it is on. Each vCPU's latest slices are kept, and are looked at
+//! task, then the one whose queue it is on. Each vCPU's latest pieces are kept, and are looked at
 //! only for a wake-up that turns out to be among the worst, or that outlasts them.
 
 mod causes;
-mod choice;
 mod report;
-mod timers;
+mod stalls;
 
 use std::cell::OnceCell;
 
 use foldhash::HashMap;
 
+use super::TaskChoice;
+use super::engine::{Engine, RecentPieces};
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
@@ -22,16 +23,16 @@ use crate::model::decode::Decoded;
 use crate::model::state::{Pauser, Slice, VcpuState};
 use crate::model::stats::Histogram;
 use crate::model::tasks::Task;
-use crate::model::{HostModel, Observer};
+use crate::model::timers::Timers;
+use crate::model::{AnalysisScope, HostModel, Observer};
 use crate::timeline::{Event, NextInLane};
-use causes::{DelayCause, Leg, RecentSlices, TimeByCause};
-pub(crate) use choice::TaskChoice;
+use causes::{DelayCause, Leg, TimeByCause};
 pub(crate) use report::{LatencyReport, Wakeup};
-use timers::Timers;
+use stalls::Stalls;
 
-/// How many slices of each vCPU are kept, at least. A timer that is later than they reach back has
+/// How many pieces of each vCPU are kept, at least. A timer that is later than they reach back has
 /// the start of its delay counted as unknown.
-const KEPT_SLICES: usize = 4096;
+const KEPT_PIECES: usize = 4096;
 
 /// A wake-up with more legs than this has its earlier ones summed up.
 const MOST_LEGS: usize = 16;
@@ -43,6 +44,8 @@ enum Origin {
     Waking,
     /// It was running, until its vCPU was paused.
     Pause,
+    /// It was running, until the host held its vCPU up.
+    Stall,
 }
 
 /// A wake-up that is under way.
@@ -120,7 +123,9 @@ pub(crate) struct Latency {
     tasks: Vec<TaskChoice>,
     how_many: usize,
     guests: Vec<GuestWakeups>,
-    histories: Vec<RecentSlices>,
+    engine: Engine,
+    histories: Vec<RecentPieces>,
+    stalls: Stalls,
     /// Paused slices, kept until the next event brings the model that maps them to a guest.
     paused: Vec<(VcpuIndex, Slice, Option<Pauser>)>,
     /// In falling order of latency.
@@ -136,16 +141,24 @@ impl Observer for Latency {
         if let VcpuState::Paused { by } = slice.state {
             self.paused.push((vcpu, *slice, by));
         }
-        let history = slot(&mut self.histories, vcpu.get());
-        history.0.push_back(*slice);
-        if history.0.len() >= 2 * KEPT_SLICES {
-            self.forget_old_slices(vcpu);
-        }
+        self.engine.slice(vcpu, slice);
     }
 
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
         let (machine, now) = (event.machine_id(), model.now);
+        let mut long_history = None;
+        self.engine.event(model, event, decoded, &mut |vcpu, piece| {
+            self.stalls.take(model, vcpu, piece);
+            let history = slot(&mut self.histories, vcpu.get());
+            history.0.push_back(*piece);
+            if history.0.len() >= 2 * KEPT_PIECES {
+                long_history = Some(vcpu);
+            }
+        });
+        if let Some(vcpu) = long_history {
+            self.forget_old_pieces(vcpu);
+        }
         if !self.paused.is_empty() {
             self.take_pauses(model);
         }
@@ -167,7 +180,7 @@ impl Observer for Latency {
                     pending.move_to(model.vcpu_table.vcpu_at(machine, to), now);
                     if pending.legs.len() > MOST_LEGS {
                         let leg = pending.legs.remove(0);
-                        explain(&mut pending.parts, leg, &self.histories, model);
+                        explain(&mut pending.parts, leg, &self.histories, (&self.engine, model));
                     }
                 }
             }
@@ -206,9 +219,10 @@ impl Observer for Latency {
 
 impl Latency {
     /// Explains the `how_many` worst wake-ups of `tasks`, or of all if there are none.
-    pub(crate) fn new(tasks: Vec<TaskChoice>, how_many: usize) -> Self {
+    pub(crate) fn new(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>, how_many: usize) -> Self {
         let (guests, histories, paused, worst) = Default::default();
-        Self { tasks, how_many, guests, histories, paused, worst }
+        let (engine, stalls) = (Engine::new(scope), Stalls::new(tasks.clone(), how_many));
+        Self { tasks, how_many, guests, engine, histories, stalls, paused, worst }
     }
 
     /// A task that is running when its vCPU is paused is as late as one that is woken then.
@@ -307,7 +321,12 @@ impl Latency {
         let rank = self.worst.partition_point(|other| other.latency >= latency);
         if rank < self.how_many {
             for leg in legs {
-                explain(&mut parts, Leg { to: leg.to.min(end), ..leg }, &self.histories, model);
+                explain(
+                    &mut parts,
+                    Leg { to: leg.to.min(end), ..leg },
+                    &self.histories,
+                    (&self.engine, model),
+                );
             }
             let vcpu = model.vcpu_table.vcpu_at(machine, cpu);
             let finished =
@@ -339,11 +358,11 @@ impl Latency {
         }
     }
 
-    /// Drops a vCPU's oldest slices, after adding them to the wake-ups that are under way.
+    /// Drops a vCPU's oldest pieces, after adding them to the wake-ups that are under way.
     #[cold]
-    fn forget_old_slices(&mut self, vcpu: VcpuIndex) {
+    fn forget_old_pieces(&mut self, vcpu: VcpuIndex) {
         let history = &mut self.histories[vcpu];
-        let horizon = history.0[KEPT_SLICES].from;
+        let horizon = history.0[KEPT_PIECES].slice.from;
         for pending in self.guests.iter_mut().flat_map(|guest| guest.pending.values_mut()) {
             for leg in pending.legs.iter_mut().filter(|l| l.vcpu == Some(vcpu) && l.from < horizon)
             {
@@ -352,13 +371,18 @@ impl Latency {
                 leg.from = old.to;
             }
         }
-        history.0.drain(..KEPT_SLICES);
+        history.0.drain(..KEPT_PIECES);
     }
 }
 
-fn explain(parts: &mut TimeByCause, leg: Leg, histories: &[RecentSlices], model: &HostModel<'_>) {
+fn explain(
+    parts: &mut TimeByCause,
+    leg: Leg,
+    histories: &[RecentPieces],
+    (engine, model): (&Engine, &HostModel<'_>),
+) {
     if let Some(vcpu) = leg.vcpu {
         let past = histories.get(vcpu.get()).into_iter().flat_map(|past| past.since(leg.from));
-        parts.add(leg, past.chain(model.unreported(vcpu)));
+        parts.add(leg, past.chain(engine.unsettled(model, vcpu)));
     }
 }

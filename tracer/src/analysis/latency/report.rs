@@ -6,7 +6,9 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::causes::DelayCause;
-use super::{FinishedWakeup, Latency, Origin, TaskChoice};
+use super::{FinishedWakeup, Latency, Origin};
+use crate::analysis::TaskChoice;
+use crate::analysis::engine::Cause;
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
@@ -26,6 +28,7 @@ const LONGEST_UNMARKED_HALT: Nanos = Nanos::millis(20);
 pub(crate) struct LatencyReport {
     pub(crate) tasks: Vec<TaskReport>,
     pub(crate) worst: Vec<Wakeup>,
+    pub(crate) stalls: Vec<Wakeup>,
     #[serde(flatten)]
     pub(crate) quality: DataQuality,
 }
@@ -68,7 +71,12 @@ impl Wakeup {
         let start = if self.timer { "its timer was due" } else { "it was woken" };
         match (self.running, self.clipped) {
             (true, _) => {
-                format!("{task} was running on CPU {cpu} of {vm}, and was paused for {latency}")
+                let is_pause = matches!(
+                    self.parts[..],
+                    [DelayPart { cause: ReportedCause::Paused { .. }, .. }]
+                );
+                let what = if is_pause { "was paused" } else { "stalled" };
+                format!("{task} was running on CPU {cpu} of {vm}, and {what} for {latency}")
             }
             (_, true) => {
                 format!("{task} was late for CPU {cpu} of {vm}, for {latency} of the chosen time")
@@ -82,6 +90,9 @@ impl Wakeup {
 pub(crate) struct DelayPart {
     #[serde(flatten)]
     pub(crate) cause: ReportedCause,
+    /// As `why` calls it.
+    #[serde(rename = "cause")]
+    pub(crate) id: Cause,
     pub(crate) ns: Nanos,
     /// If it is behind tasks, how many of one program. The cause names the one with the most time.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -98,6 +109,8 @@ pub(crate) enum ReportedCause {
     GuestIdle,
     Exit {
         reason: Option<String>,
+        #[serde(skip)]
+        spent_on: Option<Cause>,
     },
     HostInterrupt {
         name: String,
@@ -106,6 +119,8 @@ pub(crate) enum ReportedCause {
         #[serde(flatten)]
         task: HostTask,
         inside: Option<GuestTask>,
+        #[serde(skip)]
+        id: Cause,
     },
     Throttled(CpuLimit),
     Paused {
@@ -115,7 +130,27 @@ pub(crate) enum ReportedCause {
     Unknown,
 }
 
+impl ReportedCause {
+    fn id(&self) -> Cause {
+        match self {
+            Self::GuestTask(_) => Cause::GuestTask,
+            Self::GuestInterrupt { .. } => Cause::GuestInterrupt,
+            Self::GuestIdle | Self::SlowToWake => Cause::Wakeup,
+            Self::Exit { spent_on, .. } => spent_on.unwrap_or(Cause::Exits),
+            Self::HostInterrupt { .. } => Cause::Interrupt,
+            Self::HostTask { id, .. } => *id,
+            Self::Throttled(_) => Cause::CpuLimit,
+            Self::Paused { .. } => Cause::Paused,
+            Self::Unknown => Cause::Unknown,
+        }
+    }
+}
+
 impl DelayPart {
+    fn new(cause: ReportedCause, ns: Nanos) -> Self {
+        Self { id: cause.id(), cause, ns, threads: None }
+    }
+
     /// Whose doing it is.
     pub(crate) fn side(&self) -> &'static str {
         match self.cause {
@@ -146,18 +181,22 @@ impl DelayPart {
                 format!("interrupt: {name}")
             }
             ReportedCause::GuestIdle => "leaving its idle task".into(),
-            ReportedCause::Exit { reason } => {
-                format!("exit: {}", reason.as_deref().unwrap_or("unknown"))
+            ReportedCause::Exit { reason, spent_on } => {
+                let reason = reason.as_deref().unwrap_or("unknown");
+                match spent_on {
+                    None => format!("exit: {reason}"),
+                    Some(cause) => format!("{} (exit: {reason})", cause.words()),
+                }
             }
-            ReportedCause::HostTask { task, inside } => {
+            ReportedCause::HostTask { task, inside, .. } => {
                 let inside = inside.as_ref().map(|task| format!("running {task}"));
-                let about: Vec<_> = task.role_text().into_iter().chain(inside).collect();
+                let about: Vec<_> = task.about().into_iter().chain(inside).collect();
                 let about = if about.is_empty() {
                     String::new()
                 } else {
                     format!(" ({})", about.join(", "))
                 };
-                format!("vCPU preempted by {}-{}{others}{about}", task.comm, task.tid)
+                format!("vCPU preempted by {task}{others}{about}")
             }
             ReportedCause::Throttled(limit) => format!("vCPU throttled by {limit}"),
             ReportedCause::Paused { by: None } => "VM paused".into(),
@@ -175,6 +214,8 @@ impl Latency {
     pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<LatencyReport, Unanswerable> {
         self.take_pauses(model);
         self.finish_outlasting(model);
+        self.engine.finish(model, &mut |vcpu, piece| self.stalls.take(model, vcpu, piece));
+        let stalls = self.stalls.finish(model);
         let mut quality = DataQuality::new(model, &[])?;
         require_guests(model)?;
         quality.guests_should_have(model, Need::SWITCHES, "it has no wake-ups to show");
@@ -219,13 +260,14 @@ impl Latency {
         {
             let (task, vm) = (guest_task(model, machine, task), vm_name(model, machine));
             quality.notes.push(AnswerNote::StillWaiting { vm, task, waited });
-        } else if tasks.is_empty() && !self.tasks.is_empty() {
+        } else if tasks.is_empty() && stalls.is_empty() && !self.tasks.is_empty() {
             let tasks = self.tasks.iter().map(TaskChoice::to_string).collect();
             return Err(Unanswerable::NeverWoken { tasks });
         }
         let roles = Roles::new(model);
-        let worst = self.worst.iter().map(|one| describe(model, &roles, one, has_kvm)).collect();
-        Ok(LatencyReport { tasks, worst, quality })
+        let [worst, stalls] = [&self.worst, &stalls]
+            .map(|all| all.iter().map(|one| describe(model, &roles, one, has_kvm)).collect());
+        Ok(LatencyReport { tasks, worst, stalls, quality })
     }
 
     /// A pause holds up tasks that have no wake-up to show for it.
@@ -306,20 +348,24 @@ fn parts(
                 name: model.machines[machine].irqs.name(irq).into(),
             },
             DelayCause::GuestIdle => ReportedCause::GuestIdle,
-            DelayCause::Exit(_) if !has_kvm => return None,
-            DelayCause::Exit(reason) => ReportedCause::Exit {
+            DelayCause::Exit(..) if !has_kvm => return None,
+            DelayCause::Exit(reason, spent_on) => ReportedCause::Exit {
+                spent_on,
                 reason: reason.map(|reason| model.reasons.name(reason).into()),
             },
             DelayCause::HostIrq(irq) => {
                 ReportedCause::HostInterrupt { name: model.host().irqs.name(irq).into() }
             }
-            DelayCause::HostTask { task, inside } => ReportedCause::HostTask {
+            DelayCause::HostTask { task, inside, id } => ReportedCause::HostTask {
+                id,
                 task: roles.host_task(task, vcpu?),
                 inside: inside.and_then(|inside| roles.task_inside(task, inside)),
             },
-            DelayCause::ForcedIdle => {
-                ReportedCause::HostTask { task: roles.forced_idle(vcpu?), inside: None }
-            }
+            DelayCause::ForcedIdle => ReportedCause::HostTask {
+                task: roles.forced_idle(vcpu?),
+                inside: None,
+                id: Cause::HostTask,
+            },
             DelayCause::Throttled(limit) => ReportedCause::Throttled(roles.limit(limit)),
             DelayCause::Paused(by) => ReportedCause::Paused { by },
             DelayCause::Halted if !model.host().has(Need::WAKEUPS) => return None,
@@ -334,10 +380,10 @@ fn parts(
     };
     let mut causes: Vec<_> = wakeup.parts.0.iter().flatten().collect();
     causes.sort_by_key(|&(&cause, &ns)| (Reverse(ns), cause));
-    let single = |(&cause, &ns)| Some(DelayPart { cause: reported(cause, ns)?, ns, threads: None });
+    let single = |(&cause, &ns)| Some(DelayPart::new(reported(cause, ns)?, ns));
     let culprit_key = |part: &DelayPart| match &part.cause {
         ReportedCause::GuestTask(task) => (None, Some(task.comm.clone()), None),
-        ReportedCause::HostTask { task, inside } => {
+        ReportedCause::HostTask { task, inside, .. } => {
             (Some(task.culprit_key()), inside.as_ref().map(|task| task.comm.clone()), None)
         }
         _ => (None, None, Some((part.side(), part.text()))),
@@ -355,7 +401,7 @@ fn parts(
     let mut parts: Vec<_> = groups.into_iter().filter_map(merge).collect();
     let ns = latency - parts.iter().map(|part| part.ns).sum();
     if ns > Nanos::ZERO {
-        parts.push(DelayPart { cause: ReportedCause::Unknown, ns, threads: None });
+        parts.push(DelayPart::new(ReportedCause::Unknown, ns));
     }
     parts.sort_by_cached_key(|part| (Reverse(part.ns), part.text()));
     parts
@@ -374,7 +420,7 @@ fn describe(
         task: guest_task(model, machine, task),
         cpu,
         timer: origin == Origin::Timer,
-        running: origin == Origin::Pause,
+        running: origin != Origin::Timer && origin != Origin::Waking,
         clipped,
         start_ns: start,
         end_ns: end,

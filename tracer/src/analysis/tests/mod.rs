@@ -10,15 +10,19 @@ mod pauses;
 mod random;
 mod simulation;
 mod steal;
+mod why;
+mod why_guests;
 
 use std::ops::Deref;
 
 use serde::Serialize;
 use serde_json::Value;
 
+use super::TaskChoice;
 use super::exits::ExitCosts;
-use super::latency::{Latency, TaskChoice};
+use super::latency::Latency;
 use super::steal::Steal;
+use super::why::{Focus, Why};
 use crate::format::catalog::Need;
 use crate::format::dat::FileOption;
 use crate::model::notes::{AnswerNote, Unanswerable};
@@ -57,21 +61,27 @@ impl Deref for Answered {
 }
 
 fn steal(scope: &AnalysisScope<'_>) -> Result<Answered, Unanswerable> {
-    let mut steal = Steal::default();
+    let mut steal = Steal::new(scope);
     let model = fixture::run(scope, &mut steal);
     Ok(Answered::new(steal.report(&model)?, |report| report.quality))
 }
 
 fn exits(scope: &AnalysisScope<'_>) -> Result<Answered, Unanswerable> {
-    let mut exits = ExitCosts::default();
+    let mut exits = ExitCosts::new(scope);
     let model = fixture::run(scope, &mut exits);
     Ok(Answered::new(exits.report(&model)?, |report| report.quality))
 }
 
 fn latency(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>) -> Result<Answered, Unanswerable> {
-    let mut latency = Latency::new(tasks, 3);
+    let mut latency = Latency::new(scope, tasks, 3);
     let model = fixture::run(scope, &mut latency);
     Ok(Answered::new(latency.report(&model)?, |report| report.quality))
+}
+
+fn why(scope: &AnalysisScope<'_>, focus: Focus) -> Result<Answered, Unanswerable> {
+    let mut why = Why::new(scope, focus);
+    let model = fixture::run(scope, &mut why);
+    Ok(Answered::new(why.report(&model)?, |report| report.quality))
 }
 
 /// What `steal` says of the first vCPU of a host.

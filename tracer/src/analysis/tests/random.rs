@@ -4,7 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
-use super::{exits, latency, steal};
+use super::{exits, latency, steal, why};
+use crate::analysis::why::Focus;
 use crate::base::time::Ticks;
 use crate::export::perfetto::Perfetto;
 use crate::export::picture::Picture;
@@ -12,7 +13,7 @@ use crate::model::fixture::{self, PERIOD_TIMER};
 
 fn script() -> impl Strategy<Value = String> {
     let pid = || prop::sample::select(vec![0, 7, 8, 100, 101, 102]);
-    let line = (0..3000u64, 0..2u32, pid(), pid(), 0..2u32, 0..20usize, 0..40u8);
+    let line = (0..3000u64, 0..2u32, pid(), pid(), 0..2u32, 0..26usize, 0..40u8);
     prop::collection::vec(line, 0..300).prop_map(|lines| {
         let (mut time, mut text) = (0, String::new());
         for (step, cpu, pid, other, bit, kind, luck) in lines {
@@ -36,6 +37,12 @@ fn script() -> impl Strategy<Value = String> {
                 16 => format!("cgroup_throttled {} {bit} {step} 9", step % 7),
                 17 => format!("cgroup_unthrottled {} {bit} {step} 9", step % 7),
                 18 => "kvm_msr".into(),
+                19 => "kvm_page_fault".into(),
+                20 => ["fault_swap", "fault_new_page"][bit as usize].into(),
+                21 => ["kvm_async_pf_not_present", "kvm_async_pf_ready"][bit as usize].into(),
+                22 => format!("kvm_hypercall 5 {bit}"),
+                23 => format!("nmi_handler 0 {}", step * 5000),
+                24 => ["print B|7|a", "print E|7"][bit as usize].into(),
                 _ => format!("^hrtimer_expire_entry {bit} {}", u64::MAX),
             };
             text += &format!("{time} {cpu} {pid} {}{event}\n", if luck == 0 { "!" } else { "" });
@@ -72,7 +79,20 @@ proptest! {
             prop_assert_eq!((all("by_program"), all("limits")), (all("by"), sum([&vcpu["throttled_ns"]])));
             prop_assert!(items(vcpu, "suffered").all(|task| task["pid"] != 0));
         }
-        for wakeup in items(&latency(&scope, Vec::new()).unwrap_or_default(), "worst") {
+        let answer = why(&scope, Focus::Vms).unwrap_or_default();
+        for vm in items(&answer, "vms") {
+            let whole = (sum([&answer["to_ns"]]) - sum([&answer["from_ns"]])) * sum([&vm["vcpus"]]);
+            prop_assert!(sum([&vm["lost_ns"], &vm["unseen_ns"]]) <= whole);
+        }
+        prop_assert!(items(&answer, "findings").is_sorted_by_key(|finding| std::cmp::Reverse(finding["ns"].as_u64())));
+        for focus in [Focus::Tasks(vec!["7".parse().unwrap()]), Focus::Spans("a".parse().unwrap(), 3)] {
+            let answer = why(&scope, focus).unwrap_or_default();
+            for one in items(&answer, "tasks").chain(items(&answer, "spans")) {
+                prop_assert_eq!(sum(items(one, "parts").map(|part| &part["ns"])), sum([&one["ns"]]));
+            }
+        }
+        let answer = latency(&scope, Vec::new()).unwrap_or_default();
+        for wakeup in items(&answer, "worst").chain(items(&answer, "stalls")) {
             prop_assert_eq!(sum(items(wakeup, "parts").map(|part| &part["ns"])), sum([&wakeup["latency_ns"]]));
         }
         for row in items(&exits(&scope).unwrap_or_default(), "vms").flat_map(|vm| items(vm, "exits")) {

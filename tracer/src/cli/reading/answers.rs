@@ -1,4 +1,4 @@
-//! What `check`, `steal`, `exits`, `latency` and `export` share.
+//! What `why`, `check`, `steal`, `exits`, `latency` and `export` share.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -27,9 +27,30 @@ pub(in crate::cli) struct ScopeFlags {
     /// Guests' files. Those that are not given are found beside the host's
     #[arg(value_name = "GUEST")]
     guests: Vec<PathBuf>,
+    #[command(flatten)]
+    question: QuestionFlags,
+}
+
+impl ScopeFlags {
+    pub(in crate::cli) fn open(&self) -> Result<HostRecording> {
+        self.question.open(&[std::slice::from_ref(&self.host), &self.guests].concat())
+    }
+}
+
+impl std::ops::Deref for ScopeFlags {
+    type Target = QuestionFlags;
+
+    fn deref(&self) -> &QuestionFlags {
+        &self.question
+    }
+}
+
+/// The same without the files.
+#[derive(clap::Args)]
+pub(in crate::cli) struct QuestionFlags {
     /// Only this VM, by its name or its VMM's pid. May be repeated
     #[arg(long, value_name = "NAME|PID")]
-    vm: Vec<String>,
+    pub(super) vm: Vec<String>,
     /// From this time on, as `tracer report` shows it
     #[arg(long, value_name = "SECONDS")]
     pub(in crate::cli) from: Option<Seconds>,
@@ -41,13 +62,18 @@ pub(in crate::cli) struct ScopeFlags {
     ts2secs: Option<u64>,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub(super) json: bool,
 }
 
-impl ScopeFlags {
-    pub(in crate::cli) fn open(&self) -> Result<HostRecording> {
-        let paths = [std::slice::from_ref(&self.host), &self.guests].concat();
-        HostRecording::new(input::open(&paths, true)?, paths.len(), self.ts2secs)
+impl QuestionFlags {
+    /// The first of `paths` is the host's file.
+    pub(super) fn open(&self, paths: &[PathBuf]) -> Result<HostRecording> {
+        HostRecording::new(input::open(paths, true)?, paths.len(), self.ts2secs)
+    }
+
+    /// Whether any flag is about the times in a file.
+    pub(super) fn names_times(&self) -> bool {
+        self.from.is_some() || self.to.is_some() || self.ts2secs.is_some()
     }
 
     pub(in crate::cli) fn scope<'a>(&self, files: &'a HostRecording) -> Result<AnalysisScope<'a>> {
@@ -61,18 +87,34 @@ impl ScopeFlags {
         (report, quality): (&impl Serialize, &DataQuality),
         text: impl FnOnce() -> String,
     ) -> Result<ExitCode> {
+        self.answer_without_heading(model, (report, quality), || {
+            format!("{}\n{}", heading(quality), text())
+        })
+    }
+
+    pub(super) fn answer_without_heading(
+        &self,
+        model: HostModel<'_>,
+        (report, quality): (&impl Serialize, &DataQuality),
+        text: impl FnOnce() -> String,
+    ) -> Result<ExitCode> {
         if self.json {
             print_json(report)?;
         } else {
             let gap = if quality.notes.is_empty() { "" } else { "\n" };
             let notes: String =
                 quality.notes.iter().map(|note| paragraph("Note: ", note)).collect();
-            write!(io::stdout().lock(), "{}\n{}{gap}{notes}", heading(quality), text())?;
+            write!(io::stdout().lock(), "{}{gap}{notes}", text())?;
         }
-        match model.damage {
-            Some(damage) => Err(damage).context("this is from the events that could be read"),
-            None => Ok(ExitCode::SUCCESS),
-        }
+        status(model)
+    }
+}
+
+/// After an answer, damage in the files is an error.
+pub(super) fn status(model: HostModel<'_>) -> Result<ExitCode> {
+    match model.damage {
+        Some(damage) => Err(damage).context("this is from the events that could be read"),
+        None => Ok(ExitCode::SUCCESS),
     }
 }
 

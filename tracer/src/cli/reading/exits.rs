@@ -5,8 +5,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::answers::{ScopeFlags, and_more, observe};
+use crate::analysis::causes::in_words;
 use crate::analysis::exits::{ExitCosts, ReasonReport, VmReport};
-use crate::base::time::Nanos;
+use crate::analysis::profile::{Profile, VmProfile};
+use crate::base::time::{Nanos, percent};
 use crate::cli::support::prose::{clipped, indented, paragraph};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::{Table, or_dash};
@@ -19,19 +21,31 @@ use crate::model::stats::grouped;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tracer exits trace.dat
-  tracer exits trace.dat --vm web --top 30")]
+  tracer exits trace.dat --vm web --top 30
+  tracer exits why.dat --profile")]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
     flags: ScopeFlags,
     /// How many of the costliest programs and places in each guest to name
     #[arg(long, value_name = "N", default_value_t = 10, conflicts_with = "json")]
     top: usize,
+    /// Show where each guest spends its time, as the host's interrupts sample it
+    #[arg(long)]
+    profile: bool,
 }
 
-pub(super) fn run(Args { flags, top }: Args) -> Result<ExitCode> {
+pub(super) fn run(Args { flags, top, profile }: Args) -> Result<ExitCode> {
     let files = flags.open()?;
     let scope = flags.scope(&files)?;
-    let mut exits = ExitCosts::default();
+    if profile {
+        let mut profile = Profile::default();
+        let model = observe(&scope, &mut profile);
+        let report = profile.report(&model)?;
+        let text =
+            || report.vms.iter().map(|vm| hot_places(vm, top)).collect::<Vec<_>>().join("\n");
+        return flags.answer(model, (&report, &report.quality), text);
+    }
+    let mut exits = ExitCosts::new(&scope);
     let model = observe(&scope, &mut exits);
     let report = exits.report(&model)?;
     let text = || report.vms.iter().map(|vm| text(vm, top)).collect::<Vec<_>>().join("\n");
@@ -49,6 +63,11 @@ fn text(vm: &VmReport, top: usize) -> String {
     if !vm.halts.is_empty() {
         blocks.push(indented(&halts(&vm.halts)));
     }
+    let explained = vm.exits.iter().chain(&vm.halts).filter(|row| !row.causes.is_empty());
+    let causes = explained.map(|row| {
+        paragraph("  ", format!("Time in {} went to: {}", row.reason, in_words(&row.causes)))
+    });
+    blocks.extend(Some(causes.take(top).collect::<String>()).filter(|lines| !lines.is_empty()));
     if !vm.exits.is_empty() && top > 0 {
         blocks.extend(programs(&vm.exits, top).map(|programs| indented(&programs)));
         blocks.push(indented(&sites(&vm.exits, top)));
@@ -60,6 +79,32 @@ fn text(vm: &VmReport, top: usize) -> String {
         String::new()
     };
     paragraph("", summary + &paused) + &blocks.join("\n")
+}
+
+fn hot_places(vm: &VmProfile, top: usize) -> String {
+    let name = vm.vm.as_deref().unwrap_or("vCPUs of unnamed VMs");
+    let mut table = Table::new([
+        Right("SAMPLES"),
+        Right("SHARE"),
+        Left("PROGRAM"),
+        Left("IN"),
+        Left("FUNCTION"),
+    ]);
+    for place in vm.profile.iter().take(top) {
+        table.row([
+            place.samples.to_string(),
+            percent(place.samples, vm.samples),
+            or_dash(place.comm.as_ref()),
+            if place.kernel { "kernel" } else { "user" }.into(),
+            clipped(&or_dash(place.function.as_ref().or(place.address.as_ref())), 50),
+        ]);
+    }
+    let table = if vm.samples > 0 {
+        table.to_string() + &and_more(vm.profile.len(), top, "places")
+    } else {
+        String::new()
+    };
+    paragraph("", format!("{name}: {} samples", vm.samples)) + &indented(&table)
 }
 
 fn reasons(rows: &[ReasonReport]) -> Table {

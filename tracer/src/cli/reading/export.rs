@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 
 use super::answers::ScopeFlags;
-use crate::analysis::latency::TaskChoice;
+use crate::analysis::TaskChoice;
 use crate::cli::support::progress::Progress;
 use crate::cli::support::prose::{clipped, paragraph};
 use crate::cli::support::table::Column::{Left, Right};

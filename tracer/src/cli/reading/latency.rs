@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::answers::{ScopeFlags, and_more, moment, observe};
-use crate::analysis::latency::{Latency, LatencyReport, TaskChoice, Wakeup};
+use crate::analysis::TaskChoice;
+use crate::analysis::latency::{Latency, LatencyReport, Wakeup};
 use crate::base::text::printable;
 use crate::base::time::{Nanos, percent};
 use crate::cli::support::prose::{indented, paragraph, shortened};
@@ -28,7 +29,7 @@ pub(in crate::cli) struct Args {
     /// Only this task, by its name or pid in the guest, or as NAME-PID. May be repeated
     #[arg(long, value_name = "NAME|PID")]
     task: Vec<TaskChoice>,
-    /// How many of the worst wake-ups to explain, up to 1000
+    /// How many of the worst wake-ups to explain, and of the worst stalls of running tasks, up to 1000
     #[arg(long, value_name = "N", default_value_t = 3,
           value_parser = clap::value_parser!(u16).range(..=1000))]
     worst: u16,
@@ -40,7 +41,7 @@ pub(in crate::cli) struct Args {
 pub(super) fn run(Args { flags, task, worst, top }: Args) -> Result<ExitCode> {
     let files = flags.open()?;
     let scope = flags.scope(&files)?;
-    let mut latency = Latency::new(task, worst.into());
+    let mut latency = Latency::new(&scope, task, worst.into());
     let model = observe(&scope, &mut latency);
     let report = latency.report(&model)?;
     flags.answer(model, (&report, &report.quality), || text(&report, top))
@@ -48,7 +49,11 @@ pub(super) fn run(Args { flags, task, worst, top }: Args) -> Result<ExitCode> {
 
 fn text(report: &LatencyReport, top: usize) -> String {
     if report.tasks.is_empty() {
-        return "No guest task was woken in this time.\n".into();
+        let stalls = report.stalls.iter().map(explanation);
+        return ["No guest task was woken in this time.\n".into()]
+            .into_iter()
+            .chain(stalls)
+            .collect();
     }
     let figures = ["WAKE-UPS", "MEDIAN", "P99", "MAX"].map(Right);
     let mut table = Table::new([Left("VM"), Left("TASK")].into_iter().chain(figures));
@@ -58,7 +63,7 @@ fn text(report: &LatencyReport, top: usize) -> String {
         table.row(start.into_iter().chain(times));
     }
     let mut out = table.to_string() + &and_more(report.tasks.len(), top, "tasks");
-    out.extend(report.worst.iter().map(explanation));
+    out.extend(report.worst.iter().chain(&report.stalls).map(explanation));
     out
 }
 

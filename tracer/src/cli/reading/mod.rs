@@ -11,6 +11,7 @@ mod latency;
 mod report;
 mod split;
 mod steal;
+mod why;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,7 @@ use anyhow::Result;
 
 #[derive(clap::Subcommand)]
 pub(super) enum ReadingCommand {
+    Why(Box<why::Args>),
     Report(Box<report::Args>),
     Dump(dump::Args),
     Convert(convert::Args),
@@ -32,6 +34,7 @@ pub(super) enum ReadingCommand {
 impl ReadingCommand {
     pub(super) fn run(self) -> Result<ExitCode> {
         match self {
+            Self::Why(args) => why::run(*args),
             Self::Report(args) => report::run(*args),
             Self::Dump(args) => dump::run(args),
             Self::Convert(args) => convert::run(args),

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::answers::{ScopeFlags, and_more, moment, observe};
+use crate::analysis::causes::in_words;
 use crate::analysis::steal::{Steal, StealReport, VcpuReport};
 use crate::base::time::{Nanos, percent};
 use crate::cli::support::prose::{indented, paragraph, shortened};
@@ -31,7 +32,7 @@ pub(in crate::cli) struct Args {
 pub(super) fn run(Args { flags, top }: Args) -> Result<ExitCode> {
     let files = flags.open()?;
     let scope = flags.scope(&files)?;
-    let mut steal = Steal::default();
+    let mut steal = Steal::new(&scope);
     let model = observe(&scope, &mut steal);
     let report = steal.report(&model)?;
     flags.answer(model, (&report, &report.quality), || text(&report, top))
@@ -99,6 +100,12 @@ fn details(vcpu: &VcpuReport, top: usize) -> String {
         vec![Some(takers(vcpu, programs(vcpu), top)), cgroups(vcpu, top), Some(threads)]
     };
     out += &tables.iter().flatten().map(indented).collect::<Vec<_>>().join("\n");
+    if !vcpu.causes.is_empty() {
+        out += &paragraph(
+            "  All that it lost: ",
+            in_words(&vcpu.causes[..top.clamp(1, vcpu.causes.len())]),
+        );
+    }
     let suffered = vcpu.suffered.iter().flatten().take(top);
     let suffered: Vec<_> = suffered.map(|share| format!("{} ({})", share.task, share.ns)).collect();
     if !suffered.is_empty() {
@@ -156,11 +163,7 @@ fn cgroups(vcpu: &VcpuReport, top: usize) -> Option<String> {
 fn threads(vcpu: &VcpuReport) -> Vec<Row> {
     let rows = vcpu.by.iter().map(|by| {
         let inside = by.inside.first().map(|most| (most.task.to_string(), most.ns));
-        (
-            by.ns,
-            format!("{}-{}", by.task.comm, by.task.tid),
-            role(by.task.role_text(), inside, by.ns),
-        )
+        (by.ns, by.task.to_string(), role(by.task.about(), inside, by.ns))
     });
     rows.collect()
 }

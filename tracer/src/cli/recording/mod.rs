@@ -18,6 +18,7 @@ mod stream;
 mod switch;
 mod top;
 mod watchdog;
+pub(super) mod why;
 
 use std::process::ExitCode;
 

@@ -5,6 +5,8 @@
 
 pub(crate) mod container;
 pub(crate) mod recording;
+pub(crate) mod settings;
+pub(crate) mod stacks;
 pub(crate) mod sync;
 pub(crate) mod tasks;
 pub(crate) mod vms;
@@ -24,6 +26,10 @@ pub(crate) mod id {
     pub(crate) const VMS: u16 = 0x7403;
     /// Beside that: the cgroups and processes of the host's tasks.
     pub(crate) const TASKS: u16 = 0x7408;
+    /// And the settings of the host and its VMs.
+    pub(crate) const SETTINGS: u16 = 0x7409;
+    /// And the stacks of the VMMs' sleeping threads.
+    pub(crate) const STACKS: u16 = 0x740a;
     /// How the recording went.
     pub(crate) const RECORDING: u16 = 0x7404;
 }
@@ -35,6 +41,8 @@ pub(crate) fn describe(id: u16, payload: &[u8]) -> Option<(&'static str, &[u8])>
         id::CONTAINER => "tracer CONTAINER",
         id::VMS => "tracer VMS",
         id::TASKS => "tracer TASKS",
+        id::SETTINGS => "tracer SETTINGS",
+        id::STACKS => "tracer STACKS",
         id::RECORDING => "tracer RECORDING",
         _ => "tracer",
     };

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{PrivateOption, id};
 use crate::base::ids::{CgroupId, Cpu, Pid};
 
-/// The system of the events that a recorder adds to the kernel's own.
+/// The system of the events that a recorder adds to the kernel's own. `tracer why` appends its pid.
 pub(crate) const PROBE_SYSTEM: &str = "tracer";
 /// A cgroup has run out of its quota on one CPU. Each cgroup below it gets this event too.
 pub(crate) const THROTTLED: &str = "cgroup_throttled";

@@ -13,6 +13,9 @@ pub(crate) const HAS_TSC: bool = true;
 /// for this processor's registers, and use tracepoints that only its KVM has, such as `kvm_cpuid`.
 pub(crate) const HAS_KVM_PROBES: bool = true;
 
+/// The bit that marks a page table's entry as special, as that of the shared page of zeros is.
+pub(crate) const SPECIAL_PAGE_BIT: Option<u32> = Some(9);
+
 /// Where `struct kvm_vcpu` may keep a vCPU's TSC offset, best first. The `l1_` members stay as they
 /// are while a guest runs guests. Older kernels lack them.
 pub(crate) const TSC_OFFSET_MEMBERS: &[&str] = &["arch.l1_tsc_offset", "arch.tsc_offset"];

@@ -7,9 +7,10 @@ use anyhow::Result;
 use super::CgroupDir;
 use crate::format::private::tasks::{Quota, THROTTLED, UNTHROTTLED};
 use crate::kernel::bpf;
+use crate::kernel::tracefs::Kprobe;
 
 impl CgroupDir {
-    fn read(&self, file: &str) -> Option<String> {
+    pub(super) fn read(&self, file: &str) -> Option<String> {
         fs::read_to_string(self.directory.join(file)).ok()
     }
 
@@ -34,12 +35,11 @@ impl CgroupDir {
     }
 }
 
-/// The kprobes that report throttling, for which the kernel has no tracepoint: each one's name, and
-/// what follows that in `kprobe_events`.
+/// The kprobes that report throttling, for which the kernel has no tracepoint.
 ///
 /// The scheduler calls these two functions for a cgroup and each one below it, with its
 /// `task_group` and the CPU's run queue. It does so through pointers, so they are never inlined.
-pub(crate) fn throttling_probes() -> Result<[(&'static str, String); 2]> {
+pub(crate) fn throttling_probes() -> Result<[Kprobe; 2]> {
     let types = bpf::kernel_types()?;
     let fields = format!(
         "id=+{}(+{}(+{}($arg1))):u64 target_cpu=+{}($arg2):s32 quota=+{}($arg1):s64 \
@@ -51,8 +51,7 @@ pub(crate) fn throttling_probes() -> Result<[(&'static str, String); 2]> {
         types.offset("task_group", "cfs_bandwidth.quota")?,
         types.offset("task_group", "cfs_bandwidth.period")?,
     );
-    Ok([
-        (THROTTLED, format!("tg_throttle_down {fields}")),
-        (UNTHROTTLED, format!("tg_unthrottle_up {fields}")),
-    ])
+    let probe =
+        |event, functions| Kprobe { event, functions, fields: fields.clone(), filter: None };
+    Ok([probe(THROTTLED, &["tg_throttle_down"]), probe(UNTHROTTLED, &["tg_unthrottle_up"])])
 }

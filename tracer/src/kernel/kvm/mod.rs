@@ -5,6 +5,7 @@ mod layout;
 mod probes;
 mod process;
 mod scan;
+mod settings;
 mod threads;
 mod tsc;
 mod uevents;
@@ -20,7 +21,8 @@ pub(crate) use process::{Process, process_of};
 pub(crate) use scan::{
     emulators, sees_every_process, survey_process, survey_without_ebpf, vcpu_ids, vmms,
 };
-pub(crate) use threads::{activity, is_held, vhost_workers, vmm_of_worker};
+pub(crate) use settings::{host_settings, memory_file, memory_sizes, sleeping_stack, vmm_thread};
+pub(crate) use threads::{activity, is_held, kernel_workers, vmm_of_worker};
 pub(crate) use tsc::GuestTsc;
 pub(crate) use uevents::Creations;
 

@@ -93,13 +93,14 @@ pub(crate) fn vmm_of_worker(worker: Pid) -> Option<Pid> {
 }
 
 fn vmm_of_kernel_worker(worker: Pid) -> Option<Pid> {
+    let name = task_file(worker, worker, "comm")?;
     let maker =
-        task_file(worker, worker, "comm")?.trim_end().strip_prefix("vhost-")?.parse().ok()?;
+        name.strip_prefix("vhost-").or(name.strip_prefix("kvm-pit/"))?.trim_end().parse().ok()?;
     (stat(worker, worker)?.flags & PF_KTHREAD != 0).then(|| process_of(Pid(maker)))?
 }
 
-/// The vhost workers that are kernel threads, by the VMM that they serve.
-pub(crate) fn vhost_workers() -> BTreeMap<Pid, Vec<Pid>> {
+/// The vhost workers and timer threads that are the kernel's, by the VMM that they serve.
+pub(crate) fn kernel_workers() -> BTreeMap<Pid, Vec<Pid>> {
     let mut workers = BTreeMap::<_, Vec<_>>::new();
     for worker in numbered("/proc") {
         if let Some(vmm) = vmm_of_kernel_worker(worker) {

@@ -34,7 +34,7 @@ pub(crate) use journal::Journal;
 pub(crate) use name_table::NameTable;
 pub(crate) use reset::{ResetTarget, cpu_mask};
 pub(crate) use ring::{Batch, Ring, Stats};
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Kprobe, Settings};
 #[cfg(test)]
 pub(crate) use sys::FakeTracefs;
 

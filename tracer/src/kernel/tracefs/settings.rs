@@ -6,6 +6,16 @@ use anyhow::{Result, anyhow};
 
 use super::{Control, Instance, Journal, read_file};
 
+/// An event of our own, at the entry of a kernel function.
+pub(crate) struct Kprobe {
+    pub(crate) event: &'static str,
+    /// The first of these that the kernel has is probed.
+    pub(crate) functions: &'static [&'static str],
+    /// In the syntax of `kprobe_events`.
+    pub(crate) fields: String,
+    pub(crate) filter: Option<&'static str>,
+}
+
 /// An instance, changed through a journal.
 pub(crate) struct Settings<'a> {
     pub(crate) instance: &'a Instance,

@@ -5,7 +5,7 @@ use crate::model::names::symbolic;
 use crate::timeline::Event;
 
 pub(super) const EXITS: ExitNames =
-    ExitNames { reason, halts: &["wfx", "wfi"], interrupts: &["irq"] };
+    ExitNames { reason, halts: &["wfx", "wfi"], interrupts: &["irq"], spins: &[] };
 
 /// The kind of exit is in `ret`. Only a trap has a class, which is in `esr_ec`.
 fn reason(_: u64, exit: &Event<'_>) -> Option<String> {

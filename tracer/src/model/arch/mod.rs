@@ -14,6 +14,8 @@ struct ExitNames {
     halts: &'static [&'static str],
     /// Those that an interrupt of the host causes, such as the one for a signal.
     interrupts: &'static [&'static str],
+    /// Those of a guest that spins as it waits for another of its CPUs.
+    spins: &'static [&'static str],
 }
 
 const ALL: [ExitNames; 2] = [arm64::EXITS, x86::EXITS];
@@ -32,4 +34,8 @@ pub(super) fn is_halt(reason: &str) -> bool {
 
 pub(super) fn is_interrupt(reason: &str) -> bool {
     ALL.iter().flat_map(|arch| arch.interrupts).any(|name| name.eq_ignore_ascii_case(reason))
+}
+
+pub(super) fn is_spin(reason: &str) -> bool {
+    ALL.iter().flat_map(|arch| arch.spins).any(|name| name.eq_ignore_ascii_case(reason))
 }

@@ -8,6 +8,7 @@ pub(super) const EXITS: ExitNames = ExitNames {
     reason,
     halts: &["hlt", "idle-halt", "idle_halt"],
     interrupts: &["external_interrupt", "interrupt"],
+    spins: &["pause_instruction", "pause"],
 };
 
 /// The MSRs that running guests use most.
@@ -23,6 +24,7 @@ const MSR_NAMES: &[(u32, &str)] = &[
     (0x830, "APIC ICR"),
     (0x838, "APIC timer"),
     (0x83f, "APIC self IPI"),
+    (0x4000_0020, "Hyper-V TIME_REF_COUNT"),
 ];
 
 pub(in crate::model) fn msr_name(number: u32) -> Option<&'static str> {

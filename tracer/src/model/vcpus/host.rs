@@ -32,6 +32,9 @@ impl HostModel<'_> {
         }
         let cpu_state = self.machines[host].cpu_state(cpu);
         if irqs != (cpu_state.hard, cpu_state.soft) {
+            if pid == Pid(0) {
+                self.cut_waiters(cpu, observer);
+            }
             if let Some(vcpu) = self.vcpu_table.find(pid)
                 && self.tracks[vcpu].is_on_cpu()
             {
@@ -73,6 +76,7 @@ impl HostModel<'_> {
                 self.cgroup_event(decoded, observer);
             }
             Decoded::TimerEntry { timer, function, .. } => self.timer_fired(timer, function),
+            Decoded::DirtyLogRead => drop(self.log_readers.insert(self.host().tasks.current(pid))),
             _ => {}
         }
         if loses_next {

@@ -91,6 +91,14 @@ impl MachineState<'_> {
         symbols.find(|&(address, name)| name == wanted.as_bytes() && address != 0).map(|s| s.0)
     }
 
+    /// The interrupt that keeps a CPU busy though it has no task. The processor's own are left
+    /// out, since every wake-up takes one.
+    #[inline]
+    pub(super) fn idle_irq(&self, cpu: Cpu) -> Option<Irq> {
+        let CpuActivity { task, irq } = self.activity(cpu);
+        irq.filter(|irq| task == Some(Task::IDLE) && !matches!(irq, Irq::Vector(_)))
+    }
+
     /// What a CPU is running, as far as that is known.
     #[inline]
     pub(crate) fn activity(&self, cpu: Cpu) -> CpuActivity {

@@ -15,6 +15,8 @@ mod wait;
 
 use std::cell::OnceCell;
 
+use foldhash::HashSet;
+
 use super::AnalysisScope;
 use super::cgroups::Cgroups;
 use super::coverage::{Coverage, recording_info};
@@ -22,7 +24,7 @@ use super::decode::{Decoded, Decoder, Inherits};
 use super::names::{ExitReasons, Irqs};
 use super::pauses::Pauses;
 use super::state::{Exit, Slice};
-use super::tasks::Tasks;
+use super::tasks::{Task, Tasks};
 use super::vcpu_table::VcpuTable;
 use crate::base::ids::{Cpu, VcpuIndex, VmIndex};
 use crate::base::slot;
@@ -82,6 +84,8 @@ pub(crate) struct HostModel<'a> {
     pub(crate) unseen_migrations: u64,
     /// What is wrong with the files. The events around it have been used.
     pub(crate) damage: Option<timeline::Error>,
+    /// The threads that have collected the pages that a guest changed.
+    pub(super) log_readers: HashSet<Task>,
     tracks: Vec<VcpuTrack>,
     limits: Limits,
     /// By host CPU, the other CPUs of its core. Empty unless the host uses core scheduling.
@@ -164,6 +168,7 @@ impl<'a> HostModel<'a> {
             now: Ticks(0),
             unseen_migrations: 0,
             damage: None,
+            log_readers: HashSet::default(),
             cgroups,
             limits: Limits::default(),
             siblings,
@@ -227,6 +232,19 @@ impl<'a> HostModel<'a> {
     /// The machine that a vCPU belongs to, if its file is here and its CPU is known.
     pub(crate) fn guest_of(&self, vcpu: VcpuIndex) -> Option<&MachineState<'a>> {
         self.vcpu_table.guest_cpu(vcpu).map(|(machine, _)| &self.machines[machine])
+    }
+
+    /// The VM that a host task works for, as a vCPU or as another thread of its VMM.
+    #[inline]
+    pub(crate) fn vm_served_by(&self, task: Task) -> Option<VmIndex> {
+        let (table, tasks) = (&self.vcpu_table, &self.host().tasks);
+        let as_vcpu = table.run_by(task, tasks).and_then(|vcpu| table[vcpu].vm);
+        as_vcpu.or_else(|| table.vm_helped_by(task, tasks.process(task)))
+    }
+
+    /// Whether the file says which threads the VMM of a vCPU has.
+    pub(crate) fn lists_threads_of(&self, vcpu: VcpuIndex) -> bool {
+        self.vcpu_table.vm_of(vcpu).is_some_and(|vm| vm.pid.is_some())
     }
 
     pub(crate) fn counters(&self, vcpu: VcpuIndex) -> &VcpuCounters {

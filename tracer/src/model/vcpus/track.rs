@@ -123,6 +123,7 @@ impl HostModel<'_> {
                 },
             },
             guest: self.inside(vcpu),
+            idle_irq: track.is_waiting().then(|| self.host().idle_irq(track.cpu)).flatten(),
         })
     }
 

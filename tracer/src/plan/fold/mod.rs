@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgMatches, ValueEnum};
 
 use super::flags::{self, FlagScope, Given, Mode};
-use super::{BufferPlan, DEFAULT_TIMEOUT, GuestPlan, KeyFile, Plan, SyncChoice, Target};
+use super::{BufferPlan, DEFAULT_TIMEOUT, Detail, GuestPlan, KeyFile, Plan, SyncChoice, Target};
 use crate::base::clock::Clock;
 use crate::base::text::path_component;
 use crate::format::catalog::Preset;
@@ -172,7 +172,7 @@ impl Fold {
         };
         plan.host = host.finish(mode, plan.command_only, plan.clock.as_ref())?;
         let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
-        plan.host.trace_throttling = has_host_preset;
+        plan.host.detail = if has_host_preset { Detail::Throttling } else { Detail::Events };
         for (number, guest) in guests.into_iter().enumerate() {
             plan.guests.push(guest.finish(number, &plan, key_file.as_ref())?);
         }

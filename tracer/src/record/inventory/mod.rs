@@ -1,5 +1,8 @@
-//! Keeps the host's file supplied with what its events do not say: its VMs, and its tasks' cgroups.
+//! Keeps the host's file supplied with what its events do not say: its VMs, their settings and
+//! stacks, and its tasks' cgroups.
 
+mod settings;
+mod stacks;
 mod tasks;
 
 use std::io::{PipeReader, PipeWriter};
@@ -10,17 +13,23 @@ use anyhow::{Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::store::{MachineStore, OptionGroup, StorePart};
+use crate::base::clock::Clock;
 use crate::base::ids::Pid;
 use crate::format::dat::FileOption;
+use crate::format::private::stacks::SleepStacks;
 use crate::format::private::vms::{HostVm, HostVms};
 use crate::kernel::kvm::Creations;
 use crate::vm;
+use settings::SettingsInventory;
+use stacks::StackInventory;
 use tasks::TaskInventory;
 
 /// For this long after its creation, a VM may still be starting its vCPUs.
 const YOUTH: Duration = Duration::from_secs(10);
-/// How often such a VM is looked at.
+/// How often such a VM is looked at, and the stacks are gathered.
 const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+/// How often a recording with stacks looks at the memory limits, which may come and go.
+const SETTINGS_PERIOD: Duration = Duration::from_secs(1);
 /// Further VMs stay without a name.
 const MOST_VMS: usize = 16_384;
 
@@ -36,11 +45,19 @@ struct InventoryState {
     survey: fn() -> HostVms,
     vms: HostVms,
     tasks: TaskInventory,
+    settings: SettingsInventory,
+    stacks: Option<StackInventory>,
 }
 
 impl Inventory {
     /// To be called just before tracing goes on. `probed` says whether that will report throttling.
-    pub(super) fn start(store: MachineStore, with_ebpf: bool, probed: bool) -> Result<Self> {
+    /// With `stacks`, which is the recording's clock, the stacks of sleeps are gathered too.
+    pub(super) fn start(
+        store: MachineStore,
+        with_ebpf: bool,
+        probed: bool,
+        stacks: Option<&Clock>,
+    ) -> Result<Self> {
         let creations = Creations::listen();
         let creations =
             creations.inspect_err(|error| log::debug!("no word of new VMs: {error}")).ok();
@@ -48,11 +65,16 @@ impl Inventory {
         let mut vms = survey();
         let tasks = TaskInventory::start(probed);
         vms.vms.iter_mut().for_each(|vm| vm.paused_at_start = vm::is_paused(vm));
-        let mut state = InventoryState { store, survey, vms, tasks };
-        state.put();
+        let settings = SettingsInventory::start(&vms);
+        let stacks = stacks.and_then(|clock| {
+            let started = StackInventory::start(&vms, clock);
+            started.inspect_err(|error| log::warn!("recording without stacks: {error:#}")).ok()
+        });
+        let mut state = InventoryState { store, survey, vms, tasks, settings, stacks };
+        state.put(None);
         let (stopped, stop) = std::io::pipe()?;
         let thread = std::thread::Builder::new().name("tracer-vms".into()).spawn(move || {
-            creations.into_iter().for_each(|creations| state.follow(&creations, &stopped));
+            state.follow(creations.as_ref(), &stopped);
             state
         })?;
         Ok(Self { stop, thread })
@@ -63,22 +85,34 @@ impl Inventory {
         drop(self.stop);
         let mut state = self.thread.join().map_err(|_| anyhow!("the census of VMs failed"))?;
         state.vms.vms.iter_mut().for_each(|vm| vm.paused_at_end = vm::is_paused(vm));
+        let stacks = state.stacks.take().map(StackInventory::finish);
         state.tasks.finish();
         merge(&mut state.vms, (state.survey)());
-        state.put();
+        state.settings.look_at_all(&state.vms);
+        state.put(stacks);
         Ok(())
     }
 }
 
 impl InventoryState {
     /// Names each new VM at once, since it may be gone before the recording ends.
-    fn follow(&mut self, creations: &Creations, stopped: &PipeReader) {
+    fn follow(&mut self, creations: Option<&Creations>, stopped: &PipeReader) {
         let mut young: Vec<(Pid, Instant)> = Vec::new();
+        let mut looked = Instant::now();
         loop {
-            let mut waited =
-                [PollFd::new(stopped, PollFlags::IN), PollFd::new(creations, PollFlags::IN)];
-            let _ = poll(&mut waited, (!young.is_empty()).then_some(&LOOK_PERIOD));
-            young.extend(creations.take().into_iter().map(|process| (process, Instant::now())));
+            let mut waited = vec![PollFd::new(stopped, PollFlags::IN)];
+            waited.extend(creations.map(|creations| PollFd::new(creations, PollFlags::IN)));
+            let has_work = !young.is_empty() || self.stacks.is_some();
+            let _ = poll(&mut waited, has_work.then_some(&LOOK_PERIOD));
+            if let Some(stacks) = &mut self.stacks {
+                stacks.drain();
+                if looked.elapsed() >= SETTINGS_PERIOD {
+                    looked = Instant::now();
+                    self.settings.look_at_memory(&self.vms);
+                }
+            }
+            let created = creations.into_iter().flat_map(Creations::take);
+            young.extend(created.map(|process| (process, Instant::now())));
             if !young.is_empty() {
                 let before = self.vms.clone();
                 young.retain(|&(process, created)| {
@@ -88,7 +122,7 @@ impl InventoryState {
                     is_there && created.elapsed() < YOUTH
                 });
                 if self.vms != before {
-                    self.put();
+                    self.put(None);
                 }
             }
             if !waited[0].revents().is_empty() {
@@ -97,9 +131,14 @@ impl InventoryState {
         }
     }
 
-    fn put(&self) {
-        let options = [FileOption::private(&self.vms), FileOption::private(&self.tasks.found)];
-        self.store.put(StorePart::Options(OptionGroup::Vms, options.into()));
+    fn put(&self, stacks: Option<SleepStacks>) {
+        let mut options = vec![
+            FileOption::private(&self.vms),
+            FileOption::private(&self.tasks.found),
+            FileOption::private(&self.settings.found),
+        ];
+        options.extend(stacks.as_ref().map(FileOption::private));
+        self.store.put(StorePart::Options(OptionGroup::Vms, options));
     }
 }
 

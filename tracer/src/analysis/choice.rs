@@ -16,7 +16,7 @@ pub(crate) struct TaskChoice {
 
 impl TaskChoice {
     /// Whether a task is one of `wanted`. If none is named, all are wanted.
-    pub(super) fn any(wanted: &[Self], pid: Pid, comm: &[u8]) -> bool {
+    pub(crate) fn any(wanted: &[Self], pid: Pid, comm: &[u8]) -> bool {
         wanted.is_empty() || wanted.iter().any(|task| task.matches(pid, comm))
     }
 

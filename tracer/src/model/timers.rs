@@ -20,11 +20,11 @@ const SHORTEST_STOP: Nanos = Nanos::millis(5);
 
 /// When a timer was due.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Due {
+pub(crate) struct Due {
     /// By the guest's clock.
-    pub(super) time: Ticks,
+    pub(crate) time: Ticks,
     /// How long that clock was stopped while the timer ran.
-    pub(super) stopped: Nanos,
+    pub(crate) stopped: Nanos,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,7 +46,7 @@ struct Started {
 
 /// One guest's timers.
 #[derive(Debug, Default)]
-pub(super) struct Timers {
+pub(crate) struct Timers {
     started: HashMap<u64, Started>,
     /// The timer that each task started last, since it was last woken.
     of_task: HashMap<Pid, u64>,
@@ -61,7 +61,7 @@ pub(super) struct Timers {
 
 impl Timers {
     #[inline]
-    pub(super) fn take(&mut self, event: &Event<'_>, decoded: &Decoded<'_>) {
+    pub(crate) fn take(&mut self, event: &Event<'_>, decoded: &Decoded<'_>) {
         let cpu = slot(&mut self.cpus, event.cpu().index());
         match *decoded {
             Decoded::TimerStart { timer, expires, function } => {
@@ -102,7 +102,7 @@ impl Timers {
     }
 
     /// One of the guest's vCPUs was paused.
-    pub(super) fn pause(&mut self, from: Ticks, to: Ticks) {
+    pub(crate) fn pause(&mut self, from: Ticks, to: Ticks) {
         match self.pauses.last_mut().filter(|last| last.0 <= to && from <= last.1) {
             Some(last) => *last = (last.0.min(from), last.1.max(to)),
             None => self.pauses.push((from, to)),
@@ -139,7 +139,7 @@ impl Timers {
     /// When the timer was due that makes this event wake `pid`, if one does. `is_sleep` says
     /// whether a timer's function is the one that ends a task's sleep.
     #[inline]
-    pub(super) fn due(
+    pub(crate) fn due(
         &mut self,
         event: &Event<'_>,
         pid: Pid,
@@ -156,7 +156,7 @@ impl Timers {
     }
 
     /// Forgets what lost events may have changed.
-    pub(super) fn lose_events(&mut self) {
+    pub(crate) fn lose_events(&mut self) {
         (self.started, self.of_task, self.cpus) = Default::default();
     }
 }

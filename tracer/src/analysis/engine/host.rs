@@ -1,0 +1,160 @@
+//! What the engine knows of the host beside its vCPUs: its VMMs' threads, their stacks, and what
+//! each task is.
+
+use std::cell::RefCell;
+
+use foldhash::HashMap;
+
+use super::cause::SleepKind;
+use super::turn::FaultEvidence;
+use super::{Cause, HolderState};
+use crate::base::ids::{Pid, VmIndex};
+use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::{KnownEvent, Mark};
+use crate::format::private::settings::HostSettings;
+use crate::model::stacks::{StackIndex, Stacks};
+use crate::model::stats::TimeTotals;
+use crate::model::tasks::Task;
+use crate::model::threads::{ThreadLog, ThreadState, Waker};
+use crate::model::{AnalysisScope, HostModel};
+
+/// How far a chain of threads that wait for each other is followed.
+pub(crate) const LONGEST_CHAIN: usize = 6;
+/// The kernel's threads that do the work of interrupts.
+const INTERRUPT_THREADS: [&str; 3] = ["ksoftirqd/", "irq/", "napi/"];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum TaskKind {
+    OfVm(VmIndex),
+    /// Of a VM that the file does not name.
+    Vcpu,
+    InterruptThread,
+    Other,
+}
+
+pub(crate) struct HostEvidence {
+    pub(crate) threads: ThreadLog,
+    pub(crate) stacks: Stacks,
+    pub(crate) settings: HostSettings,
+    /// By stack.
+    pub(super) sleep_kinds: Vec<SleepKind>,
+    pub(super) faults: FaultEvidence,
+    /// When each thread last began to compact memory.
+    pub(super) compactions: HashMap<Pid, Ticks>,
+    is_interrupt_thread: RefCell<HashMap<Task, bool>>,
+}
+
+impl HostEvidence {
+    pub(super) fn new(scope: &AnalysisScope<'_>) -> Self {
+        let file = scope.host_file();
+        let stacks = Stacks::of(file);
+        let settings: HostSettings = file.head().private().flatten().next().unwrap_or_default();
+        // A probe's format is stored only if it was enabled.
+        let was_probed =
+            |event: KnownEvent| file.event_names().any(|(_, name, _)| name == event.probe_name());
+        Self {
+            threads: ThreadLog::default(),
+            sleep_kinds: stacks.all().iter().map(|stack| SleepKind::of(stack)).collect(),
+            stacks,
+            faults: FaultEvidence {
+                sees_copies: was_probed(KnownEvent::WriteProtected),
+                sees_moves: was_probed(KnownEvent::Marked(Mark::PageMoves)),
+                has_merged_pages: settings.merged.is_some_and(|bytes| bytes > 0),
+            },
+            settings,
+            compactions: HashMap::default(),
+            is_interrupt_thread: RefCell::default(),
+        }
+    }
+
+    /// Whether the file has the probes that tell page faults apart.
+    pub(crate) fn sees_faults(&self) -> bool {
+        self.faults.sees_copies || self.faults.sees_moves
+    }
+
+    /// Whether a stack is that of a halted vCPU.
+    pub(crate) fn is_halt(&self, stack: StackIndex) -> bool {
+        self.sleep_kinds[stack.get()] == SleepKind::Halt
+    }
+
+    #[inline]
+    pub(super) fn kind_of(&self, model: &HostModel<'_>, task: Task) -> TaskKind {
+        let tasks = &model.host().tasks;
+        if let Some(vm) = model.vm_served_by(task) {
+            return TaskKind::OfVm(vm);
+        }
+        if model.vcpu_table.run_by(task, tasks).is_some() {
+            return TaskKind::Vcpu;
+        }
+        let by_name = || {
+            let name = tasks.name(task);
+            INTERRUPT_THREADS.iter().any(|start| name.starts_with(start))
+        };
+        let is_interrupt_thread =
+            *self.is_interrupt_thread.borrow_mut().entry(task).or_insert_with(by_name);
+        if is_interrupt_thread { TaskKind::InterruptThread } else { TaskKind::Other }
+    }
+
+    /// Why a thread has just moved a VM's page. A VMM's own does so only to compact or to balance.
+    pub(super) fn reason_to_move(&self, model: &HostModel<'_>, mover: Task) -> Cause {
+        /// A compaction is not taken to last longer.
+        const COMPACTION: Nanos = Nanos::millis(1000);
+
+        match self.compactions.get(&mover.pid) {
+            Some(&since) if Nanos::between(since, model.now) < COMPACTION => Cause::Reclaim,
+            _ if model.vm_served_by(mover).is_some()
+                && self.settings.numa_balancing == Some(true) =>
+            {
+                Cause::Numa
+            }
+            _ => Cause::Unknown,
+        }
+    }
+
+    /// The thread that a vCPU really waited for between two times, and what that mostly did. A lock
+    /// goes from waiter to waiter, so the `waker` may itself have waited for nearly all the time.
+    pub(super) fn holder(
+        &self,
+        model: &HostModel<'_>,
+        waker: Task,
+        times: (Ticks, Ticks),
+    ) -> (Task, Option<HolderState>) {
+        let mut totals = TimeTotals::default();
+        self.add_up(model, waker, times, LONGEST_CHAIN, &mut totals);
+        totals
+            .largest_first()
+            .first()
+            .map_or((waker, None), |&((task, state), _)| (task, Some(state)))
+    }
+
+    fn add_up(
+        &self,
+        model: &HostModel<'_>,
+        task: Task,
+        (from, to): (Ticks, Ticks),
+        depth: usize,
+        totals: &mut TimeTotals<(Task, HolderState)>,
+    ) {
+        for span in self.threads.spans(task.pid, from, to) {
+            let part = span.clipped(from, to);
+            match span.state {
+                ThreadState::Unknown => {}
+                ThreadState::Running(_) => totals.add((task, HolderState::Running), part.length()),
+                ThreadState::Waiting(cpu) => {
+                    for (other, time) in self.threads.turns_on(cpu, part.from, part.to) {
+                        totals.add((task, HolderState::WaitingBehind(other)), time);
+                    }
+                }
+                ThreadState::Blocked { waker: Some(Waker::Task(next)), .. }
+                    if depth > 0 && model.vm_served_by(next) == model.vm_served_by(task) =>
+                {
+                    self.add_up(model, next, (part.from, part.to), depth - 1, totals);
+                }
+                ThreadState::Blocked { .. } => {
+                    let stack = self.stacks.of_sleep(task.pid, &span, model.now);
+                    totals.add((task, HolderState::Asleep(stack)), part.length());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Why each VM lost time: the engine's pieces, added up into findings with evidence and cures.
+
+mod cures;
+mod describe;
+mod findings;
+mod focus;
+mod guests;
+mod losses;
+mod report;
+mod walk;
+
+pub(crate) use findings::Finding;
+use focus::Follower;
+pub(crate) use focus::{Focus, SpanPattern};
+use guests::Guests;
+use losses::Losses;
+pub(crate) use report::{Explained, VmSummary, WhyReport};
+use walk::Walker;
+
+use super::engine::{Engine, Piece, RecentPieces, Spent};
+use crate::base::ids::{MachineIndex, VcpuIndex};
+use crate::base::slot;
+use crate::base::time::Nanos;
+use crate::model::decode::Decoded;
+use crate::model::state::Slice;
+use crate::model::{AnalysisScope, HostModel, Observer};
+use crate::timeline::Event;
+
+/// How many pieces of each vCPU are kept, to explain a task's or a span's time with.
+const KEPT_PIECES: usize = 1 << 16;
+/// What is followed is walked after this many events, which is long before its past is dropped.
+const CATCH_UP_STEP: u64 = 2048;
+
+/// Gathers the answer.
+pub(crate) struct Why {
+    engine: Engine,
+    account: Account,
+    follower: Follower,
+    events: u64,
+}
+
+/// Where the engine's pieces go.
+#[derive(Default)]
+struct Account {
+    losses: Losses,
+    /// The same for the time in which a guest kept its own tasks waiting.
+    guest_losses: Losses,
+    guests: Guests,
+    /// These two are by vCPU. Pieces are kept only for a focus.
+    seen: Vec<Nanos>,
+    recent: Option<Vec<RecentPieces>>,
+}
+
+impl Account {
+    #[inline]
+    fn take(&mut self, model: &HostModel<'_>, vcpu: VcpuIndex, piece: &Piece) {
+        if piece.spent != Spent::Unseen {
+            *slot(&mut self.seen, vcpu.get()) += piece.length();
+        }
+        match (&mut self.recent, piece.spent) {
+            (Some(_), _) if model.vcpu_table.guest_cpu(vcpu).is_none() => {}
+            (Some(recent), _) => {
+                let past = &mut slot(recent, vcpu.get()).0;
+                if past.len() >= KEPT_PIECES {
+                    past.pop_front();
+                }
+                past.push_back(*piece);
+            }
+            (None, Spent::Lost(blame)) => {
+                self.losses.add(vcpu, piece, blame);
+                self.guest_losses.bridge(vcpu, piece);
+            }
+            (None, _) => self.guests.lost_within(model, vcpu, piece, |part, blame, is_new| {
+                if is_new {
+                    self.guest_losses.end_stall(vcpu);
+                }
+                self.guest_losses.add(vcpu, part, blame);
+            }),
+        }
+    }
+
+    fn walker<'a>(
+        &'a self,
+        model: &'a HostModel<'a>,
+        engine: &'a Engine,
+        machine: MachineIndex,
+    ) -> Option<Walker<'a>> {
+        let (recent, guest) = (self.recent.as_ref()?, self.guests.logs.get(machine.get())?);
+        Some(Walker { model, engine, recent, machine, threads: &guest.threads })
+    }
+}
+
+impl Observer for Why {
+    /// What ends a sleep shows what it was.
+    const OUTLASTS_RANGE: bool = true;
+
+    #[inline]
+    fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
+        self.engine.slice(vcpu, slice);
+    }
+
+    #[inline]
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
+        let (machine, account) = (event.machine_id(), &mut self.account);
+        self.engine
+            .event(model, event, decoded, &mut |vcpu, piece| account.take(model, vcpu, piece));
+        if machine != model.scope.host
+            && model.machines[machine].decoder.accepts(event)
+            && model.scope.includes_machine(machine)
+        {
+            account.guests.take(model, event, decoded);
+            if let Some(walker) = account.walker(model, &self.engine, machine) {
+                self.follower.take(&walker, event, decoded);
+            }
+        }
+        self.events += 1;
+        if self.events.is_multiple_of(CATCH_UP_STEP) {
+            self.catch_up(model, false);
+        }
+    }
+}
+
+impl Why {
+    pub(crate) fn new(scope: &AnalysisScope<'_>, focus: Focus) -> Self {
+        let recent = (!matches!(focus, Focus::Vms)).then(Vec::new);
+        let account = Account { recent, ..Account::default() };
+        Self { engine: Engine::new(scope), account, follower: Follower::new(focus), events: 0 }
+    }
+
+    fn catch_up(&mut self, model: &HostModel<'_>, is_the_end: bool) {
+        for machine in MachineIndex::all(model.machines.len()) {
+            if let Some(walker) = self.account.walker(model, &self.engine, machine) {
+                self.follower.catch_up(&walker, is_the_end);
+            }
+        }
+    }
+}

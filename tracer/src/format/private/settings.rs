@@ -1,0 +1,89 @@
+//! The settings of a host and of its VMs that explain a stall, or say how to cure it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{PrivateOption, id};
+use crate::base::ids::Pid;
+
+/// In the file of a host whose VMs were recorded. What the host does not have is `None`.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct HostSettings {
+    /// The mode of transparent huge pages: `always`, `madvise` or `never`.
+    pub(crate) huge_pages: Option<String>,
+    /// The most memory that KSM had merged away, in bytes.
+    pub(crate) merged: Option<u64>,
+    pub(crate) numa_balancing: Option<bool>,
+    pub(crate) halt_poll_ns: Option<u64>,
+    pub(crate) swap_devices: Vec<String>,
+    pub(crate) vms: Vec<VmSettings>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct VmSettings {
+    /// The VMM's process.
+    pub(crate) pid: Pid,
+    pub(crate) platform: Platform,
+    pub(crate) threads: Vec<VmmThread>,
+    /// Of its cgroup and those above it, the innermost first.
+    pub(crate) memory_limits: Vec<MemoryLimit>,
+    /// The most of its memory that was in swap, in bytes.
+    pub(crate) swapped: u64,
+    /// Its memory in reserved huge pages, in bytes.
+    pub(crate) hugetlb: u64,
+    /// The file behind its largest writable mapping, if that has one.
+    pub(crate) memory_file: Option<String>,
+}
+
+/// What a VM is configured with: its manager, or else its VMM.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Platform {
+    Kubernetes,
+    Libvirt,
+    Proxmox,
+    Qemu,
+    Firecracker,
+    CloudHypervisor,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct VmmThread {
+    pub(crate) tid: Pid,
+    /// `None` for a vCPU, and where nothing shows it.
+    pub(crate) job: Option<ThreadJob>,
+    /// The CPUs that it may run on, such as `1-3,8`.
+    pub(crate) cpus: String,
+}
+
+/// What a thread that is no vCPU does for its VMM.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ThreadJob {
+    MainLoop,
+    IoThread,
+    VhostWorker,
+    Migration,
+    Timer,
+    /// One of a pool that makes blocking calls for the others.
+    Worker,
+}
+
+/// A cgroup that limits memory. Sizes are in bytes.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct MemoryLimit {
+    pub(crate) cgroup: String,
+    /// The file of the lower of its limits, such as `memory.high`.
+    pub(crate) setting: String,
+    pub(crate) limit: u64,
+    /// The most that it was seen to use.
+    pub(crate) used: u64,
+    /// By its own counters, how often it ran into a limit during the recording.
+    pub(crate) hits: u64,
+}
+
+impl PrivateOption for HostSettings {
+    const ID: u16 = id::SETTINGS;
+}

@@ -26,6 +26,7 @@ pub(crate) struct Case {
     kernels: Vec<Kernel>,
     guests: u8,
     unstable_tsc: bool,
+    numa: bool,
     slow: bool,
     clean: bool,
 }
@@ -48,6 +49,7 @@ impl Case {
             kernels: vec![Kernel::default()],
             guests: 1,
             unstable_tsc: false,
+            numa: false,
             slow: false,
             clean: false,
         }
@@ -76,6 +78,11 @@ impl Case {
     /// Has a host whose kernel takes its TSC for unstable.
     pub(crate) fn unstable_tsc(self) -> Self {
         Self { unstable_tsc: true, ..self }
+    }
+
+    /// Has a host of two NUMA nodes.
+    pub(crate) fn numa(self) -> Self {
+        Self { numa: true, ..self }
     }
 
     /// Promises to leave nothing running and nothing changed but files in `/tmp` and `/out`, so
@@ -135,6 +142,7 @@ pub(crate) fn run(topics: impl IntoIterator<Item = (&'static str, Vec<Case>)>) -
                         guests: case.guests,
                         kvm: is_set(KVM),
                         unstable_tsc: case.unstable_tsc,
+                        numa: case.numa,
                         ..Config::default()
                     };
                     runs.push((format!("{topic}::{}{suffix}", case.name), config, case.clone()));

@@ -18,7 +18,7 @@ fn demo(lab: &Lab) -> Result<()> {
     let mut told = Vec::new();
     demo::perform(lab, &mut told)?;
     let told = String::from_utf8(told)?;
-    let expected = ["kvm_entry:", "cyclictest", demo::NEIGHBOUR];
+    let expected = ["No finding", "1. A host task took its CPU", "kvm_entry:", "cyclictest"];
     assert!(expected.iter().all(|text| told.contains(text)), "{told}");
     Ok(())
 }

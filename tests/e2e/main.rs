@@ -24,6 +24,7 @@ mod support;
 mod sync;
 mod task_names;
 mod unstable_tsc;
+mod why;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     harness::run([
@@ -47,6 +48,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("sync", sync::cases()),
         ("unstable_tsc", unstable_tsc::cases()),
         ("answers", answers::cases()),
+        ("why", why::cases()),
         ("releases", releases::cases()),
         ("install", install::cases()),
     ])

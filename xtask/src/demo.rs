@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: records a real guest in the lab, and shows what can be done with the files.
+//! `cargo xtask demo`: asks why a real guest in the lab is slow, and then records both kernels.
 
 use std::fs;
 use std::io::{self, Write};
@@ -8,13 +8,14 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{Profile, Programs, workspace};
 use crate::lab::{Config, Lab};
+use crate::plants;
 
 /// The name of the task that takes the guest's CPU.
 pub const NEIGHBOUR: &str = "noisy-neighbour";
 /// How many lines of the merged report are shown.
 const EXCERPT: usize = 14;
 
-/// Sets up the lab, records its host and its guest, and finds a noisy neighbour.
+/// Sets up the lab, finds a noisy neighbour, and records its host and its guest.
 #[derive(clap::Args)]
 pub struct Args {
     /// Use hardware virtualisation, which must allow nesting
@@ -33,7 +34,7 @@ pub fn run(args: Args) -> Result<()> {
     perform(&lab, &mut io::stdout())?;
 
     fs::create_dir_all(&args.out)?;
-    for name in ["trace.dat", "trace-vm1.dat", "noisy.dat", "noisy-vm1.dat"] {
+    for name in ["why.dat", "trace.dat", "trace-vm1.dat"] {
         fs::copy(lab.fetch(name)?, args.out.join(name))?;
     }
     let (out, tracer) = (args.out.display(), programs.tracer.display());
@@ -44,11 +45,23 @@ pub fn run(args: Args) -> Result<()> {
 /// Plays the demo in `lab`, and tells it to `audience`.
 pub fn perform(lab: &Lab, audience: &mut dyn Write) -> Result<()> {
     let mut stage = Stage { lab, audience };
-    stage.say("The lab is a KVM host with one guest, vm1. The guest runs the agent.")?;
+    plants::install(lab)?;
+    let plant = |script: &str| {
+        lab.run(&format!("export CULPRIT={NEIGHBOUR}; . /opt/lab/plants.sh; {script}"))
+    };
+    plant("settle; busy 0")?;
+    stage.say("The lab is a KVM host with one busy guest, vm1. Nothing of ours runs in there.")?;
+    stage.show("tracer why --for 2")?;
+
+    stage.say("Now a task on the host is planted on the CPU of a vCPU.")?;
+    plant("spawn neighbour /usr/local/bin/taskset -c 1 $(named cpu-hog)")?;
+    let answer = stage.show("tracer why --for 2")?;
+    ensure!(answer.contains(NEIGHBOUR), "the planted task, {NEIGHBOUR}, was not named");
+    lab.run("signal neighbour TERM; in_guest 1 signal busy0 TERM")?;
+
+    stage.say("With an agent in the guest, one command on the host records both kernels.")?;
     lab.run("start_agent 1")?;
     writeln!(stage.audience, "guest$ tracer agent")?;
-
-    stage.say("One command on the host records both, while a task in the guest wakes up often.")?;
     lab.guest_run(1, "spawn work cyclictest -q -i 20000")?;
     stage.show("tracer record -A vm1 sleep 2")?;
 
@@ -57,22 +70,7 @@ pub fn perform(lab: &Lab, audience: &mut dyn Write) -> Result<()> {
     stage.show_part("tracer report trace.dat trace-vm1.dat", around_a_guest_event)?;
 
     stage.say("If the clocks are tied well, no guest event lies outside its vCPU's turns.")?;
-    stage.show("tracer check trace.dat trace-vm1.dat")?;
-
-    stage.say("Now the guest is busy, and a task on the host is planted on the same CPU.")?;
-    lab.guest_run(1, "signal work TERM; spawn work taskset -c 0 cpu-hog")?;
-    lab.run(&format!(
-        "taskset -pc 1 $(cat /sys/kernel/debug/kvm/$(cat /run/vm1.pid)-*/vcpu0/pid)
-         ln -s /usr/local/bin/cpu-hog {NEIGHBOUR}
-         spawn neighbour taskset -c 1 ./{NEIGHBOUR}"
-    ))?;
-    stage.show("tracer record -o noisy.dat -A vm1 sleep 2")?;
-    lab.run("signal neighbour TERM; in_guest 1 signal work TERM")?;
-
-    stage.say("Who took the guest's time?")?;
-    let answer = stage.show("tracer steal noisy.dat noisy-vm1.dat")?;
-    ensure!(answer.contains(NEIGHBOUR), "the planted task, {NEIGHBOUR}, was not named");
-    Ok(())
+    stage.show("tracer check trace.dat trace-vm1.dat").map(drop)
 }
 
 struct Stage<'a> {
@@ -92,7 +90,8 @@ impl Stage<'_> {
     /// Runs `command` on the host, and shows and returns what `cut` leaves of its output.
     fn show_part(&mut self, command: &str, cut: fn(&str) -> Result<String>) -> Result<String> {
         writeln!(self.audience, "host$ {command}")?;
-        let text = cut(&self.lab.run(&format!("{command} 2>&1"))?)?;
+        // The other two CPUs are the vCPUs'.
+        let text = cut(&self.lab.run(&format!("taskset -c 0 {command} 2>&1"))?)?;
         write!(self.audience, "{text}")?;
         Ok(text)
     }

@@ -10,5 +10,6 @@ pub mod lab;
 pub mod licences;
 pub mod native;
 pub mod pair;
+pub mod plants;
 pub mod process;
 pub mod test;

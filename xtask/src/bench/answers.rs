@@ -25,8 +25,16 @@ const RECORD: &str = "start_agent 1
         taskset -c 1 cpu-hog 1500 & in_guest 1 cyclictest -q -t 2 -a -i 2000 -l 1000; wait'
     cp real*.dat /out/";
 
-const ANALYSES: [&str; 6] =
-    ["check", "steal", "exits", "latency", "export -o /dev/null", "export --svg -o /dev/null"];
+/// Each with the most CPU time that it may take, against `report`'s.
+const ANALYSES: [(&str, f64); 7] = [
+    ("why -i", 1.5),
+    ("check", 1.0),
+    ("steal", 1.0),
+    ("exits", 1.0),
+    ("latency", 1.0),
+    ("export -o /dev/null", 1.0),
+    ("export --svg -o /dev/null", 1.0),
+];
 
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     let native = Native::new(programs)?;
@@ -60,14 +68,14 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
         runs.into_iter().min_by_key(|usage| usage.cpu).context("no run was asked for")
     };
     let mebibytes = |usage: Usage| usage.peak_rss as f64 / f64::from(1 << 20);
-    let report = cost("report --guests", "long.dat", 3)?;
-    for command in ANALYSES {
+    let report = cost("report --guests", "long.dat", 7)?;
+    for (command, most) in ANALYSES {
         let name = command.trim_end_matches(" -o /dev/null");
-        let (long, longer) = (cost(command, "long.dat", 3)?, cost(command, "longer.dat", 1)?);
+        let (long, longer) = (cost(command, "long.dat", 7)?, cost(command, "longer.dat", 1)?);
         table
             .row(format!("CPU time of {name}"), long.cpu.as_secs_f64(), "s")
             .peer(report.cpu.as_secs_f64())
-            .target(Target::RatioAtMost(1.0));
+            .target(Target::RatioAtMost(most));
         table
             .row(
                 format!("Peak memory of {name}, at {LONGER} times the events"),

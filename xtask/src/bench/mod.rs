@@ -8,6 +8,7 @@ mod reader;
 mod record;
 mod sync;
 pub mod table;
+mod why;
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
@@ -15,16 +16,17 @@ use clap::builder::PossibleValuesParser;
 use crate::cargo::{Profile, Programs};
 use table::Table;
 
-type Benchmark = fn(&Programs, &mut Table) -> Result<()>;
+type Benchmark = fn(&Programs, &mut Table, &Args) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 7] = [
-    ("record", record::run_natively),
-    ("guests", record::run_in_lab),
-    ("reader", reader::run),
-    ("container", container::run),
-    ("map", map::run),
-    ("sync", sync::run),
-    ("answers", answers::run),
+const BENCHMARKS: [(&str, Benchmark); 8] = [
+    ("record", |programs, table, _| record::run_natively(programs, table)),
+    ("guests", |programs, table, _| record::run_in_lab(programs, table)),
+    ("reader", |programs, table, _| reader::run(programs, table)),
+    ("container", |programs, table, _| container::run(programs, table)),
+    ("map", |programs, table, _| map::run(programs, table)),
+    ("sync", |programs, table, _| sync::run(programs, table)),
+    ("answers", |programs, table, _| answers::run(programs, table)),
+    ("why", |programs, table, args| why::run(programs, table, &args.draw)),
 ];
 
 /// Measures tracer against its peers and its targets.
@@ -35,6 +37,8 @@ pub struct Args {
     /// Run only this group
     #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.map(|(name, _)| name)))]
     name: Option<String>,
+    #[command(flatten)]
+    draw: why::Draw,
 }
 
 /// Runs the task.
@@ -43,7 +47,7 @@ pub fn run(args: Args) -> Result<()> {
     for (name, benchmark) in BENCHMARKS {
         if args.name.as_deref().is_none_or(|wanted| wanted == name) {
             let mut table = Table::default();
-            let outcome = benchmark(&programs, &mut table);
+            let outcome = benchmark(&programs, &mut table, &args);
             println!("## {name}\n\n{table}");
             outcome.with_context(|| format!("the benchmark {name} failed"))?;
         }

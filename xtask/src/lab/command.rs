@@ -25,6 +25,9 @@ pub struct Args {
     /// Give the host Docker, Podman, LXC and runc
     #[arg(long)]
     engines: bool,
+    /// Give the host the devices and the causes to plant of /opt/lab/plants.sh
+    #[arg(long)]
+    plants: bool,
     /// Keep here what the script copies to /out
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -49,6 +52,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let lab = Lab::start(args.config, &programs)?;
     if args.engines {
         lab.add_container_engines()?;
+    }
+    if args.plants {
+        crate::plants::install(&lab)?;
     }
     let status = show(&lab, &script, Duration::from_secs(args.timeout));
     if let Some(out) = args.out {

@@ -9,9 +9,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::Config;
 use super::kernel::Unpacked;
 use super::tree::{Entry, Tree};
+use super::{Config, Kernel};
 use crate::cargo::Programs;
 use crate::debian::{Bundle, LIBRARIES, LOADER, OLD_TRACE_CMD, Root, TRACE_CMD};
 
@@ -99,12 +99,12 @@ impl Image {
 
         let mut guest = host.clone();
         guest.add_text("start", include_str!("scripts/guest.sh"));
-        add_modules(&mut guest, &kernel, &GUEST_MODULES)?;
+        add_modules(&mut guest, &kernel, "modules", &GUEST_MODULES)?;
 
         host.add_text("start", include_str!("scripts/host.sh"));
         host.add_text("guests.sh", include_str!("scripts/guests.sh"));
         let intel: &[&str] = if config.kvm { &["kvm_intel"] } else { &[] };
-        add_modules(&mut host, &kernel, &[&HOST_MODULES, intel].concat())?;
+        add_modules(&mut host, &kernel, "modules", &[&HOST_MODULES, intel].concat())?;
         host.add_program(&peer, "usr/bin/vhost-device-vsock", "usr/bin", LIBRARIES)?;
         for program in ["usr/bin/qemu-system-x86_64", "usr/sbin/bpftool"] {
             host.add_program(&qemu, program, "usr/bin", LIBRARIES)?;
@@ -147,6 +147,21 @@ pub(super) fn container_engines() -> Result<Tree> {
     Ok(tree)
 }
 
+/// Sets of modules, each in a folder below `modules`.
+pub(super) fn optional_modules(kernel: Kernel) -> Result<Tree> {
+    const SETS: [(&str, &[&str]); 4] = [
+        ("disk", &["sd_mod", "scsi_debug"]),
+        ("zram", &["lz4", "deflate", "zram"]),
+        ("net", &["vhost_net"]),
+        ("virtio", &["virtio_blk", "virtio_balloon"]),
+    ];
+    let (mut tree, kernel) = (Tree::default(), kernel.unpack()?);
+    for (set, names) in SETS {
+        add_modules(&mut tree, &kernel, &format!("modules/{set}"), names)?;
+    }
+    Ok(tree)
+}
+
 /// What the host and the guests both have.
 fn common_files(qemu: &Root, peer: &Root) -> Result<Tree> {
     let mut tree = Tree::default();
@@ -176,11 +191,11 @@ fn common_files(qemu: &Root, peer: &Root) -> Result<Tree> {
     Ok(tree)
 }
 
-/// Adds modules to `/modules`, under names that sort in the order to load them.
-fn add_modules(tree: &mut Tree, kernel: &Unpacked, names: &[&str]) -> Result<()> {
+/// Adds modules to a folder, under names that sort in the order to load them.
+fn add_modules(tree: &mut Tree, kernel: &Unpacked, folder: &str, names: &[&str]) -> Result<()> {
     for (position, file) in kernel.modules(names)?.into_iter().enumerate() {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        let path = format!("modules/{position:02}-{}", name.trim_end_matches(".xz"));
+        let path = format!("{folder}/{position:02}-{}", name.trim_end_matches(".xz"));
         tree.add(path, Entry::Unpacked(file));
     }
     Ok(())

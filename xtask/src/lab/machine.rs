@@ -183,11 +183,12 @@ impl Drop for Machine {
 fn hardware(config: &Config) -> Vec<String> {
     let (accelerator, cpu) =
         if config.kvm { ("kvm", "host") } else { ("tcg,thread=multi", "max,la57=off") };
-    let megabytes = (2048 + 512 * u32::from(config.guests)).to_string();
+    let megabytes = 2048 + 512 * u32::from(config.guests);
     // Emulated time is uneven, and without tsc=reliable the kernel drops the TSC as a clock.
     let tsc = if config.unstable_tsc { "unstable" } else { "reliable" };
+    let balancing = if config.numa { "numa_balancing=disable " } else { "" };
     let kernel = format!(
-        "console=ttyS0 quiet mitigations=off panic=-1 tsc={tsc} cryptomgr.notests \
+        "console=ttyS0 quiet mitigations=off panic=-1 tsc={tsc} cryptomgr.notests {balancing}\
          GUESTS={} VCPUS={}",
         config.guests, config.vcpus
     );
@@ -195,12 +196,20 @@ fn hardware(config: &Config) -> Vec<String> {
         ["-accel", accelerator],
         ["-cpu", cpu],
         ["-smp", "3"],
-        ["-m", &megabytes],
+        ["-m", &megabytes.to_string()],
         ["-display", "none"],
         ["-nodefaults", "-no-reboot"],
         ["-append", &kernel],
     ];
-    options.as_flattened().iter().map(|&word| word.into()).collect()
+    let mut words: Vec<_> = options.as_flattened().iter().map(|&word| word.into()).collect();
+    for (node, cpus) in ["0-1", "2"].into_iter().enumerate().filter(|_| config.numa) {
+        words.extend([
+            "-object".into(),
+            format!("memory-backend-ram,id=node{node},size={}M", megabytes / 2),
+        ]);
+        words.extend(["-numa".into(), format!("node,cpus={cpus},memdev=node{node}")]);
+    }
+    words
 }
 
 /// A path as the value of one of QEMU's comma-separated options.

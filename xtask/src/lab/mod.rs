@@ -45,11 +45,21 @@ pub struct Config {
     /// Have the host's kernel take its TSC for unstable
     #[arg(long)]
     pub unstable_tsc: bool,
+    /// Give the host two NUMA nodes, the second with CPU 2. Balancing is off
+    #[arg(long)]
+    pub numa: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { kernel: Kernel::default(), guests: 1, vcpus: 2, kvm: false, unstable_tsc: false }
+        Self {
+            kernel: Kernel::default(),
+            guests: 1,
+            vcpus: 2,
+            kvm: false,
+            unstable_tsc: false,
+            numa: false,
+        }
     }
 }
 
@@ -145,9 +155,21 @@ impl Lab {
 
     /// Gives the host Debian's Docker, Podman, LXC and runc, which are too big for every lab.
     pub fn add_container_engines(&self) -> Result<()> {
-        fs::write(self.control.path().join("engines"), image::container_engines()?.pack()?)?;
+        self.unpack(&image::container_engines()?, "/usr")
+    }
+
+    /// Puts files of text in `/opt/lab`, and beside them the modules for devices that not every
+    /// lab needs.
+    pub(crate) fn add_files(&self, files: &[(&str, &'static str)]) -> Result<()> {
+        let mut tree = image::optional_modules(self.config.kernel)?;
+        files.iter().for_each(|&(name, text)| tree.add_text(name, text));
+        self.unpack(&tree, "/opt/lab")
+    }
+
+    fn unpack(&self, tree: &tree::Tree, directory: &str) -> Result<()> {
+        fs::write(self.control.path().join("archive"), tree.pack()?)?;
         // By itself, cpio would cross to this machine for every few kilobytes.
-        self.run("cd /usr; dd if=/run/control/engines bs=1M | cpio -i").map(drop)
+        self.run(&format!("cd {directory}; dd if=/run/control/archive bs=1M | cpio -i")).map(drop)
     }
 
     /// The end of the host's console, where its kernel complains.

@@ -12,6 +12,11 @@
 //! | `vcpus=N` | Makes and runs the vCPUs 0 to N - 1 |
 //! | `spin=ID` | Runs it for ever on a new thread, exiting all the while |
 //! | `storm=ID:N` | Has it exit N times within the kernel, with a halt after each 8, and prints `storm NANOSECONDS` |
+//! | `busy=ID:MS` | Has it loop without an exit for that long, on a new thread |
+//! | `file=PATH` | Maps that as the VM's first MiB |
+//! | `handler=MS` | Has a thread of that name supply each page of the first MiB, after that long |
+//! | `touch=ID:N` | Has it read the first N pages, and prints `took NANOSECONDS` |
+//! | `device=ID:N:MS` | Has it write N times to port 0x80, which takes that long, and prints the same |
 //! | `tsc=ID:N` | Writes its TSC N times, with another value each time |
 //! | `fork` | Starts a child that keeps the VM's files open, and prints `child PID` |
 //! | `close` | Destroys the VM |
@@ -20,6 +25,8 @@
 //! | `exit` | Ends the process |
 //!
 //! `-name NAME` is skipped: it is there for the map to read.
+
+mod memory;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -53,7 +60,7 @@ struct Rom([u8; 4096]);
 
 /// Makes a request whose argument is a number, or the address of all that it reads.
 fn ioctl(file: &File, request: u64, argument: u64) -> Result<i32> {
-    // SAFETY: none of our requests writes to this process's memory.
+    // SAFETY: our requests write at most to the structure that they are given.
     let result = unsafe { libc::ioctl(file.as_raw_fd(), request, argument) };
     ensure!(result >= 0, "ioctl {request:#x}: {}", io::Error::last_os_error());
     Ok(result)
@@ -72,18 +79,61 @@ fn open(path: &str) -> Result<File> {
 struct Vm {
     file: File,
     vcpus: BTreeMap<u64, Arc<File>>,
+    rom: &'static mut Rom,
 }
 
 impl Vm {
     fn new() -> Result<Self> {
         let file = create(&open("/dev/kvm")?, KVM_CREATE_VM, 0)?;
         let rom = Box::leak(Box::new(Rom([0; 4096])));
-        rom.0[0xff0..][..CODE.len()].copy_from_slice(&CODE);
         // The slot and flags, the guest's address, the size, and our address.
         let region: [u64; 4] = [0, 0xffff_f000, 4096, rom.0.as_ptr() as u64];
         ioctl(&file, KVM_SET_TSS_ADDR, 0xfffb_d000)?;
         ioctl(&file, KVM_SET_USER_MEMORY_REGION, region.as_ptr() as u64)?;
-        Ok(Self { file, vcpus: BTreeMap::new() })
+        let mut vm = Self { file, vcpus: BTreeMap::new(), rom };
+        vm.load(&CODE);
+        Ok(vm)
+    }
+
+    /// For the vCPUs that have not run yet. It has room for 16 bytes.
+    fn load(&mut self, code: &[u8]) {
+        self.rom.0[0xff0..][..code.len()].copy_from_slice(code);
+    }
+
+    fn add_memory(&self, address: u64) -> Result<()> {
+        let region: [u64; 4] = [1, 0, memory::SIZE as u64, address];
+        ioctl(&self.file, KVM_SET_USER_MEMORY_REGION, region.as_ptr() as u64).map(drop)
+    }
+
+    /// The process ends then, since nothing else gets the vCPU out of its loop.
+    fn stay_busy(&mut self, id: u64, length: Duration) -> Result<()> {
+        self.load(&[0xeb, 0xfe]);
+        let vcpu = Arc::clone(self.vcpu(id)?);
+        thread::spawn(move || ioctl(&vcpu, KVM_RUN, 0));
+        thread::sleep(length);
+        std::process::exit(0)
+    }
+
+    fn touch(&mut self, id: u64, pages: u8) -> Result<()> {
+        // `mov cx, pages; again: mov ds, ax; mov bl, [0]; inc ah; loop again; hlt`
+        self.load(&[0xb9, pages, 0, 0x8e, 0xd8, 0x8a, 0x1e, 0, 0, 0xfe, 0xc4, 0xe2, 0xf6, 0xf4]);
+        let start = Instant::now();
+        ioctl(self.vcpu(id)?, KVM_RUN, 0)?;
+        println!("took {}", start.elapsed().as_nanos());
+        Ok(())
+    }
+
+    fn use_slow_device(&mut self, id: u64, times: u8, delay: Duration) -> Result<()> {
+        // `mov cx, times; again: out 0x80, al; loop again; hlt`
+        self.load(&[0xb9, times, 0, 0xe6, 0x80, 0xe2, 0xfc, 0xf4]);
+        let start = Instant::now();
+        for _ in 0..times {
+            ioctl(self.vcpu(id)?, KVM_RUN, 0)?;
+            thread::sleep(delay);
+        }
+        ioctl(self.vcpu(id)?, KVM_RUN, 0)?;
+        println!("took {}", start.elapsed().as_nanos());
+        Ok(())
     }
 
     fn add_vcpu(&mut self, id: u64) -> Result<()> {
@@ -187,6 +237,15 @@ fn main() -> Result<()> {
                 }
             }
             ("storm", &[id, exits], Some(vm)) => vm.storm(id, exits)?,
+            ("busy", &[id, ms], Some(vm)) => vm.stay_busy(id, Duration::from_millis(ms))?,
+            ("file", _, Some(vm)) => vm.add_memory(memory::of_file(value)?)?,
+            ("handler", &[ms], Some(vm)) => {
+                vm.add_memory(memory::with_handler(Duration::from_millis(ms))?)?
+            }
+            ("touch", &[id, pages], Some(vm)) => vm.touch(id, pages.try_into()?)?,
+            ("device", &[id, times, ms], Some(vm)) => {
+                vm.use_slow_device(id, times.try_into()?, Duration::from_millis(ms))?
+            }
             ("tsc", &[id, times], Some(vm)) => vm.write_tsc(id, times)?,
             ("fork", ..) => fork()?,
             ("close", ..) => drop(vms.pop()),

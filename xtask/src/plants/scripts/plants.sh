@@ -93,6 +93,13 @@ own_cgroup() {
   echo "/sys/fs/cgroup$(cut -d: -f3 "/proc/$(cat /run/vm1.pid)/cgroup")"
 }
 
+# watch_pressure: has the kernel add up the stalls of vCPU 0 for memory. memory_pressure prints the sum.
+watch_pressure() {
+  mkdir "$(own_cgroup)/vcpu"
+  echo threaded >"$(own_cgroup)/vcpu/cgroup.type"
+  thread 1 0 >"$(own_cgroup)/vcpu/cgroup.threads"
+}
+
 memory_pressure() {
   sed -n 's/^some.*total=\(.*\)/\1000/p' "$(own_cgroup)/vcpu/memory.pressure"
 }
@@ -278,15 +285,20 @@ userfault_run() {
 }
 
 memory_limit_prepare() {
-  data none 4 && own_cgroup >/dev/null
+  data none 4 && watch_pressure
 }
 
-memory_limit_run() {
+over_the_limit() {
   echo $(($(cat "$(own_cgroup)/memory.current") + 1048576)) >"$(own_cgroup)/memory.high"
-  work alloc 2048 &
+  # The first MiB or two are pages that the guest has just freed, and that the host already has.
+  work alloc 5120 &
   pause
   echo max >"$(own_cgroup)/memory.high"
   wait
+}
+
+memory_limit_run() {
+  gain memory_pressure over_the_limit
 }
 
 # The host has no free memory beyond its reserve, and kswapd gets no time to make any. Only a
@@ -295,9 +307,7 @@ reclaim_prepare() {
   data none 4
   host_swap /dev/zram0 deflate
   echo 0 >"$(own_cgroup)/memory.swap.max"
-  mkdir "$(own_cgroup)/vcpu"
-  echo threaded >"$(own_cgroup)/vcpu/cgroup.type"
-  thread 1 0 >"$(own_cgroup)/vcpu/cgroup.threads"
+  watch_pressure
   head -c 500000 /dev/urandom | xxd -p >/tmp/page
   for _ in $(seq 60); do cat /tmp/page; done >/tmp/ballast
   mkdir /sys/fs/cgroup/kswapd

@@ -186,13 +186,11 @@ impl Scene {
             .iter()
             .zip(&outcome.truths)
             .filter(|(_, truth)| **truth as f64 >= most * (1.0 - 2.0 * TOLERANCE));
-        largest.any(|(plant, _)| {
-            // The wait of a lock's holder is the root of the other's, and at least as long.
-            let mut findings = outcome.findings().iter();
-            let first =
-                findings.find(|one| plant.name != "lock_holder" || one["cause"] != "cpu.host_task");
-            first.is_some() && first == self.finding(plant, outcome)
-        })
+        // The wait of a lock's holder is the root of the other's, and at least as long.
+        let has_holder = self.plants.iter().any(|plant| plant.name == "lock_holder");
+        let first =
+            outcome.findings().iter().find(|one| !has_holder || one["cause"] != "cpu.host_task");
+        first.is_some() && largest.any(|(plant, _)| first == self.finding(plant, outcome))
     }
 
     /// How far the time of each plant's finding is from the truth, as a share of that.

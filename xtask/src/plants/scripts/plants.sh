@@ -408,8 +408,13 @@ storm_prepare() {
   time_exits ports kvm/kvm_exit 'exit_reason == 0x7b'
 }
 
+# The tasks of a plant that follows are held meanwhile. Sharing a CPU with them would be another cause.
 storm_run() {
+  # shellcheck disable=SC2016 # The guest expands this.
+  local tasks='$(cat /run/busy?.pid /run/toucher.pid 2>/dev/null)'
+  in_guest 1 "for pid in $tasks; do kill -STOP \$pid; done"
   gain 'exit_time ports' work port $((0x71)) $((MS * 4)) 0
+  in_guest 1 "for pid in $tasks; do kill -CONT \$pid; done"
 }
 
 # The guest.

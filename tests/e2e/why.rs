@@ -30,6 +30,7 @@ pub(crate) fn cases() -> Vec<Case> {
     let slow = planted!(
         host_task other_vm own_vm cpu_limit host_timers monitor_stop signal_stop first_touch zram swap_disk
         file userfault reclaim ksm dirty_log slow_device storm guest_task guest_timers lock_holder
+        slow_disk io_limit starved_io_thread starved_main_loop starved_vhost
     );
     cases.extend(slow.map(Case::full));
     cases
@@ -82,7 +83,7 @@ fn healthy_beside_other_tracing(lab: &Lab) -> Result<()> {
 
 fn healthy_and_busy(lab: &Lab) -> Result<()> {
     let scene =
-        Scene { is_busy: true, has_agent: true, has_innocent_load: true, ..Scene::of(Vec::new()) };
+        Scene { healthy: "working", has_agent: true, has_innocent_load: true, ..Scene::of(Vec::new()) };
     let outcome = scene.play(lab)?;
     ensure!(outcome.findings().is_empty(), "{}", outcome.summary());
     lab.run("cp why*.dat /out/")?;
@@ -165,10 +166,10 @@ fn devices(lab: &Lab) -> Result<()> {
     plants::install(lab)?;
     let io_thread = lab.run(
         ". /opt/lab/plants.sh
-         { host_disk; add_disk 1 /dev/sda iothread; add_vhost_net 1; add_balloon 1; } >&2
+         { host_disk; add_disk 1 /dev/sda iothread; add_net 1; add_balloon 1; } >&2
          tracer why -- sh -ec '. /opt/lab/plants.sh; monitor 1 balloon 320
            in_guest 1 \"dd if=/dev/vda of=/dev/null bs=4k count=20 iflag=direct; ping -c 2 10.1.1.1\"' >&2
-         cp why.dat /out/; monitor 1 info iothreads | sed -n 's/ *thread_id=//p'",
+         cp why.dat /out/; io_thread 1",
     )?;
     let folded = lab.native.run("tracer why -i why.dat --folded")?;
     for thread in

@@ -6,8 +6,10 @@ pub(crate) mod check;
 mod choice;
 pub(crate) mod engine;
 pub(crate) mod exits;
+pub(crate) mod io;
 pub(crate) mod latency;
 pub(crate) mod profile;
+mod requests;
 pub(crate) mod steal;
 #[cfg(test)]
 mod tests;

@@ -81,6 +81,10 @@ id! {
     CgroupId(u32)
 }
 id! {
+    /// A block device, by the kernel's own form of its major and minor numbers.
+    DiskId(u32)
+}
+id! {
     /// The address of a machine on vsock.
     Cid(u32)
 }
@@ -109,6 +113,22 @@ index! {
 impl BufferIndex {
     /// The top-level buffer. The instances follow it.
     pub(crate) const TOP: Self = Self(0);
+}
+
+impl DiskId {
+    const MINOR_BITS: u32 = 20;
+
+    pub(crate) fn new(major: u32, minor: u32) -> Self {
+        Self(major << Self::MINOR_BITS | minor)
+    }
+
+    pub(crate) fn major(self) -> u32 {
+        self.0 >> Self::MINOR_BITS
+    }
+
+    pub(crate) fn minor(self) -> u32 {
+        self.0 & ((1 << Self::MINOR_BITS) - 1)
+    }
 }
 
 impl Cpu {

@@ -32,7 +32,7 @@ pub(crate) use time::Timing;
 use crate::base::ids::{Cpu, Pid};
 use crate::container::Follower;
 use crate::format::dat::{FileOption, Head};
-use crate::kernel::system;
+use crate::kernel::{disks, system};
 use crate::kernel::tracefs::{
     Claim, Control, Instance, Journal, NameTable, Settings, Stats, Tracefs,
 };
@@ -119,15 +119,16 @@ impl Capture {
     pub(crate) fn head(&mut self) -> Result<Head> {
         self.described.extend(self.events_in_use()?);
         let first = self.instances().next().cloned().unwrap_or_else(|| self.tracefs.top());
-        Ok(Head {
-            metadata: self.tracefs.metadata(&self.described)?,
-            cpus: self.cpus.len() as u32,
-            options: vec![
-                FileOption::TraceClock(first.read(&Control::CLOCK)?),
-                FileOption::Uname(system::uname()),
-                FileOption::Version(concat!("tracer-", env!("CARGO_PKG_VERSION")).into()),
-            ],
-        })
+        let mut options = vec![
+            FileOption::TraceClock(first.read(&Control::CLOCK)?),
+            FileOption::Uname(system::uname()),
+            FileOption::Version(concat!("tracer-", env!("CARGO_PKG_VERSION")).into()),
+        ];
+        if self.described.iter().any(|event| event.system == "block") {
+            options.push(FileOption::private(&disks::disks()));
+        }
+        let metadata = self.tracefs.metadata(&self.described)?;
+        Ok(Head { metadata, cpus: self.cpus.len() as u32, options })
     }
 
     /// A new [`Self::head`], if somebody has enabled more events since the last.

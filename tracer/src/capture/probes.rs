@@ -1,5 +1,5 @@
 //! Adds our own events to a recording, where the kernel allows that: for the throttling of cgroups,
-//! and for page faults.
+//! for their limits on I/O, and for page faults.
 
 use anyhow::{Result, anyhow};
 use log::debug;
@@ -8,6 +8,7 @@ use super::{Capture, Purpose};
 use crate::base::ids::Pid;
 use crate::format::private::tasks::PROBE_SYSTEM;
 use crate::kernel::cgroup::throttling_probes;
+use crate::kernel::disks::limit_probe;
 use crate::kernel::faults::fault_probes;
 use crate::kernel::tracefs::{Control, Kprobe, Settings};
 use crate::plan::{Detail, EventName};
@@ -18,7 +19,7 @@ pub(super) struct DefinedProbes {
     /// Both of them, or none.
     throttling: Vec<EventName>,
     /// Each with its filter.
-    faults: Vec<(EventName, Option<&'static str>)>,
+    others: Vec<(EventName, Option<&'static str>)>,
 }
 
 impl Capture {
@@ -34,14 +35,19 @@ impl Capture {
             Ok(events) => defined.throttling = events,
             Err(error) => debug!("cannot trace throttling: {error:#}"),
         }
+        let mut probes = Vec::new();
+        if self.plan.detail >= Detail::Io {
+            let probe = limit_probe().inspect_err(|error| debug!("cannot trace io.max: {error:#}"));
+            probes.extend(probe);
+        }
         if self.plan.detail == Detail::Causes {
-            let probes =
-                fault_probes().inspect_err(|error| debug!("cannot trace faults: {error:#}"));
-            for probe in probes.unwrap_or_default() {
-                match self.define(&probe) {
-                    Ok(event) => defined.faults.push((event, probe.filter)),
-                    Err(error) => debug!("cannot trace {}: {error:#}", probe.event),
-                }
+            let all = fault_probes().inspect_err(|error| debug!("cannot trace faults: {error:#}"));
+            probes.extend(all.unwrap_or_default());
+        }
+        for probe in probes {
+            match self.define(&probe) {
+                Ok(event) => defined.others.push((event, probe.filter)),
+                Err(error) => debug!("cannot trace {}: {error:#}", probe.event),
             }
         }
         defined
@@ -85,7 +91,7 @@ impl Capture {
         };
         self.traces_throttling = !defined.throttling.is_empty()
             && defined.throttling.iter().all(|event| enable(event, None));
-        for (event, filter) in &defined.faults {
+        for (event, filter) in &defined.others {
             enable(event, *filter);
         }
     }

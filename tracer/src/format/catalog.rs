@@ -47,6 +47,18 @@ pub(crate) enum KnownEvent {
     IpiSent,
     Nmi,
     Marker,
+    BioQueued,
+    BioHeld,
+    BioEnded,
+    RequestIssued,
+    RequestCompleted,
+    RingSubmit,
+    PacketQueued,
+    PacketSent,
+    PacketPolled,
+    PacketReceived,
+    PacketDropped,
+    InterruptAccepted,
 }
 
 /// Something that a vCPU's thread does during an exit, and that shows why the exit was needed.
@@ -84,11 +96,17 @@ pub(crate) enum Mark {
 pub(crate) enum Preset {
     Host,
     Guest,
+    /// What `--io` adds to those.
+    HostIo,
+    GuestIo,
 }
 
 const HOST: &[Preset] = &[Preset::Host];
 const GUEST: &[Preset] = &[Preset::Guest];
 const BOTH: &[Preset] = &[Preset::Host, Preset::Guest];
+const HOST_IO: &[Preset] = &[Preset::HostIo];
+const GUEST_IO: &[Preset] = &[Preset::GuestIo];
+const BOTH_IO: &[Preset] = &[Preset::HostIo, Preset::GuestIo];
 /// Understood if a file has it, but in no preset.
 const NONE: &[Preset] = &[];
 
@@ -125,7 +143,7 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
         "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state"),
     (BOTH, "sched:sched_waking", Waking, "pid target_cpu prio"),
     (BOTH, "sched:sched_wakeup", Wakeup, "pid target_cpu prio"),
-    (GUEST, "sched:sched_wakeup_new", WakeupNew, "pid target_cpu prio"),
+    (&[Preset::Guest, Preset::HostIo], "sched:sched_wakeup_new", WakeupNew, "pid target_cpu prio"),
     (BOTH, "sched:sched_migrate_task", Migrate, "pid dest_cpu"),
     // Which process and which cgroup a task is in, and when a pid becomes another task's.
     (HOST, "task:task_newtask", NewTask, "pid clone_flags"),
@@ -175,6 +193,24 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (GUEST, "timer:hrtimer_start", TimerStart, "hrtimer expires function"),
     (BOTH, "timer:hrtimer_expire_entry", TimerEntry, "hrtimer now function"),
     (GUEST, "timer:hrtimer_expire_exit", TimerExit, ""),
+    // A request's way through the block layer.
+    (BOTH_IO, "block:block_bio_queue", BioQueued, "dev sector nr_sector rwbs"),
+    (BOTH_IO, "block:block_rq_issue", RequestIssued, "dev sector nr_sector rwbs"),
+    (BOTH_IO, "block:block_rq_complete", RequestCompleted, "dev sector nr_sector rwbs"),
+    (BOTH_IO, "block:block_bio_complete", BioEnded, "dev sector nr_sector rwbs"),
+    (NONE, "tracer*:io_held", BioHeld, "major minor sector bytes flags cgroup"),
+    // A request that the host's page cache answers leaves no other mark. The event was renamed.
+    (HOST_IO, "io_uring:io_uring_submit_req", RingSubmit, "opcode"),
+    (HOST_IO, "io_uring:io_uring_submit_sqe", RingSubmit, "opcode"),
+    // A packet's way between a guest's network card and its tap.
+    (GUEST_IO, "net:net_dev_queue", PacketQueued, "name skbaddr len"),
+    (BOTH_IO, "net:net_dev_start_xmit", PacketSent, "name skbaddr len queue_mapping"),
+    (GUEST_IO, "net:napi_gro_receive_entry", PacketPolled, "name skbaddr len"),
+    (HOST_IO, "net:netif_receive_skb", PacketReceived, "name skbaddr len"),
+    (HOST_IO, "skb:kfree_skb", PacketDropped, "skbaddr reason"),
+    // The first comes for posted interrupts too.
+    (HOST_IO, "kvm:kvm_apic_accept_irq", InterruptAccepted, "apicid vec"),
+    (NONE, "kvm:kvm_apicv_accept_irq", InterruptAccepted, "apicid vec"),
 ];
 
 impl Preset {
@@ -227,6 +263,7 @@ impl Need {
     pub(crate) const MIGRATIONS: Self = Self::of(&[Migrate]);
     pub(crate) const TIMERS: Self = Self::of(&[TimerEntry]);
     pub(crate) const TIMER_STARTS: Self = Self::of(&[TimerStart]);
+    pub(crate) const DEVICE_INTERRUPTS: Self = Self::of(&[InterruptAccepted]);
     pub(crate) const INTERRUPTS: Self =
         Self { by_system: true, ..Self::of(&[IrqEntry, VectorEntry]) };
 

@@ -9,6 +9,7 @@ pub(crate) mod clock;
 pub(crate) mod command;
 pub(crate) mod cores;
 pub(crate) mod daemon;
+pub(crate) mod disks;
 pub(crate) mod faults;
 pub(crate) mod features;
 pub(crate) mod kvm;

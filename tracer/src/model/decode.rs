@@ -2,6 +2,7 @@
 //!
 //! Fields are found by name in each file's own formats, so nothing here is fixed to one kernel.
 
+use super::io::IoEvent;
 use super::subject::ExitSubject;
 use crate::base::ids::{BufferIndex, CgroupId, Cpu, Pid, VcpuId};
 use crate::base::time::{Ktime, Nanos};
@@ -18,6 +19,11 @@ pub(crate) enum Irq {
     /// One of the processor's own, by the id of its entry event.
     Vector(u16),
     Soft(u32),
+}
+
+impl Irq {
+    pub(crate) const NET_RX: Self = Self::Soft(3);
+    pub(crate) const BLOCK: Self = Self::Soft(4);
 }
 
 /// One side of a context switch.
@@ -170,6 +176,7 @@ pub(crate) enum Decoded<'a> {
         length: Nanos,
     },
     Marker(&'a [u8]),
+    Io(IoEvent<'a>),
     Other,
 }
 
@@ -393,6 +400,18 @@ impl FieldReader {
             KnownEvent::IpiSent => Decoded::IpiSent { to: cpu(0)? },
             KnownEvent::Nmi => Decoded::Nmi { handler: number(0)?, length: Nanos(number(1)?) },
             KnownEvent::Marker => Decoded::Marker(text(0)?),
+            KnownEvent::BioQueued
+            | KnownEvent::BioHeld
+            | KnownEvent::BioEnded
+            | KnownEvent::RequestIssued
+            | KnownEvent::RequestCompleted
+            | KnownEvent::RingSubmit
+            | KnownEvent::PacketQueued
+            | KnownEvent::PacketSent
+            | KnownEvent::PacketPolled
+            | KnownEvent::PacketReceived
+            | KnownEvent::PacketDropped
+            | KnownEvent::InterruptAccepted => Decoded::Io(IoEvent::read(self.kind, number, text)?),
         })
     }
 }

@@ -75,7 +75,7 @@ impl ExitReasons {
 }
 
 /// What the event's own format calls the value of a field.
-pub(super) fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
+pub(crate) fn symbolic(event: &Event<'_>, field: &str) -> Option<String> {
     let format = event.format()?;
     // Parsing the format is slow, and each processor asks for fields that the others lack.
     format.field(field)?;

@@ -81,6 +81,14 @@ coded! {
             "The host's file does not say what its page faults were for, so stalls for host memory \
              are unknown. `tracer why` records that, on a kernel with kprobes and BTF."
         ),
+        IoNotRecorded: "io_not_recorded" => (
+            "The host's file lacks some events of disks and networks, so steps on the host may be \
+             unknown. `tracer record --io` and `tracer why` record them."
+        ),
+        Passthrough { vm: String }: "device_passed_through" => (
+            "{vm} has a device of the host to itself. What it asks of that does not pass the host's \
+             kernel, and shows only in the guest's own events."
+        ),
         RecorderTookTime { time: Nanos }: "recorder_took_time" => (
             "The recording itself kept vCPUs or tasks waiting for {time}, which is left out. Run \
              tracer on other CPUs, as with taskset."
@@ -154,4 +162,9 @@ pub(crate) enum Unanswerable {
     NoSpans { pattern: String },
     #[error("{} has no stacks: `tracer why` records them, on a kernel with eBPF and BTF", host.display())]
     NoStacks { host: PathBuf },
+    #[error(
+        "{} has no events of disks or networks: record with `tracer why`, or `tracer record --io`",
+        host.display()
+    )]
+    NoIo { host: PathBuf },
 }

@@ -96,6 +96,35 @@ impl<K: Copy + Hash + Ord> TimeTotals<K> {
     }
 }
 
+/// The few longest of many things.
+#[derive(Debug)]
+pub(crate) struct Worst<T> {
+    how_many: usize,
+    /// In falling order. Of two that are as long, the earlier comes first.
+    kept: Vec<(Nanos, T)>,
+}
+
+impl<T> Worst<T> {
+    pub(crate) fn new(how_many: usize) -> Self {
+        Self { how_many, kept: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn has_room_for(&self, length: Nanos) -> bool {
+        self.kept.len() < self.how_many || self.kept.last().is_some_and(|last| last.0 < length)
+    }
+
+    pub(crate) fn add(&mut self, length: Nanos, item: T) {
+        self.kept.insert(self.kept.partition_point(|other| other.0 >= length), (length, item));
+        self.kept.truncate(self.how_many);
+    }
+
+    /// Takes them out, the longest first.
+    pub(crate) fn take(&mut self) -> Vec<T> {
+        self.kept.drain(..).map(|kept| kept.1).collect()
+    }
+}
+
 /// Gathers the items that have the same key. Each group keeps their order, and the groups are in
 /// falling order of their time.
 pub(crate) fn grouped<T, K: Ord>(

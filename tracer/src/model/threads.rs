@@ -22,10 +22,11 @@ pub(crate) enum ThreadState {
     Unknown,
     Running(Cpu),
     Waiting(Cpu),
-    /// `cpu` is the one that it left, and `waker` is known once it has been woken.
+    /// `cpu` is the one that it left. `waker` is known once that has begun to wake it, at `woken`.
     Blocked {
         cpu: Option<Cpu>,
         waker: Option<Waker>,
+        woken: Ticks,
     },
 }
 
@@ -151,7 +152,10 @@ impl ThreadLog {
                     let state = match leaving {
                         Leaving::Preempted | Leaving::Yielded => ThreadState::Waiting(here),
                         Leaving::Dead => ThreadState::Unknown,
-                        _ => ThreadState::Blocked { cpu: Some(here), waker },
+                        _ => {
+                            let woken = if waker.is_some() { now } else { Ticks::MAX };
+                            ThreadState::Blocked { cpu: Some(here), waker, woken }
+                        }
                     };
                     thread.changes.push(now, state);
                 }
@@ -161,7 +165,7 @@ impl ThreadLog {
                 }
             }
             Decoded::Wake { pid, cpu, queued, is_new, .. } => {
-                let asleep = ThreadState::Blocked { cpu: None, waker: None };
+                let asleep = ThreadState::Blocked { cpu: None, waker: None, woken: Ticks::MAX };
                 let before = if is_new { ThreadState::Unknown } else { asleep };
                 let Some(thread) = self.thread(pid, before, &is_wanted) else { return };
                 let waker =
@@ -176,8 +180,8 @@ impl ThreadLog {
                         thread.early_waker = Some(waker).filter(|_| !queued)
                     }
                     Some(state) => {
-                        if let ThreadState::Blocked { waker: known, .. } = state {
-                            known.get_or_insert(waker);
+                        if let ThreadState::Blocked { waker: known @ None, woken, .. } = state {
+                            (*known, *woken) = (Some(waker), now);
                         }
                         if is_last_event && *state != ThreadState::Waiting(cpu) {
                             thread.changes.push(now, ThreadState::Waiting(cpu));
@@ -265,17 +269,17 @@ impl ThreadLog {
         self.spans(pid, time, time.plus(Nanos(1))).next()
     }
 
-    /// What a CPU ran between two times, and for how long each time.
+    /// What a CPU ran between two times, each with its start and its end.
     pub(crate) fn turns_on(
         &self,
         cpu: Cpu,
         from: Ticks,
         to: Ticks,
-    ) -> impl Iterator<Item = (Task, Nanos)> {
+    ) -> impl Iterator<Item = (Task, Ticks, Ticks)> {
         let turns =
             self.cpus.get(cpu.index()).into_iter().flat_map(move |cpu| cpu.during(from, to));
         turns.filter_map(move |(start, end, task)| {
-            Some((task?, Nanos::between(start.max(from), end.min(to))))
+            Some((task?, start.max(from), end.min(to)))
         })
     }
 }

@@ -102,6 +102,7 @@ const FLAGS: &[Flag] = &[
     flag(("-A", "GUEST"), Run, GUESTS, "The flags that follow are for this guest: a VM's name, CID, name@cid, an address, or name@unix:/path, each with :port if need be"),
     flag(("--name", "NAME"), Run, GUESTS, "Name the latest guest and its file"),
     flag(("--kvm", ""), Run, &[Record], "Record the host's preset and the map of all VMs, with no agent"),
+    flag(("--io", ""), Run, &[Record], "Like --kvm, and add the events of disks and networks, on the host and in the guests"),
     flag(("-b", "KB"), Machine, SET_UP, "Set the buffer's size for each CPU"),
     flag(("--subbuf-size", "KB"), Machine, SET_UP, "Set the size of the buffer's sub-buffers"),
     flag(("-C", "CLOCK"), Machine, SET_UP, "Use this trace clock, or tsc2nsec"),

@@ -95,13 +95,15 @@ pub(crate) struct MachinePlan {
 }
 
 /// What a machine records beside the events of its buffers. Our own events go to the first one.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Detail {
     #[default]
     Events,
     /// Also when cgroups are throttled.
     Throttling,
-    /// That, the kinds of page faults, and the stacks of sleeps. These take a while to set up.
+    /// And when they hold back a disk's requests.
+    Io,
+    /// All that, the kinds of page faults, and the stacks of sleeps. These take a while to set up.
     Causes,
 }
 

@@ -29,7 +29,7 @@ impl Plan {
         guests: &[Target],
         cpus: u32,
     ) -> Result<Self> {
-        let mut words = vec!["-q".to_owned(), "--kvm".into()];
+        let mut words = vec!["-q".to_owned(), "--io".into()];
         for name in guests.iter().map(|guest| guest.name.as_deref().unwrap_or_default()) {
             // A VM's name may hold anything, so it is not spelt as an address.
             words.extend(["-A".into(), "guest".into(), format!("--name={name}")]);

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::table::{Table, Target};
 use crate::cargo::Programs;
 use crate::lab::{Config, Kernel, Lab};
-use crate::plants::{PLANTS, Plant, Scene, TOLERANCE};
+use crate::plants::{HEALTHY, PLANTS, Plant, Scene, TOLERANCE};
 
 const NAMES: [&str; 8] =
     ["backup", "cc1plus", "java", "rsync", "node_exporter", "gzip", "batch-7", "X"];
@@ -19,7 +19,7 @@ pub struct Draw {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// For `why`: how many scenes to play on each kernel
-    #[arg(long, default_value_t = 30)]
+    #[arg(long, default_value_t = 36)]
     scenes: usize,
 }
 
@@ -47,7 +47,7 @@ fn draw(random: &mut fastrand::Rng, deck: &mut Vec<Plant>) -> Result<Scene> {
     Ok(Scene {
         millis: random.u32(800..2400),
         culprit: NAMES[random.usize(..NAMES.len())].into(),
-        is_busy: random.bool(),
+        healthy: HEALTHY[random.usize(..HEALTHY.len())],
         has_agent: usual.has_agent || random.u8(..4) == 0,
         has_innocent_load: random.u8(..3) == 0,
         ..usual

@@ -55,6 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     if args.plants {
         crate::plants::install(&lab)?;
+        lab.add_storage_tools()?;
     }
     let status = show(&lab, &script, Duration::from_secs(args.timeout));
     if let Some(out) = args.out {

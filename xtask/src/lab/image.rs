@@ -49,6 +49,9 @@ const ENGINES: Bundle = Bundle {
     packages: "docker.io,docker-cli,podman,lxc,runc",
 };
 
+const STORAGE: Bundle =
+    Bundle { name: "storage", suites: &["trixie"], packages: "qemu-utils,dmsetup,e2fsprogs" };
+
 const ENGINE_PROGRAMS: [&str; 10] = [
     "usr/bin/conmon",
     "usr/bin/containerd",
@@ -147,9 +150,22 @@ pub(super) fn container_engines() -> Result<Tree> {
     Ok(tree)
 }
 
+/// The programs that make disk images, file systems and stacked devices, to go under `/usr`.
+pub(super) fn storage_tools() -> Result<Tree> {
+    let (mut tree, root) = (Tree::default(), STORAGE.unpack()?);
+    for program in ["usr/bin/qemu-img", "usr/bin/qemu-nbd", "usr/sbin/dmsetup", "usr/sbin/mke2fs"] {
+        tree.add_program(&root, program, "local/bin", "lib")?;
+    }
+    tree.subtract("lib", &common_files(&QEMU.unpack()?, &TRACE_CMD.unpack()?)?, LIBRARIES);
+    Ok(tree)
+}
+
 /// Sets of modules, each in a folder below `modules`.
 pub(super) fn optional_modules(kernel: Kernel) -> Result<Tree> {
-    const SETS: [(&str, &[&str]); 4] = [
+    const SETS: [(&str, &[&str]); 7] = [
+        ("delay", &["dm_delay"]),
+        ("ext4", &["crc32c_generic", "ext4"]),
+        ("scsi", &["sd_mod", "virtio_scsi"]),
         ("disk", &["sd_mod", "scsi_debug"]),
         ("zram", &["lz4", "deflate", "zram"]),
         ("net", &["vhost_net"]),

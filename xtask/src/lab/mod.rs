@@ -158,6 +158,11 @@ impl Lab {
         self.unpack(&image::container_engines()?, "/usr")
     }
 
+    /// Gives the host `qemu-img`, `qemu-nbd`, `dmsetup` and `mke2fs`.
+    pub fn add_storage_tools(&self) -> Result<()> {
+        self.unpack(&image::storage_tools()?, "/usr")
+    }
+
     /// Puts files of text in `/opt/lab`, and beside them the modules for devices that not every
     /// lab needs.
     pub(crate) fn add_files(&self, files: &[(&str, &'static str)]) -> Result<()> {

@@ -36,12 +36,15 @@ const fn plant(
     Plant { name, cause, culprit, side_effects: &[], vm: "vm1", needs_numa: false }
 }
 
+/// A guest that does nothing, keeps its CPUs busy, or uses a fast disk and its network.
+pub const HEALTHY: [&str; 3] = ["idle", "working", "fast_disk"];
+
 const NOBODY: (&str, &str) = ("", "");
 const TOUCHES_NEW_MEMORY: &[&str] = &["memory.first_touch"];
 
 /// Every plant.
 #[rustfmt::skip]
-pub const PLANTS: [Plant; 24] = [
+pub const PLANTS: [Plant; 29] = [
     plant("host_task", "cpu.host_task", ("comm", "$")),
     plant("other_vm", "cpu.other_vm", ("vm", "$")),
     plant("own_vm", "cpu.own_vm", ("vm", "vm1")),
@@ -63,6 +66,12 @@ pub const PLANTS: [Plant; 24] = [
     plant("global_lock", "vmm.lock", ("subject", "main loop")),
     Plant { vm: "small", ..plant("slow_device", "vmm.slow", ("subject", "port 0x80")) },
     plant("storm", "exits.storm", ("subject", "port 0x71")),
+    plant("slow_disk", "disk.device", ("device", "sda")),
+    plant("io_limit", "disk.limit", ("cgroup", "/$")),
+    plant("starved_io_thread", "disk.backend", ("comm", "$")),
+    // The lab's own commands reach the guest through the main loop.
+    Plant { side_effects: &["net.backend"], ..plant("starved_main_loop", "disk.backend", ("comm", "$")) },
+    plant("starved_vhost", "net.backend", ("comm", "$")),
     plant("guest_task", "guest.task", ("comm", "$")),
     plant("guest_timers", "guest.interrupt", ("subject", "local_timer")),
     Plant { side_effects: &["cpu.host_task"], ..plant("lock_holder", "guest.lock_holder", ("subject", "vm1/1")) },
@@ -92,8 +101,8 @@ pub struct Scene {
     pub millis: u32,
     /// The name of a culprit that can have any.
     pub culprit: String,
-    /// Whether a healthy guest keeps its CPUs busy.
-    pub is_busy: bool,
+    /// What a healthy guest does: one of [`HEALTHY`].
+    pub healthy: &'static str,
     /// Whether the guest runs its agent.
     pub has_agent: bool,
     /// Whether the host has other work, which does the VM no harm.
@@ -125,7 +134,7 @@ impl Scene {
             plants,
             millis: 1500,
             culprit: "culprit".into(),
-            is_busy: false,
+            healthy: HEALTHY[0],
             has_agent,
             has_innocent_load: false,
         }
@@ -134,7 +143,7 @@ impl Scene {
     /// Plays it in a fresh lab. The recording stays in `/tmp/why.dat`.
     pub fn play(&self, lab: &Lab) -> Result<Outcome> {
         install(lab)?;
-        let healthy = [if self.is_busy { "working" } else { "idle" }];
+        let healthy = [self.healthy];
         let names: Vec<_> = self.plants.iter().map(|plant| plant.name).collect();
         let names = if names.is_empty() { &healthy[..] } else { &names }.join(" ");
         let output = lab.run(&format!(

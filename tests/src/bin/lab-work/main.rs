@@ -9,9 +9,16 @@
 //! | `contend FILE MS` | Takes a spinlock that all who name the file share | The time in waits of over 50 ms |
 //! | `ipis CPU MS` | Sends that CPU one IPI after another | How long that took |
 //! | `spans COUNT MS` | Marks spans in which it waits for a thread on CPU 1, which works for that long | The longest |
+//! | `disk DEVICE COUNT [WORD...]` | Reads 4 KiB at a time, past the guest's cache | A line for each: its sector and its time |
+//! | `ping ADDRESS COUNT GAP_US` | Sends echo requests, one at a time | The same, with its number |
+//! | `bursts MS GAP_MS` | Keeps its CPU for so long, again and again, until it is killed | |
 //! | `where FILE` | | The physical address of each of its pages |
 //! | `page-out PID` | Swaps out such pages, read from standard input, of a QEMU | |
+//!
+//! The words of `disk` are `write`, `flush` for a write and then a flush, of which only that is
+//! timed, `depth=N` for so many at once, and `far=N` to put every Nth beyond the first 32 MiB.
 
+mod devices;
 mod kernel;
 mod memory;
 
@@ -93,6 +100,17 @@ fn main() -> Result<()> {
         ["contend", file, length] => kernel::contend(file, millis(length)?)?,
         ["ipis", cpu, length] => kernel::send_ipis(cpu, millis(length)?)?,
         ["spans", count, work] => spans(count.parse()?, millis(work)?)?,
+        ["disk", device, count, ref words @ ..] => {
+            return devices::use_disk(device, count.parse()?, words);
+        }
+        ["ping", address, count, gap] => {
+            let gap = Duration::from_micros(gap.parse()?);
+            return devices::ping(address.parse()?, count.parse()?, gap);
+        }
+        ["bursts", length, gap] => loop {
+            thread::sleep(millis(gap)?);
+            spin(millis(length)?);
+        },
         ["where", file] => return memory::print_addresses(file),
         ["page-out", pid] => return memory::page_out(pid.parse()?),
         _ => bail!("see the top of lab-work's main.rs"),

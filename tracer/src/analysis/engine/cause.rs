@@ -26,6 +26,10 @@ pub(crate) enum Cause {
     VmmLock,
     VmmSlow,
     Exits,
+    DiskDevice,
+    DiskLimit,
+    DiskBackend,
+    NetBackend,
     GuestTask,
     GuestInterrupt,
     LockHolder,
@@ -52,7 +56,7 @@ const fn row(cause: Cause, id: &'static str, sentence: &'static str, words: &'st
 
 /// Where several rows fit, the first counts: a fault that had to reclaim memory was slow for that.
 #[rustfmt::skip]
-const CAUSES: [Row; 23] = [
+const CAUSES: [Row; 27] = [
     Row {
         marks: &[Mark::CgroupReclaim],
         functions: &["mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high",
@@ -110,6 +114,10 @@ const CAUSES: [Row; 23] = [
         functions: &["split_lock_warn"],
         ..row(Cause::Exits, "exits.storm", "It exits to the host very often", "exits")
     },
+    row(Cause::DiskDevice, "disk.device", "The host's disk was slow", "slow host disk"),
+    row(Cause::DiskLimit, "disk.limit", "Its cgroup's limit held its disk requests back", "I/O limit"),
+    row(Cause::DiskBackend, "disk.backend", "The thread that serves its disk was held up", "disk's back end held up"),
+    row(Cause::NetBackend, "net.backend", "The thread that serves its network card was held up", "network's back end held up"),
     row(Cause::GuestTask, "guest.task", "A task in the guest kept others waiting", "guest task"),
     row(Cause::GuestInterrupt, "guest.interrupt", "The guest was busy with its own interrupts", "guest interrupts"),
     row(Cause::LockHolder, "guest.lock_holder", "A vCPU waited for another that was off its CPU", "lock holder off its CPU"),
@@ -121,6 +129,19 @@ const HALT_FUNCTIONS: [&str; 2] = ["kvm_vcpu_block", "kvm_vcpu_halt"];
 const FREEZER_FUNCTIONS: [&str; 2] = ["do_freezer_trap", "__refrigerator"];
 /// A page can be moved for many reasons, and only the thread that moves it shows which.
 const MOVED_PAGE_FUNCTIONS: [&str; 2] = ["migration_entry_wait", "migration_entry_wait_on_locked"];
+/// A thread that serves devices waits for work in one of these.
+const EVENT_LOOP_FUNCTIONS: [&str; 7] = [
+    "do_sys_poll",
+    "do_select",
+    "ep_poll",
+    "do_epoll_wait",
+    "io_cqring_wait",
+    "vhost_task_fn",
+    "vhost_worker",
+];
+/// How the functions begin in which a thread waits for a disk, or for the server of a file system.
+const STORAGE_FUNCTIONS: [&str; 6] =
+    ["io_schedule", "jbd2_log_wait", "xlog_wait", "rpc_wait_bit", "request_wait_answer", "ceph_osdc_wait"];
 
 impl Cause {
     fn row(self) -> &'static Row {
@@ -150,6 +171,10 @@ impl Cause {
     #[inline]
     pub(crate) fn is_interrupt(self) -> bool {
         matches!(self, Self::Interrupt | Self::GuestInterrupt)
+    }
+
+    pub(crate) fn is_backend(self) -> bool {
+        matches!(self, Self::DiskBackend | Self::NetBackend)
     }
 
     /// The innermost of a stack's functions that proves this cause.
@@ -199,18 +224,23 @@ pub(super) enum SleepKind {
     Futex,
     MovedPage,
     Proves(Cause),
+    EventLoop,
+    Storage,
     Other,
 }
 
 impl SleepKind {
     pub(super) fn of(stack: &[String]) -> Self {
         let has = |functions: &[&str]| stack.iter().any(|name| functions.contains(&name.as_str()));
+        let is_storage = |name: &str| STORAGE_FUNCTIONS.iter().any(|start| name.starts_with(start));
         match CAUSES.iter().find(|row| has(row.functions)) {
             _ if has(&MOVED_PAGE_FUNCTIONS) => Self::MovedPage,
             Some(row) => Self::Proves(row.cause),
             None if has(&HALT_FUNCTIONS) => Self::Halt,
             None if has(&FREEZER_FUNCTIONS) => Self::Frozen,
             None if stack.iter().any(|name| name.starts_with("futex_")) => Self::Futex,
+            None if has(&EVENT_LOOP_FUNCTIONS) => Self::EventLoop,
+            None if stack.iter().any(|name| is_storage(name)) => Self::Storage,
             None => Self::Other,
         }
     }

@@ -11,7 +11,8 @@ use super::{Cause, HolderState};
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::{KnownEvent, Mark};
-use crate::format::private::settings::HostSettings;
+use crate::format::private::disks::Disks;
+use crate::format::private::settings::{HostSettings, VmSettings};
 use crate::model::stacks::{StackIndex, Stacks};
 use crate::model::stats::TimeTotals;
 use crate::model::tasks::Task;
@@ -36,6 +37,8 @@ pub(crate) struct HostEvidence {
     pub(crate) threads: ThreadLog,
     pub(crate) stacks: Stacks,
     pub(crate) settings: HostSettings,
+    /// Whether the file has what `record --io` adds.
+    pub(crate) sees_io: bool,
     /// By stack.
     pub(super) sleep_kinds: Vec<SleepKind>,
     pub(super) faults: FaultEvidence,
@@ -52,7 +55,12 @@ impl HostEvidence {
         // A probe's format is stored only if it was enabled.
         let was_probed =
             |event: KnownEvent| file.event_names().any(|(_, name, _)| name == event.probe_name());
+        let has_format = |event: KnownEvent| {
+            file.event_names().any(|(_, name, _)| event.name().ends_with(&format!(":{name}")))
+        };
         Self {
+            sees_io: file.head().private::<Disks>().next().is_some()
+                && has_format(KnownEvent::InterruptAccepted),
             threads: ThreadLog::default(),
             sleep_kinds: stacks.all().iter().map(|stack| SleepKind::of(stack)).collect(),
             stacks,
@@ -75,6 +83,20 @@ impl HostEvidence {
     /// Whether a stack is that of a halted vCPU.
     pub(crate) fn is_halt(&self, stack: StackIndex) -> bool {
         self.sleep_kinds[stack.get()] == SleepKind::Halt
+    }
+
+    /// Whether it is that of a thread that waits for work.
+    pub(crate) fn is_event_loop(&self, stack: StackIndex) -> bool {
+        self.sleep_kinds[stack.get()] == SleepKind::EventLoop
+    }
+
+    pub(crate) fn waits_for_storage(&self, stack: StackIndex) -> bool {
+        self.sleep_kinds[stack.get()] == SleepKind::Storage
+    }
+
+    pub(crate) fn settings_of(&self, model: &HostModel<'_>, vm: VmIndex) -> Option<&VmSettings> {
+        let pid = model.vcpu_table.vms[vm].pid?;
+        self.settings.vms.iter().find(|vm| vm.pid == pid)
     }
 
     #[inline]
@@ -141,7 +163,8 @@ impl HostEvidence {
                 ThreadState::Unknown => {}
                 ThreadState::Running(_) => totals.add((task, HolderState::Running), part.length()),
                 ThreadState::Waiting(cpu) => {
-                    for (other, time) in self.threads.turns_on(cpu, part.from, part.to) {
+                    for (other, start, end) in self.threads.turns_on(cpu, part.from, part.to) {
+                        let time = Nanos::between(start, end);
                         totals.add((task, HolderState::WaitingBehind(other)), time);
                     }
                 }

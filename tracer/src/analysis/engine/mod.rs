@@ -195,6 +195,15 @@ impl Engine {
 pub(crate) struct RecentPieces(pub(crate) VecDeque<Piece>);
 
 impl RecentPieces {
+    /// Adds one, and drops the oldest if there are `most` already.
+    #[inline]
+    pub(crate) fn keep(&mut self, piece: &Piece, most: usize) {
+        if self.0.len() >= most {
+            self.0.pop_front();
+        }
+        self.0.push_back(*piece);
+    }
+
     /// Those that end after `time`.
     pub(crate) fn since(&self, time: Ticks) -> impl Iterator<Item = Piece> {
         self.0.range(self.0.partition_point(|piece| piece.slice.to <= time)..).copied()

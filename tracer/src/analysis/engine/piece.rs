@@ -1,7 +1,7 @@
 //! What the engine makes of a vCPU's time.
 
 use super::Cause;
-use crate::base::ids::VcpuIndex;
+use crate::base::ids::{DiskId, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::decode::Irq;
 use crate::model::names::ExitReason;
@@ -86,6 +86,14 @@ pub(crate) enum Culprit {
     Vcpu(VcpuIndex),
     GuestTask(Task),
     GuestIrq(Irq),
+    HostDisk(DiskId),
+    /// The cgroup is a position among those that the VM's I/O has to pass.
+    IoLimit { disk: DiskId, cgroup: Option<usize> },
+    /// What a request went to, beyond the threads of its VMM: a task, or a device's interrupt.
+    OutsideTask(Task),
+    OutsideIrq(Irq),
+    /// The same where nothing shows what.
+    Outside,
 }
 
 /// Exits that are alike.
@@ -114,6 +122,8 @@ pub(crate) enum Detail {
     Holder(HolderState),
     /// This guest task was kept waiting.
     Waiter(Task),
+    /// This thread serves the device, and was kept from running.
+    Backend(Task),
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]

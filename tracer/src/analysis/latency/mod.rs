@@ -21,7 +21,7 @@ use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
 use crate::model::decode::Decoded;
 use crate::model::state::{Pauser, Slice, VcpuState};
-use crate::model::stats::Histogram;
+use crate::model::stats::{Histogram, Worst};
 use crate::model::tasks::Task;
 use crate::model::timers::Timers;
 use crate::model::{AnalysisScope, HostModel, Observer};
@@ -121,15 +121,13 @@ struct GuestWakeups {
 /// Gathers the answer.
 pub(crate) struct Latency {
     tasks: Vec<TaskChoice>,
-    how_many: usize,
     guests: Vec<GuestWakeups>,
     engine: Engine,
     histories: Vec<RecentPieces>,
     stalls: Stalls,
     /// Paused slices, kept until the next event brings the model that maps them to a guest.
     paused: Vec<(VcpuIndex, Slice, Option<Pauser>)>,
-    /// In falling order of latency.
-    worst: Vec<FinishedWakeup>,
+    worst: Worst<FinishedWakeup>,
 }
 
 impl Observer for Latency {
@@ -220,9 +218,9 @@ impl Observer for Latency {
 impl Latency {
     /// Explains the `how_many` worst wake-ups of `tasks`, or of all if there are none.
     pub(crate) fn new(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>, how_many: usize) -> Self {
-        let (guests, histories, paused, worst) = Default::default();
+        let (guests, histories, paused) = Default::default();
         let (engine, stalls) = (Engine::new(scope), Stalls::new(tasks.clone(), how_many));
-        Self { tasks, how_many, guests, engine, histories, stalls, paused, worst }
+        Self { tasks, guests, engine, histories, stalls, paused, worst: Worst::new(how_many) }
     }
 
     /// A task that is running when its vCPU is paused is as late as one that is woken then.
@@ -318,8 +316,7 @@ impl Latency {
         }
         let latency = Nanos::between(start, clipped_end);
         self.guests[machine].latencies.entry(task).or_default().add(latency, 1);
-        let rank = self.worst.partition_point(|other| other.latency >= latency);
-        if rank < self.how_many {
+        if self.worst.has_room_for(latency) {
             for leg in legs {
                 explain(
                     &mut parts,
@@ -331,8 +328,7 @@ impl Latency {
             let vcpu = model.vcpu_table.vcpu_at(machine, cpu);
             let finished =
                 FinishedWakeup { machine, task, cpu, vcpu, start, latency, origin, clipped, parts };
-            self.worst.truncate(self.how_many - 1);
-            self.worst.insert(rank, finished);
+            self.worst.add(latency, finished);
         }
     }
 

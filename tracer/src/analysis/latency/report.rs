@@ -265,7 +265,7 @@ impl Latency {
             return Err(Unanswerable::NeverWoken { tasks });
         }
         let roles = Roles::new(model);
-        let [worst, stalls] = [&self.worst, &stalls]
+        let [worst, stalls] = [self.worst.take(), stalls]
             .map(|all| all.iter().map(|one| describe(model, &roles, one, has_kvm)).collect());
         Ok(LatencyReport { tasks, worst, stalls, quality })
     }

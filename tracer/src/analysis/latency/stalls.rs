@@ -8,6 +8,7 @@ use crate::base::ids::VcpuIndex;
 use crate::base::slot;
 use crate::base::time::Nanos;
 use crate::model::HostModel;
+use crate::model::stats::Worst;
 use crate::model::tasks::Task;
 
 /// Every exit holds up a task. Only this long counts as a stall.
@@ -32,16 +33,14 @@ impl OpenStall {
 
 pub(super) struct Stalls {
     tasks: Vec<TaskChoice>,
-    how_many: usize,
     /// By vCPU.
     open: Vec<OpenStall>,
-    /// In falling order of length.
-    worst: Vec<FinishedWakeup>,
+    worst: Worst<FinishedWakeup>,
 }
 
 impl Stalls {
     pub(super) fn new(tasks: Vec<TaskChoice>, how_many: usize) -> Self {
-        Self { tasks, how_many, open: Vec::new(), worst: Vec::new() }
+        Self { tasks, open: Vec::new(), worst: Worst::new(how_many) }
     }
 
     #[inline]
@@ -67,9 +66,8 @@ impl Stalls {
     fn close(&mut self, model: &HostModel<'_>, vcpu: VcpuIndex) {
         let Some(stall) = self.open.get_mut(vcpu.get()) else { return };
         let Some(whole) = stall.whole.take() else { return };
-        let rank = self.worst.partition_point(|other| other.latency >= whole.length());
         if whole.length() >= SHORTEST
-            && rank < self.how_many
+            && self.worst.has_room_for(whole.length())
             && let Some(((machine, cpu), task)) =
                 model.vcpu_table.guest_cpu(vcpu).zip(whole.slice.guest.task)
             && model.scope.includes_machine(machine)
@@ -91,8 +89,7 @@ impl Stalls {
                 clipped: whole.slice.from == model.start || whole.slice.to == model.scope.to,
                 parts: std::mem::take(&mut stall.parts),
             };
-            self.worst.truncate(self.how_many - 1);
-            self.worst.insert(rank, finished);
+            self.worst.add(whole.length(), finished);
         }
         stall.pieces.clear();
         stall.parts = TimeByCause::default();
@@ -100,6 +97,6 @@ impl Stalls {
 
     pub(super) fn finish(&mut self, model: &HostModel<'_>) -> Vec<FinishedWakeup> {
         VcpuIndex::all(self.open.len()).for_each(|vcpu| self.close(model, vcpu));
-        std::mem::take(&mut self.worst)
+        self.worst.take()
     }
 }

@@ -29,6 +29,8 @@ enum Setting {
     NumaNode,
     IoThreads,
     HypervClock,
+    EmulatorPinning,
+    IoLimit,
 }
 
 /// In brackets, with a space before them. Empty where a platform has no such setting.
@@ -70,6 +72,11 @@ fn spelling(setting: Setting, platform: Platform) -> String {
         (Setting::HypervClock, Libvirt) => "<timer name='hypervclock' present='yes'/>",
         (Setting::HypervClock, Proxmox) => "the right ostype",
         (Setting::HypervClock, Qemu) => "-cpu hv-time",
+        (Setting::EmulatorPinning, Libvirt) => "<emulatorpin> and <iothreadpin>",
+        (Setting::EmulatorPinning, Kubernetes) => "isolateEmulatorThread",
+        (Setting::EmulatorPinning, _) => "taskset, or a cpuset",
+        (Setting::IoLimit, Libvirt) => "<blkiotune>",
+        (Setting::IoLimit, _) => "io.max, or systemd's IOReadIOPSMax and its like",
         _ => return String::new(),
     };
     format!(" ({text})")
@@ -127,6 +134,23 @@ pub(super) fn cure(cause: Cause, case: &Circumstances<'_>) -> String {
         (Cause::Exits, Culprit::SplitLock) => "fix the guest's unaligned atomic, or set kernel.split_lock_mitigate to 0".into(),
         (Cause::Exits, Culprit::Exit(kind)) => storm(kind.subject, case.platform),
         (Cause::Exits, _) => storm(None, case.platform),
+        (Cause::DiskDevice, _) => {
+            "see who else uses that disk and whether it is failing (iostat -x, its log), or move the VM to faster storage".into()
+        }
+        (Cause::DiskLimit, _) => format!("raise or remove the limit{}", how(Setting::IoLimit)),
+        (Cause::DiskBackend | Cause::NetBackend, Culprit::Limit(_)) => {
+            format!("raise or remove the limit{}", how(Setting::CpuLimit))
+        }
+        (Cause::DiskBackend | Cause::NetBackend, _) if matches!(case.detail, Some(Detail::Backend(_))) => {
+            format!("move {comm} to other CPUs, or give that thread a CPU of its own{}", how(Setting::EmulatorPinning))
+        }
+        (Cause::DiskBackend, _) => {
+            format!("stop what keeps that thread busy, or give the disk a thread of its own{}", how(Setting::IoThreads))
+        }
+        (Cause::NetBackend, _) => "stop what keeps that thread busy, or have vhost-net serve the card".into(),
+        (Cause::Unknown, Culprit::OutsideTask(_) | Culprit::OutsideIrq(_) | Culprit::Outside) => {
+            "look at what serves that disk. `tracer io` has the steps up to there".into()
+        }
         (Cause::GuestTask, _) => format!("in the guest, move {comm} to another CPU or lower its priority, or add vCPUs"),
         (Cause::GuestInterrupt, _) => "in the guest, steer that interrupt to another CPU, or lower its rate".into(),
         (Cause::LockHolder, _) => format!("cure the other vCPU's wait: give each vCPU a CPU of its own{pinning}"),

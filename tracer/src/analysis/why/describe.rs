@@ -8,6 +8,7 @@ use super::losses::Entry;
 use crate::analysis::engine::{Cause, Culprit, Detail, ExitKind, HolderState, HostEvidence};
 use crate::base::ids::{Pid, VcpuIndex, VmIndex};
 use crate::base::time::{Nanos, percent};
+use crate::format::private::disks::Disks;
 use crate::format::private::settings::{MemoryLimit, VmSettings};
 use crate::model::HostModel;
 use crate::model::roles::{HostTask, Role, Roles};
@@ -21,20 +22,25 @@ const FRAMES_SHOWN: usize = 3;
 const SMALLEST_DETAIL: u64 = 10;
 
 /// Describes losses, once the pass is over.
-pub(super) struct Describer<'a> {
-    pub(super) model: &'a HostModel<'a>,
-    pub(super) host: &'a HostEvidence,
-    pub(super) roles: Roles<'a>,
+pub(crate) struct Describer<'a> {
+    pub(crate) model: &'a HostModel<'a>,
+    pub(crate) host: &'a HostEvidence,
+    pub(crate) roles: Roles<'a>,
+    pub(crate) disks: Disks,
 }
 
-impl Describer<'_> {
+impl<'a> Describer<'a> {
+    pub(crate) fn new(model: &'a HostModel<'a>, host: &'a HostEvidence) -> Self {
+        let disks = Disks::of(model.scope.host_file().head());
+        Self { model, host, roles: Roles::new(model), disks }
+    }
+
     pub(super) fn vm_of(&self, vcpu: VcpuIndex) -> Option<VmIndex> {
         self.model.vcpu_table[vcpu].vm
     }
 
-    fn settings(&self, vcpu: VcpuIndex) -> Option<&VmSettings> {
-        let pid = self.model.vcpu_table.vm_of(vcpu)?.pid?;
-        self.host.settings.vms.iter().find(|vm| vm.pid == pid)
+    pub(super) fn settings(&self, vcpu: VcpuIndex) -> Option<&VmSettings> {
+        self.host.settings_of(self.model, self.vm_of(vcpu)?)
     }
 
     fn guest_task(&self, task: Task, vcpu: VcpuIndex) -> Option<String> {
@@ -63,7 +69,7 @@ impl Describer<'_> {
             Culprit::HostTask(_) if matches!(entry.cause, Cause::OtherVm | Cause::OwnVm) => {
                 NamedCulprit { vm: named.vm, ..NamedCulprit::default() }
             }
-            Culprit::HostTask(task) if entry.cause == Cause::HostTask => {
+            Culprit::HostTask(task) if entry.cause == Cause::HostTask || entry.cause.is_backend() => {
                 let comm = Some(self.model.host().tasks.program(task));
                 NamedCulprit { comm, tid: None, ..named }
             }
@@ -72,7 +78,7 @@ impl Describer<'_> {
         }
     }
 
-    pub(super) fn culprit(&self, vcpu: VcpuIndex, cause: Cause, culprit: Culprit) -> NamedCulprit {
+    pub(crate) fn culprit(&self, vcpu: VcpuIndex, cause: Cause, culprit: Culprit) -> NamedCulprit {
         let nobody = NamedCulprit::default();
         let about =
             |subject: String| NamedCulprit { subject: Some(subject), ..NamedCulprit::default() };
@@ -85,7 +91,7 @@ impl Describer<'_> {
             device: None,
         };
         match culprit {
-            Culprit::HostTask(task) => of_task(self.roles.host_task(task, vcpu)),
+            Culprit::HostTask(task) | Culprit::OutsideTask(task) => of_task(self.roles.host_task(task, vcpu)),
             Culprit::Vcpu(other) => {
                 let thread = self.model.host().tasks.current(self.model.vcpu_table[other].thread);
                 of_task(self.roles.host_task(thread, vcpu))
@@ -95,7 +101,16 @@ impl Describer<'_> {
                 limit if limit.cgroup.is_some() => NamedCulprit { cgroup: limit.cgroup, ..nobody },
                 limit => about(limit.to_string()),
             },
-            Culprit::HostIrq(irq) => about(self.model.host().irqs.name(irq).into()),
+            Culprit::HostIrq(irq) | Culprit::OutsideIrq(irq) => {
+                about(self.model.host().irqs.name(irq).into())
+            }
+            Culprit::HostDisk(disk) => NamedCulprit { device: Some(self.disks.name(disk)), ..nobody },
+            Culprit::IoLimit { disk, cgroup } => NamedCulprit {
+                cgroup: self.io_cgroup(vcpu, cgroup).map(|own| own.cgroup.clone()),
+                device: Some(self.disks.name(disk)),
+                ..nobody
+            },
+            Culprit::Outside => nobody,
             Culprit::Nmi(handler) => {
                 let handler = self.model.scope.host_file().function_at(handler);
                 about(handler.map_or("NMI".into(), |name| format!("NMI {name}")))
@@ -159,11 +174,12 @@ impl Describer<'_> {
             let sender = self.culprit(vcpu, cause, Culprit::HostTask(sender));
             named = NamedCulprit { subject: named.subject, ..sender };
         }
-        let mut evidence = self.about_culprit(group, &named);
+        let mut evidence = self.about_io(group).unwrap_or_else(|| self.about_culprit(group, &named));
         evidence.extend(self.settings_behind(vcpu, cause));
         let main_detail =
             details.first().filter(|(_, time)| time.0 * 100 >= group.time().0 * SMALLEST_DETAIL);
-        evidence.extend(main_detail.and_then(|&(detail, time)| self.detail(group, detail, time)));
+        let own_detail = main_detail.filter(|_| !group.is_of_io());
+        evidence.extend(own_detail.and_then(|&(detail, time)| self.detail(group, detail, time)));
         let (worst_vcpu, worst) = group.worst();
         let sufferer = worst.task.filter(|_| cause != Cause::GuestTask);
         let sufferer = sufferer.and_then(|task| self.guest_task(task, worst_vcpu));
@@ -194,7 +210,7 @@ impl Describer<'_> {
         }
     }
 
-    fn host_task(&self, task: Task, vcpu: VcpuIndex) -> String {
+    pub(super) fn host_task(&self, task: Task, vcpu: VcpuIndex) -> String {
         let task = self.roles.host_task(task, vcpu);
         let cgroup = task.cgroup.as_ref().filter(|path| *path != "/" && task.vm.is_none());
         let about = task
@@ -374,7 +390,7 @@ impl Describer<'_> {
     }
 
     /// The function of a stack that proves a cause, or else the first few beyond the scheduler.
-    fn place(&self, stack: StackIndex, cause: Cause) -> String {
+    pub(crate) fn place(&self, stack: StackIndex, cause: Cause) -> String {
         let functions = &self.host.stacks[stack];
         cause.proof_in(functions).map(String::from).unwrap_or_else(|| {
             let telling = functions.iter().filter(|name| !name.contains("schedule"));

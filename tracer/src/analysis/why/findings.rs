@@ -61,6 +61,15 @@ pub(crate) struct NamedCulprit {
     pub(crate) subject: Option<String>,
 }
 
+impl NamedCulprit {
+    pub(crate) fn in_short(&self) -> Option<String> {
+        let Self { comm, tid, cgroup, device, subject, .. } = self;
+        let task =
+            comm.as_ref().map(|comm| tid.map_or(comm.clone(), |tid| format!("{comm}-{tid}")));
+        subject.clone().or(task).or(cgroup.clone()).or(device.clone())
+    }
+}
+
 /// Losses of one VM to one cause. The first is the largest, and names the culprit.
 pub(super) struct Group {
     pub(super) entries: Vec<Entry>,
@@ -71,6 +80,14 @@ pub(super) struct Group {
 impl Group {
     pub(super) fn first(&self) -> &Entry {
         &self.entries[0]
+    }
+
+    /// Whether it is requests that waited, and not vCPUs.
+    pub(super) fn is_of_io(&self) -> bool {
+        let Entry { cause, culprit, .. } = self.first();
+        cause.is_backend()
+            || matches!(cause, Cause::DiskDevice | Cause::DiskLimit)
+            || matches!(culprit, Culprit::OutsideTask(_) | Culprit::OutsideIrq(_) | Culprit::Outside)
     }
 
     pub(super) fn by_vcpu(&self) -> BTreeMap<VcpuIndex, Nanos> {

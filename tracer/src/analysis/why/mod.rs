@@ -2,22 +2,27 @@
 
 mod cures;
 mod describe;
+mod describe_io;
 mod findings;
 mod focus;
 mod guests;
+mod io;
 mod losses;
 mod report;
 mod walk;
 
-pub(crate) use findings::Finding;
+pub(super) use describe::Describer;
+pub(crate) use findings::{Finding, NamedCulprit};
 use focus::Follower;
 pub(crate) use focus::{Focus, SpanPattern};
 use guests::Guests;
+use io::IoLosses;
 use losses::Losses;
 pub(crate) use report::{Explained, VmSummary, WhyReport};
 use walk::Walker;
 
 use super::engine::{Engine, Piece, RecentPieces, Spent};
+use super::requests::{Requests, Wanted};
 use crate::base::ids::{MachineIndex, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::Nanos;
@@ -34,6 +39,7 @@ const CATCH_UP_STEP: u64 = 2048;
 /// Gathers the answer.
 pub(crate) struct Why {
     engine: Engine,
+    requests: Requests,
     account: Account,
     follower: Follower,
     events: u64,
@@ -46,6 +52,7 @@ struct Account {
     /// The same for the time in which a guest kept its own tasks waiting.
     guest_losses: Losses,
     guests: Guests,
+    io: IoLosses,
     /// These two are by vCPU. Pieces are kept only for a focus.
     seen: Vec<Nanos>,
     recent: Option<Vec<RecentPieces>>,
@@ -59,16 +66,11 @@ impl Account {
         }
         match (&mut self.recent, piece.spent) {
             (Some(_), _) if model.vcpu_table.guest_cpu(vcpu).is_none() => {}
-            (Some(recent), _) => {
-                let past = &mut slot(recent, vcpu.get()).0;
-                if past.len() >= KEPT_PIECES {
-                    past.pop_front();
-                }
-                past.push_back(*piece);
-            }
+            (Some(recent), _) => slot(recent, vcpu.get()).keep(piece, KEPT_PIECES),
             (None, Spent::Lost(blame)) => {
                 self.losses.add(vcpu, piece, blame);
                 self.guest_losses.bridge(vcpu, piece);
+                self.io.note(vcpu, piece);
             }
             (None, _) => self.guests.lost_within(model, vcpu, piece, |part, blame, is_new| {
                 if is_new {
@@ -82,11 +84,11 @@ impl Account {
     fn walker<'a>(
         &'a self,
         model: &'a HostModel<'a>,
-        engine: &'a Engine,
+        (engine, requests): (&'a Engine, &'a Requests),
         machine: MachineIndex,
     ) -> Option<Walker<'a>> {
         let (recent, guest) = (self.recent.as_ref()?, self.guests.logs.get(machine.get())?);
-        Some(Walker { model, engine, recent, machine, threads: &guest.threads })
+        Some(Walker { model, engine, recent, machine, threads: &guest.threads, io: (&self.io, requests) })
     }
 }
 
@@ -101,15 +103,19 @@ impl Observer for Why {
 
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
-        let (machine, account) = (event.machine_id(), &mut self.account);
         self.engine
-            .event(model, event, decoded, &mut |vcpu, piece| account.take(model, vcpu, piece));
+            .event(model, event, decoded, &mut |vcpu, piece| self.account.take(model, vcpu, piece));
+        self.requests.event(model, &self.engine.host, (event, decoded));
+        if !self.requests.done.is_empty() {
+            self.take_requests(model);
+        }
+        let (machine, account) = (event.machine_id(), &mut self.account);
         if machine != model.scope.host
             && model.machines[machine].decoder.accepts(event)
             && model.scope.includes_machine(machine)
         {
             account.guests.take(model, event, decoded);
-            if let Some(walker) = account.walker(model, &self.engine, machine) {
+            if let Some(walker) = account.walker(model, (&self.engine, &self.requests), machine) {
                 self.follower.take(&walker, event, decoded);
             }
         }
@@ -124,12 +130,21 @@ impl Why {
     pub(crate) fn new(scope: &AnalysisScope<'_>, focus: Focus) -> Self {
         let recent = (!matches!(focus, Focus::Vms)).then(Vec::new);
         let account = Account { recent, ..Account::default() };
-        Self { engine: Engine::new(scope), account, follower: Follower::new(focus), events: 0 }
+        let engine = Engine::new(scope);
+        let requests = Requests::new(scope, &engine.host, Wanted::Slow);
+        Self { engine, requests, account, follower: Follower::new(focus), events: 0 }
+    }
+
+    fn take_requests(&mut self, model: &HostModel<'_>) {
+        for request in &self.requests.done {
+            self.account.io.take((model, &self.engine), &self.requests, request);
+        }
+        self.requests.done.clear();
     }
 
     fn catch_up(&mut self, model: &HostModel<'_>, is_the_end: bool) {
         for machine in MachineIndex::all(model.machines.len()) {
-            if let Some(walker) = self.account.walker(model, &self.engine, machine) {
+            if let Some(walker) = self.account.walker(model, (&self.engine, &self.requests), machine) {
                 self.follower.catch_up(&walker, is_the_end);
             }
         }

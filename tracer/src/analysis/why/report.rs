@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::describe::Describer;
 use super::findings::{self, Finding, NamedCulprit};
 use super::focus::Followed;
-use super::losses::Entry;
+use super::losses::{Entry, Losses};
 use super::walk::Activity;
 use super::{Focus, Why};
 use crate::analysis::engine::Cause;
@@ -17,7 +17,7 @@ use crate::format::catalog::Need;
 use crate::model::HostModel;
 use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::quality::DataQuality;
-use crate::model::roles::{GuestTask, Roles};
+use crate::model::roles::GuestTask;
 use crate::model::stats::grouped;
 
 /// A smaller share of a vCPU's time, in percent, is not worth a note.
@@ -84,11 +84,7 @@ pub(crate) enum PartState {
 
 impl TimePart {
     pub(crate) fn text(&self) -> String {
-        let NamedCulprit { comm, tid, cgroup, device, subject, .. } = &self.culprit;
-        let task =
-            comm.as_ref().map(|comm| tid.map_or(comm.clone(), |tid| format!("{comm}-{tid}")));
-        let culprit = subject.clone().or(task).or(cgroup.clone()).or(device.clone());
-        let what = match (self.state, self.cause, culprit) {
+        let what = match (self.state, self.cause, self.culprit.in_short()) {
             (PartState::Running, ..) => "running".into(),
             (PartState::Asleep, _, Some(irq)) => format!("asleep until {irq}"),
             (PartState::Asleep, ..) => "asleep".into(),
@@ -102,19 +98,21 @@ impl TimePart {
 impl Why {
     pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<WhyReport, Unanswerable> {
         self.engine.finish(model, &mut |vcpu, piece| self.account.take(model, vcpu, piece));
+        self.requests.finish(model, &self.engine.host);
+        self.take_requests(model);
         self.catch_up(model, true);
         self.follower.finish(model);
         let mut quality = self.quality(model)?;
-        let describer = Describer { model, host: &self.engine.host, roles: Roles::new(model) };
+        let describer = Describer::new(model, &self.engine.host);
         let mut whole = Nanos::between(model.start, model.end());
 
         let followed = std::mem::take(&mut self.follower.done);
         let explained: Vec<_> = followed.iter().map(|one| explain(one, &describer)).collect();
         let mut entries: Vec<Entry> = Vec::new();
         if let Focus::Vms = self.follower.focus {
-            entries.extend(
-                self.account.losses.into_entries().chain(self.account.guest_losses.into_entries()),
-            );
+            let io = self.account.io.finish(&self.requests);
+            let all = [self.account.losses, self.account.guest_losses, io];
+            entries.extend(all.into_iter().flat_map(Losses::into_entries));
             entries.retain(|entry| model.scope.includes(describer.vm_of(entry.vcpu)));
         } else {
             entries.extend(followed.into_iter().flat_map(|one| one.sheet.losses.into_entries()));
@@ -209,6 +207,8 @@ fn checked(describer: &Describer<'_>, vm: Option<VmIndex>) -> Vec<&'static str> 
         ("memory", describer.host.sees_faults()),
         ("vmm", host.has(Need::SWITCHES) && has_exits),
         ("exits", has_exits),
+        ("disk", describer.host.sees_io),
+        ("net", describer.host.sees_io),
         ("guest", guest.is_some_and(|guest| model.machines[guest].has(Need::SWITCHES))),
     ];
     families.into_iter().filter(|family| family.1).map(|family| family.0).collect()

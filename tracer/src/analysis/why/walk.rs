@@ -5,10 +5,12 @@
 
 use foldhash::HashMap;
 
+use super::io::IoLosses;
 use super::losses::Losses;
 use crate::analysis::engine::{
     Blame, Cause, Culprit, Detail, Engine, LONGEST_CHAIN, Piece, RecentPieces, Spent,
 };
+use crate::analysis::requests::{Family, Requests};
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::HostModel;
@@ -54,6 +56,7 @@ pub(super) struct Walker<'a> {
     pub(super) recent: &'a [RecentPieces],
     pub(super) machine: MachineIndex,
     pub(super) threads: &'a ThreadLog,
+    pub(super) io: (&'a IoLosses, &'a Requests),
 }
 
 /// The threads that the one in question is blocked on, the last of which is being walked.
@@ -93,8 +96,8 @@ impl Walker<'_> {
                         self.walk_chain(waker.pid, (span.from, span.to), longer, sheet);
                     }
                 }
-                ThreadState::Blocked { cpu, waker } => {
-                    self.asleep(&whole, span, (cpu, waker), chain, sheet)
+                ThreadState::Blocked { cpu, waker, .. } => {
+                    self.asleep((pid, &whole), span, (cpu, waker), chain, sheet)
                 }
             }
         }
@@ -149,10 +152,10 @@ impl Walker<'_> {
     }
 
     /// The thread sleeps until an interrupt. That may be late, or tell of a page that the host had
-    /// to fetch.
+    /// to fetch, or of a request that was held up.
     fn asleep(
         &self,
-        whole: &ThreadSpan,
+        (pid, whole): (Pid, &ThreadSpan),
         span: ThreadSpan,
         (left, waker): (Option<Cpu>, Option<Waker>),
         chain: Chain,
@@ -184,9 +187,26 @@ impl Walker<'_> {
             return;
         }
         let late_from = due.map_or(span.to, |(_, due)| due.max(span.from).min(span.to));
-        sheet.add(chain.last, Activity::Asleep(irq), Nanos::between(span.from, late_from));
+        let mut asleep = Nanos::between(span.from, late_from);
+        if let Some((vm, family)) = self.model.vcpu_table.vm_in(self.machine).zip(self.family(irq)) {
+            let ((io, requests), woken) = (self.io, due.map_or(whole.to, |(_, due)| due));
+            for (vcpu, piece) in io.within_sleep(requests, (vm, pid, family), (span.from, late_from), woken) {
+                asleep = asleep - piece.length();
+                piece.blame().into_iter().for_each(|blame| sheet.lose(chain.last, vcpu, &piece, blame));
+            }
+        }
+        sheet.add(chain.last, Activity::Asleep(irq), asleep);
         if let Some((cpu, _)) = due {
             self.on_vcpu(cpu, &ThreadSpan { from: late_from, ..span }, chain, sheet);
+        }
+    }
+
+    /// The kind of device whose requests end in an interrupt.
+    fn family(&self, irq: Option<Irq>) -> Option<Family> {
+        match irq? {
+            Irq::NET_RX => Some(Family::Net),
+            Irq::BLOCK | Irq::Device(_) => Some(Family::Disk),
+            _ => None,
         }
     }
 

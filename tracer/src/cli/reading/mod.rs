@@ -7,6 +7,7 @@ mod dump;
 mod exits;
 mod export;
 mod input;
+mod io;
 mod latency;
 mod report;
 mod split;
@@ -28,6 +29,7 @@ pub(super) enum ReadingCommand {
     Steal(steal::Args),
     Exits(exits::Args),
     Latency(latency::Args),
+    Io(io::Args),
     Export(export::Args),
 }
 
@@ -43,6 +45,7 @@ impl ReadingCommand {
             Self::Steal(args) => steal::run(args),
             Self::Exits(args) => exits::run(args),
             Self::Latency(args) => latency::run(args),
+            Self::Io(args) => io::run(args),
             Self::Export(args) => export::run(args),
         }
     }

@@ -225,6 +225,8 @@ fn no_finding(vms: &[&VmSummary], whole: Nanos) -> String {
         "vm" => "pauses",
         "memory" => "host memory",
         "vmm" => "the VMM",
+        "disk" => "disks",
+        "net" => "networks",
         "guest" => "the guest's own tasks",
         _ => "exits",
     };
@@ -233,9 +235,10 @@ fn no_finding(vms: &[&VmSummary], whole: Nanos) -> String {
     let largest =
         largest.map(|loss| format!(" The largest loss was {} ({}).", loss.ns, loss.cause.words()));
     format!(
-        "No finding for {} in {whole}. Checked: {}; not disks or networks.{}",
+        "No finding for {} in {whole}. Checked: {}{}.{}",
         names.join(", "),
         checked.join(", "),
+        if vms[0].checked.contains(&"disk") { "" } else { "; not disks or networks" },
         largest.unwrap_or_default()
     )
 }

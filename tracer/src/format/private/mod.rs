@@ -4,6 +4,7 @@
 //! stays true in a converted file. A field may be added without a new version, if it has a default.
 
 pub(crate) mod container;
+pub(crate) mod disks;
 pub(crate) mod recording;
 pub(crate) mod settings;
 pub(crate) mod stacks;
@@ -30,6 +31,8 @@ pub(crate) mod id {
     pub(crate) const SETTINGS: u16 = 0x7409;
     /// And the stacks of the VMMs' sleeping threads.
     pub(crate) const STACKS: u16 = 0x740a;
+    /// The names of the block devices.
+    pub(crate) const DISKS: u16 = 0x740b;
     /// How the recording went.
     pub(crate) const RECORDING: u16 = 0x7404;
 }
@@ -43,6 +46,7 @@ pub(crate) fn describe(id: u16, payload: &[u8]) -> Option<(&'static str, &[u8])>
         id::TASKS => "tracer TASKS",
         id::SETTINGS => "tracer SETTINGS",
         id::STACKS => "tracer STACKS",
+        id::DISKS => "tracer DISKS",
         id::RECORDING => "tracer RECORDING",
         _ => "tracer",
     };

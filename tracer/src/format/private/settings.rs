@@ -1,9 +1,11 @@
 //! The settings of a host and of its VMs that explain a stall, or say how to cure it.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{PrivateOption, id};
-use crate::base::ids::Pid;
+use crate::base::ids::{DiskId, Pid};
 
 /// In the file of a host whose VMs were recorded. What the host does not have is `None`.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
@@ -32,6 +34,35 @@ pub(crate) struct VmSettings {
     pub(crate) hugetlb: u64,
     /// The file behind its largest writable mapping, if that has one.
     pub(crate) memory_file: Option<String>,
+    #[serde(default)]
+    pub(crate) devices: VmDevices,
+    /// Its cgroup and those above it, the innermost first.
+    #[serde(default)]
+    pub(crate) io_cgroups: Vec<IoCgroup>,
+}
+
+/// The host's ends of a VM's devices.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct VmDevices {
+    pub(crate) taps: BTreeSet<String>,
+    pub(crate) raw_disks: BTreeSet<RawDisk>,
+    /// Whether it has a device of the host to itself, through VFIO.
+    pub(crate) has_passthrough: bool,
+}
+
+/// A block device that a VMM has open.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+pub(crate) struct RawDisk {
+    pub(crate) disk: DiskId,
+    /// Its first sector there, which is 0 unless it is a partition.
+    pub(crate) start: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) struct IoCgroup {
+    pub(crate) cgroup: String,
+    /// Each is a file and a line of it, such as `io.max 8:0 riops=50`.
+    pub(crate) limits: Vec<String>,
 }
 
 /// What a VM is configured with: its manager, or else its VMM.

@@ -36,6 +36,14 @@ pub(crate) struct HostVcpu {
     pub(crate) thread: Option<Pid>,
 }
 
+impl HostVm {
+    /// Each of its threads, with whether that runs a vCPU.
+    pub(crate) fn threads(&self) -> impl Iterator<Item = (Pid, bool)> {
+        let vcpus = self.vcpus.iter().filter_map(|vcpu| Some((vcpu.thread?, true)));
+        vcpus.chain(self.other_threads.iter().map(|&thread| (thread, false)))
+    }
+}
+
 impl PrivateOption for HostVms {
     const ID: u16 = id::VMS;
 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod hierarchy;
+mod disks;
 mod memory;
 pub(crate) mod task;
 mod tracepoints;

@@ -1,6 +1,7 @@
 //! What the kernel knows of the VMs on this host, by way of eBPF, debugfs and procfs.
 
 mod debugfs;
+mod devices;
 mod layout;
 mod probes;
 mod process;
@@ -16,6 +17,7 @@ use super::arch;
 use crate::base::ids::{Cid, Pid, VcpuId};
 
 pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
+pub(crate) use devices::open_devices;
 pub(crate) use probes::{Change, MapProbes, MonoTime, Notice, VmWatch};
 pub(crate) use process::{Process, process_of};
 pub(crate) use scan::{

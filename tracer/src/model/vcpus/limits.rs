@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::wait::reassign;
 use super::{HostModel, Observer};
-use crate::base::ids::{CgroupId, Cpu, VcpuIndex};
+use crate::base::ids::{CgroupId, Cpu, Pid, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::private::tasks::Quota;
 use crate::model::decode::Decoded;
@@ -49,6 +49,12 @@ impl HostModel<'_> {
             }
             Some(cgroup) => cgroups.limit(cgroup, track.cpu).map(WaitCause::Throttled),
         }
+    }
+
+    /// The limit of a cgroup, if that holds for a thread.
+    pub(crate) fn limit_over(&self, thread: Pid, cgroup: CgroupId) -> Option<Limit> {
+        let own = self.host().tasks.cgroup(thread)?;
+        self.cgroups.is_within(own, cgroup).then(|| Limit::Cgroup(self.cgroups.find(cgroup)))
     }
 
     /// The limit that may have throttled a vCPU, in a file that has no events for that.

@@ -33,6 +33,7 @@ struct Fold {
     /// Whether the next flag is for the latest guest, and not for the host.
     in_guest: bool,
     key_file: Option<PathBuf>,
+    has_io: bool,
 }
 
 impl Plan {
@@ -46,8 +47,8 @@ impl Plan {
             ..Self::default()
         };
         let host = MachineFlags::new();
-        let mut fold =
-            Fold { mode, plan, host, guests: Vec::new(), in_guest: false, key_file: None };
+        let (guests, in_guest, key_file, has_io) = Default::default();
+        let mut fold = Fold { mode, plan, host, guests, in_guest, key_file, has_io };
         given.iter().try_for_each(|given| fold.take(given))?;
         fold.finish()
     }
@@ -133,6 +134,7 @@ impl Fold {
             "-t" => plan.with_top = true,
             "-q" => plan.quiet = true,
             "--kvm" => plan.kvm = true,
+            "--io" => (plan.kvm, self.has_io) = (true, true),
             "--tsc2nsec" => plan.tsc_to_ns = true,
             "--date" => plan.date = true,
             "--ts-offset" => plan.ts_offset = Some(number(given)?),
@@ -159,7 +161,7 @@ impl Fold {
     }
 
     fn finish(self) -> Result<Plan> {
-        let Self { mode, mut plan, mut host, guests, key_file, .. } = self;
+        let Self { mode, mut plan, mut host, guests, key_file, has_io, .. } = self;
         plan.version = host.version(None)?;
         let has_host_preset = if mode == Mode::Agent {
             host.fill_with(Preset::Guest);
@@ -170,9 +172,16 @@ impl Fold {
         } else {
             !guests.is_empty() && host.fill_with(Preset::Host)
         };
+        if has_io {
+            host.add_preset(Preset::HostIo);
+        }
         plan.host = host.finish(mode, plan.command_only, plan.clock.as_ref())?;
         let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
-        plan.host.detail = if has_host_preset { Detail::Throttling } else { Detail::Events };
+        plan.host.detail = match (has_io, has_host_preset) {
+            (true, _) => Detail::Io,
+            (false, true) => Detail::Throttling,
+            (false, false) => Detail::Events,
+        };
         for (number, guest) in guests.into_iter().enumerate() {
             plan.guests.push(guest.finish(number, &plan, key_file.as_ref())?);
         }
@@ -205,9 +214,16 @@ impl Fold {
 impl GuestFlags {
     fn finish(mut self, number: usize, plan: &Plan, key: Option<&KeyFile>) -> Result<GuestPlan> {
         let name = path_component(&self.target.name.clone().unwrap_or(format!("unnamed-{number}")));
-        if self.machine.fill_with(Preset::Guest) {
-            let events = Preset::Guest.events().into_iter().flat_map(|event| ["-e", event]);
-            self.arguments.splice(0..0, ["-i"].into_iter().chain(events).map(String::from));
+        let flags = |preset: Preset| {
+            preset.events().into_iter().flat_map(|event| ["-e", event]).map(String::from)
+        };
+        let is_filled = self.machine.fill_with(Preset::Guest);
+        if plan.host.detail == Detail::Io {
+            self.machine.add_preset(Preset::GuestIo);
+            self.arguments.splice(0..0, flags(Preset::GuestIo));
+        }
+        if is_filled {
+            self.arguments.splice(0..0, ["-i".into()].into_iter().chain(flags(Preset::Guest)));
         }
         let version = self.machine.version(Some(plan.version))?;
         let machine = self.machine.finish(Mode::Agent, false, None)?;

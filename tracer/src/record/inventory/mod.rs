@@ -28,7 +28,7 @@ use tasks::TaskInventory;
 const YOUTH: Duration = Duration::from_secs(10);
 /// How often such a VM is looked at, and the stacks are gathered.
 const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
-/// How often a recording with stacks looks at the memory limits, which may come and go.
+/// How often a recording with stacks looks at the limits of cgroups, which may come and go.
 const SETTINGS_PERIOD: Duration = Duration::from_secs(1);
 /// Further VMs stay without a name.
 const MOST_VMS: usize = 16_384;
@@ -108,7 +108,7 @@ impl InventoryState {
                 stacks.drain();
                 if looked.elapsed() >= SETTINGS_PERIOD {
                     looked = Instant::now();
-                    self.settings.look_at_memory(&self.vms);
+                    self.settings.look_at_limits(&self.vms);
                 }
             }
             let created = creations.into_iter().flat_map(Creations::take);

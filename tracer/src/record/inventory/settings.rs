@@ -24,10 +24,11 @@ impl SettingsInventory {
     }
 
     pub(super) fn look_at_all(&mut self, vms: &HostVms) {
-        self.look_at_memory(vms);
+        self.look_at_limits(vms);
         for vm in &vms.vms {
             if let Some(known) = self.position(vm) {
                 look_at_threads(vm, &mut self.found.vms[known]);
+                look_at_devices(&mut self.found.vms[known]);
             }
         }
     }
@@ -37,7 +38,7 @@ impl SettingsInventory {
     }
 
     /// What may come and go within a recording.
-    pub(super) fn look_at_memory(&mut self, vms: &HostVms) {
+    pub(super) fn look_at_limits(&mut self, vms: &HostVms) {
         let (earlier, now) = (std::mem::take(&mut self.found), kvm::host_settings());
         self.found = HostSettings {
             merged: now.merged.max(earlier.merged),
@@ -65,6 +66,13 @@ impl SettingsInventory {
                 limit.hits = limit.hits.saturating_sub(earlier);
                 add_limit(&mut known.memory_limits, limit);
             }
+            for now in self.hierarchies.iter().flat_map(|all| all.io_cgroups(vm.pid)) {
+                match known.io_cgroups.iter_mut().find(|earlier| earlier.cgroup == now.cgroup) {
+                    Some(earlier) if earlier.limits.is_empty() => *earlier = now,
+                    Some(_) => {}
+                    None => known.io_cgroups.push(now),
+                }
+            }
         }
     }
 }
@@ -81,9 +89,15 @@ fn add_limit(known: &mut Vec<MemoryLimit>, now: MemoryLimit) {
     }
 }
 
+fn look_at_devices(known: &mut VmSettings) {
+    let now = kvm::open_devices(known.pid);
+    known.devices.taps.extend(now.taps);
+    known.devices.raw_disks.extend(now.raw_disks);
+    known.devices.has_passthrough |= now.has_passthrough;
+}
+
 fn look_at_threads(vm: &HostVm, known: &mut VmSettings) {
-    let vcpus = vm.vcpus.iter().filter_map(|vcpu| Some((vcpu.thread?, true)));
-    for (tid, is_vcpu) in vcpus.chain(vm.other_threads.iter().map(|&tid| (tid, false))) {
+    for (tid, is_vcpu) in vm.threads() {
         let Some(now) = kvm::vmm_thread(vm.pid, tid, is_vcpu) else { continue };
         match known.threads.iter_mut().find(|thread| thread.tid == tid) {
             Some(thread) => thread.job = now.job.or(thread.job).filter(|_| !is_vcpu),

@@ -43,8 +43,7 @@ impl StackInventory {
         let (watch, mut clock) = (SleepWatch::start()?, clock::Reader::open(clock)?);
         let mut seen = SeenStacks::default();
         for vm in &vms.vms {
-            let vcpus = vm.vcpus.iter().filter_map(|vcpu| vcpu.thread);
-            for thread in vcpus.chain(vm.other_threads.iter().copied()) {
+            for (thread, _) in vm.threads() {
                 let functions = kvm::sleeping_stack(thread).into_iter();
                 seen.add(thread, 0, functions.map(StackFrame::Function).collect());
             }

@@ -38,20 +38,57 @@ disk_delay() {
   wait_for sh -c "echo $(($1 * 1000000 + 1000)) >/sys/bus/pseudo/drivers/scsi_debug/ndelay" 2>/dev/null
 }
 
-# add_disk N DEVICE [iothread]: gives guest N /dev/vda, served by QEMU's main loop or an I/O thread.
-add_disk() {
-  guest_modules "$1" virtio
-  [ -z "${3:-}" ] || monitor "$1" object_add iothread,id=io
-  monitor "$1" "drive_add 0 if=none,id=disk,file=$2,format=raw,cache=none,aio=native" >/dev/null
-  monitor "$1" "device_add virtio-blk-pci,id=blk,drive=disk${3:+,iothread=io}"
-  wait_for in_guest "$1" test -b /dev/vda
+# partly_slow_disk MS: gives the host /dev/dm-0, which is /dev/sda with its second half that much slower.
+partly_slow_disk() {
+  host_disk && load_modules delay
+  printf '0 65536 linear /dev/sda 0\n65536 65536 delay /dev/sda 65536 %s\n' "$1" |
+    dmsetup create halves --noudevsync
+  wait_for test -b /dev/dm-0
 }
 
-# add_vhost_net N: gives guest N eth1, with vhost and the address 10.1.N.2. The host is 10.1.N.1.
-add_vhost_net() {
+# disk_image DEVICE: makes ext4 there, with the image /mnt/disk.qcow2 of 16 MiB, which holds data.
+disk_image() {
+  load_modules ext4
+  /usr/local/bin/mke2fs -q -t ext4 -b 4096 -E nodiscard,lazy_itable_init=0 "$1"
+  mount -t ext4 "$1" /mnt
+  yes | head -c 16777216 >/tmp/disk.raw
+  qemu-img convert -O qcow2 /tmp/disk.raw /mnt/disk.qcow2
+  rm /tmp/disk.raw && sync && echo 1 >/proc/sys/vm/drop_caches
+}
+
+# add_disk N FILE [iothread]: gives guest N /dev/vda, served by QEMU's main loop or an I/O thread.
+# $DRIVE replaces the drive's options. With BUS=scsi, the disk is /dev/sda.
+add_disk() {
+  [ -z "${3:-}" ] || monitor "$1" object_add iothread,id=io
+  monitor "$1" "drive_add 0 if=none,id=disk,file=$2,${DRIVE:-format=raw,cache=none,aio=native}" >/dev/null
+  if [ "${BUS:-}" = scsi ]; then
+    monitor "$1" "device_add virtio-scsi-pci,id=hba${3:+,iothread=io}"
+    monitor "$1" device_add scsi-hd,drive=disk
+    guest_modules "$1" scsi
+  else
+    guest_modules "$1" virtio
+    monitor "$1" "device_add virtio-blk-pci,id=blk,drive=disk${3:+,iothread=io}"
+  fi
+  wait_for in_guest "$1" 'test -b /dev/[sv]da'
+}
+
+# io_thread N: the host thread that add_disk has made.
+io_thread() {
+  monitor "$1" info iothreads | sed -n 's/ *thread_id=//p'
+}
+
+# vhost_workers: those of all devices, the oldest first.
+vhost_workers() {
+  grep -s '^vhost-' /proc/[0-9]*/task/*/comm | cut -d/ -f5 | sort -n
+}
+
+# add_net N [on|off [QUEUES]]: gives guest N eth1, with the address 10.1.N.2, with vhost or without.
+# The host is 10.1.N.1, on vtapN.
+add_net() {
   load_modules net
-  monitor "$1" "netdev_add tap,id=vhost,ifname=vtap$1,script=no,downscript=no,vhost=on"
-  monitor "$1" device_add virtio-net-pci,id=nic,netdev=vhost,romfile=
+  monitor "$1" "netdev_add tap,id=second,ifname=vtap$1,script=no,downscript=no,vhost=${2:-on}${3:+,queues=$3}"
+  monitor "$1" "device_add virtio-net-pci,id=nic,netdev=second,romfile=${3:+,mq=on,vectors=$((2 * ${3:-1} + 2))}"
+  echo 1 >"/proc/sys/net/ipv6/conf/vtap$1/disable_ipv6"
   ip addr add "10.1.$1.1/24" dev "vtap$1"
   ip link set "vtap$1" up
   wait_for in_guest "$1" "ip link set eth1 up && ip addr add 10.1.$1.2/24 dev eth1" >/dev/null

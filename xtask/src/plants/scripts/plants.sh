@@ -135,6 +135,14 @@ working_run() {
   pause
 }
 
+fast_disk_prepare() {
+  host_disk && add_disk 1 /dev/sda iothread && add_net 1 && timed disk /dev/vda 20
+}
+
+fast_disk_run() {
+  timed disk /dev/vda $((MS / 4)) && timed ping 10.1.1.1 $((MS / 8)) 1000
+}
+
 # innocent_load: a task on CPU 0 that runs into its own limit, and one that keeps faulting.
 innocent_load() {
   echo +cpu +memory >/sys/fs/cgroup/cgroup.subtree_control
@@ -415,6 +423,68 @@ storm_run() {
   in_guest 1 "for pid in $tasks; do kill -STOP \$pid; done"
   gain 'exit_time ports' work port $((0x71)) $((MS * 4)) 0
   in_guest 1 "for pid in $tasks; do kill -CONT \$pid; done"
+}
+
+# Disks and networks. The guest's own time for each request stays in /tmp/times.
+
+timed() {
+  work "$@" >/tmp/times
+}
+
+slow_disk_prepare() {
+  host_disk && add_disk 1 /dev/sda iothread && timed disk /dev/vda 20 && disk_delay 20
+}
+
+slow_disk_run() {
+  # shellcheck disable=SC2016 # This is for awk.
+  gain 'awk '\''{ print $4 "000000" }'\'' /sys/block/sda/stat' timed disk /dev/vda $((MS / 22))
+}
+
+io_limit_prepare() {
+  host_disk && add_disk 1 /dev/sda iothread && own_cgroup && timed disk /dev/vda 20
+  echo +io >/sys/fs/cgroup/cgroup.subtree_control
+}
+
+# What the requests took beyond the fastest one's time.
+io_limit_run() {
+  echo "8:0 rbps=$((4096 * 50))" >"$(own_cgroup)/io.max"
+  timed disk /dev/vda $((MS / 20))
+  sort -nk 2 /tmp/times | awk 'NR == 1 { least = $2 } { sum += $2 - least } END { printf "%.0f\n", sum }'
+}
+
+# starve THREAD COMMAND...: a real-time task keeps taking the CPU of that thread for 20 ms. The vCPU
+# that had this CPU has nothing to do.
+starve() {
+  local starved="$1"
+  shift
+  { taskset -p 2 "$(thread 1 1)" && taskset -p 4 "$starved"; } >/dev/null
+  spawn bursts chrt -f 50 /usr/local/bin/taskset -c 2 "$(named lab-work)" bursts 20 8
+  gain "cut -d' ' -f2 /proc/$starved/schedstat" "$@"
+  signal bursts KILL
+}
+
+starved_io_thread_prepare() {
+  host_disk && add_disk 1 /dev/sda iothread && timed disk /dev/vda 20
+}
+
+starved_io_thread_run() {
+  starve "$(io_thread 1)" timed disk /dev/vda $((MS / 6))
+}
+
+starved_main_loop_prepare() {
+  host_disk && add_disk 1 /dev/sda && timed disk /dev/vda 20
+}
+
+starved_main_loop_run() {
+  starve "$(cat /run/vm1.pid)" timed disk /dev/vda $((MS / 6))
+}
+
+starved_vhost_prepare() {
+  add_net 1 && timed ping 10.1.1.1 20 0
+}
+
+starved_vhost_run() {
+  starve "$(vhost_workers | tail -n 1)" timed ping 10.1.1.1 $((MS / 5)) 0
 }
 
 # The guest.

@@ -1,0 +1,134 @@
+//! How long each virtual disk and network card took, and the steps of the worst requests.
+
+mod report;
+mod steps;
+
+use foldhash::HashMap;
+
+pub(crate) use report::{DeviceRow, IoReport, RequestStory};
+use steps::{ExplainedStep, STEP_KINDS, StepKind};
+
+use super::TaskChoice;
+use super::engine::{Culprit, Engine, RecentPieces};
+pub(crate) use super::requests::Link;
+use super::requests::{Device, Ending, Family, Request, Requests, Wanted};
+use crate::base::ids::{VcpuIndex, VmIndex};
+use crate::base::slot;
+use crate::base::time::Nanos;
+use crate::model::decode::Decoded;
+use crate::model::io::Operation;
+use crate::model::state::Slice;
+use crate::model::stats::{Histogram, TimeTotals, Worst};
+use crate::model::{AnalysisScope, HostModel, Observer};
+use crate::timeline::Event;
+
+/// How many pieces of each vCPU are kept, to explain its part in a request with.
+const KEPT_PIECES: usize = 4096;
+/// Further devices, and further things beyond one device's back end, are not told apart.
+const MOST_DEVICES: usize = 1 << 14;
+const MOST_OUTSIDERS: usize = 256;
+
+/// The two directions of a network card have other steps, and each has a row.
+type RowKey = (VmIndex, Device, Option<Operation>);
+
+#[derive(Debug, Default)]
+struct Totals {
+    lengths: Histogram,
+    by_step: [Nanos; STEP_KINDS.len()],
+    statistical: u64,
+    outside: TimeTotals<Culprit>,
+}
+
+/// Gathers the answer.
+pub(crate) struct Io {
+    engine: Engine,
+    requests: Requests,
+    tasks: Vec<TaskChoice>,
+    /// By vCPU.
+    recent: Vec<RecentPieces>,
+    rows: HashMap<RowKey, Totals>,
+    worst: Worst<(Request, Vec<ExplainedStep>)>,
+}
+
+impl Observer for Io {
+    /// A request that begins in the range is followed to its end.
+    const OUTLASTS_RANGE: bool = true;
+
+    #[inline]
+    fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
+        self.engine.slice(vcpu, slice);
+    }
+
+    #[inline]
+    fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
+        self.engine.event(model, event, decoded, &mut |vcpu, piece| {
+            slot(&mut self.recent, vcpu.get()).keep(piece, KEPT_PIECES);
+        });
+        self.requests.event(model, &self.engine.host, (event, decoded));
+        if !self.requests.done.is_empty() {
+            self.take_requests(model);
+        }
+    }
+}
+
+impl Io {
+    /// Explains the `how_many` worst requests of `tasks`, or of all if there are none.
+    pub(crate) fn new(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>, how_many: usize) -> Self {
+        let engine = Engine::new(scope);
+        let requests = Requests::new(scope, &engine.host, Wanted::All);
+        let (recent, rows) = Default::default();
+        Self { engine, requests, tasks, recent, rows, worst: Worst::new(how_many) }
+    }
+
+    fn take_requests(&mut self, model: &HostModel<'_>) {
+        let mut done = std::mem::take(&mut self.requests.done);
+        for request in done.drain(..) {
+            if let Some(family) = self.family_if_chosen(model, &request) {
+                self.count(model, &request);
+                if self.worst.has_room_for(request.length()) {
+                    let steps = self.explain(model, &request, family);
+                    self.worst.add(request.length(), (request, steps));
+                }
+            }
+        }
+        self.requests.done = done;
+    }
+
+    fn family_if_chosen(&self, model: &HostModel<'_>, request: &Request) -> Option<Family> {
+        let family = self.requests.family(request.vm, request.device)?;
+        // A card's other doorbells only give it more room for packets.
+        let is_request = match (request.ending, request.device) {
+            (Ending::Unanswered, _) => false,
+            (Ending::Answered, Device::Doorbell(_)) => family == Family::Disk,
+            _ => true,
+        };
+        let is_of_a_chosen_task = || {
+            let guest = model.vcpu_table.vms[request.vm].machine.map(|guest| &model.machines[guest]);
+            request.task.zip(guest).is_some_and(|(task, guest)| {
+                TaskChoice::any(&self.tasks, task.pid, guest.tasks.name(task).as_bytes())
+            })
+        };
+        let is_chosen = request.end() > model.start
+            && request.start() < model.scope.to
+            && model.scope.includes(Some(request.vm))
+            && (self.tasks.is_empty() || is_of_a_chosen_task());
+        (is_request && is_chosen).then_some(family)
+    }
+
+    fn count(&mut self, model: &HostModel<'_>, request: &Request) {
+        if request.ending != Ending::Answered || self.rows.len() >= MOST_DEVICES {
+            return;
+        }
+        let direction = request.operation.filter(|_| matches!(request.device, Device::Tap(_)));
+        let totals = self.rows.entry((request.vm, request.device, direction)).or_default();
+        totals.lengths.add(request.length(), 1);
+        totals.statistical += u64::from(request.steps.iter().any(|s| s.link == Link::Statistical));
+        for step in &request.steps {
+            let (kind, outside) = StepKind::of(model, &self.engine.host, step);
+            totals.by_step[kind as usize] += step.length();
+            if let Some(outside) = outside.filter(|it| totals.outside.has_room_for(it, MOST_OUTSIDERS)) {
+                totals.outside.add(outside, step.length());
+            }
+        }
+    }
+}

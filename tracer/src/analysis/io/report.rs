@@ -1,0 +1,268 @@
+//! The answer of `io`. `docs/json.md` describes the fields.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use super::steps::{ExplainedStep, STEP_KINDS, StepKind};
+use super::{Io, RowKey, Totals};
+use crate::analysis::engine::{Blame, Cause, Culprit};
+use crate::analysis::requests::{Device, Ending, Family, Link, Request, Requests, Stage};
+use crate::analysis::why::{Describer, NamedCulprit};
+use crate::base::ids::{VcpuIndex, VmIndex};
+use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::Need;
+use crate::format::private::disks::Disks;
+use crate::model::HostModel;
+use crate::model::io::Operation;
+use crate::model::notes::{AnswerNote, Unanswerable};
+use crate::model::quality::DataQuality;
+use crate::model::roles::GuestTask;
+
+/// What is outside a VMM is named if a device spends this share of its time there, in percent.
+const NOTABLE_SHARE: u64 = 10;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct IoReport {
+    pub(crate) devices: Vec<DeviceRow>,
+    pub(crate) worst: Vec<RequestStory>,
+    #[serde(flatten)]
+    pub(crate) quality: DataQuality,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct DeviceRow {
+    pub(crate) vm: String,
+    pub(crate) device: String,
+    pub(crate) kind: Family,
+    pub(crate) direction: Option<Operation>,
+    pub(crate) host_device: Option<String>,
+    pub(crate) count: u64,
+    pub(crate) statistical: u64,
+    pub(crate) median_ns: Option<Nanos>,
+    pub(crate) p99_ns: Option<Nanos>,
+    pub(crate) max_ns: Option<Nanos>,
+    pub(crate) ns: Nanos,
+    pub(crate) parts: Vec<StepShare>,
+    pub(crate) outside: Option<String>,
+    pub(crate) dropped: Vec<Drops>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct StepShare {
+    pub(crate) step: StepKind,
+    pub(crate) ns: Nanos,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Drops {
+    pub(crate) reason: Option<String>,
+    pub(crate) count: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct RequestStory {
+    pub(crate) vm: String,
+    pub(crate) device: String,
+    pub(crate) operation: Option<Operation>,
+    pub(crate) bytes: Option<u64>,
+    pub(crate) sector: Option<u64>,
+    pub(crate) host_sector: Option<u64>,
+    pub(crate) task: Option<GuestTask>,
+    pub(crate) start_ns: Ticks,
+    pub(crate) ns: Nanos,
+    pub(crate) finished: bool,
+    pub(crate) steps: Vec<StepLine>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct StepLine {
+    pub(crate) ns: Nanos,
+    pub(crate) side: &'static str,
+    pub(crate) step: StepKind,
+    pub(crate) link: Link,
+    pub(crate) text: String,
+    pub(crate) cause: Option<Cause>,
+    pub(crate) culprit: NamedCulprit,
+}
+
+impl RequestStory {
+    pub(crate) fn has_guesses(&self) -> bool {
+        self.steps.iter().any(|step| step.link == Link::Statistical)
+    }
+}
+
+struct Narrator<'a> {
+    describer: Describer<'a>,
+    requests: &'a Requests,
+}
+
+impl Io {
+    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<IoReport, Unanswerable> {
+        let mut quality = DataQuality::new(model, &[])?;
+        if !self.engine.host.sees_io && !model.host().has(Need::DEVICE_INTERRUPTS) && self.rows.is_empty() {
+            return Err(Unanswerable::NoIo { host: model.scope.host_file().path().into() });
+        }
+        self.requests.finish(model, &self.engine.host);
+        self.take_requests(model);
+        if !self.engine.host.sees_io {
+            quality.notes.push(AnswerNote::IoNotRecorded);
+        }
+        quality.should_have_guests(model, "a request is what lies between a doorbell and an interrupt");
+
+        for vm in VmIndex::all(model.vcpu_table.vms.len()).filter(|&vm| model.scope.includes(Some(vm))) {
+            for (index, _) in self.requests.taps(vm).filter(|(_, tap)| !tap.drops.is_empty()) {
+                self.rows.entry((vm, Device::Tap(index), Some(Operation::Receive))).or_default();
+            }
+            let settings = self.engine.host.settings_of(model, vm);
+            if settings.is_some_and(|settings| settings.devices.has_passthrough) {
+                quality.notes.push(AnswerNote::Passthrough { vm: model.vcpu_table.vms[vm].name.clone() });
+            }
+        }
+        let narrator = Narrator { describer: Describer::new(model, &self.engine.host), requests: &self.requests };
+        let mut rows: Vec<_> = self.rows.iter().collect();
+        rows.sort_by_key(|&(key, totals)| (Reverse(totals.lengths.max()), key));
+        let devices = rows.into_iter().filter_map(|(key, totals)| narrator.row(*key, totals)).collect();
+        let worst = self.worst.take().into_iter().filter_map(|(request, steps)| narrator.story(&request, &steps));
+        Ok(IoReport { devices, worst: worst.collect(), quality })
+    }
+}
+
+impl Narrator<'_> {
+    fn vm_name(&self, vm: VmIndex) -> String {
+        self.describer.model.vcpu_table.vms[vm].name.clone()
+    }
+
+    /// What the guest calls a device, or else what the host sees of it, and its end on the host.
+    fn names(&self, vm: VmIndex, device: Device) -> (String, Option<String>) {
+        let model = self.describer.model;
+        let host_disk = self.requests.host_disk(vm, device).map(|disk| self.describer.disks.name(disk));
+        match device {
+            Device::GuestDisk(disk) => {
+                let guest = model.vcpu_table.vms[vm].machine;
+                let disks = guest.map(|guest| Disks::of(model.scope.recording.machines()[guest].head()));
+                (disks.unwrap_or_default().name(disk), host_disk)
+            }
+            Device::Doorbell(address) => (format!("{:#x}", address.0), host_disk),
+            Device::Tap(index) => {
+                let tap = self.requests.tap(vm, index);
+                (tap.card().unwrap_or(tap.name.clone()), Some(tap.name.clone()))
+            }
+        }
+    }
+
+    fn any_vcpu(&self, vm: VmIndex) -> Option<VcpuIndex> {
+        self.describer.model.vcpu_table.vcpus_of(vm).next()
+    }
+
+    fn row(&self, (vm, device, direction): RowKey, totals: &Totals) -> Option<DeviceRow> {
+        let ((name, host_device), lengths) = (self.names(vm, device), &totals.lengths);
+        let shares = STEP_KINDS.iter().zip(totals.by_step).map(|(kind, ns)| StepShare { step: kind.0, ns });
+        let parts: Vec<_> = shares.filter(|share| share.ns > Nanos::ZERO).collect();
+        let (ns, vcpu): (Nanos, _) = (parts.iter().map(|share| share.ns).sum(), self.any_vcpu(vm)?);
+        let is_notable = totals.by_step[StepKind::Outside as usize].0 >= ns.0 / 100 * NOTABLE_SHARE;
+        // A server that more work wakes does not show what it was waiting for.
+        let mut outside = totals.outside.largest_first();
+        outside.sort_by_key(|found| found.0 == Culprit::Outside);
+        let mut dropped = Vec::new();
+        if let (Device::Tap(index), Some(Operation::Receive)) = (device, direction) {
+            let drops = self.requests.tap(vm, index).drops.values().cloned();
+            dropped.extend(drops.map(|(reason, count)| Drops { reason, count }));
+            dropped.sort_by_key(|drops| Reverse(drops.count));
+        }
+        Some(DeviceRow {
+            vm: self.vm_name(vm),
+            device: name,
+            kind: self.requests.family(vm, device)?,
+            direction,
+            host_device,
+            count: lengths.count(),
+            statistical: totals.statistical,
+            median_ns: lengths.percentile(50),
+            p99_ns: lengths.percentile(99),
+            max_ns: lengths.max(),
+            ns,
+            parts,
+            outside: outside.first().filter(|_| is_notable).map(|found| self.describer.outside(found.0, vcpu)),
+            dropped,
+        })
+    }
+
+    fn story(&self, request: &Request, steps: &[ExplainedStep]) -> Option<RequestStory> {
+        let vcpu = request.vcpu.or_else(|| self.any_vcpu(request.vm))?;
+        let task = request.task.and_then(|task| self.describer.roles.guest_task(task, vcpu));
+        let line = |one: &ExplainedStep| {
+            let blame = one.blame();
+            let name = |blame: Blame| self.describer.culprit(vcpu, blame.cause, blame.culprit);
+            StepLine {
+                ns: one.step.length(),
+                side: if matches!(one.kind, StepKind::GuestQueue | StepKind::Completion) { "guest" } else { "host" },
+                step: one.kind,
+                link: one.step.link,
+                text: self.text((request, task.as_ref()), vcpu, one),
+                cause: blame.map(|blame| blame.cause),
+                culprit: blame.map(name).unwrap_or_default(),
+            }
+        };
+        Some(RequestStory {
+            vm: self.vm_name(request.vm),
+            device: self.names(request.vm, request.device).0,
+            operation: request.operation,
+            bytes: request.bytes,
+            sector: request.sector,
+            host_sector: request.on_host.filter(|transfer| transfer.sectors > 0).map(|transfer| transfer.sector),
+            start_ns: request.start(),
+            ns: request.length(),
+            finished: request.ending == Ending::Answered,
+            steps: steps.iter().map(line).collect(),
+            task,
+        })
+    }
+
+    fn text(&self, (request, task): (&Request, Option<&GuestTask>), vcpu: VcpuIndex, one: &ExplainedStep) -> String {
+        let describer = &self.describer;
+        let thread = |thread| {
+            let task = describer.roles.host_task(thread, vcpu);
+            task.job_text().map_or(task.to_string(), String::from)
+        };
+        let blamed = one.blame().map(|blame| (blame, describer.culprit(vcpu, blame.cause, blame.culprit)));
+        let held_up = blamed.as_ref().map_or(String::new(), |(blame, named)| match named.in_short() {
+            Some(culprit) => format!(" ({}: {culprit})", blame.cause.words()),
+            None => format!(" ({})", blame.cause.words()),
+        });
+        match one.step.stage {
+            _ if one.is_mixed => format!("back end, in short steps{held_up}"),
+            Stage::GuestQueue if matches!(request.device, Device::Tap(_)) => "queued for the card".into(),
+            Stage::GuestQueue => "queued in the block layer".into(),
+            Stage::Doorbell(_) => format!("doorbell{held_up}"),
+            Stage::Work(_) | Stage::Waking(_) => format!("back end at work{held_up}"),
+            Stage::CpuWait(waiter, cpu) => {
+                let behind = match blamed.map(|found| found.0.culprit) {
+                    Some(Culprit::HostTask(other)) => format!(", behind {}", describer.roles.host_task(other, vcpu)),
+                    Some(Culprit::Limit(limit)) => format!(", throttled by {}", describer.roles.limit(limit)),
+                    _ => String::new(),
+                };
+                format!("{} waited for CPU {cpu}{behind}", thread(waiter))
+            }
+            Stage::Asleep { thread: sleeper, stack, .. } if one.outside.is_none() => {
+                let place = stack.map(|stack| format!(" in {}", describer.place(stack, Cause::Unknown)));
+                format!("{} slept{}", thread(sleeper), place.unwrap_or_default())
+            }
+            Stage::Asleep { .. } | Stage::Outside(_) => {
+                format!("not followed: {}", describer.outside(one.outside.unwrap_or(Culprit::Outside), vcpu))
+            }
+            Stage::Limit { disk, cgroup } => {
+                let cgroup = describer.io_cgroup(vcpu, cgroup).map_or("a cgroup", |own| &own.cgroup);
+                format!("held back by the limit of {cgroup} on {}", describer.disks.name(disk))
+            }
+            Stage::HostQueue { disk, .. } => format!("queued for {}", describer.disks.name(disk)),
+            Stage::HostDisk { disk, .. } => describer.disks.name(disk),
+            Stage::Interrupt(_) => format!("interrupt, until the vCPU ran{held_up}"),
+            Stage::Completion(_) => match task.filter(|_| request.has_woken_task) {
+                Some(task) => format!("completion, until {task} ran{held_up}"),
+                None => format!("completion{held_up}"),
+            },
+            Stage::Unknown => "unknown".into(),
+        }
+    }
+}

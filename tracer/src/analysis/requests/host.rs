@@ -1,0 +1,304 @@
+//! Sorts the host's events: which VM each is about, and what it means for that one's devices.
+
+use super::interrupts::Raised;
+use super::request::{Family, Source, TapIndex};
+use super::Requests;
+use crate::analysis::engine::HostEvidence;
+use crate::base::ids::{Pid, VcpuId, VmIndex};
+use crate::base::slot;
+use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::KnownEvent;
+use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
+use crate::model::HostModel;
+use crate::model::decode::{Decoded, Irq};
+use crate::model::io::{IoEvent, Packet, Transfer};
+use crate::model::names::symbolic;
+use crate::model::roles::is_kernel_name;
+use crate::model::subject::ExitSubject;
+use crate::model::tasks::Task;
+use crate::timeline::Event;
+
+/// A table of threads is emptied when it has this many, since most of them have ended by then.
+const MOST_THREADS: usize = 4096;
+/// An event has directly led to another on its CPU only within this time.
+const AT_ONCE: Nanos = Nanos::millis(1);
+
+type Evidence<'a> = (&'a HostModel<'a>, &'a HostEvidence);
+
+/// What a host CPU has just done, whose outcome its next events show.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct HostCpu {
+    exit: Option<OpenExit>,
+    sent: Option<SentToTap>,
+    /// An interrupt for a vCPU of a VM that is not known yet.
+    raised: Option<(Source, VcpuId, u8, Ticks)>,
+}
+
+/// An exit that KVM is still handling by itself. The kernel reports a fast doorbell after the
+/// wake-up that it causes, and any other before.
+#[derive(Clone, Copy, Debug)]
+struct OpenExit {
+    thread: Pid,
+    time: Ticks,
+    written: Option<ExitSubject>,
+    woken: Option<Pid>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct SentToTap {
+    buffer: u64,
+    vm: VmIndex,
+    tap: TapIndex,
+    time: Ticks,
+}
+
+fn is_in_interrupt(event: &Event<'_>) -> bool {
+    event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) != 0 || event.pid() == Pid(0)
+}
+
+/// A thread, and the VM that it works for without being a vCPU.
+fn helper(model: &HostModel<'_>, pid: Pid) -> (Task, Option<VmIndex>) {
+    let task = model.host().tasks.current(pid);
+    (task, model.vcpu_table.find(pid).is_none().then(|| model.vm_served_by(task)).flatten())
+}
+
+impl Requests {
+    #[inline]
+    pub(super) fn host_event(&mut self, evidence: Evidence<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
+        let (model, pid) = (evidence.0, event.pid());
+        if matches!(decoded, Decoded::Other) {
+            return;
+        }
+        let cpu = slot(&mut self.cpus, event.cpu().index());
+        let new_exit = OpenExit { thread: pid, time: model.now, written: None, woken: None };
+        match *decoded {
+            Decoded::Exit { .. } => cpu.exit = Some(new_exit),
+            Decoded::UserspaceExit { .. } => cpu.exit = None,
+            Decoded::Switch { .. } => *cpu = HostCpu::default(),
+            Decoded::Entry { .. } => {
+                cpu.exit = None;
+                if self.wanted == super::Wanted::All
+                    && let Some(vcpu) = model.vcpu_table.find(pid)
+                    && let Some(vm) = model.vcpu_table[vcpu].vm
+                {
+                    self.vms[vm].tails.enter(vcpu, model.now, &mut self.done);
+                }
+            }
+            Decoded::About(
+                place @ (ExitSubject::Mmio { write: true, .. } | ExitSubject::Port { write: true, .. }),
+            ) => {
+                let exit = cpu.exit.filter(|exit| exit.thread == pid).unwrap_or(new_exit);
+                let exit = *cpu.exit.insert(OpenExit { written: Some(place), ..exit });
+                self.ring(evidence, exit);
+            }
+            // The first event of a wake-up is the one that its waker makes.
+            Decoded::Wake { pid: woken, queued, is_new: false, .. }
+                if !queued || !model.host().decoder.has_seen(KnownEvent::Waking) =>
+            {
+                self.wake(evidence, event, woken);
+            }
+            Decoded::Birth { pid: born, .. } => {
+                if let (maker, Some(vm)) = helper(model, pid) {
+                    if self.births.len() >= MOST_THREADS {
+                        self.births.clear();
+                    }
+                    self.births.insert(model.host().tasks.current(born), (maker, model.now));
+                    self.vms[vm].doorbells.hand_on(maker);
+                }
+            }
+            Decoded::Throttle { on, cgroup, cpu, quota: Some(_) } => {
+                self.throttles.change(on, (cgroup, cpu), model.now);
+            }
+            Decoded::Io(io) => self.io_event(evidence, event, io),
+            _ => {}
+        }
+    }
+
+    fn ring(&mut self, evidence: Evidence<'_>, exit: OpenExit) {
+        let model = evidence.0;
+        let Some((place, vcpu)) = exit.written.zip(model.vcpu_table.find(exit.thread)) else { return };
+        let Some(vm) = model.vcpu_table[vcpu].vm else { return };
+        // A vhost-user device is served by another process.
+        let server = exit.woken.map(|pid| helper(model, pid)).filter(|&(task, served)| {
+            served == Some(vm)
+                || served.is_none()
+                    && model.vcpu_table.find(task.pid).is_none()
+                    && !is_kernel_name(&model.host().tasks.name(task))
+        });
+        match server {
+            Some((task, Some(_))) => drop(self.servers.insert(task.pid, vm)),
+            Some((task, None)) => drop(self.outsiders.insert(Source::Thread(task), vm)),
+            None => {}
+        }
+        let (own, mut context) = self.of_vm(evidence, vm);
+        own.ring(&mut context, (place, server.map(|found| found.0)), vcpu, exit.time);
+    }
+
+    #[inline]
+    fn wake(&mut self, evidence: Evidence<'_>, event: &Event<'_>, woken: Pid) {
+        let (model, at) = (evidence.0, event.cpu().index());
+        let by_task = (!is_in_interrupt(event)).then_some(event.pid());
+        let is_recent = |time| Nanos::between(time, model.now) <= AT_ONCE;
+        if let Some(vcpu) = model.vcpu_table.find(woken) {
+            let Some(vm) = model.vcpu_table[vcpu].vm else { return };
+            if let Some((source, target, vector, time)) = self.cpus[at].raised.take()
+                && is_recent(time)
+                && model.vcpu_table[vcpu].id == Some(target)
+            {
+                self.outsiders.insert(source, vm);
+                self.raise(evidence, vm, Raised { time, source, vcpu, vector: Some(vector) });
+            // Without the events of interrupts, this is all that shows of one.
+            } else if let Some(waker) = by_task.filter(|pid| self.servers.get(pid) == Some(&vm))
+                && !model.host().decoder.has_seen(KnownEvent::InterruptAccepted)
+            {
+                let source = Source::Thread(model.host().tasks.current(waker));
+                self.raise(evidence, vm, Raised { time: model.now, source, vcpu, vector: None });
+            }
+            return;
+        }
+        let exit = self.cpus[at].exit.as_mut().filter(|exit| Some(exit.thread) == by_task);
+        let exit = exit.filter(|exit| exit.woken.is_none()).map(|exit| {
+            exit.woken = Some(woken);
+            *exit
+        });
+        let sent = self.cpus[at].sent.take().filter(|sent| is_recent(sent.time));
+        let waker = by_task.map(|pid| (model.host().tasks.current(pid), pid));
+        let waker_vm = waker.and_then(|(task, _)| model.vm_served_by(task));
+
+        if let Some(&vm) = self.servers.get(&woken)
+            && (waker_vm != Some(vm) || exit.is_some() || sent.is_some())
+        {
+            let (own, mut context) = self.of_vm(evidence, vm);
+            own.end_sleep(&mut context, model.host().tasks.current(woken));
+        }
+        if let Some(exit) = exit {
+            self.ring(evidence, exit);
+        } else if let Some(SentToTap { vm, tap, .. }) = sent
+            && let (server, Some(served)) = helper(model, woken)
+            && served == vm
+        {
+            self.servers.insert(woken, vm);
+            self.vms[vm].doorbells.idle_since.entry(server).or_default();
+            self.vms[vm].packets.learn_server(tap, server);
+        } else if let Some(((task, pid), vm)) = waker.zip(waker_vm)
+            && model.vcpu_table.find(pid).is_none()
+        {
+            if helper(model, woken).1 == Some(vm) {
+                self.vms[vm].doorbells.hand_on(task);
+            } else {
+                if self.relays.len() >= MOST_THREADS {
+                    self.relays.clear();
+                }
+                self.relays.insert(woken, task);
+            }
+        }
+    }
+
+    fn raise(&mut self, evidence: Evidence<'_>, vm: VmIndex, raised: Raised) {
+        let (own, mut context) = self.of_vm(evidence, vm);
+        own.raise(&mut context, raised);
+    }
+
+    #[inline]
+    fn io_event(&mut self, evidence: Evidence<'_>, event: &Event<'_>, io: IoEvent<'_>) {
+        let (model, now) = (evidence.0, evidence.0.now);
+        match io {
+            IoEvent::Queued(transfer) => self.queue(evidence, event, transfer, None),
+            IoEvent::Held { transfer, cgroup } => self.queue(evidence, event, transfer, Some(cgroup)),
+            IoEvent::Issued(transfer) => self.storage.issue(transfer, event.pid(), now),
+            IoEvent::Completed(transfer) | IoEvent::Ended(transfer) => {
+                let was_issued = matches!(io, IoEvent::Completed(_));
+                self.storage.complete((&transfer, was_issued), now, |done| {
+                    if let Some(vm) = done.io.owner.vm {
+                        self.vms[vm].await_answer(done);
+                    }
+                });
+            }
+            IoEvent::FileAccess => {
+                if let (thread, Some(vm)) = helper(model, event.pid()) {
+                    self.vms[vm].doorbells.served_by(thread, Family::Disk);
+                }
+            }
+            IoEvent::PacketSent(packet) => self.arrive(model, event, &packet),
+            IoEvent::PacketReceived { packet, is_merged: true } => {
+                let Some(&(vm, tap)) = self.taps.get(packet.device) else { return };
+                let (thread, served) = helper(model, event.pid());
+                let (own, mut context) = self.of_vm(evidence, vm);
+                own.depart(&mut context, (tap, packet.bytes), (served == Some(vm)).then_some(thread));
+            }
+            IoEvent::PacketDropped { buffer, reason } => {
+                let is_it = |sent: &mut SentToTap| {
+                    sent.buffer == buffer && Nanos::between(sent.time, now) <= AT_ONCE
+                };
+                if let Some(sent) = self.cpus[event.cpu().index()].sent.take_if(is_it) {
+                    let is_chosen = (model.start..=model.scope.to).contains(&now);
+                    let reason = is_chosen.then_some((reason, || symbolic(event, "reason")));
+                    self.vms[sent.vm].packets.drop_latest(sent.tap, reason);
+                }
+            }
+            IoEvent::Interrupt { target, vector } => self.interrupt(evidence, event, target, vector),
+            IoEvent::PacketQueued(_) | IoEvent::PacketReceived { .. } => {}
+        }
+    }
+
+    fn queue(
+        &mut self,
+        (model, host): Evidence<'_>,
+        event: &Event<'_>,
+        transfer: Transfer,
+        cgroup: Option<&[u8]>,
+    ) {
+        let (thread, vm) = helper(model, event.pid());
+        let vm = vm.filter(|_| !is_in_interrupt(event));
+        let position = |vm| {
+            let all = &host.settings_of(model, vm)?.io_cgroups;
+            let is_called = |path: &str| path.rsplit('/').next().map(str::as_bytes) == cgroup;
+            let called = all.iter().enumerate().filter(|(_, one)| is_called(&one.cgroup));
+            called.min_by_key(|(_, one)| one.limits.is_empty()).map(|found| found.0)
+        };
+        let held: Option<&dyn Fn(VmIndex) -> Option<usize>> = cgroup.map(|_| &position as _);
+        self.storage.queue((transfer, held), (thread, vm), model.now, || {
+            let own = &mut self.vms[vm?];
+            own.note_output(thread, model.now);
+            own.doorbells.submit(thread, transfer.disk, model.now)
+        });
+    }
+
+    fn arrive(&mut self, model: &HostModel<'_>, event: &Event<'_>, packet: &Packet<'_>) {
+        let found = self.taps.get(packet.device).copied();
+        self.cpus[event.cpu().index()].sent = found.map(|(vm, tap)| {
+            self.vms[vm].packets.arrive(tap, packet, model.now);
+            SentToTap { buffer: packet.buffer, vm, tap, time: model.now }
+        });
+    }
+
+    /// A vCPU's own thread sends IPIs, and a timer's interrupt is not a device's.
+    fn interrupt(&mut self, evidence: Evidence<'_>, event: &Event<'_>, target: VcpuId, vector: u8) {
+        let (model, time) = (evidence.0, evidence.0.now);
+        let (host, table) = (model.host(), &model.vcpu_table);
+        let (source, vm) = match host.activity(event.cpu()).irq {
+            Some(irq @ Irq::Device(_)) if !host.irqs.is_tick(irq) => (Source::Irq(irq), None),
+            _ if is_in_interrupt(event) || table.find(event.pid()).is_some() => return,
+            _ => match helper(model, event.pid()) {
+                (thread, Some(vm)) => (Source::Thread(thread), Some(vm)),
+                (thread, None) if self.outsiders.contains_key(&Source::Thread(thread)) => {
+                    (Source::Thread(thread), None)
+                }
+                // The kernel has one of its workers raise an interrupt that is not an MSI.
+                (thread, None) if is_kernel_name(&host.tasks.name(thread)) => {
+                    let Some(thread) = self.relays.remove(&thread.pid) else { return };
+                    (Source::Thread(thread), model.vm_served_by(thread))
+                }
+                (thread, None) => (Source::Thread(thread), None),
+            },
+        };
+        let Some(vm) = vm.or_else(|| self.outsiders.get(&source).copied()) else {
+            self.cpus[event.cpu().index()].raised = Some((source, target, vector, time));
+            return;
+        };
+        let own = &mut self.vms[vm];
+        if let Some(vcpu) = own.vcpu_with_id(model, target) {
+            self.raise(evidence, vm, Raised { time, source, vcpu, vector: Some(vector) });
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Follows packets between a guest's network card and its tap on the host.
+//!
+//! A packet keeps its length and its place in its queue. One that never comes out at the other end
+//! would shift all later links, so it is forgotten once its server has gone to sleep.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use foldhash::HashMap;
+
+use super::Context;
+use super::doorbells::Call;
+use super::interrupts::IrqKind;
+use super::request::{Device, Ending, Family, Link, Request, Source, Stage, TapIndex};
+use super::vm::VmIo;
+use super::walk::{Past, Walk};
+use crate::base::ids::VcpuIndex;
+use crate::base::time::Ticks;
+use crate::format::catalog::KnownEvent;
+use crate::model::io::{Operation, Packet};
+use crate::model::tasks::Task;
+
+/// How many packets are kept at each end. A tap's own queue holds 1000.
+const KEPT_PACKETS: usize = 1024;
+/// How far back a packet that goes to its driver is looked for among those that were queued.
+const SEARCHED_PACKETS: usize = 64;
+/// Further reasons for drops are not told apart.
+const MOST_REASONS: usize = 256;
+/// The kernel's limit for the name of a network device.
+type CardName = [u8; 16];
+
+fn card_name(name: &[u8]) -> CardName {
+    let (mut padded, length) = (CardName::default(), name.len().min(size_of::<CardName>()));
+    padded[..length].copy_from_slice(&name[..length]);
+    padded
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Tap {
+    pub(crate) name: String,
+    /// By the kernel's number for the reason: its name for it, and how many were dropped for it.
+    pub(crate) drops: BTreeMap<Option<u64>, (Option<String>, u64)>,
+    card: Option<CardName>,
+    /// By queue, the thread that reads it.
+    readers: HashMap<u16, Task>,
+    /// The thread that last wrote to it.
+    writer: Option<Task>,
+    arrivals: VecDeque<Arrival>,
+}
+
+impl Tap {
+    /// What the guest calls its end.
+    pub(crate) fn card(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(crate::format::bytes::until_nul(self.card.as_ref()?)).into())
+    }
+}
+
+/// A packet for the guest.
+#[derive(Clone, Copy, Debug)]
+struct Arrival {
+    time: Ticks,
+    bytes: u32,
+    queue: u16,
+    server: Option<Task>,
+    is_alone: bool,
+    /// When its server next went to sleep.
+    served: Option<Ticks>,
+}
+
+/// A packet from the guest.
+#[derive(Clone, Copy, Debug)]
+struct Outgoing {
+    card: CardName,
+    buffer: u64,
+    bytes: u32,
+    task: Option<Task>,
+    queued: Ticks,
+    sent: Ticks,
+    /// Until another task runs there.
+    vcpu: Option<VcpuIndex>,
+    call: Option<Call>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Packets {
+    pub(super) taps: Vec<Tap>,
+    queued: VecDeque<(u64, Option<Task>, Ticks)>,
+    sent: VecDeque<Outgoing>,
+}
+
+fn keep<T>(list: &mut VecDeque<T>, entry: T) {
+    if list.len() >= KEPT_PACKETS {
+        list.pop_front();
+    }
+    list.push_back(entry);
+}
+
+impl Packets {
+    pub(super) fn new(taps: BTreeSet<String>) -> Self {
+        let taps = taps.into_iter().map(|name| Tap { name, ..Tap::default() }).collect();
+        Self { taps, ..Self::default() }
+    }
+
+    pub(super) fn queue(&mut self, packet: &Packet<'_>, task: Option<Task>, now: Ticks) {
+        keep(&mut self.queued, (packet.buffer, task, now));
+    }
+
+    pub(super) fn send(&mut self, packet: &Packet<'_>, vcpu: VcpuIndex, task: Option<Task>, now: Ticks) {
+        let mut latest = self.queued.iter().enumerate().rev().take(SEARCHED_PACKETS);
+        let position = latest.find(|(_, queued)| queued.0 == packet.buffer).map(|found| found.0);
+        let queued = position.and_then(|position| self.queued.remove(position));
+        let (task, queued) = queued.map_or((task, now), |(_, task, queued)| (task, queued));
+        // A bond or a VLAN passes it on to the card.
+        self.sent.pop_back_if(|above| above.buffer == packet.buffer && above.call.is_none() && above.card != card_name(packet.device));
+        let (card, Packet { buffer, bytes, .. }) = (card_name(packet.device), *packet);
+        let (vcpu, call) = (Some(vcpu), None);
+        keep(&mut self.sent, Outgoing { card, buffer, bytes, task, queued, sent: now, vcpu, call });
+    }
+
+    /// The doorbell is for what its vCPU has just sent to one card.
+    pub(super) fn ring(&mut self, call: Call) {
+        let own = self.sent.iter_mut().rev().take(SEARCHED_PACKETS);
+        let mut own = own.filter(|packet| packet.vcpu == Some(call.vcpu)).peekable();
+        let Some(card) = own.peek().map(|last| last.card) else { return };
+        let is_its = |packet: &&mut Outgoing| {
+            packet.card == card && packet.call.is_none_or(|known| known.is(&call))
+        };
+        own.take_while(is_its).for_each(|packet| packet.call = Some(call));
+    }
+
+    #[inline]
+    pub(super) fn switch(&mut self, vcpu: VcpuIndex) {
+        let latest = self.sent.iter_mut().rev().take(SEARCHED_PACKETS);
+        latest.filter(|packet| packet.vcpu == Some(vcpu)).for_each(|packet| packet.vcpu = None);
+    }
+
+    pub(super) fn arrive(&mut self, tap: TapIndex, packet: &Packet<'_>, time: Ticks) {
+        let (tap, Packet { bytes, queue, .. }) = (&mut self.taps[tap.0], *packet);
+        // A server that is awake, as when it has just sent a request, needs no waking.
+        let server = tap.readers.get(&queue).copied().or(tap.writer);
+        let ahead = tap.arrivals.back_mut().filter(|last| last.served.is_none());
+        let is_alone = ahead.map(|last| last.is_alone = false).is_none();
+        keep(&mut tap.arrivals, Arrival { time, bytes, queue, server, is_alone, served: None });
+    }
+
+    /// The latest packet for a tap has woken this thread.
+    pub(super) fn learn_server(&mut self, tap: TapIndex, server: Task) {
+        let tap = &mut self.taps[tap.0];
+        if let Some(last) = tap.arrivals.back_mut() {
+            last.server = Some(server);
+            tap.readers.insert(last.queue, server);
+        }
+    }
+
+    /// `reason` is the kernel's number and a way to get its name, if the drop is to be counted.
+    pub(super) fn drop_latest(
+        &mut self,
+        tap: TapIndex,
+        reason: Option<(Option<u64>, impl FnOnce() -> Option<String>)>,
+    ) {
+        let tap = &mut self.taps[tap.0];
+        tap.arrivals.pop_back();
+        match reason {
+            Some((code, name)) if tap.drops.len() < MOST_REASONS || tap.drops.contains_key(&code) => {
+                tap.drops.entry(code).or_insert_with(|| (name(), 0)).1 += 1;
+            }
+            Some(_) => tap.drops.entry(None).or_default().1 += 1,
+            None => {}
+        }
+    }
+
+    pub(super) fn lose_events(&mut self) {
+        self.queued.clear();
+        self.sent.clear();
+        self.taps.iter_mut().for_each(|tap| tap.arrivals.clear());
+    }
+}
+
+impl VmIo {
+    fn sees_packets(&self, past: &Past<'_>) -> bool {
+        [KnownEvent::PacketSent, KnownEvent::PacketPolled, KnownEvent::PacketReceived]
+            .into_iter()
+            .any(|event| self.guest_shows(past.model, event))
+    }
+
+    fn packet(&self, (tap, bytes): (TapIndex, u32), operation: Operation, walk: Walk<'_>) -> Request {
+        let request = Request::new(self.vm, Device::Tap(tap), walk.finish());
+        Request { operation: Some(operation), bytes: Some(bytes.into()), ..request }
+    }
+
+    /// A packet from the guest enters the host. `thread` wrote it, if the trace shows which did.
+    pub(super) fn depart(
+        &mut self,
+        context: &mut Context<'_>,
+        (tap, bytes): (TapIndex, u32),
+        thread: Option<Task>,
+    ) {
+        let (now, own) = (context.now(), &mut self.packets.taps[tap.0]);
+        let Some(thread) = thread.or(own.writer) else { return };
+        own.writer = Some(thread);
+        let card = own.card;
+        self.note_output(thread, now);
+        let served = self.doorbells.served_by(thread, Family::Net);
+        let rung = served.map(|position| self.doorbells.open.remove(position).call);
+
+        let idle_since = self.doorbells.idle_since.get(&thread).copied().unwrap_or_default();
+        let is_its = |packet: &Outgoing| match packet.call {
+            Some(call) => call.server == thread,
+            None => Some(packet.card) == card,
+        };
+        let sent = &mut self.packets.sent;
+        sent.retain(|packet| {
+            packet.call.map_or(packet.sent, |call| call.time) >= idle_since
+                || !is_its(packet) && packet.call.is_some()
+        });
+        let position = sent.iter().position(|packet| is_its(packet) && packet.bytes == bytes);
+        let packet = position.and_then(|position| sent.remove(position));
+        let is_alone = !sent.iter().any(is_its);
+        let (call, link) = match packet {
+            Some(packet) => {
+                let has_twin = sent.iter().any(|other| is_its(other) && other.bytes == bytes);
+                (packet.call, Link::certain_if(!has_twin))
+            }
+            None => (rung, Link::certain_if(rung.is_some_and(|call| call.is_alone))),
+        };
+        let Some(start) = call.map(|call| call.time).or(packet.map(|packet| packet.sent)) else { return };
+        if let Some(packet) = packet.filter(|packet| packet.call.is_some()) {
+            self.packets.taps[tap.0].card = Some(packet.card);
+        }
+        if !context.wants(packet.map_or(start, |packet| packet.queued), now) {
+            return;
+        }
+        let mut walk = Walk::new(context.past, self.vm, now, is_alone && link == Link::Certain);
+        walk.server_part(start, thread, link);
+        if let Some(call) = call {
+            walk.step(packet.map_or(call.exit, |packet| packet.sent), Stage::Doorbell(call.vcpu), link);
+        }
+        packet.iter().for_each(|packet| walk.step(packet.queued, Stage::GuestQueue, link));
+        context.done.push(Request {
+            vcpu: call.map(|call| call.vcpu),
+            task: packet.and_then(|packet| packet.task),
+            ..self.packet((tap, bytes), Operation::Send, walk)
+        });
+    }
+
+    /// A server has raised an interrupt for `target`, or else has gone to sleep.
+    pub(super) fn deliver(
+        &mut self,
+        context: &mut Context<'_>,
+        server: Task,
+        time: Ticks,
+        target: Option<VcpuIndex>,
+    ) {
+        let is_its = |arrival: &Arrival| {
+            arrival.server == Some(server) && arrival.served.is_none() && arrival.time < time
+        };
+        for tap in (0..self.packets.taps.len()).map(TapIndex) {
+            if self.packets.taps[tap.0].arrivals.back().is_none_or(|last| last.served.is_some() && last.server == Some(server)) {
+                continue;
+            }
+            let is_followed = self.sees_packets(&context.past);
+            let arrivals = &mut self.packets.taps[tap.0].arrivals;
+            if is_followed {
+                let own = arrivals.iter_mut().filter(|arrival| target.is_none() && is_its(arrival));
+                own.for_each(|arrival| arrival.served = Some(time));
+                continue;
+            }
+            let own: Vec<_> = arrivals.iter().copied().filter(is_its).collect();
+            arrivals.retain(|arrival| !is_its(arrival) && arrival.server.is_some());
+            for arrival in own {
+                if !context.wants(arrival.time, time) {
+                    continue;
+                }
+                let mut walk = Walk::new(context.past, self.vm, time, arrival.is_alone);
+                walk.server_part(arrival.time, server, Link::certain_if(arrival.is_alone));
+                let request = self.packet((tap, arrival.bytes), Operation::Receive, walk);
+                match target {
+                    Some(vcpu) => self.tails.raise(context, vcpu, Request { vcpu: target, ..request }),
+                    None => context.done.push(request),
+                }
+            }
+        }
+    }
+
+    /// The guest's driver takes a packet from its card.
+    pub(super) fn receive(&mut self, context: &mut Context<'_>, packet: &Packet<'_>, vcpu: VcpuIndex) {
+        let (now, card) = (context.now(), card_name(packet.device));
+        let handler = self.interrupts.behind(vcpu, false, IrqKind::Input);
+        let Some((handler, raised)) = handler.and_then(|one| Some((one, one.raised?))) else { return };
+        let Source::Thread(server) = raised.source else { return };
+        let is_known = self.packets.taps.iter().any(|tap| tap.card == Some(card));
+        let is_it = |arrival: &Arrival| arrival.server == Some(server) && arrival.bytes == packet.bytes;
+        let mut taps = (0..).map(TapIndex).zip(&mut self.packets.taps);
+        let found = taps.find_map(|(index, tap)| {
+            if tap.card != is_known.then_some(card) {
+                return None;
+            }
+            // What was delivered before this interrupt has had one of its own, or was dropped.
+            let is_stale = |one: &Arrival| one.served.is_some_and(|served| served < raised.time);
+            tap.arrivals.retain(|one| one.server.is_some_and(|own| own != server || !is_stale(one)));
+            let arrival = tap.arrivals.remove(tap.arrivals.iter().position(is_it)?)?;
+            tap.card = Some(card);
+            Some((index, arrival, Link::certain_if(!tap.arrivals.iter().any(is_it))))
+        });
+        let Some((tap, arrival, link)) = found.filter(|found| context.wants(found.1.time, now)) else {
+            return;
+        };
+        let mut walk = Walk::new(context.past, self.vm, now, arrival.is_alone);
+        if handler.entered >= arrival.time {
+            walk.step(handler.entered, Stage::Completion(vcpu), link);
+        }
+        let (end, link) = match raised.time >= arrival.time {
+            true => (raised.time, link),
+            false => (arrival.served.unwrap_or(now), Link::Statistical),
+        };
+        walk.step(end, Stage::Interrupt(handler.vcpu), link);
+        walk.server_part(arrival.time, server, link);
+        let request = self.packet((tap, packet.bytes), Operation::Receive, walk);
+        self.tails.complete(context, vcpu, Request { vcpu: Some(handler.vcpu), ..request });
+    }
+
+    /// The oldest packet of each tap whose server has not got to it.
+    pub(super) fn finish_packets(&mut self, context: &mut Context<'_>) {
+        let (past, now) = (context.past, context.now());
+        for (index, tap) in (0..).map(TapIndex).zip(&self.packets.taps) {
+            let mut all = tap.arrivals.iter().filter_map(|one| Some((one, one.server?)));
+            let waiting = all.find(|(one, server)| {
+                one.served.is_none() && past.next_sleep(*server, one.time, now) == now
+            });
+            if let Some((arrival, server)) = waiting {
+                let mut walk = Walk::new(past, self.vm, now, arrival.is_alone);
+                walk.server_part(arrival.time, server, Link::Certain);
+                let request = self.packet((index, arrival.bytes), Operation::Receive, walk);
+                context.done.push(Request { ending: Ending::Pending, ..request });
+            }
+        }
+    }
+}

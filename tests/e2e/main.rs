@@ -10,6 +10,7 @@ mod flags;
 mod harness;
 mod hotplug;
 mod install;
+mod io;
 mod journal;
 mod lab;
 mod map;
@@ -49,6 +50,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("unstable_tsc", unstable_tsc::cases()),
         ("answers", answers::cases()),
         ("why", why::cases()),
+        ("io", io::cases()),
         ("releases", releases::cases()),
         ("install", install::cases()),
     ])

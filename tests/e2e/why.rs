@@ -20,6 +20,7 @@ pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::lab("healthy_beside_other_tracing", healthy_beside_other_tracing).all_kernels(),
         Case::lab("healthy_and_busy", healthy_and_busy).kernels(BOTH).full(),
+        Case::lab("fast_disk_in_use", fast_disk_in_use).kernels(BOTH).full(),
         Case::lab("memory_limit", memory_limit).all_kernels(),
         Case::lab("ipis", ipis).kernels(BOTH).full(),
         Case::lab("tasks_and_spans", tasks_and_spans),
@@ -90,6 +91,15 @@ fn healthy_and_busy(lab: &Lab) -> Result<()> {
     let profile = ask(lab, "exits why.dat --profile")?;
     let hottest = &profile["vms"][0]["profile"][0];
     ensure!(hottest["comm"] == "victim" && hottest["kernel"] == false, "{profile}");
+    Ok(())
+}
+
+fn fast_disk_in_use(lab: &Lab) -> Result<()> {
+    let outcome = Scene { healthy: "fast_disk", ..Scene::of(Vec::new()) }.play(lab)?;
+    ensure!(outcome.findings().is_empty(), "{}", outcome.summary());
+    let devices = &serde_json::from_str::<Value>(&lab.run("tracer io why.dat --json")?)?["devices"];
+    let mut rows = devices.as_array().into_iter().flatten();
+    ensure!(rows.any(|row| row["host_device"] == "sda" && row["count"] == 375), "{devices}");
     Ok(())
 }
 

@@ -82,7 +82,16 @@ pub(crate) struct StepLine {
     pub(crate) step: StepKind,
     pub(crate) link: Link,
     pub(crate) text: String,
-    pub(crate) cause: Option<Cause>,
+    pub(crate) delays: Vec<StepDelay>,
+    /// Whether `text` says all that they do.
+    #[serde(skip)]
+    pub(crate) names_delays: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct StepDelay {
+    pub(crate) ns: Nanos,
+    pub(crate) cause: Cause,
     pub(crate) culprit: NamedCulprit,
 }
 
@@ -120,7 +129,10 @@ impl Io {
             }
         }
         let narrator = Narrator { describer: Describer::new(model, &self.engine.host), requests: &self.requests };
-        let mut rows: Vec<_> = self.rows.iter().collect();
+        // Beside a guest's own disks, such a device is one of files, or the same seen twice.
+        let has_guest_disks = |vm| self.rows.keys().any(|key| key.0 == vm && matches!(key.1, Device::GuestDisk(_)));
+        let is_shown = |key: &RowKey| !matches!(key.1, Device::Doorbell(_)) || !has_guest_disks(key.0);
+        let mut rows: Vec<_> = self.rows.iter().filter(|row| is_shown(row.0)).collect();
         rows.sort_by_key(|&(key, totals)| (Reverse(totals.lengths.max()), key));
         let devices = rows.into_iter().filter_map(|(key, totals)| narrator.row(*key, totals)).collect();
         let worst = self.worst.take().into_iter().filter_map(|(request, steps)| narrator.story(&request, &steps));
@@ -143,7 +155,7 @@ impl Narrator<'_> {
                 let disks = guest.map(|guest| Disks::of(model.scope.recording.machines()[guest].head()));
                 (disks.unwrap_or_default().name(disk), host_disk)
             }
-            Device::Doorbell(address) => (format!("{:#x}", address.0), host_disk),
+            Device::Doorbell(address) => (format!("doorbell {:#x}", address.0), host_disk),
             Device::Tap(index) => {
                 let tap = self.requests.tap(vm, index);
                 (tap.card().unwrap_or(tap.name.clone()), Some(tap.name.clone()))
@@ -192,16 +204,19 @@ impl Narrator<'_> {
         let vcpu = request.vcpu.or_else(|| self.any_vcpu(request.vm))?;
         let task = request.task.and_then(|task| self.describer.roles.guest_task(task, vcpu));
         let line = |one: &ExplainedStep| {
-            let blame = one.blame();
-            let name = |blame: Blame| self.describer.culprit(vcpu, blame.cause, blame.culprit);
+            let delay = |(blame, ns): (Blame, Nanos)| {
+                let culprit = self.describer.culprit(vcpu, blame.cause, blame.culprit);
+                StepDelay { ns, cause: blame.cause, culprit }
+            };
+            let is_about_a_vcpu = matches!(one.kind, StepKind::Doorbell | StepKind::Interrupt | StepKind::Completion);
             StepLine {
                 ns: one.step.length(),
                 side: if matches!(one.kind, StepKind::GuestQueue | StepKind::Completion) { "guest" } else { "host" },
                 step: one.kind,
                 link: one.step.link,
                 text: self.text((request, task.as_ref()), vcpu, one),
-                cause: blame.map(|blame| blame.cause),
-                culprit: blame.map(name).unwrap_or_default(),
+                delays: one.delays().map(delay).collect(),
+                names_delays: !is_about_a_vcpu && one.kind != StepKind::Backend && one.delays().count() < 2,
             }
         };
         Some(RequestStory {
@@ -225,19 +240,14 @@ impl Narrator<'_> {
             let task = describer.roles.host_task(thread, vcpu);
             task.job_text().map_or(task.to_string(), String::from)
         };
-        let blamed = one.blame().map(|blame| (blame, describer.culprit(vcpu, blame.cause, blame.culprit)));
-        let held_up = blamed.as_ref().map_or(String::new(), |(blame, named)| match named.in_short() {
-            Some(culprit) => format!(" ({}: {culprit})", blame.cause.words()),
-            None => format!(" ({})", blame.cause.words()),
-        });
         match one.step.stage {
-            _ if one.is_mixed => format!("back end, in short steps{held_up}"),
+            _ if one.is_mixed => "back end, in short steps".into(),
             Stage::GuestQueue if matches!(request.device, Device::Tap(_)) => "queued for the card".into(),
             Stage::GuestQueue => "queued in the block layer".into(),
-            Stage::Doorbell(_) => format!("doorbell{held_up}"),
-            Stage::Work(_) | Stage::Waking(_) => format!("back end at work{held_up}"),
+            Stage::Doorbell(_) => "doorbell".into(),
+            Stage::Work(_) | Stage::Waking(_) => "back end at work".into(),
             Stage::CpuWait(waiter, cpu) => {
-                let behind = match blamed.map(|found| found.0.culprit) {
+                let behind = match one.delays().next().map(|found| found.0.culprit) {
                     Some(Culprit::HostTask(other)) => format!(", behind {}", describer.roles.host_task(other, vcpu)),
                     Some(Culprit::Limit(limit)) => format!(", throttled by {}", describer.roles.limit(limit)),
                     _ => String::new(),
@@ -257,10 +267,10 @@ impl Narrator<'_> {
             }
             Stage::HostQueue { disk, .. } => format!("queued for {}", describer.disks.name(disk)),
             Stage::HostDisk { disk, .. } => describer.disks.name(disk),
-            Stage::Interrupt(_) => format!("interrupt, until the vCPU ran{held_up}"),
+            Stage::Interrupt(_) => "interrupt, until the vCPU ran".into(),
             Stage::Completion(_) => match task.filter(|_| request.has_woken_task) {
-                Some(task) => format!("completion, until {task} ran{held_up}"),
-                None => format!("completion{held_up}"),
+                Some(task) => format!("completion, until {task} ran"),
+                None => "completion".into(),
             },
             Stage::Unknown => "unknown".into(),
         }

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Io;
 use crate::analysis::engine::{Blame, Cause, Culprit, Detail, HostEvidence, Piece, Spent};
-use crate::analysis::requests::{self, Family, Link, Request, Stage, Step};
+use crate::analysis::requests::{self, Delay, Family, Link, Request, Stage, Step};
 use crate::base::ids::VcpuIndex;
 use crate::base::time::Nanos;
 use crate::model::HostModel;
@@ -94,10 +94,10 @@ pub(super) struct ExplainedStep {
 }
 
 impl ExplainedStep {
-    /// What held it up for at least half of its time.
-    pub(super) fn blame(&self) -> Option<Blame> {
-        let (blame, amount) = *self.blames.largest_first().first()?;
-        (amount.time.0 * 2 >= self.step.length().0).then_some(blame)
+    /// What held it up for at least a tenth of its time, the longest first.
+    pub(super) fn delays(&self) -> impl Iterator<Item = (Blame, Nanos)> {
+        let all = self.blames.largest_first().into_iter().map(|(blame, amount)| (blame, amount.time));
+        all.take_while(|found| found.1.0 >= self.step.length().0 / 10)
     }
 }
 
@@ -170,9 +170,8 @@ impl Io {
                 blame.into_iter().for_each(|blame| blames.add(blame, piece.length()));
             }
         }
-        self.requests.delays((model, &self.engine.host), (request, step), &mut |delay| {
-            blames.add(delay.blame(family), delay.length());
-        });
+        let mut add = |delay: Delay| blames.add(delay.blame(family), delay.length());
+        self.requests.delays((model, &self.engine.host), (request, step), &mut add);
     }
 
     fn pieces(&self, model: &HostModel<'_>, vcpu: VcpuIndex, step: &Step) -> impl Iterator<Item = Piece> {

@@ -138,8 +138,10 @@ impl VmIo {
 
     /// A server went to sleep at `since`, for want of work.
     pub(super) fn close_served_calls(&mut self, context: &mut Context<'_>, server: Task, since: Ticks) {
+        let has_help = self.doorbells.has_busy_helper(server);
         let is_stale = |io: &mut HostIo| {
-            io.done < since && io.io.owner.thread == server
+            let is_its = io.io.owner.call.is_some_and(|call| call.server == server);
+            is_its && io.done < since && (io.io.owner.thread == server || !has_help)
         };
         for io in self.unanswered.extract_if(.., is_stale) {
             io.io.owner.call.iter().for_each(|call| _ = self.doorbells.close(call));
@@ -148,7 +150,7 @@ impl VmIo {
             open.call.server == server
                 && open.call.time < since
                 && !open.is_submitted
-                && !open.is_handed_on
+                && !(open.is_handed_on && has_help)
         };
         while let Some(position) = self.doorbells.open.iter().position(is_served) {
             let open = self.doorbells.open.remove(position);

@@ -7,7 +7,7 @@
 use foldhash::HashMap;
 
 use super::request::{DeviceAddress, Family};
-use crate::base::ids::{DiskId, VcpuIndex};
+use crate::base::ids::{DiskId, Pid, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::subject::ExitSubject;
 use crate::model::tasks::Task;
@@ -20,6 +20,37 @@ const MOST_CALLS: usize = 256;
 const BATCH: Nanos = Nanos::millis(1);
 /// The doorbells of one device's queues lie this close together.
 const DEVICE_SPAN: u64 = 0x200;
+
+/// Of the places that may be doorbells, so many are remembered.
+const MOST_STRAYS: usize = 8;
+
+/// A write that KVM handles by itself.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Write {
+    pub(super) place: ExitSubject,
+    pub(super) vcpu: VcpuIndex,
+    pub(super) exit: Ticks,
+    pub(super) time: Ticks,
+}
+
+impl Write {
+    /// `None` for the interrupt controllers and timers that KVM emulates.
+    fn device(&self) -> Option<DeviceAddress> {
+        match self.place {
+            ExitSubject::Mmio { address: 0xfec0_0000..0xfef0_0000, .. } => None,
+            ExitSubject::Mmio { address, .. } => Some(DeviceAddress(address - address % DEVICE_SPAN)),
+            ExitSubject::Port { number: number @ 0x1000.., .. } => Some(DeviceAddress(number.into())),
+            _ => None,
+        }
+    }
+}
+
+/// A thread that a server has woken.
+#[derive(Clone, Copy, Debug)]
+struct Helper {
+    server: Task,
+    is_busy: bool,
+}
 
 /// One ring of a doorbell.
 #[derive(Clone, Copy, Debug)]
@@ -71,28 +102,29 @@ pub(super) struct Doorbells {
     pub(super) idle_since: HashMap<Task, Ticks>,
     /// The oldest first.
     pub(super) open: Vec<OpenCall>,
-    /// The call of the latest request to a host disk, with that one's thread and time.
-    latest: Option<(Call, Task, Ticks)>,
+    /// By server, the call of its latest request to a host disk, with that one's thread and time.
+    latest: HashMap<Task, (Call, Task, Ticks)>,
+    helpers: HashMap<Pid, Helper>,
+    /// The latest write to each of a few places that are not known to be doorbells.
+    strays: Vec<Write>,
 }
 
 impl Doorbells {
     /// Takes in a write that may be a doorbell's, and the thread that it has woken.
-    pub(super) fn ring(
-        &mut self,
-        (place, woken): (ExitSubject, Option<Task>),
-        vcpu: VcpuIndex,
-        (exit, time): (Ticks, Ticks),
-    ) -> Option<Call> {
+    pub(super) fn ring(&mut self, write: Write, woken: Option<Task>) -> Option<Call> {
+        let (Write { place, vcpu, exit, time }, device) = (write, write.device()?);
+        self.disown(place);
         if let Some(server) = woken.filter(|_| self.servers.len() < MOST_DOORBELLS) {
             self.servers.insert(place, server);
             self.idle_since.entry(server).or_default();
         }
-        let server = *self.servers.get(&place)?;
-        let device = DeviceAddress(match place {
-            ExitSubject::Mmio { address, .. } => address - address % DEVICE_SPAN,
-            ExitSubject::Port { number, .. } => number.into(),
-            _ => return None,
-        });
+        let Some(&server) = self.servers.get(&place) else {
+            if self.strays.len() >= MOST_STRAYS {
+                self.strays.remove(0);
+            }
+            self.strays.push(write);
+            return None;
+        };
         // This is the wake-up of a write that has been taken in already.
         if let Some(known) = self.open.iter_mut().rfind(|o| (o.call.vcpu, o.call.exit) == (vcpu, exit)) {
             (known.call.server, known.call.time) = (server, time);
@@ -140,10 +172,9 @@ impl Doorbells {
     /// The position of the oldest call that `thread` may just be working on for such a device. That
     /// counts for the device's family, unless another device's could be meant.
     pub(super) fn served_by(&mut self, thread: Task, family: Family) -> Option<usize> {
-        let is_server = self.idle_since.contains_key(&thread);
+        let server = self.server_of(thread)?;
         let is_possible = |open: &OpenCall| {
-            !open.is_submitted
-                && if is_server { open.call.server == thread } else { open.is_handed_on }
+            !open.is_submitted && open.call.server == server && (server == thread || open.is_handed_on)
         };
         let possible = || self.open.iter().enumerate().filter(|(_, open)| is_possible(open));
         let first = possible().next()?.1.call.device;
@@ -158,8 +189,14 @@ impl Doorbells {
         of(Some(family)).or_else(|| of(None)).map(|found| found.0)
     }
 
+    /// The server that a thread works for, which may be itself.
+    fn server_of(&self, thread: Task) -> Option<Task> {
+        let own = self.idle_since.contains_key(&thread).then_some(thread);
+        own.or_else(|| Some(self.helpers.get(&thread.pid)?.server))
+    }
+
     /// The call that a new request to a host disk is for: one that has had none yet, that of its
-    /// batch, or one that takes several steps.
+    /// batch, or one that takes several steps. A server that polls needs none.
     pub(super) fn submit(&mut self, thread: Task, disk: DiskId, now: Ticks) -> Option<Call> {
         let call = match self.served_by(thread, Family::Disk) {
             Some(position) => {
@@ -169,20 +206,58 @@ impl Doorbells {
                 open.call
             }
             None => {
-                let (call, by, time) = self.latest?;
+                let &(call, by, time) = self.latest.get(&self.server_of(thread)?)?;
                 let is_batch = by == thread && Nanos::between(time, now) <= BATCH;
                 let goes_on = |open: &OpenCall| open.call.is(&call) && open.call.is_alone;
-                (is_batch || self.open.iter().any(goes_on)).then_some(call)?
+                match self.host_disk(call.device) == Some(disk) {
+                    _ if is_batch || self.open.iter().any(goes_on) => call,
+                    true => Call { exit: now, time: now, is_alone: false, ..call },
+                    false => return None,
+                }
             }
         };
-        self.latest = Some((call, thread, now));
+        self.latest.insert(call.server, (call, thread, now));
         Some(call)
     }
 
-    /// A server has woken another thread of its VMM.
-    pub(super) fn hand_on(&mut self, server: Task) {
+    /// A thread of the VMM has woken or made another. Returns whether that now works for a server.
+    pub(super) fn hand_on(&mut self, thread: Task, to: Task) -> bool {
+        let Some(server) = self.server_of(thread).filter(|_| !self.idle_since.contains_key(&to)) else {
+            return false;
+        };
+        if self.helpers.len() >= MOST_DOORBELLS {
+            self.helpers.clear();
+        }
+        self.helpers.insert(to.pid, Helper { server, is_busy: true });
         let own = self.open.iter_mut().filter(|open| open.call.server == server);
         own.for_each(|open| open.is_handed_on = true);
+        true
+    }
+
+    /// A thread of a pool has gone to sleep, other than for a disk.
+    pub(super) fn rest(&mut self, thread: Pid) {
+        self.helpers.entry(thread).and_modify(|helper| helper.is_busy = false);
+    }
+
+    pub(super) fn has_busy_helper(&self, server: Task) -> bool {
+        self.helpers.values().any(|helper| helper.server == server && helper.is_busy)
+    }
+
+    /// The write that a server has just acted on, if it was awake and so did not show that to be a
+    /// doorbell's. `was_awake` says whether it has not slept since a time.
+    pub(super) fn take_stray(&mut self, was_awake: impl Fn(Ticks) -> bool) -> Option<Write> {
+        self.strays.retain(|stray| was_awake(stray.time));
+        self.strays.pop().filter(|_| self.strays.is_empty())
+    }
+
+    #[inline]
+    pub(super) fn has_strays(&self) -> bool {
+        !self.strays.is_empty()
+    }
+
+    /// The VMM was asked about this exit, so it was no doorbell's.
+    pub(super) fn disown(&mut self, place: ExitSubject) {
+        self.strays.retain(|stray| stray.place != place);
     }
 
     /// Counts a call that a thread of a pool has worked on, as only disks have one.

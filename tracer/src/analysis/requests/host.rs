@@ -1,5 +1,6 @@
 //! Sorts the host's events: which VM each is about, and what it means for that one's devices.
 
+use super::doorbells::Write;
 use super::interrupts::Raised;
 use super::request::{Family, Source, TapIndex};
 use super::Requests;
@@ -10,12 +11,13 @@ use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::model::HostModel;
-use crate::model::decode::{Decoded, Irq};
+use crate::model::decode::{Decoded, Irq, Leaving};
 use crate::model::io::{IoEvent, Packet, Transfer};
 use crate::model::names::symbolic;
 use crate::model::roles::is_kernel_name;
 use crate::model::subject::ExitSubject;
 use crate::model::tasks::Task;
+use crate::model::threads::ThreadState;
 use crate::timeline::Event;
 
 /// A table of threads is emptied when it has this many, since most of them have ended by then.
@@ -50,10 +52,17 @@ struct SentToTap {
     vm: VmIndex,
     tap: TapIndex,
     time: Ticks,
+    /// What an interrupt does meanwhile has nothing to do with it.
+    level: u8,
+}
+
+/// Which kinds of interrupt an event is in.
+fn level(event: &Event<'_>) -> u8 {
+    event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ)
 }
 
 fn is_in_interrupt(event: &Event<'_>) -> bool {
-    event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) != 0 || event.pid() == Pid(0)
+    level(event) != 0 || event.pid() == Pid(0)
 }
 
 /// A thread, and the VM that it works for without being a vCPU.
@@ -73,8 +82,21 @@ impl Requests {
         let new_exit = OpenExit { thread: pid, time: model.now, written: None, woken: None };
         match *decoded {
             Decoded::Exit { .. } => cpu.exit = Some(new_exit),
-            Decoded::UserspaceExit { .. } => cpu.exit = None,
-            Decoded::Switch { .. } => *cpu = HostCpu::default(),
+            Decoded::UserspaceExit { .. } => {
+                if let Some(place) = cpu.exit.take().and_then(|exit| exit.written)
+                    && let Some(vm) = model.vm_served_by(model.host().tasks.current(pid))
+                {
+                    self.vms[vm].doorbells.disown(place);
+                }
+            }
+            Decoded::Switch { prev, leaving, .. } => {
+                *cpu = HostCpu::default();
+                if matches!(leaving, Leaving::Asleep { interruptible: true } | Leaving::Dead)
+                    && let Some(&vm) = self.helpers.get(&prev.pid)
+                {
+                    self.vms[vm].doorbells.rest(prev.pid);
+                }
+            }
             Decoded::Entry { .. } => {
                 cpu.exit = None;
                 if self.wanted == super::Wanted::All
@@ -102,8 +124,9 @@ impl Requests {
                     if self.births.len() >= MOST_THREADS {
                         self.births.clear();
                     }
-                    self.births.insert(model.host().tasks.current(born), (maker, model.now));
-                    self.vms[vm].doorbells.hand_on(maker);
+                    let born = model.host().tasks.current(born);
+                    self.births.insert(born, (maker, model.now));
+                    self.hand_on(vm, maker, born);
                 }
             }
             Decoded::Throttle { on, cgroup, cpu, quota: Some(_) } => {
@@ -131,7 +154,35 @@ impl Requests {
             None => {}
         }
         let (own, mut context) = self.of_vm(evidence, vm);
-        own.ring(&mut context, (place, server.map(|found| found.0)), vcpu, exit.time);
+        let write = Write { place, vcpu, exit: exit.time, time: model.now };
+        own.ring(&mut context, write, server.map(|found| found.0));
+    }
+
+    /// A thread that serves a device without having been woken has been awake since its doorbell.
+    #[inline]
+    fn ring_for(&mut self, evidence: Evidence<'_>, vm: VmIndex, thread: Task) {
+        if !self.vms[vm].doorbells.has_strays() || self.helpers.contains_key(&thread.pid) {
+            return;
+        }
+        let was_awake = |since| {
+            let mut spans = evidence.1.threads.spans(thread.pid, since, evidence.0.now);
+            !spans.any(|span| matches!(span.state, ThreadState::Blocked { woken, .. } if woken > since))
+        };
+        let (own, mut context) = self.of_vm(evidence, vm);
+        let has_call = own.doorbells.open.iter().any(|open| open.call.server == thread && !open.is_submitted);
+        if let Some(write) = (!has_call).then(|| own.doorbells.take_stray(was_awake)).flatten() {
+            own.ring(&mut context, write, Some(thread));
+            self.servers.insert(thread.pid, vm);
+        }
+    }
+
+    fn hand_on(&mut self, vm: VmIndex, thread: Task, to: Task) {
+        if self.vms[vm].doorbells.hand_on(thread, to) {
+            if self.helpers.len() >= MOST_THREADS {
+                self.helpers.clear();
+            }
+            self.helpers.insert(to.pid, vm);
+        }
     }
 
     #[inline]
@@ -139,6 +190,8 @@ impl Requests {
         let (model, at) = (evidence.0, event.cpu().index());
         let by_task = (!is_in_interrupt(event)).then_some(event.pid());
         let is_recent = |time| Nanos::between(time, model.now) <= AT_ONCE;
+        let sent = self.cpus[at].sent.take_if(|sent| sent.level == level(event));
+        let sent = sent.filter(|sent| is_recent(sent.time));
         if let Some(vcpu) = model.vcpu_table.find(woken) {
             let Some(vm) = model.vcpu_table[vcpu].vm else { return };
             if let Some((source, target, vector, time)) = self.cpus[at].raised.take()
@@ -161,7 +214,6 @@ impl Requests {
             exit.woken = Some(woken);
             *exit
         });
-        let sent = self.cpus[at].sent.take().filter(|sent| is_recent(sent.time));
         let waker = by_task.map(|pid| (model.host().tasks.current(pid), pid));
         let waker_vm = waker.and_then(|(task, _)| model.vm_served_by(task));
 
@@ -183,8 +235,10 @@ impl Requests {
         } else if let Some(((task, pid), vm)) = waker.zip(waker_vm)
             && model.vcpu_table.find(pid).is_none()
         {
-            if helper(model, woken).1 == Some(vm) {
-                self.vms[vm].doorbells.hand_on(task);
+            if let (to, Some(served)) = helper(model, woken)
+                && served == vm
+            {
+                self.hand_on(vm, task, to);
             } else {
                 if self.relays.len() >= MOST_THREADS {
                     self.relays.clear();
@@ -223,8 +277,10 @@ impl Requests {
             IoEvent::PacketReceived { packet, is_merged: true } => {
                 let Some(&(vm, tap)) = self.taps.get(packet.device) else { return };
                 let (thread, served) = helper(model, event.pid());
+                let thread = (served == Some(vm)).then_some(thread);
+                thread.into_iter().for_each(|thread| self.ring_for(evidence, vm, thread));
                 let (own, mut context) = self.of_vm(evidence, vm);
-                own.depart(&mut context, (tap, packet.bytes), (served == Some(vm)).then_some(thread));
+                own.depart(&mut context, (tap, packet.bytes), thread);
             }
             IoEvent::PacketDropped { buffer, reason } => {
                 let is_it = |sent: &mut SentToTap| {
@@ -250,6 +306,7 @@ impl Requests {
     ) {
         let (thread, vm) = helper(model, event.pid());
         let vm = vm.filter(|_| !is_in_interrupt(event));
+        vm.into_iter().for_each(|vm| self.ring_for((model, host), vm, thread));
         let position = |vm| {
             let all = &host.settings_of(model, vm)?.io_cgroups;
             let is_called = |path: &str| path.rsplit('/').next().map(str::as_bytes) == cgroup;
@@ -268,7 +325,7 @@ impl Requests {
         let found = self.taps.get(packet.device).copied();
         self.cpus[event.cpu().index()].sent = found.map(|(vm, tap)| {
             self.vms[vm].packets.arrive(tap, packet, model.now);
-            SentToTap { buffer: packet.buffer, vm, tap, time: model.now }
+            SentToTap { buffer: packet.buffer, vm, tap, time: model.now, level: level(event) }
         });
     }
 

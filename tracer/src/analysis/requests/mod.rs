@@ -69,6 +69,8 @@ pub(crate) struct Requests {
     taps: HashMap<Vec<u8>, (VmIndex, TapIndex)>,
     /// The threads that a doorbell or a packet has woken.
     servers: HashMap<Pid, VmIndex>,
+    /// The threads that those have woken.
+    helpers: HashMap<Pid, VmIndex>,
     /// What interrupts a VM, and is no thread of its VMM.
     outsiders: HashMap<Source, VmIndex>,
     /// The thread of a VMM that last woke each other task, which may raise an interrupt for it.
@@ -104,7 +106,7 @@ impl Requests {
             vms.push(VmIo::new(index, devices));
         }
         let (done, births, blind_until, throttles, cpus) = Default::default();
-        let (servers, outsiders, relays) = Default::default();
+        let (servers, helpers, outsiders, relays) = Default::default();
         let storage = Storage::new(Disks::of(scope.host_file().head()));
         Self {
             done,
@@ -117,6 +119,7 @@ impl Requests {
             cpus,
             taps,
             servers,
+            helpers,
             outsiders,
             relays,
         }

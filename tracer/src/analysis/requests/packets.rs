@@ -205,12 +205,12 @@ impl VmIo {
         let idle_since = self.doorbells.idle_since.get(&thread).copied().unwrap_or_default();
         let is_its = |packet: &Outgoing| match packet.call {
             Some(call) => call.server == thread,
-            None => Some(packet.card) == card,
+            None => card.map_or(rung.is_some(), |card| card == packet.card),
         };
         let sent = &mut self.packets.sent;
         sent.retain(|packet| {
             packet.call.map_or(packet.sent, |call| call.time) >= idle_since
-                || !is_its(packet) && packet.call.is_some()
+                || !is_its(packet)
         });
         let position = sent.iter().position(|packet| is_its(packet) && packet.bytes == bytes);
         let packet = position.and_then(|position| sent.remove(position));

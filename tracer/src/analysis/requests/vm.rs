@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use super::Context;
-use super::doorbells::Doorbells;
+use super::doorbells::{Doorbells, Write};
 use super::guest_disks::GuestDisks;
 use super::interrupts::{Interrupts, Raised};
 use super::packets::Packets;
@@ -20,7 +20,6 @@ use crate::format::private::settings::VmDevices;
 use crate::model::HostModel;
 use crate::model::decode::{Decoded, Irq};
 use crate::model::io::IoEvent;
-use crate::model::subject::ExitSubject;
 use crate::model::tasks::Task;
 use crate::model::threads::ThreadState;
 use crate::timeline::Event;
@@ -74,14 +73,8 @@ impl VmIo {
         self.outputs.push_back((now, thread));
     }
 
-    pub(super) fn ring(
-        &mut self,
-        context: &mut Context<'_>,
-        write: (ExitSubject, Option<Task>),
-        vcpu: VcpuIndex,
-        exit: Ticks,
-    ) {
-        let Some(call) = self.doorbells.ring(write, vcpu, (exit, context.now())) else { return };
+    pub(super) fn ring(&mut self, context: &mut Context<'_>, write: Write, woken: Option<Task>) {
+        let Some(call) = self.doorbells.ring(write, woken) else { return };
         let family = self.doorbells.family(call.device);
         if family != Some(Family::Net) {
             self.disks.ring(call);

@@ -147,23 +147,25 @@ impl IoLosses {
     }
 
     /// The parts of a task's sleep, between two times, in which the request that ended it was held
-    /// up. That was one of a device of this `family`, whose interrupt was due at `woken`.
+    /// up. Its interrupt was due at `woken`, and may show the `family` of its device.
     pub(super) fn within_sleep(
         &self,
         requests: &Requests,
-        (vm, pid, family): (VmIndex, Pid, Family),
+        (vm, pid, family): (VmIndex, Pid, Option<Family>),
         (from, to): (Ticks, Ticks),
         woken: Ticks,
     ) -> Vec<(VcpuIndex, Piece)> {
         let late = self.recent.iter().rev().take_while(|held| held.end.plus(LAST_STEPS) >= woken);
-        let own = late.filter(|held| {
-            held.vm == vm
-                && held.task.is_none_or(|task| task.pid == pid)
-                && held.delay.from < woken
-                && requests.family(vm, held.device) == Some(family)
+        let own = late.filter(|held| held.vm == vm && held.delay.from < woken).filter_map(|held| {
+            let own_family = requests.family(vm, held.device)?;
+            let is_its = match (held.device, held.task) {
+                (Device::GuestDisk(_), Some(task)) => task.pid == pid,
+                (_, task) => task.is_none_or(|task| task.pid == pid) && family == Some(own_family),
+            };
+            is_its.then_some((held, own_family))
         });
         let (mut counted, mut pieces) = (Stretches::default(), Vec::new());
-        for held in own {
+        for (held, family) in own {
             let (from, to) = (held.delay.from.max(from), held.delay.to.min(to));
             if from < to {
                 let gaps = counted.gaps(from, to).into_iter();

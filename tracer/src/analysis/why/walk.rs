@@ -188,7 +188,8 @@ impl Walker<'_> {
         }
         let late_from = due.map_or(span.to, |(_, due)| due.max(span.from).min(span.to));
         let mut asleep = Nanos::between(span.from, late_from);
-        if let Some((vm, family)) = self.model.vcpu_table.vm_in(self.machine).zip(self.family(irq)) {
+        if let Some(vm) = self.model.vcpu_table.vm_in(self.machine).filter(|_| !by_timer) {
+            let family = self.family(irq);
             let ((io, requests), woken) = (self.io, due.map_or(whole.to, |(_, due)| due));
             for (vcpu, piece) in io.within_sleep(requests, (vm, pid, family), (span.from, late_from), woken) {
                 asleep = asleep - piece.length();

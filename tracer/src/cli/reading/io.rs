@@ -121,6 +121,11 @@ fn story(request: &RequestStory) -> String {
     for step in &request.steps {
         let mark = if step.link == Link::Statistical { "~ " } else { "" };
         table.row([&format!("{mark}{}", step.ns), step.side, &shortened(&step.text, 78)]);
+        for delay in step.delays.iter().filter(|delay| !step.names_delays && delay.ns.0 >= ns.0 / 20) {
+            let culprit = delay.culprit.in_short().map(|name| format!(": {name}")).unwrap_or_default();
+            let text = format!("  for {}, {}{culprit}", delay.ns, delay.cause.words());
+            table.row(["", "", &shortened(&text, 78)]);
+        }
     }
     format!("\n{}{}", paragraph("", summary), indented(&table))
 }

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use crate::base::ids::TraceId;
 use crate::capture::{Timing, pack_symbols};
 use crate::format::dat::{FileOption, Head};
+use crate::format::private::disks::Disks;
 use crate::record::store::{BufferInfo, MachineStore, StorePart};
 
 /// Bytes in one sub-buffer of every CPU, all of which we hold at once.
@@ -27,10 +28,12 @@ pub(super) fn store(
          from {SMALLEST_PAGE} up, and come to at most {} MiB",
         MOST_HELD >> 20
     );
+    let disks = head.private::<Disks>().flatten().next();
     // Ids, offsets and bounds are for the host to state: with them a guest could pass for another.
     head.options.retain(|option| {
         matches!(option, FileOption::TraceClock(_) | FileOption::Uname(_) | FileOption::Version(_))
     });
+    head.options.extend(disks.as_ref().map(FileOption::private));
     if let Some(clock) = head.clock() {
         ensure!(
             clock == timing.clock,

@@ -452,19 +452,23 @@ io_limit_run() {
   sort -nk 2 /tmp/times | awk 'NR == 1 { least = $2 } { sum += $2 - least } END { printf "%.0f\n", sum }'
 }
 
-# starve THREAD COMMAND...: a real-time task keeps taking the CPU of that thread for 20 ms. The vCPU
-# that had this CPU has nothing to do.
+# one_vcpu: leaves the host's CPU 2 without work.
+one_vcpu() {
+  in_guest 1 'echo 0 >/sys/devices/system/cpu/cpu1/online'
+}
+
+# starve THREAD COMMAND...: puts that thread on CPU 2, which a real-time task keeps taking for 20 ms.
 starve() {
   local starved="$1"
   shift
-  { taskset -p 2 "$(thread 1 1)" && taskset -p 4 "$starved"; } >/dev/null
+  taskset -p 4 "$starved" >/dev/null
   spawn bursts chrt -f 50 /usr/local/bin/taskset -c 2 "$(named lab-work)" bursts 20 8
   gain "cut -d' ' -f2 /proc/$starved/schedstat" "$@"
   signal bursts KILL
 }
 
 starved_io_thread_prepare() {
-  host_disk && add_disk 1 /dev/sda iothread && timed disk /dev/vda 20
+  one_vcpu && host_disk && add_disk 1 /dev/sda iothread && timed disk /dev/vda 20
 }
 
 starved_io_thread_run() {
@@ -472,7 +476,7 @@ starved_io_thread_run() {
 }
 
 starved_main_loop_prepare() {
-  host_disk && add_disk 1 /dev/sda && timed disk /dev/vda 20
+  one_vcpu && host_disk && add_disk 1 /dev/sda && timed disk /dev/vda 20
 }
 
 starved_main_loop_run() {
@@ -480,11 +484,11 @@ starved_main_loop_run() {
 }
 
 starved_vhost_prepare() {
-  add_net 1 && timed ping 10.1.1.1 20 0
+  one_vcpu && add_net 1 && timed ping 10.1.1.1 20 0
 }
 
 starved_vhost_run() {
-  starve "$(vhost_workers | tail -n 1)" timed ping 10.1.1.1 $((MS / 5)) 0
+  starve "$(vhost_workers | tail -n 1)" timed ping 10.1.1.1 $((MS / 8)) 0
 }
 
 # The guest.

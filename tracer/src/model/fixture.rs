@@ -1,8 +1,9 @@
 //! Small recordings for tests, written as text.
 //!
 //! A line is `MICROSECONDS CPU PID EVENT VALUE...`, with a value for the first few of the event's
-//! fields in [`EVENTS`]. `!` before the event marks a loss before it, and `^` a hard interrupt. A
-//! task is called `t` and its pid, unless that is written as `7=name`. The host runs one VM, `web`, on the threads 100 and 101.
+//! fields in [`EVENTS`]. `!` before the event marks a loss before it, `^` a hard interrupt and `~`
+//! a soft one. A task is called `t` and its pid, unless that is written as `7=name`. The host runs
+//! one VM, `web`, on the threads 100 and 101.
 
 use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
@@ -16,7 +17,7 @@ use crate::format::dat::{
     self, Buffer, BufferData, FileOption, GuestOption, Head, Metadata, System,
 };
 use crate::format::dat::{Sample, TimeShift, Version};
-use crate::format::event::IN_HARD_IRQ;
+use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::page::{Builder, Lost};
 use crate::format::private::recording::RecordingInfo;
 use crate::format::private::tasks::{HostCgroup, HostTasks};
@@ -37,7 +38,7 @@ const KALLSYMS: &str = "1000 T native_cpuid\n2000 t sched_cfs_period_timer\n\
 const WHY: &str = "tracer_9";
 
 /// System, name and fields. One that ends in `comm` is the name of the task in the field before it.
-const EVENTS: [(&str, &str, &str); 43] = [
+const EVENTS: [(&str, &str, &str); 56] = [
     ("kvm", "kvm_entry", "vcpu_id"),
     ("kvm", "kvm_exit", "exit_reason isa guest_rip"),
     ("kvm", "kvm_vcpu_wakeup", "ns"),
@@ -55,7 +56,7 @@ const EVENTS: [(&str, &str, &str); 43] = [
     ("timer", "hrtimer_start", "hrtimer expires function"),
     ("timer", "hrtimer_expire_entry", "hrtimer now function"),
     ("timer", "hrtimer_expire_exit", ""),
-    ("irq", "irq_handler_entry", "irq"),
+    ("irq", "irq_handler_entry", "irq name"),
     ("test", "tick", ""),
     ("kvm", "kvm_userspace_exit", "reason errno"),
     ("task", "task_newtask", "pid clone_flags"),
@@ -77,6 +78,19 @@ const EVENTS: [(&str, &str, &str); 43] = [
     ("irq", "softirq_entry", "vec"),
     ("irq", "softirq_exit", ""),
     ("ftrace", "print", "buf"),
+    ("irq", "irq_handler_exit", ""),
+    ("kvm", "kvm_mmio", "gpa type"),
+    ("kvm", "kvm_fast_mmio", "gpa"),
+    ("kvm", "kvm_apic_accept_irq", "apicid vec"),
+    ("kvm", "kvm_apicv_accept_irq", "apicid vec"),
+    ("block", "block_bio_queue", "dev sector nr_sector rwbs"),
+    ("block", "block_bio_complete", "dev sector nr_sector rwbs"),
+    ("block", "block_rq_issue", "dev sector nr_sector rwbs"),
+    ("block", "block_rq_complete", "dev sector nr_sector rwbs"),
+    ("net", "net_dev_start_xmit", "name skbaddr len queue_mapping"),
+    ("net", "netif_receive_skb", "name skbaddr len"),
+    ("skb", "kfree_skb", "skbaddr reason"),
+    ("tracer", "io_held", "major minor sector bytes flags cgroup"),
     (WHY, "fault_new_page", ""),
     (WHY, "fault_swap", ""),
     (WHY, "fault_page_moves", ""),
@@ -124,20 +138,21 @@ fn metadata(script: &str) -> Metadata {
 }
 
 fn is_text(field: &str) -> bool {
-    field.ends_with("path") || field == "buf"
+    field.ends_with("path") || ["buf", "name", "rwbs", "cgroup"].contains(&field)
 }
 
 fn payload(pid: i32, event: &str, values: &[&str]) -> Vec<u8> {
-    let name = event.trim_start_matches(['!', '^']);
+    let name = event.trim_start_matches(['!', '^', '~']);
     let id = EVENTS.iter().position(|known| known.1 == name).expect(name);
-    let flags = if event.contains('^') { IN_HARD_IRQ } else { 0 };
+    let flag = |mark, flag| if event.contains(mark) { flag } else { 0 };
+    let flags = flag('^', IN_HARD_IRQ) | flag('~', IN_SOFT_IRQ);
     let mut bytes = [&(id as u16 + 1).to_ne_bytes()[..], &[flags, 0], &pid.to_ne_bytes()].concat();
     let (mut values, mut name) = (values.iter(), String::new());
     for field in EVENTS[id].2.split_whitespace() {
         if field.ends_with("comm") {
             bytes.extend(format!("{name:\0<8}").bytes());
         } else if is_text(field) {
-            bytes.extend(format!("{:\0<8}", values.next().expect("a path")).bytes());
+            bytes.extend(format!("{:\0<8}", values.next().unwrap_or(&"")).bytes());
         } else {
             let usual = match field {
                 "isa" => "1",

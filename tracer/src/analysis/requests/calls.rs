@@ -85,17 +85,18 @@ impl VmIo {
         own.for_each(|open| open.answered = Some(raised.time));
     }
 
-    /// A request that the host's page cache answers shows only in that another thread has worked on it.
+    /// A request that the host's page cache answers shows only in that another thread has worked on
+    /// it. While the pool is still busy, one interrupt is taken to answer one doorbell.
     fn answer_from_pool(&mut self, context: &mut Context<'_>, server: Task, raised: Raised) {
-        let is_in_pool = |open: &&OpenCall| {
+        let (model, doorbells) = (context.past.model, &self.doorbells);
+        let in_pool = doorbells.open.iter().copied().filter(|open| {
             open.call.server == server
                 && open.is_handed_on
                 && !open.is_submitted
-                && self.doorbells.family(open.call.device) != Some(Family::Net)
-        };
-        let Some(&open) = self.doorbells.open.iter().find(is_in_pool) else { return };
-        let mut request = self.request_of(context.past, &open.call, None, raised.time);
-        let model = context.past.model;
+                && doorbells.family(open.call.device) != Some(Family::Net)
+        });
+        let in_pool: Vec<_> = in_pool.collect();
+        let is_busy = !in_pool.is_empty() && doorbells.has_busy_helper(server);
         let is_by_doorbell = |step: &Step| match step.stage {
             Stage::Asleep { waker: Some(Waker::Task(waker)), .. } => {
                 model.vcpu_table.find(waker.pid).is_some()
@@ -103,12 +104,16 @@ impl VmIo {
             _ => false,
         };
         let is_pools = |step: &Step| matches!(step.stage, Stage::Work(thread) if thread != server);
-        if request.steps.iter().any(is_pools) {
-            self.doorbells.close(&open.call);
-            self.doorbells.vote_for_pool(&open);
-            self.drop_idle_start(&context.past, &mut request, server, is_by_doorbell);
-            if self.is_wanted(context, &open.call, raised.time) {
-                self.tails.raise(context, raised.vcpu, request);
+        for open in in_pool.iter().take(if is_busy { 1 } else { usize::MAX }) {
+            let mut request = self.request_of(context.past, &open.call, None, raised.time);
+            if (!is_busy || request.steps.iter().any(is_pools)) && self.doorbells.close(&open.call).is_some() {
+                self.doorbells.vote_for_pool(open);
+                if is_busy {
+                    self.drop_idle_start(&context.past, &mut request, server, is_by_doorbell);
+                }
+                if self.is_wanted(context, &open.call, raised.time) {
+                    self.tails.raise(context, raised.vcpu, request);
+                }
             }
         }
     }

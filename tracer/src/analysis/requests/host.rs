@@ -126,7 +126,7 @@ impl Requests {
                     }
                     let born = model.host().tasks.current(born);
                     self.births.insert(born, (maker, model.now));
-                    self.hand_on(vm, maker, born);
+                    self.hand_on(evidence, vm, maker, born);
                 }
             }
             Decoded::Throttle { on, cgroup, cpu, quota: Some(_) } => {
@@ -176,7 +176,8 @@ impl Requests {
         }
     }
 
-    fn hand_on(&mut self, vm: VmIndex, thread: Task, to: Task) {
+    fn hand_on(&mut self, evidence: Evidence<'_>, vm: VmIndex, thread: Task, to: Task) {
+        self.ring_for(evidence, vm, thread);
         if self.vms[vm].doorbells.hand_on(thread, to) {
             if self.helpers.len() >= MOST_THREADS {
                 self.helpers.clear();
@@ -238,7 +239,7 @@ impl Requests {
             if let (to, Some(served)) = helper(model, woken)
                 && served == vm
             {
-                self.hand_on(vm, task, to);
+                self.hand_on(evidence, vm, task, to);
             } else {
                 if self.relays.len() >= MOST_THREADS {
                     self.relays.clear();
@@ -270,6 +271,7 @@ impl Requests {
             }
             IoEvent::FileAccess => {
                 if let (thread, Some(vm)) = helper(model, event.pid()) {
+                    self.ring_for(evidence, vm, thread);
                     self.vms[vm].doorbells.served_by(thread, Family::Disk);
                 }
             }

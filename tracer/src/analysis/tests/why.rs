@@ -38,7 +38,7 @@ fn settings() -> HostSettings {
 }
 
 /// Each thread has one stack throughout, whose functions are given from the innermost on.
-fn stacks(of_threads: &[(i32, &str)]) -> SleepStacks {
+pub(super) fn stacks(of_threads: &[(i32, &str)]) -> SleepStacks {
     let frames = |(_, text): &(i32, &str)| {
         text.split(' ').map(|name| StackFrame::Function(name.into())).collect()
     };

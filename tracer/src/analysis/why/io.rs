@@ -56,6 +56,8 @@ struct Held {
     task: Option<Task>,
     /// That of its request.
     end: Ticks,
+    /// When that became known.
+    noted: Ticks,
     delay: Delay,
 }
 
@@ -106,7 +108,7 @@ impl IoLosses {
         }
         engine.unsettled(model, vcpu).iter().for_each(|piece| self.note(vcpu, piece));
         for delay in delays {
-            let held = Held { vm, vcpu, device, task, end: request.end(), delay };
+            let held = Held { vm, vcpu, device, task, end: request.end(), noted: model.now, delay };
             if self.recent.len() >= KEPT {
                 self.recent.pop_front();
             }
@@ -155,7 +157,9 @@ impl IoLosses {
         (from, to): (Ticks, Ticks),
         woken: Ticks,
     ) -> Vec<(VcpuIndex, Piece)> {
-        let late = self.recent.iter().rev().take_while(|held| held.end.plus(LAST_STEPS) >= woken);
+        let earliest = woken.minus(LAST_STEPS);
+        let late = self.recent.range(self.recent.partition_point(|held| held.noted < earliest)..);
+        let late = late.filter(|held| held.end >= earliest);
         let own = late.filter(|held| held.vm == vm && held.delay.from < woken).filter_map(|held| {
             let own_family = requests.family(vm, held.device)?;
             let is_its = match (held.device, held.task) {

@@ -137,8 +137,18 @@ impl Run {
         let pairs: Vec<_> = pairs.collect();
         let slow: Vec<_> = pairs.iter().filter(|pair| pair.1 >= PLANTED).collect();
         let near = slow.iter().filter(|pair| is_near(pair.0, pair.1)).count();
-        eprintln!("{near} of {} within 10%; median of all {:.3}", slow.len(), median(pairs.iter().map(|p| p.0 / p.1))); // KEEP
-        ensure!(pairs.len() == self.times.len(), "{} of {}\n{}", pairs.len(), self.times.len(), self.text);
+        eprintln!(
+            "{near} of {} within 10%; median of all {:.3}",
+            slow.len(),
+            median(pairs.iter().map(|p| p.0 / p.1))
+        ); // KEEP
+        ensure!(
+            pairs.len() == self.times.len(),
+            "{} of {}\n{}",
+            pairs.len(),
+            self.times.len(),
+            self.text
+        );
         ensure!(pairs.iter().all(|pair| pair.0 <= pair.1), "too long: {pairs:?}\n{}", self.text);
         ensure!(near > 0 && near * 10 >= slow.len() * 8, "{slow:?}\n{}", self.text);
         for request in self.requests() {
@@ -156,7 +166,8 @@ impl Run {
     /// With the guest's file and without, and with this in each step's text.
     fn check_planted(&self, kind: &str, words: &str) -> Result<()> {
         for answer in [&self.answer, &self.host_answer] {
-            let named = long_steps(answer, kind).filter(|step| step["text"].to_string().contains(words));
+            let named =
+                long_steps(answer, kind).filter(|step| step["text"].to_string().contains(words));
             let found = median(named.map(|step| number(&step["ns"])));
             eprintln!("{kind} {found}"); // KEEP
             ensure!(is_near(found, PLANTED), "{found} ns in {kind} with {words}\n{}", self.text);
@@ -177,8 +188,10 @@ fn slow_disk(lab: &Lab, bus: &str, thread: &str, aio: &str) -> Result<()> {
     let run = record(lab, &format!("timed disk /dev/{disk} 40"))?;
     run.check_disk_totals()?;
     run.check_planted("host_disk", "sda")?;
-    let (own, from_host) =
-        (row(&run.answer, ("device", disk), None), row(&run.host_answer, ("host_device", "sda"), None));
+    let (own, from_host) = (
+        row(&run.answer, ("device", disk), None),
+        row(&run.host_answer, ("host_device", "sda"), None),
+    );
     ensure!(own["host_device"] == "sda" && own["statistical"] == 0, "{}", run.text);
     ensure!(own["count"] == 40 && from_host["count"] == 40, "{from_host}\n{}", run.text);
     for request in run.requests() {
@@ -189,7 +202,10 @@ fn slow_disk(lab: &Lab, bus: &str, thread: &str, aio: &str) -> Result<()> {
     }
     let reader = &run.requests()[0]["task"]["pid"];
     let first = &ask(lab, &format!("why -i trace.dat --task {reader}"))?["findings"][0];
-    ensure!(first["cause"] == "disk.device" && is_near(number(&first["ns"]), 40.0 * PLANTED), "{first}");
+    ensure!(
+        first["cause"] == "disk.device" && is_near(number(&first["ns"]), 40.0 * PLANTED),
+        "{first}"
+    );
     Ok(())
 }
 
@@ -208,12 +224,17 @@ fn qcow2_on_a_file_system(lab: &Lab) -> Result<()> {
     let is_in_vmm = |one: &Value| time_in(one, "host_disk") == 0.0 && time_in(one, "backend") > 0.0;
     ensure!(cached.requests().iter().all(is_in_vmm), "{}", cached.text);
     let from_host = list(&cached.host_answer["devices"]);
-    ensure!(from_host.iter().any(|row| row["kind"] == "disk" && row["count"] == 30), "{from_host:?}");
+    ensure!(
+        from_host.iter().any(|row| row["kind"] == "disk" && row["count"] == 30),
+        "{from_host:?}"
+    );
 
     let flushed = record(lab, "timed disk /dev/vda 12 flush")?;
-    let flushes: Vec<_> = flushed.requests().iter().filter(|one| one["operation"] == "flush").collect();
+    let flushes: Vec<_> =
+        flushed.requests().iter().filter(|one| one["operation"] == "flush").collect();
     let total = median(flushes.iter().map(|one| number(&one["ns"])));
-    let on_disk = median(flushes.iter().map(|one| time_in(one, "host_disk") + time_in(one, "host_queue")));
+    let on_disk =
+        median(flushes.iter().map(|one| time_in(one, "host_disk") + time_in(one, "host_queue")));
     ensure!(
         flushes.len() == 12 && is_near(total, median(flushed.times.values().copied())),
         "{:?}\n{}",
@@ -233,7 +254,11 @@ fn io_max(lab: &Lab) -> Result<()> {
     let held = run.requests().iter().filter(|one| run.time_of(one) >= PLANTED);
     let share = median(held.map(|one| time_in(one, "limit") / (run.time_of(one) - usual)));
     eprintln!("limit {share}"); // KEEP
-    ensure!(is_near(share, 1.0) && run.text.contains("the limit of /culprit on sda"), "{}", run.text);
+    ensure!(
+        is_near(share, 1.0) && run.text.contains("the limit of /culprit on sda"),
+        "{}",
+        run.text
+    );
     Ok(())
 }
 
@@ -251,13 +276,17 @@ fn starved_card(lab: &Lab, vhost: &str, thread: &str) -> Result<()> {
     // A reply that is back before its task has gone to sleep wakes nobody, and so has no task.
     let all = ask(lab, "io --worst 1000")?;
     let in_order = |operation: &str| {
-        let is_it = |one: &&Value| one["device"] == "eth1" && one["operation"] == operation && one["bytes"] == 50;
-        let times = |one: &Value| (number(&one["start_ns"]), number(&one["start_ns"]) + number(&one["ns"]));
+        let is_it = |one: &&Value| {
+            one["device"] == "eth1" && one["operation"] == operation && one["bytes"] == 50
+        };
+        let times =
+            |one: &Value| (number(&one["start_ns"]), number(&one["start_ns"]) + number(&one["ns"]));
         let mut times: Vec<_> = list(&all["worst"]).iter().filter(is_it).map(times).collect();
         times.sort_by(|a, b| a.0.total_cmp(&b.0));
         times
     };
-    let round_trips = in_order("send").into_iter().zip(in_order("receive")).map(|(out, back)| back.1 - out.0);
+    let round_trips =
+        in_order("send").into_iter().zip(in_order("receive")).map(|(out, back)| back.1 - out.0);
     run.check_totals(round_trips.zip(run.times.values().copied()))
 }
 
@@ -277,15 +306,23 @@ fn several_queues_and_drops(lab: &Lab) -> Result<()> {
     }
 
     let dropped = lab.run(
-        "ip link set vtap1 qlen 8; counter=/sys/class/net/vtap1/statistics/tx_dropped; before=$(cat $counter)
+        "ip link set vtap1 qlen 8; cd /sys/class/net/vtap1/statistics; cat tx_dropped rx_dropped; cd /tmp
          tracer record --io sh -ec '. /opt/lab/helpers.sh; monitor 1 stop
-           ping -q -c 30 -i 0.01 -W 1 10.1.1.2 || monitor 1 cont' >&2
-         cp trace.dat /out/alone/; echo $(($(cat $counter) - before))",
+           ping -q -c 30 -i 0.01 -W 1 10.1.1.2 || monitor 1 cont
+           in_guest 1 ping -c 1 10.1.1.1; ip link set vtap1 down
+           in_guest 1 ping -q -c 9 -i 0.01 -W 1 10.1.1.1 || true' >&2
+         cp trace.dat /out/alone/; cd /sys/class/net/vtap1/statistics; cat tx_dropped rx_dropped",
     )?;
     let answer = ask(lab, "io alone/trace.dat")?;
-    let drops = &row(&answer, ("host_device", "vtap1"), Some("receive"))["dropped"];
-    let dropped: u64 = dropped.trim().parse()?;
-    ensure!(dropped >= 20 && *drops == serde_json::json!([{"reason": "FULL_RING", "count": dropped}]), "{dropped}: {answer}");
+    let counters: Vec<u64> = dropped.lines().map(str::parse).collect::<Result<_, _>>()?;
+    for (at, (direction, reason)) in
+        [("receive", "FULL_RING"), ("send", "DEV_READY")].into_iter().enumerate()
+    {
+        let drops = &row(&answer, ("host_device", "vtap1"), Some(direction))["dropped"];
+        let count = counters[at + 2] - counters[at];
+        let expected = serde_json::json!([{"reason": reason, "count": count}]);
+        ensure!(count >= 9 && *drops == expected, "{expected}: {answer}");
+    }
     Ok(())
 }
 
@@ -302,32 +339,34 @@ fn deep_queue(lab: &Lab, aio: &str, shift: u64) -> Result<()> {
         ),
     )?;
     let run = record(lab, "timed disk /dev/vda 1000 depth=16 far=100")?;
-    run.check_disk_totals_loosely()?;
+    let is_within = |one: &Value| number(&one["ns"]) <= run.time_of(one);
+    ensure!(run.requests().len() == 1000 && run.requests().iter().all(is_within), "{}", run.text);
     let sector = |request: &Value| request["sector"].as_u64().unwrap_or(0);
     let (worst, rest) = run.requests().split_at(10);
-    ensure!(worst.iter().all(|one| sector(one) >= FAR), "{}", run.text);
+    let is_far = |one: &Value| sector(one) >= FAR && is_near(number(&one["ns"]), run.time_of(one));
+    ensure!(worst.iter().all(is_far), "{}", run.text);
     ensure!(worst.iter().all(|one| is_near(time_in(one, "host_disk"), SLOW)), "{}", run.text);
-    let is_slow_for_certain = |step: &Value| step["link"] == "certain" && number(&step["ns"]) > SLOW * 0.9;
-    ensure!(!rest.iter().any(|one| steps(one, "host_disk").any(is_slow_for_certain)), "{}", run.text);
-    let linked: Vec<_> = run.requests().iter().filter(|one| !one["host_sector"].is_null()).collect();
+    let is_slow_for_certain =
+        |step: &Value| step["link"] == "certain" && number(&step["ns"]) > SLOW * 0.9;
+    ensure!(
+        !rest.iter().any(|one| steps(one, "host_disk").any(is_slow_for_certain)),
+        "{}",
+        run.text
+    );
+    let linked: Vec<_> =
+        run.requests().iter().filter(|one| !one["host_sector"].is_null()).collect();
     for request in &linked {
         ensure!(request["host_sector"] == sector(request) + shift, "a wrong link: {request}");
     }
-    eprintln!("{} linked, {} of the slow", linked.len(), worst.iter().filter(|one| !one["host_sector"].is_null()).count()); // KEEP
+    eprintln!(
+        "{} linked, {} of the slow",
+        linked.len(),
+        worst.iter().filter(|one| !one["host_sector"].is_null()).count()
+    ); // KEEP
     ensure!((linked.len() == 1000) == (shift == 0), "{} links are certain", linked.len());
     let from_host = &list(&run.host_answer["worst"])[..10];
     ensure!(from_host.iter().all(|one| is_near(time_in(one, "host_disk"), SLOW)), "{from_host:?}");
     Ok(())
-}
-
-impl Run {
-    /// For a guest that is so busy that its tasks wait for a CPU within their system calls too.
-    fn check_disk_totals_loosely(&self) -> Result<()> {
-        let is_within = |one: &Value| number(&one["ns"]) <= self.time_of(one);
-        ensure!(self.requests().len() == self.times.len(), "{}", self.text);
-        ensure!(self.requests().iter().all(is_within), "{}", self.text);
-        Ok(())
-    }
 }
 
 fn network_storage(lab: &Lab) -> Result<()> {
@@ -342,10 +381,14 @@ fn network_storage(lab: &Lab) -> Result<()> {
     run.check_disk_totals()?;
     let outside = &row(&run.answer, ("device", "vda"), None)["outside"];
     ensure!(outside == "the answer came over the network", "{}", run.text);
-    let is_beyond = |one: &Value| time_in(one, "outside") >= PLANTED * 0.9 && time_in(one, "host_disk") == 0.0;
+    let is_beyond =
+        |one: &Value| time_in(one, "outside") >= PLANTED * 0.9 && time_in(one, "host_disk") == 0.0;
     ensure!(run.requests().iter().all(is_beyond), "{}", run.text);
     let findings = ask(lab, "why -i trace.dat")?["findings"].clone();
-    ensure!(findings[0]["cause"] == "unknown" && findings[0]["culprit"]["subject"] == "softirq NET_RX", "{findings}");
+    ensure!(
+        findings[0]["cause"] == "unknown" && findings[0]["culprit"]["subject"] == "softirq NET_RX",
+        "{findings}"
+    );
     Ok(())
 }
 

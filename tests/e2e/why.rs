@@ -83,8 +83,12 @@ fn healthy_beside_other_tracing(lab: &Lab) -> Result<()> {
 }
 
 fn healthy_and_busy(lab: &Lab) -> Result<()> {
-    let scene =
-        Scene { healthy: "working", has_agent: true, has_innocent_load: true, ..Scene::of(Vec::new()) };
+    let scene = Scene {
+        healthy: "working",
+        has_agent: true,
+        has_innocent_load: true,
+        ..Scene::of(Vec::new())
+    };
     let outcome = scene.play(lab)?;
     ensure!(outcome.findings().is_empty(), "{}", outcome.summary());
     lab.run("cp why*.dat /out/")?;

@@ -32,10 +32,10 @@ pub(crate) use time::Timing;
 use crate::base::ids::{Cpu, Pid};
 use crate::container::Follower;
 use crate::format::dat::{FileOption, Head};
-use crate::kernel::{disks, system};
 use crate::kernel::tracefs::{
     Claim, Control, Instance, Journal, NameTable, Settings, Stats, Tracefs,
 };
+use crate::kernel::{disks, system};
 use crate::plan::{EventName, MachinePlan};
 use check::CheckedBuffer;
 use hide::Hidden;

@@ -4,7 +4,10 @@ use std::fmt::Write;
 
 /// Every command that is shown, by its job. The common ones come first.
 pub(super) const GROUPS: [(&str, &[&str]); 5] = [
-    ("Find out why a guest is slow", &["why", "latency", "io", "steal", "exits", "export", "check"]),
+    (
+        "Find out why a guest is slow",
+        &["why", "latency", "io", "steal", "exits", "export", "check"],
+    ),
     ("Record a host and its guests", &["record", "agent", "doctor", "list", "restore"]),
     ("Watch a running host", &["top", "map", "stream"]),
     ("Read and cut files", &["report", "split", "convert", "dump"]),

@@ -207,7 +207,7 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (BOTH_IO, "net:net_dev_start_xmit", PacketSent, "name skbaddr len queue_mapping"),
     (GUEST_IO, "net:napi_gro_receive_entry", PacketPolled, "name skbaddr len"),
     (HOST_IO, "net:netif_receive_skb", PacketReceived, "name skbaddr len"),
-    (HOST_IO, "skb:kfree_skb", PacketDropped, "skbaddr reason"),
+    (HOST_IO, "skb:kfree_skb", PacketDropped, "skbaddr reason location"),
     // The first comes for posted interrupts too.
     (HOST_IO, "kvm:kvm_apic_accept_irq", InterruptAccepted, "apicid vec"),
     (NONE, "kvm:kvm_apicv_accept_irq", InterruptAccepted, "apicid vec"),

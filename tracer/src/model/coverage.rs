@@ -15,6 +15,7 @@ use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::dat::FileOption;
 use crate::format::private;
+use crate::format::private::disks::Disks;
 use crate::format::private::recording::RecordingInfo;
 use crate::format::private::tasks::HostTasks;
 use crate::format::private::vms::HostVms;
@@ -186,6 +187,7 @@ pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = priv
     let tasks = machine.head().private::<HostTasks>().find_map(Result::err);
     vms.into_iter()
         .chain(tasks)
+        .chain(machine.head().private::<Disks>().find_map(Result::err))
         .chain(machine.head().private::<RecordingInfo>().find_map(Result::err))
 }
 

@@ -72,7 +72,10 @@ pub(crate) enum IoEvent<'a> {
     /// It enters the block layer, where it may be merged with others, or split.
     Queued(Transfer),
     /// The limit of a cgroup holds it back. `cgroup` is the last part of that one's path.
-    Held { transfer: Transfer, cgroup: &'a [u8] },
+    Held {
+        transfer: Transfer,
+        cgroup: &'a [u8],
+    },
     /// It goes to the driver.
     Issued(Transfer),
     Completed(Transfer),
@@ -83,11 +86,21 @@ pub(crate) enum IoEvent<'a> {
     PacketQueued(Packet<'a>),
     PacketSent(Packet<'a>),
     /// `is_merged` if it may have been put together from several.
-    PacketReceived { packet: Packet<'a>, is_merged: bool },
-    /// Kernels before 5.17 give no reason.
-    PacketDropped { buffer: u64, reason: Option<u64> },
+    PacketReceived {
+        packet: Packet<'a>,
+        is_merged: bool,
+    },
+    /// Kernels before 5.17 give no reason. `location` is the address of the code that drops it.
+    PacketDropped {
+        buffer: u64,
+        reason: Option<u64>,
+        location: u64,
+    },
     /// A vCPU is given an interrupt of any kind.
-    Interrupt { target: VcpuId, vector: u8 },
+    Interrupt {
+        target: VcpuId,
+        vector: u8,
+    },
 }
 
 impl<'a> IoEvent<'a> {
@@ -120,7 +133,10 @@ impl<'a> IoEvent<'a> {
                     _ => b"N",
                 };
                 let sectors = (number(3)? / SECTOR_BYTES) as u32;
-                Self::Held { transfer: Transfer::new(disk, number(2)?, sectors, rwbs)?, cgroup: text(5)? }
+                Self::Held {
+                    transfer: Transfer::new(disk, number(2)?, sectors, rwbs)?,
+                    cgroup: text(5)?,
+                }
             }
             KnownEvent::RequestIssued => Self::Issued(transfer()?),
             KnownEvent::RequestCompleted => Self::Completed(transfer()?),
@@ -133,7 +149,11 @@ impl<'a> IoEvent<'a> {
                 packet: packet(ETHERNET_HEADER)?,
                 is_merged: kind == KnownEvent::PacketReceived,
             },
-            KnownEvent::PacketDropped => Self::PacketDropped { buffer: number(0)?, reason: number(1) },
+            KnownEvent::PacketDropped => Self::PacketDropped {
+                buffer: number(0)?,
+                reason: number(1),
+                location: number(2).unwrap_or(0),
+            },
             KnownEvent::InterruptAccepted => {
                 Self::Interrupt { target: VcpuId(number(0)? as u32), vector: number(1)? as u8 }
             }

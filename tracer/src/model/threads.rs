@@ -278,8 +278,6 @@ impl ThreadLog {
     ) -> impl Iterator<Item = (Task, Ticks, Ticks)> {
         let turns =
             self.cpus.get(cpu.index()).into_iter().flat_map(move |cpu| cpu.during(from, to));
-        turns.filter_map(move |(start, end, task)| {
-            Some((task?, start.max(from), end.min(to)))
-        })
+        turns.filter_map(move |(start, end, task)| Some((task?, start.max(from), end.min(to))))
     }
 }

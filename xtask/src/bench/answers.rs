@@ -25,6 +25,12 @@ const RECORD: &str = "start_agent 1
         taskset -c 1 cpu-hog 1500 & in_guest 1 cyclictest -q -t 2 -a -i 2000 -l 1000; wait'
     cp real*.dat /out/";
 
+/// Reads at a depth of 1 and of 16, and pings.
+const RECORD_IO: &str = ". /opt/lab/plants.sh; settle; fast_disk_prepare; start_agent 1
+    taskset -c 0 tracer record --io -b 8000 -o real.dat -A vm1 sh -c '. /opt/lab/plants.sh
+        timed disk /dev/vda 600; timed disk /dev/vda 600 depth=16; timed ping 10.1.1.1 300 0'
+    cp real*.dat /out/";
+
 /// Each with the most CPU time that it may take, against `report`'s.
 const ANALYSES: [(&str, f64); 7] = [
     ("why -i", 1.5),
@@ -37,9 +43,23 @@ const ANALYSES: [(&str, f64); 7] = [
 ];
 
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
+    compare(programs, table, RECORD, &ANALYSES)
+}
+
+pub(super) fn run_io(programs: &Programs, table: &mut Table) -> Result<()> {
+    compare(programs, table, RECORD_IO, &[("io", 1.5), ("why -i", 1.5)])
+}
+
+fn compare(
+    programs: &Programs,
+    table: &mut Table,
+    record: &str,
+    analyses: &[(&str, f64)],
+) -> Result<()> {
     let native = Native::new(programs)?;
     let lab = Lab::start(Config::default(), programs)?;
-    lab.run(RECORD)?;
+    crate::plants::install(&lab)?;
+    lab.run(record)?;
     for file in ["real.dat", "real-vm1.dat"] {
         fs::copy(lab.native.dir().join(file), native.dir().join(file))?;
     }
@@ -58,6 +78,7 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
             ))?;
         }
     }
+    native.run("cp long*.dat real*.dat /tmp/keep/")?; // KEEP
     let events = count(&native, "long.dat")?;
     ensure!(events == real * repeats, "{real} events {repeats} times over became {events}");
 
@@ -69,7 +90,7 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     };
     let mebibytes = |usage: Usage| usage.peak_rss as f64 / f64::from(1 << 20);
     let report = cost("report --guests", "long.dat", 7)?;
-    for (command, most) in ANALYSES {
+    for (command, most) in analyses.iter().copied() {
         let name = command.trim_end_matches(" -o /dev/null");
         let (long, longer) = (cost(command, "long.dat", 7)?, cost(command, "longer.dat", 1)?);
         table

@@ -18,7 +18,7 @@ use table::Table;
 
 type Benchmark = fn(&Programs, &mut Table, &Args) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 8] = [
+const BENCHMARKS: [(&str, Benchmark); 9] = [
     ("record", |programs, table, _| record::run_natively(programs, table)),
     ("guests", |programs, table, _| record::run_in_lab(programs, table)),
     ("reader", |programs, table, _| reader::run(programs, table)),
@@ -26,6 +26,7 @@ const BENCHMARKS: [(&str, Benchmark); 8] = [
     ("map", |programs, table, _| map::run(programs, table)),
     ("sync", |programs, table, _| sync::run(programs, table)),
     ("answers", |programs, table, _| answers::run(programs, table)),
+    ("io", |programs, table, _| answers::run_io(programs, table)),
     ("why", |programs, table, args| why::run(programs, table, &args.draw)),
 ];
 

@@ -66,7 +66,8 @@ pub(super) fn ping(address: Ipv4Addr, count: u64, gap: Duration) -> Result<()> {
 
     std::fs::write("/proc/sys/net/ipv4/ping_group_range", "0 0")?;
     // The kernel fills in the rest of the header.
-    let echo = UdpSocket::from(socket(AddressFamily::INET, SocketType::DGRAM, Some(ipproto::ICMP))?);
+    let echo =
+        UdpSocket::from(socket(AddressFamily::INET, SocketType::DGRAM, Some(ipproto::ICMP))?);
     echo.connect((address, 0))?;
     echo.set_read_timeout(Some(Duration::from_secs(20)))?;
     let mut times = Vec::new();

@@ -140,8 +140,14 @@ const EVENT_LOOP_FUNCTIONS: [&str; 7] = [
     "vhost_worker",
 ];
 /// How the functions begin in which a thread waits for a disk, or for the server of a file system.
-const STORAGE_FUNCTIONS: [&str; 6] =
-    ["io_schedule", "jbd2_log_wait", "xlog_wait", "rpc_wait_bit", "request_wait_answer", "ceph_osdc_wait"];
+const STORAGE_FUNCTIONS: [&str; 6] = [
+    "io_schedule",
+    "jbd2_log_wait",
+    "xlog_wait",
+    "rpc_wait_bit",
+    "request_wait_answer",
+    "ceph_osdc_wait",
+];
 
 impl Cause {
     fn row(self) -> &'static Row {

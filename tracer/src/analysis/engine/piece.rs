@@ -88,7 +88,10 @@ pub(crate) enum Culprit {
     GuestIrq(Irq),
     HostDisk(DiskId),
     /// The cgroup is a position among those that the VM's I/O has to pass.
-    IoLimit { disk: DiskId, cgroup: Option<usize> },
+    IoLimit {
+        disk: DiskId,
+        cgroup: Option<usize>,
+    },
     /// What a request went to, beyond the threads of its VMM: a task, or a device's interrupt.
     OutsideTask(Task),
     OutsideIrq(Irq),

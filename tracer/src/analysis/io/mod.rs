@@ -103,7 +103,8 @@ impl Io {
             _ => true,
         };
         let is_of_a_chosen_task = || {
-            let guest = model.vcpu_table.vms[request.vm].machine.map(|guest| &model.machines[guest]);
+            let guest =
+                model.vcpu_table.vms[request.vm].machine.map(|guest| &model.machines[guest]);
             request.task.zip(guest).is_some_and(|(task, guest)| {
                 TaskChoice::any(&self.tasks, task.pid, guest.tasks.name(task).as_bytes())
             })
@@ -126,7 +127,9 @@ impl Io {
         for step in &request.steps {
             let (kind, outside) = StepKind::of(model, &self.engine.host, step);
             totals.by_step[kind as usize] += step.length();
-            if let Some(outside) = outside.filter(|it| totals.outside.has_room_for(it, MOST_OUTSIDERS)) {
+            if let Some(outside) =
+                outside.filter(|it| totals.outside.has_room_for(it, MOST_OUTSIDERS))
+            {
                 totals.outside.add(outside, step.length());
             }
         }

@@ -109,7 +109,10 @@ struct Narrator<'a> {
 impl Io {
     pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<IoReport, Unanswerable> {
         let mut quality = DataQuality::new(model, &[])?;
-        if !self.engine.host.sees_io && !model.host().has(Need::DEVICE_INTERRUPTS) && self.rows.is_empty() {
+        if !self.engine.host.sees_io
+            && !model.host().has(Need::DEVICE_INTERRUPTS)
+            && self.rows.is_empty()
+        {
             return Err(Unanswerable::NoIo { host: model.scope.host_file().path().into() });
         }
         self.requests.finish(model, &self.engine.host);
@@ -117,25 +120,44 @@ impl Io {
         if !self.engine.host.sees_io {
             quality.notes.push(AnswerNote::IoNotRecorded);
         }
-        quality.should_have_guests(model, "a request is what lies between a doorbell and an interrupt");
+        quality.should_have_guests(
+            model,
+            "a request is what lies between a doorbell and an interrupt",
+        );
 
-        for vm in VmIndex::all(model.vcpu_table.vms.len()).filter(|&vm| model.scope.includes(Some(vm))) {
-            for (index, _) in self.requests.taps(vm).filter(|(_, tap)| !tap.drops.is_empty()) {
-                self.rows.entry((vm, Device::Tap(index), Some(Operation::Receive))).or_default();
+        for vm in
+            VmIndex::all(model.vcpu_table.vms.len()).filter(|&vm| model.scope.includes(Some(vm)))
+        {
+            for (index, tap) in self.requests.taps(vm) {
+                for &(direction, _) in tap.drops.keys() {
+                    self.rows.entry((vm, Device::Tap(index), Some(direction))).or_default();
+                }
             }
             let settings = self.engine.host.settings_of(model, vm);
             if settings.is_some_and(|settings| settings.devices.has_passthrough) {
-                quality.notes.push(AnswerNote::Passthrough { vm: model.vcpu_table.vms[vm].name.clone() });
+                quality
+                    .notes
+                    .push(AnswerNote::Passthrough { vm: model.vcpu_table.vms[vm].name.clone() });
             }
         }
-        let narrator = Narrator { describer: Describer::new(model, &self.engine.host), requests: &self.requests };
+        let narrator = Narrator {
+            describer: Describer::new(model, &self.engine.host),
+            requests: &self.requests,
+        };
         // Beside a guest's own disks, such a device is one of files, or the same seen twice.
-        let has_guest_disks = |vm| self.rows.keys().any(|key| key.0 == vm && matches!(key.1, Device::GuestDisk(_)));
-        let is_shown = |key: &RowKey| !matches!(key.1, Device::Doorbell(_)) || !has_guest_disks(key.0);
+        let has_guest_disks =
+            |vm| self.rows.keys().any(|key| key.0 == vm && matches!(key.1, Device::GuestDisk(_)));
+        let is_shown =
+            |key: &RowKey| !matches!(key.1, Device::Doorbell(_)) || !has_guest_disks(key.0);
         let mut rows: Vec<_> = self.rows.iter().filter(|row| is_shown(row.0)).collect();
         rows.sort_by_key(|&(key, totals)| (Reverse(totals.lengths.max()), key));
-        let devices = rows.into_iter().filter_map(|(key, totals)| narrator.row(*key, totals)).collect();
-        let worst = self.worst.take().into_iter().filter_map(|(request, steps)| narrator.story(&request, &steps));
+        let devices =
+            rows.into_iter().filter_map(|(key, totals)| narrator.row(*key, totals)).collect();
+        let worst = self
+            .worst
+            .take()
+            .into_iter()
+            .filter_map(|(request, steps)| narrator.story(&request, &steps));
         Ok(IoReport { devices, worst: worst.collect(), quality })
     }
 }
@@ -148,11 +170,13 @@ impl Narrator<'_> {
     /// What the guest calls a device, or else what the host sees of it, and its end on the host.
     fn names(&self, vm: VmIndex, device: Device) -> (String, Option<String>) {
         let model = self.describer.model;
-        let host_disk = self.requests.host_disk(vm, device).map(|disk| self.describer.disks.name(disk));
+        let host_disk =
+            self.requests.host_disk(vm, device).map(|disk| self.describer.disks.name(disk));
         match device {
             Device::GuestDisk(disk) => {
                 let guest = model.vcpu_table.vms[vm].machine;
-                let disks = guest.map(|guest| Disks::of(model.scope.recording.machines()[guest].head()));
+                let disks =
+                    guest.map(|guest| Disks::of(model.scope.recording.machines()[guest].head()));
                 (disks.unwrap_or_default().name(disk), host_disk)
             }
             Device::Doorbell(address) => (format!("doorbell {:#x}", address.0), host_disk),
@@ -169,7 +193,8 @@ impl Narrator<'_> {
 
     fn row(&self, (vm, device, direction): RowKey, totals: &Totals) -> Option<DeviceRow> {
         let ((name, host_device), lengths) = (self.names(vm, device), &totals.lengths);
-        let shares = STEP_KINDS.iter().zip(totals.by_step).map(|(kind, ns)| StepShare { step: kind.0, ns });
+        let shares =
+            STEP_KINDS.iter().zip(totals.by_step).map(|(kind, ns)| StepShare { step: kind.0, ns });
         let parts: Vec<_> = shares.filter(|share| share.ns > Nanos::ZERO).collect();
         let (ns, vcpu): (Nanos, _) = (parts.iter().map(|share| share.ns).sum(), self.any_vcpu(vm)?);
         let is_notable = totals.by_step[StepKind::Outside as usize].0 >= ns.0 / 100 * NOTABLE_SHARE;
@@ -177,8 +202,10 @@ impl Narrator<'_> {
         let mut outside = totals.outside.largest_first();
         outside.sort_by_key(|found| found.0 == Culprit::Outside);
         let mut dropped = Vec::new();
-        if let (Device::Tap(index), Some(Operation::Receive)) = (device, direction) {
-            let drops = self.requests.tap(vm, index).drops.values().cloned();
+        if let Device::Tap(index) = device {
+            let drops = self.requests.tap(vm, index).drops.iter();
+            let drops =
+                drops.filter(|(key, _)| Some(key.0) == direction).map(|(_, own)| own.clone());
             dropped.extend(drops.map(|(reason, count)| Drops { reason, count }));
             dropped.sort_by_key(|drops| Reverse(drops.count));
         }
@@ -195,7 +222,10 @@ impl Narrator<'_> {
             max_ns: lengths.max(),
             ns,
             parts,
-            outside: outside.first().filter(|_| is_notable).map(|found| self.describer.outside(found.0, vcpu)),
+            outside: outside
+                .first()
+                .filter(|_| is_notable)
+                .map(|found| self.describer.outside(found.0, vcpu)),
             dropped,
         })
     }
@@ -208,15 +238,22 @@ impl Narrator<'_> {
                 let culprit = self.describer.culprit(vcpu, blame.cause, blame.culprit);
                 StepDelay { ns, cause: blame.cause, culprit }
             };
-            let is_about_a_vcpu = matches!(one.kind, StepKind::Doorbell | StepKind::Interrupt | StepKind::Completion);
+            let is_about_a_vcpu =
+                matches!(one.kind, StepKind::Doorbell | StepKind::Interrupt | StepKind::Completion);
             StepLine {
                 ns: one.step.length(),
-                side: if matches!(one.kind, StepKind::GuestQueue | StepKind::Completion) { "guest" } else { "host" },
+                side: if matches!(one.kind, StepKind::GuestQueue | StepKind::Completion) {
+                    "guest"
+                } else {
+                    "host"
+                },
                 step: one.kind,
                 link: one.step.link,
                 text: self.text((request, task.as_ref()), vcpu, one),
                 delays: one.delays().map(delay).collect(),
-                names_delays: !is_about_a_vcpu && one.kind != StepKind::Backend && one.delays().count() < 2,
+                names_delays: !is_about_a_vcpu
+                    && one.kind != StepKind::Backend
+                    && one.delays().count() < 2,
             }
         };
         Some(RequestStory {
@@ -225,7 +262,10 @@ impl Narrator<'_> {
             operation: request.operation,
             bytes: request.bytes,
             sector: request.sector,
-            host_sector: request.on_host.filter(|transfer| transfer.sectors > 0).map(|transfer| transfer.sector),
+            host_sector: request
+                .on_host
+                .filter(|transfer| transfer.sectors > 0)
+                .map(|transfer| transfer.sector),
             start_ns: request.start(),
             ns: request.length(),
             finished: request.ending == Ending::Answered,
@@ -234,7 +274,12 @@ impl Narrator<'_> {
         })
     }
 
-    fn text(&self, (request, task): (&Request, Option<&GuestTask>), vcpu: VcpuIndex, one: &ExplainedStep) -> String {
+    fn text(
+        &self,
+        (request, task): (&Request, Option<&GuestTask>),
+        vcpu: VcpuIndex,
+        one: &ExplainedStep,
+    ) -> String {
         let describer = &self.describer;
         let thread = |thread| {
             let task = describer.roles.host_task(thread, vcpu);
@@ -242,27 +287,38 @@ impl Narrator<'_> {
         };
         match one.step.stage {
             _ if one.is_mixed => "back end, in short steps".into(),
-            Stage::GuestQueue if matches!(request.device, Device::Tap(_)) => "queued for the card".into(),
+            Stage::GuestQueue if matches!(request.device, Device::Tap(_)) => {
+                "queued for the card".into()
+            }
             Stage::GuestQueue => "queued in the block layer".into(),
             Stage::Doorbell(_) => "doorbell".into(),
             Stage::Work(_) | Stage::Waking(_) => "back end at work".into(),
             Stage::CpuWait(waiter, cpu) => {
                 let behind = match one.delays().next().map(|found| found.0.culprit) {
-                    Some(Culprit::HostTask(other)) => format!(", behind {}", describer.roles.host_task(other, vcpu)),
-                    Some(Culprit::Limit(limit)) => format!(", throttled by {}", describer.roles.limit(limit)),
+                    Some(Culprit::HostTask(other)) => {
+                        format!(", behind {}", describer.roles.host_task(other, vcpu))
+                    }
+                    Some(Culprit::Limit(limit)) => {
+                        format!(", throttled by {}", describer.roles.limit(limit))
+                    }
                     _ => String::new(),
                 };
                 format!("{} waited for CPU {cpu}{behind}", thread(waiter))
             }
             Stage::Asleep { thread: sleeper, stack, .. } if one.outside.is_none() => {
-                let place = stack.map(|stack| format!(" in {}", describer.place(stack, Cause::Unknown)));
+                let place =
+                    stack.map(|stack| format!(" in {}", describer.place(stack, Cause::Unknown)));
                 format!("{} slept{}", thread(sleeper), place.unwrap_or_default())
             }
             Stage::Asleep { .. } | Stage::Outside(_) => {
-                format!("not followed: {}", describer.outside(one.outside.unwrap_or(Culprit::Outside), vcpu))
+                format!(
+                    "not followed: {}",
+                    describer.outside(one.outside.unwrap_or(Culprit::Outside), vcpu)
+                )
             }
             Stage::Limit { disk, cgroup } => {
-                let cgroup = describer.io_cgroup(vcpu, cgroup).map_or("a cgroup", |own| &own.cgroup);
+                let cgroup =
+                    describer.io_cgroup(vcpu, cgroup).map_or("a cgroup", |own| &own.cgroup);
                 format!("held back by the limit of {cgroup} on {}", describer.disks.name(disk))
             }
             Stage::HostQueue { disk, .. } => format!("queued for {}", describer.disks.name(disk)),

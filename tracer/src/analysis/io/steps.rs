@@ -53,7 +53,11 @@ pub(super) const STEP_KINDS: [(StepKind, &str); 12] = [
 impl StepKind {
     /// For a step outside the VMM, also what was there.
     #[inline]
-    pub(super) fn of(model: &HostModel<'_>, host: &HostEvidence, step: &Step) -> (Self, Option<Culprit>) {
+    pub(super) fn of(
+        model: &HostModel<'_>,
+        host: &HostEvidence,
+        step: &Step,
+    ) -> (Self, Option<Culprit>) {
         let outside = |source| (Self::Outside, Some(requests::outside(model, source)));
         let kind = match step.stage {
             Stage::GuestQueue => Self::GuestQueue,
@@ -96,7 +100,8 @@ pub(super) struct ExplainedStep {
 impl ExplainedStep {
     /// What held it up for at least a tenth of its time, the longest first.
     pub(super) fn delays(&self) -> impl Iterator<Item = (Blame, Nanos)> {
-        let all = self.blames.largest_first().into_iter().map(|(blame, amount)| (blame, amount.time));
+        let all =
+            self.blames.largest_first().into_iter().map(|(blame, amount)| (blame, amount.time));
         all.take_while(|found| found.1.0 >= self.step.length().0 / 10)
     }
 }
@@ -104,7 +109,9 @@ impl ExplainedStep {
 /// What a vCPU did in a piece, other than getting on with a request.
 fn blame_for(piece: &Piece, stage: Stage, own: Option<Task>) -> Option<Blame> {
     match (piece.spent, piece.slice.guest.task) {
-        (Spent::Lost(blame), _) if !blame.cause.is_ordinary() && blame.detail != Detail::AsyncFault => {
+        (Spent::Lost(blame), _)
+            if !blame.cause.is_ordinary() && blame.detail != Detail::AsyncFault =>
+        {
             Some(Blame { detail: Detail::None, ..blame })
         }
         (Spent::Guest, Some(task))
@@ -121,20 +128,31 @@ fn blame_for(piece: &Piece, stage: Stage, own: Option<Task>) -> Option<Blame> {
 
 impl Io {
     /// To be called as soon as a request has ended, while its past is still kept.
-    pub(super) fn explain(&self, model: &HostModel<'_>, request: &Request, family: Family) -> Vec<ExplainedStep> {
+    pub(super) fn explain(
+        &self,
+        model: &HostModel<'_>,
+        request: &Request,
+        family: Family,
+    ) -> Vec<ExplainedStep> {
         let is_small = |step: &Step| {
             let is_inner = !matches!(
                 step.stage,
-                Stage::GuestQueue | Stage::Doorbell(_) | Stage::Interrupt(_) | Stage::Completion(_) | Stage::Unknown
+                Stage::GuestQueue
+                    | Stage::Doorbell(_)
+                    | Stage::Interrupt(_)
+                    | Stage::Completion(_)
+                    | Stage::Unknown
             );
-            let is_own_io = step.link == Link::Certain && matches!(step.stage, Stage::HostDisk { .. } | Stage::Limit { .. });
+            let is_own_io = step.link == Link::Certain
+                && matches!(step.stage, Stage::HostDisk { .. } | Stage::Limit { .. });
             is_inner && !is_own_io && step.length().0 < request.length().0 / 100 * SMALL_STEP
         };
         let (mut all, mut was_small) = (Vec::<ExplainedStep>::new(), false);
         for step in &request.steps {
             let (kind, outside) = StepKind::of(model, &self.engine.host, step);
             let is_alike = |last: &ExplainedStep| {
-                let is_plain = matches!(kind, StepKind::Backend | StepKind::Interrupt | StepKind::Completion);
+                let is_plain =
+                    matches!(kind, StepKind::Backend | StepKind::Interrupt | StepKind::Completion);
                 last.kind == kind && (is_plain || last.step.stage == step.stage)
             };
             match all.last_mut() {
@@ -164,7 +182,8 @@ impl Io {
         family: Family,
         blames: &mut TimeTotals<Blame>,
     ) {
-        if let Stage::Doorbell(vcpu) | Stage::Interrupt(vcpu) | Stage::Completion(vcpu) = step.stage {
+        if let Stage::Doorbell(vcpu) | Stage::Interrupt(vcpu) | Stage::Completion(vcpu) = step.stage
+        {
             for piece in self.pieces(model, vcpu, step) {
                 let blame = blame_for(&piece, step.stage, request.task);
                 blame.into_iter().for_each(|blame| blames.add(blame, piece.length()));
@@ -174,10 +193,17 @@ impl Io {
         self.requests.delays((model, &self.engine.host), (request, step), &mut add);
     }
 
-    fn pieces(&self, model: &HostModel<'_>, vcpu: VcpuIndex, step: &Step) -> impl Iterator<Item = Piece> {
+    fn pieces(
+        &self,
+        model: &HostModel<'_>,
+        vcpu: VcpuIndex,
+        step: &Step,
+    ) -> impl Iterator<Item = Piece> {
         let (from, to) = (step.from, step.to);
-        let settled = self.recent.get(vcpu.get()).into_iter().flat_map(move |past| past.since(from));
+        let settled =
+            self.recent.get(vcpu.get()).into_iter().flat_map(move |past| past.since(from));
         let all = settled.chain(self.engine.unsettled(model, vcpu));
-        all.take_while(move |piece| piece.slice.from < to).filter_map(move |piece| piece.within(from, to))
+        all.take_while(move |piece| piece.slice.from < to)
+            .filter_map(move |piece| piece.within(from, to))
     }
 }

@@ -133,7 +133,10 @@ impl<T: Copy> BlockLayer<T> {
     }
 
     /// Those of these sectors that were issued last.
-    pub(super) fn issued_last(&mut self, transfer: &Transfer) -> impl Iterator<Item = &mut BlockIo<T>> {
+    pub(super) fn issued_last(
+        &mut self,
+        transfer: &Transfer,
+    ) -> impl Iterator<Item = &mut BlockIo<T>> {
         let all = self.issued.get_mut(&key(transfer)).map_or(&mut [][..], Vec::as_mut_slice);
         let last = all.last().and_then(|io| io.issued);
         all.iter_mut().filter(move |io| io.issued == last)
@@ -147,7 +150,8 @@ impl<T: Copy> BlockLayer<T> {
         {
             sector = io.transfer.end().max(sector + 1);
             if let Some(sectors @ 1..) = io.transfer.end().checked_sub(transfer.end()) {
-                let rest = Transfer { sector: transfer.end(), sectors: sectors as u32, ..io.transfer };
+                let rest =
+                    Transfer { sector: transfer.end(), sectors: sectors as u32, ..io.transfer };
                 self.queued.insert((disk, rest.sector), BlockIo { transfer: rest, ..io });
             }
             oldest = oldest.filter(|oldest| oldest.queued <= io.queued).or(Some(io));
@@ -156,7 +160,12 @@ impl<T: Copy> BlockLayer<T> {
     }
 
     /// One that was not seen to be queued gets the `unknown` owner, or else is passed over.
-    pub(super) fn issue(&mut self, transfer: Transfer, (now, by): (Ticks, Pid), unknown: Option<T>) {
+    pub(super) fn issue(
+        &mut self,
+        transfer: Transfer,
+        (now, by): (Ticks, Pid),
+        unknown: Option<T>,
+    ) {
         let mut all = self.issued.remove(&key(&transfer)).or(self.spare.pop()).unwrap_or_default();
         let earlier = all.len();
         match transfer.operation {

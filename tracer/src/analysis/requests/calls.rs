@@ -63,12 +63,15 @@ impl VmIo {
     pub(super) fn answer_calls(&mut self, context: &mut Context<'_>, server: Task, raised: Raised) {
         let mut has_answered = false;
         // Of one doorbell's requests to the host, the last to end is the one that it waited for.
-        while let Some(position) =
-            self.unanswered.iter().rposition(|io| io.io.owner.call.is_some_and(|c| c.server == server))
+        while let Some(position) = self
+            .unanswered
+            .iter()
+            .rposition(|io| io.io.owner.call.is_some_and(|c| c.server == server))
         {
             let io = self.unanswered.remove(position);
             let Some(call) = io.io.owner.call else { continue };
-            self.unanswered.retain(|other| !other.io.owner.call.is_some_and(|other| other.is(&call)));
+            self.unanswered
+                .retain(|other| !other.io.owner.call.is_some_and(|other| other.is(&call)));
             let call = self.doorbells.close(&call).unwrap_or(Call { is_alone: false, ..call });
             has_answered = true;
             if self.is_wanted(context, &call, raised.time) {
@@ -106,7 +109,9 @@ impl VmIo {
         let is_pools = |step: &Step| matches!(step.stage, Stage::Work(thread) if thread != server);
         for open in in_pool.iter().take(if is_busy { 1 } else { usize::MAX }) {
             let mut request = self.request_of(context.past, &open.call, None, raised.time);
-            if (!is_busy || request.steps.iter().any(is_pools)) && self.doorbells.close(&open.call).is_some() {
+            if (!is_busy || request.steps.iter().any(is_pools))
+                && self.doorbells.close(&open.call).is_some()
+            {
                 self.doorbells.vote_for_pool(open);
                 if is_busy {
                     self.drop_idle_start(&context.past, &mut request, server, is_by_doorbell);
@@ -142,7 +147,12 @@ impl VmIo {
     }
 
     /// A server went to sleep at `since`, for want of work.
-    pub(super) fn close_served_calls(&mut self, context: &mut Context<'_>, server: Task, since: Ticks) {
+    pub(super) fn close_served_calls(
+        &mut self,
+        context: &mut Context<'_>,
+        server: Task,
+        since: Ticks,
+    ) {
         let has_help = self.doorbells.has_busy_helper(server);
         let is_stale = |io: &mut HostIo| {
             let is_its = io.io.owner.call.is_some_and(|call| call.server == server);
@@ -162,7 +172,10 @@ impl VmIo {
             let end = open.answered.unwrap_or(since);
             if self.is_wanted(context, &open.call, end) {
                 let ending = open.answered.map_or(Ending::Unanswered, |_| Ending::Answered);
-                context.done.push(Request { ending, ..self.request_of(context.past, &open.call, None, end) });
+                context.done.push(Request {
+                    ending,
+                    ..self.request_of(context.past, &open.call, None, end)
+                });
             }
         }
     }

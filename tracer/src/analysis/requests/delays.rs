@@ -78,7 +78,9 @@ impl Requests {
             Stage::HostDisk { disk, is_slow: true } | Stage::HostQueue { disk, is_slow: true } => {
                 Blame::new(Cause::DiskDevice, Culprit::HostDisk(disk))
             }
-            Stage::Limit { disk, cgroup } => Blame::new(Cause::DiskLimit, Culprit::IoLimit { disk, cgroup }),
+            Stage::Limit { disk, cgroup } => {
+                Blame::new(Cause::DiskLimit, Culprit::IoLimit { disk, cgroup })
+            }
             Stage::Work(thread) if self.is_busy_elsewhere(request, step, thread) => backend(thread),
             Stage::Asleep { thread, stack, waker } if is_long => {
                 let slept = stack.map(Detail::Slept);
@@ -132,9 +134,11 @@ impl Requests {
                 out(Delay { from, to, blame });
             }
         };
-        let spells = self.throttles.0.iter().filter(|((_, on), from, to)| {
-            *on == cpu && *from < step.to && step.from < *to
-        });
+        let spells = self
+            .throttles
+            .0
+            .iter()
+            .filter(|((_, on), from, to)| *on == cpu && *from < step.to && step.from < *to);
         let limits = spells.filter_map(|&((cgroup, _), from, to)| {
             Some((from, to.min(step.to), Some(model.limit_over(thread.pid, cgroup)?)))
         });

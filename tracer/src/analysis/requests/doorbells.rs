@@ -38,8 +38,12 @@ impl Write {
     fn device(&self) -> Option<DeviceAddress> {
         match self.place {
             ExitSubject::Mmio { address: 0xfec0_0000..0xfef0_0000, .. } => None,
-            ExitSubject::Mmio { address, .. } => Some(DeviceAddress(address - address % DEVICE_SPAN)),
-            ExitSubject::Port { number: number @ 0x1000.., .. } => Some(DeviceAddress(number.into())),
+            ExitSubject::Mmio { address, .. } => {
+                Some(DeviceAddress(address - address % DEVICE_SPAN))
+            }
+            ExitSubject::Port { number: number @ 0x1000.., .. } => {
+                Some(DeviceAddress(number.into()))
+            }
             _ => None,
         }
     }
@@ -126,7 +130,9 @@ impl Doorbells {
             return None;
         };
         // This is the wake-up of a write that has been taken in already.
-        if let Some(known) = self.open.iter_mut().rfind(|o| (o.call.vcpu, o.call.exit) == (vcpu, exit)) {
+        if let Some(known) =
+            self.open.iter_mut().rfind(|o| (o.call.vcpu, o.call.exit) == (vcpu, exit))
+        {
             (known.call.server, known.call.time) = (server, time);
             return Some(known.call);
         }
@@ -174,7 +180,9 @@ impl Doorbells {
     pub(super) fn served_by(&mut self, thread: Task, family: Family) -> Option<usize> {
         let server = self.server_of(thread)?;
         let is_possible = |open: &OpenCall| {
-            !open.is_submitted && open.call.server == server && (server == thread || open.is_handed_on)
+            !open.is_submitted
+                && open.call.server == server
+                && (server == thread || open.is_handed_on)
         };
         let possible = || self.open.iter().enumerate().filter(|(_, open)| is_possible(open));
         let first = possible().next()?.1.call.device;
@@ -222,7 +230,8 @@ impl Doorbells {
 
     /// A thread of the VMM has woken or made another. Returns whether that now works for a server.
     pub(super) fn hand_on(&mut self, thread: Task, to: Task) -> bool {
-        let Some(server) = self.server_of(thread).filter(|_| !self.idle_since.contains_key(&to)) else {
+        let Some(server) = self.server_of(thread).filter(|_| !self.idle_since.contains_key(&to))
+        else {
             return false;
         };
         if self.helpers.len() >= MOST_DOORBELLS {

@@ -182,7 +182,8 @@ impl VmIo {
             && disks.finished.back().is_none_or(|last| last.1 <= issued);
         let finished = Finished { transfer: io.transfer, issued, done, is_alone };
         if context.wants(io.queued, done) {
-            let request = self.request_of_guest(&context.past, (&io, &finished), (vcpu, is_in_handler));
+            let request =
+                self.request_of_guest(&context.past, (&io, &finished), (vcpu, is_in_handler));
             self.tails.complete(context, vcpu, request);
         }
         if self.disks.finished.len() >= KEPT_REQUESTS {
@@ -202,7 +203,8 @@ impl VmIo {
         let is_seen = past.blind_until < issued;
         let linked = is_seen.then(|| self.disks.link((past, vm), finished, &mut habits)).flatten();
         // A later request's doorbell may have been taken for that of one that needed none.
-        let call = io.owner.call.filter(|call| linked.is_none_or(|(io, _)| call.time <= io.io.queued));
+        let call =
+            io.owner.call.filter(|call| linked.is_none_or(|(io, _)| call.time <= io.io.queued));
         let start = call.map_or(issued, |call| call.time.max(issued));
         let ready = linked.map_or(start, |(io, _)| io.done);
         let handler = self.interrupts.behind(vcpu, is_in_handler, IrqKind::Requests);
@@ -223,7 +225,8 @@ impl VmIo {
             Some(Source::Thread(server)) if past.model.vm_served_by(server) == Some(vm) => {
                 // A handler also takes what its device has finished since it raised the interrupt.
                 let end = own.map_or_else(|| past.next_sleep(server, ready, done), |own| own.time);
-                let is_its_own = own.is_some() && (is_alone || linked.is_some_and(|l| l.1 == Link::Certain));
+                let is_its_own =
+                    own.is_some() && (is_alone || linked.is_some_and(|l| l.1 == Link::Certain));
                 walk.step(end, Stage::Interrupt(target), Link::certain_if(is_its_own));
                 walk.host_part(start, server, linked.map(|(io, link)| (io, link.max(twin))));
             }
@@ -231,7 +234,9 @@ impl VmIo {
                 walk.step(start, Stage::Unknown, Link::Certain);
             }
             source => {
-                own.iter().for_each(|own| walk.step(own.time, Stage::Interrupt(target), Link::certain_if(is_alone)));
+                own.iter().for_each(|own| {
+                    walk.step(own.time, Stage::Interrupt(target), Link::certain_if(is_alone))
+                });
                 walk.step(start, Stage::Outside(source), twin);
             }
         }
@@ -252,7 +257,9 @@ impl VmIo {
             bytes: has_data.then(|| transfer.bytes()),
             sector: has_data.then_some(transfer.sector),
             task: io.owner.task,
-            on_host: linked.filter(|link| link.1.max(twin) == Link::Certain).map(|(io, _)| io.io.transfer),
+            on_host: linked
+                .filter(|link| link.1.max(twin) == Link::Certain)
+                .map(|(io, _)| io.io.transfer),
             ..Request::new(vm, Device::GuestDisk(transfer.disk), walk.finish())
         }
     }

@@ -1,9 +1,9 @@
 //! Sorts the host's events: which VM each is about, and what it means for that one's devices.
 
+use super::Requests;
 use super::doorbells::Write;
 use super::interrupts::Raised;
 use super::request::{Family, Source, TapIndex};
-use super::Requests;
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VcpuId, VmIndex};
 use crate::base::slot;
@@ -12,7 +12,7 @@ use crate::format::catalog::KnownEvent;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::model::HostModel;
 use crate::model::decode::{Decoded, Irq, Leaving};
-use crate::model::io::{IoEvent, Packet, Transfer};
+use crate::model::io::{IoEvent, Operation, Packet, Transfer};
 use crate::model::names::symbolic;
 use crate::model::roles::is_kernel_name;
 use crate::model::subject::ExitSubject;
@@ -73,7 +73,12 @@ fn helper(model: &HostModel<'_>, pid: Pid) -> (Task, Option<VmIndex>) {
 
 impl Requests {
     #[inline]
-    pub(super) fn host_event(&mut self, evidence: Evidence<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
+    pub(super) fn host_event(
+        &mut self,
+        evidence: Evidence<'_>,
+        event: &Event<'_>,
+        decoded: &Decoded<'_>,
+    ) {
         let (model, pid) = (evidence.0, event.pid());
         if matches!(decoded, Decoded::Other) {
             return;
@@ -107,7 +112,8 @@ impl Requests {
                 }
             }
             Decoded::About(
-                place @ (ExitSubject::Mmio { write: true, .. } | ExitSubject::Port { write: true, .. }),
+                place @ (ExitSubject::Mmio { write: true, .. }
+                | ExitSubject::Port { write: true, .. }),
             ) => {
                 let exit = cpu.exit.filter(|exit| exit.thread == pid).unwrap_or(new_exit);
                 let exit = *cpu.exit.insert(OpenExit { written: Some(place), ..exit });
@@ -139,7 +145,9 @@ impl Requests {
 
     fn ring(&mut self, evidence: Evidence<'_>, exit: OpenExit) {
         let model = evidence.0;
-        let Some((place, vcpu)) = exit.written.zip(model.vcpu_table.find(exit.thread)) else { return };
+        let Some((place, vcpu)) = exit.written.zip(model.vcpu_table.find(exit.thread)) else {
+            return;
+        };
         let Some(vm) = model.vcpu_table[vcpu].vm else { return };
         // A vhost-user device is served by another process.
         let server = exit.woken.map(|pid| helper(model, pid)).filter(|&(task, served)| {
@@ -166,10 +174,13 @@ impl Requests {
         }
         let was_awake = |since| {
             let mut spans = evidence.1.threads.spans(thread.pid, since, evidence.0.now);
-            !spans.any(|span| matches!(span.state, ThreadState::Blocked { woken, .. } if woken > since))
+            !spans.any(
+                |span| matches!(span.state, ThreadState::Blocked { woken, .. } if woken > since),
+            )
         };
         let (own, mut context) = self.of_vm(evidence, vm);
-        let has_call = own.doorbells.open.iter().any(|open| open.call.server == thread && !open.is_submitted);
+        let has_call =
+            own.doorbells.open.iter().any(|open| open.call.server == thread && !open.is_submitted);
         if let Some(write) = (!has_call).then(|| own.doorbells.take_stray(was_awake)).flatten() {
             own.ring(&mut context, write, Some(thread));
             self.servers.insert(thread.pid, vm);
@@ -259,7 +270,9 @@ impl Requests {
         let (model, now) = (evidence.0, evidence.0.now);
         match io {
             IoEvent::Queued(transfer) => self.queue(evidence, event, transfer, None),
-            IoEvent::Held { transfer, cgroup } => self.queue(evidence, event, transfer, Some(cgroup)),
+            IoEvent::Held { transfer, cgroup } => {
+                self.queue(evidence, event, transfer, Some(cgroup))
+            }
             IoEvent::Issued(transfer) => self.storage.issue(transfer, event.pid(), now),
             IoEvent::Completed(transfer) | IoEvent::Ended(transfer) => {
                 let was_issued = matches!(io, IoEvent::Completed(_));
@@ -284,17 +297,21 @@ impl Requests {
                 let (own, mut context) = self.of_vm(evidence, vm);
                 own.depart(&mut context, (tap, packet.bytes), thread);
             }
-            IoEvent::PacketDropped { buffer, reason } => {
-                let is_it = |sent: &mut SentToTap| {
-                    sent.buffer == buffer && Nanos::between(sent.time, now) <= AT_ONCE
+            IoEvent::PacketDropped { buffer, reason, location } => {
+                let Some((vm, tap, direction)) =
+                    self.dropped_by_tap(model, event, buffer, location)
+                else {
+                    return;
                 };
-                if let Some(sent) = self.cpus[event.cpu().index()].sent.take_if(is_it) {
-                    let is_chosen = (model.start..=model.scope.to).contains(&now);
-                    let reason = is_chosen.then_some((reason, || symbolic(event, "reason")));
-                    self.vms[sent.vm].packets.drop_latest(sent.tap, reason);
+                if (model.start..=model.scope.to).contains(&now) {
+                    self.vms[vm]
+                        .packets
+                        .count_drop((tap, direction), reason, || symbolic(event, "reason"));
                 }
             }
-            IoEvent::Interrupt { target, vector } => self.interrupt(evidence, event, target, vector),
+            IoEvent::Interrupt { target, vector } => {
+                self.interrupt(evidence, event, target, vector)
+            }
             IoEvent::PacketQueued(_) | IoEvent::PacketReceived { .. } => {}
         }
     }
@@ -329,6 +346,28 @@ impl Requests {
             self.vms[vm].packets.arrive(tap, packet, model.now);
             SentToTap { buffer: packet.buffer, vm, tap, time: model.now, level: level(event) }
         });
+    }
+
+    /// The event names no device. A packet for a guest is dropped as soon as it is sent, and one
+    /// from a guest as its thread writes it.
+    fn dropped_by_tap(
+        &mut self,
+        model: &HostModel<'_>,
+        event: &Event<'_>,
+        buffer: u64,
+        location: u64,
+    ) -> Option<(VmIndex, TapIndex, Operation)> {
+        let is_it = |sent: &mut SentToTap| {
+            sent.buffer == buffer && Nanos::between(sent.time, model.now) <= AT_ONCE
+        };
+        if let Some(sent) = self.cpus[event.cpu().index()].sent.take_if(is_it) {
+            self.vms[sent.vm].packets.forget_latest(sent.tap);
+            return Some((sent.vm, sent.tap, Operation::Receive));
+        }
+        let vm = *self.servers.get(&event.pid()).filter(|_| !is_in_interrupt(event))?;
+        let function = model.scope.host_file().function_at(location)?;
+        let tap = self.vms[vm].packets.written_by(model.host().tasks.current(event.pid()))?;
+        function.starts_with("tun_get_user").then_some((vm, tap, Operation::Send))
     }
 
     /// A vCPU's own thread sends IPIs, and a timer's interrupt is not a device's.

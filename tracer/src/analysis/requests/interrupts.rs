@@ -77,7 +77,12 @@ impl Interrupts {
         }
     }
 
-    pub(super) fn enter(&mut self, vcpu: VcpuIndex, (irq, name): (Irq, &[u8]), now: Ticks) -> IrqKind {
+    pub(super) fn enter(
+        &mut self,
+        vcpu: VcpuIndex,
+        (irq, name): (Irq, &[u8]),
+        now: Ticks,
+    ) -> IrqKind {
         let own = || self.pending.iter().enumerate().filter(|(_, raised)| raised.vcpu == vcpu);
         let known = self.vectors.get(&(vcpu, irq));
         let is_free = |raised: &Raised| {

@@ -20,8 +20,8 @@ mod walk;
 
 use foldhash::HashMap;
 
-pub(crate) use delays::{Delay, outside, source_of};
 use delays::Throttles;
+pub(crate) use delays::{Delay, outside, source_of};
 use host::HostCpu;
 pub(crate) use packets::Tap;
 pub(crate) use request::{Device, Ending, Family, Link, Request, Source, Stage, Step, TapIndex};

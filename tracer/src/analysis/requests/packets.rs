@@ -37,8 +37,8 @@ fn card_name(name: &[u8]) -> CardName {
 #[derive(Debug, Default)]
 pub(crate) struct Tap {
     pub(crate) name: String,
-    /// By the kernel's number for the reason: its name for it, and how many were dropped for it.
-    pub(crate) drops: BTreeMap<Option<u64>, (Option<String>, u64)>,
+    /// By direction and the kernel's number for a reason: its name, and how many were dropped for it.
+    pub(crate) drops: BTreeMap<(Operation, Option<u64>), (Option<String>, u64)>,
     card: Option<CardName>,
     /// By queue, the thread that reads it.
     readers: HashMap<u16, Task>,
@@ -104,13 +104,23 @@ impl Packets {
         keep(&mut self.queued, (packet.buffer, task, now));
     }
 
-    pub(super) fn send(&mut self, packet: &Packet<'_>, vcpu: VcpuIndex, task: Option<Task>, now: Ticks) {
+    pub(super) fn send(
+        &mut self,
+        packet: &Packet<'_>,
+        vcpu: VcpuIndex,
+        task: Option<Task>,
+        now: Ticks,
+    ) {
         let mut latest = self.queued.iter().enumerate().rev().take(SEARCHED_PACKETS);
         let position = latest.find(|(_, queued)| queued.0 == packet.buffer).map(|found| found.0);
         let queued = position.and_then(|position| self.queued.remove(position));
         let (task, queued) = queued.map_or((task, now), |(_, task, queued)| (task, queued));
         // A bond or a VLAN passes it on to the card.
-        self.sent.pop_back_if(|above| above.buffer == packet.buffer && above.call.is_none() && above.card != card_name(packet.device));
+        self.sent.pop_back_if(|above| {
+            above.buffer == packet.buffer
+                && above.call.is_none()
+                && above.card != card_name(packet.device)
+        });
         let (card, Packet { buffer, bytes, .. }) = (card_name(packet.device), *packet);
         let (vcpu, call) = (Some(vcpu), None);
         keep(&mut self.sent, Outgoing { card, buffer, bytes, task, queued, sent: now, vcpu, call });
@@ -151,21 +161,30 @@ impl Packets {
         }
     }
 
-    /// `reason` is the kernel's number and a way to get its name, if the drop is to be counted.
-    pub(super) fn drop_latest(
+    pub(super) fn forget_latest(&mut self, tap: TapIndex) {
+        self.taps[tap.0].arrivals.pop_back();
+    }
+
+    /// The only tap that a thread is known to write to, or else the only one that nobody is.
+    pub(super) fn written_by(&self, thread: Task) -> Option<TapIndex> {
+        let with = |writer| {
+            (0..).map(TapIndex).zip(&self.taps).filter(move |(_, tap)| tap.writer == writer)
+        };
+        let mut found = with(with(Some(thread)).next().map(|_| thread));
+        found.next().filter(|_| found.next().is_none()).map(|only| only.0)
+    }
+
+    /// `code` is the kernel's number for the reason, and `name` gives its name for that.
+    pub(super) fn count_drop(
         &mut self,
-        tap: TapIndex,
-        reason: Option<(Option<u64>, impl FnOnce() -> Option<String>)>,
+        (tap, direction): (TapIndex, Operation),
+        code: Option<u64>,
+        name: impl FnOnce() -> Option<String>,
     ) {
-        let tap = &mut self.taps[tap.0];
-        tap.arrivals.pop_back();
-        match reason {
-            Some((code, name)) if tap.drops.len() < MOST_REASONS || tap.drops.contains_key(&code) => {
-                tap.drops.entry(code).or_insert_with(|| (name(), 0)).1 += 1;
-            }
-            Some(_) => tap.drops.entry(None).or_default().1 += 1,
-            None => {}
-        }
+        let drops = &mut self.taps[tap.0].drops;
+        let code =
+            code.filter(|_| drops.len() < MOST_REASONS || drops.contains_key(&(direction, code)));
+        drops.entry((direction, code)).or_insert_with(|| (code.and_then(|_| name()), 0)).1 += 1;
     }
 
     pub(super) fn lose_events(&mut self) {
@@ -182,7 +201,12 @@ impl VmIo {
             .any(|event| self.guest_shows(past.model, event))
     }
 
-    fn packet(&self, (tap, bytes): (TapIndex, u32), operation: Operation, walk: Walk<'_>) -> Request {
+    fn packet(
+        &self,
+        (tap, bytes): (TapIndex, u32),
+        operation: Operation,
+        walk: Walk<'_>,
+    ) -> Request {
         let request = Request::new(self.vm, Device::Tap(tap), walk.finish());
         Request { operation: Some(operation), bytes: Some(bytes.into()), ..request }
     }
@@ -207,10 +231,14 @@ impl VmIo {
             Some(call) => call.server == thread,
             None => card.map_or(rung.is_some(), |card| card == packet.card),
         };
-        let sent = &mut self.packets.sent;
+        let Packets { sent, taps, .. } = &mut self.packets;
+        // Most of a guest's devices, such as its loopback, lead to no tap.
+        let is_inner = |packet: &Outgoing| {
+            packet.call.is_none() && taps.iter().all(|tap| tap.card != Some(packet.card))
+        };
         sent.retain(|packet| {
             packet.call.map_or(packet.sent, |call| call.time) >= idle_since
-                || !is_its(packet)
+                || !is_its(packet) && !is_inner(packet)
         });
         let position = sent.iter().position(|packet| is_its(packet) && packet.bytes == bytes);
         let packet = position.and_then(|position| sent.remove(position));
@@ -222,7 +250,9 @@ impl VmIo {
             }
             None => (rung, Link::certain_if(rung.is_some_and(|call| call.is_alone))),
         };
-        let Some(start) = call.map(|call| call.time).or(packet.map(|packet| packet.sent)) else { return };
+        let Some(start) = call.map(|call| call.time).or(packet.map(|packet| packet.sent)) else {
+            return;
+        };
         if let Some(packet) = packet.filter(|packet| packet.call.is_some()) {
             self.packets.taps[tap.0].card = Some(packet.card);
         }
@@ -232,7 +262,11 @@ impl VmIo {
         let mut walk = Walk::new(context.past, self.vm, now, is_alone && link == Link::Certain);
         walk.server_part(start, thread, link);
         if let Some(call) = call {
-            walk.step(packet.map_or(call.exit, |packet| packet.sent), Stage::Doorbell(call.vcpu), link);
+            walk.step(
+                packet.map_or(call.exit, |packet| packet.sent),
+                Stage::Doorbell(call.vcpu),
+                link,
+            );
         }
         packet.iter().for_each(|packet| walk.step(packet.queued, Stage::GuestQueue, link));
         context.done.push(Request {
@@ -254,7 +288,11 @@ impl VmIo {
             arrival.server == Some(server) && arrival.served.is_none() && arrival.time < time
         };
         for tap in (0..self.packets.taps.len()).map(TapIndex) {
-            if self.packets.taps[tap.0].arrivals.back().is_none_or(|last| last.served.is_some() && last.server == Some(server)) {
+            if self.packets.taps[tap.0]
+                .arrivals
+                .back()
+                .is_none_or(|last| last.served.is_some() && last.server == Some(server))
+            {
                 continue;
             }
             let is_followed = self.sees_packets(&context.past);
@@ -274,7 +312,9 @@ impl VmIo {
                 walk.server_part(arrival.time, server, Link::certain_if(arrival.is_alone));
                 let request = self.packet((tap, arrival.bytes), Operation::Receive, walk);
                 match target {
-                    Some(vcpu) => self.tails.raise(context, vcpu, Request { vcpu: target, ..request }),
+                    Some(vcpu) => {
+                        self.tails.raise(context, vcpu, Request { vcpu: target, ..request })
+                    }
                     None => context.done.push(request),
                 }
             }
@@ -282,13 +322,21 @@ impl VmIo {
     }
 
     /// The guest's driver takes a packet from its card.
-    pub(super) fn receive(&mut self, context: &mut Context<'_>, packet: &Packet<'_>, vcpu: VcpuIndex) {
+    pub(super) fn receive(
+        &mut self,
+        context: &mut Context<'_>,
+        packet: &Packet<'_>,
+        vcpu: VcpuIndex,
+    ) {
         let (now, card) = (context.now(), card_name(packet.device));
         let handler = self.interrupts.behind(vcpu, false, IrqKind::Input);
-        let Some((handler, raised)) = handler.and_then(|one| Some((one, one.raised?))) else { return };
+        let Some((handler, raised)) = handler.and_then(|one| Some((one, one.raised?))) else {
+            return;
+        };
         let Source::Thread(server) = raised.source else { return };
         let is_known = self.packets.taps.iter().any(|tap| tap.card == Some(card));
-        let is_it = |arrival: &Arrival| arrival.server == Some(server) && arrival.bytes == packet.bytes;
+        let is_it =
+            |arrival: &Arrival| arrival.server == Some(server) && arrival.bytes == packet.bytes;
         let mut taps = (0..).map(TapIndex).zip(&mut self.packets.taps);
         let found = taps.find_map(|(index, tap)| {
             if tap.card != is_known.then_some(card) {
@@ -296,12 +344,14 @@ impl VmIo {
             }
             // What was delivered before this interrupt has had one of its own, or was dropped.
             let is_stale = |one: &Arrival| one.served.is_some_and(|served| served < raised.time);
-            tap.arrivals.retain(|one| one.server.is_some_and(|own| own != server || !is_stale(one)));
+            tap.arrivals
+                .retain(|one| one.server.is_some_and(|own| own != server || !is_stale(one)));
             let arrival = tap.arrivals.remove(tap.arrivals.iter().position(is_it)?)?;
             tap.card = Some(card);
             Some((index, arrival, Link::certain_if(!tap.arrivals.iter().any(is_it))))
         });
-        let Some((tap, arrival, link)) = found.filter(|found| context.wants(found.1.time, now)) else {
+        let Some((tap, arrival, link)) = found.filter(|found| context.wants(found.1.time, now))
+        else {
             return;
         };
         let mut walk = Walk::new(context.past, self.vm, now, arrival.is_alone);

@@ -67,7 +67,19 @@ impl Request {
     pub(super) fn new(vm: VmIndex, device: Device, steps: Vec<Step>) -> Self {
         let (vcpu, operation, bytes, sector, task, has_woken_task, on_host) = Default::default();
         let ending = Ending::Answered;
-        Self { vm, vcpu, device, operation, bytes, sector, task, has_woken_task, on_host, ending, steps }
+        Self {
+            vm,
+            vcpu,
+            device,
+            operation,
+            bytes,
+            sector,
+            task,
+            has_woken_task,
+            on_host,
+            ending,
+            steps,
+        }
     }
 
     pub(crate) fn start(&self) -> Ticks {
@@ -132,12 +144,25 @@ pub(crate) enum Stage {
     Waking(Task),
     CpuWait(Task, Cpu),
     /// That thread sleeps, and not for any request of its own to a disk.
-    Asleep { thread: Task, stack: Option<StackIndex>, waker: Option<Waker> },
+    Asleep {
+        thread: Task,
+        stack: Option<StackIndex>,
+        waker: Option<Waker>,
+    },
     /// The cgroup is a position among its VM's.
-    Limit { disk: DiskId, cgroup: Option<usize> },
+    Limit {
+        disk: DiskId,
+        cgroup: Option<usize>,
+    },
     /// Each is slow if the two together took longer than the VM's own load explains.
-    HostQueue { disk: DiskId, is_slow: bool },
-    HostDisk { disk: DiskId, is_slow: bool },
+    HostQueue {
+        disk: DiskId,
+        is_slow: bool,
+    },
+    HostDisk {
+        disk: DiskId,
+        is_slow: bool,
+    },
     /// With something that is no thread of the VMM, if anything shows what.
     Outside(Option<Source>),
     Interrupt(VcpuIndex),

@@ -64,8 +64,9 @@ impl Storage {
         call: impl FnOnce() -> Option<Call>,
     ) {
         // A limit lets a request go on, or passes it up to the next, in a thread of the kernel.
-        let is_same =
-            |io: &&mut BlockIo<Submitter>| io.is_held() || cgroup.is_some() && io.owner.thread == thread;
+        let is_same = |io: &&mut BlockIo<Submitter>| {
+            io.is_held() || cgroup.is_some() && io.owner.thread == thread
+        };
         let known = self.layer.queued_mut(&transfer).filter(is_same).map(|io| io.owner);
         let owner = known.unwrap_or_else(|| {
             let is_above = |upper: &Transfer| {

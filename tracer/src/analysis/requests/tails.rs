@@ -62,7 +62,12 @@ impl Tails {
         });
     }
 
-    pub(super) fn complete(&mut self, context: &mut Context<'_>, vcpu: VcpuIndex, request: Request) {
+    pub(super) fn complete(
+        &mut self,
+        context: &mut Context<'_>,
+        vcpu: VcpuIndex,
+        request: Request,
+    ) {
         match context.wanted {
             Wanted::All => hold(&mut self.completed, (vcpu, request), context.done),
             Wanted::Slow => context.done.push(request),
@@ -72,7 +77,12 @@ impl Tails {
     /// A disk's request wakes the task that made it. Of several packets, any may have woken a task.
     /// `sleeper` is that task, unless it has not got off its CPU.
     #[inline]
-    pub(super) fn wake(&mut self, vcpu: VcpuIndex, pid: Pid, sleeper: impl FnOnce() -> Option<Task>) {
+    pub(super) fn wake(
+        &mut self,
+        vcpu: VcpuIndex,
+        pid: Pid,
+        sleeper: impl FnOnce() -> Option<Task>,
+    ) {
         let own = || self.completed.iter().enumerate().filter(|(_, entry)| entry.0 == vcpu);
         let is_its = |request: &Request| match request.operation {
             Some(Operation::Receive) => own().count() == 1,
@@ -82,7 +92,11 @@ impl Tails {
             && let Some(task) = sleeper()
             && let Some((_, request)) = self.completed.remove(position)
         {
-            hold(&mut self.woken, (pid, Request { task: Some(task), ..request }), &mut self.released);
+            hold(
+                &mut self.woken,
+                (pid, Request { task: Some(task), ..request }),
+                &mut self.released,
+            );
         }
     }
 

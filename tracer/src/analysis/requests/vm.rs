@@ -46,9 +46,21 @@ pub(super) struct VmIo {
 
 impl VmIo {
     pub(super) fn new(vm: VmIndex, devices: VmDevices) -> Self {
-        let (doorbells, interrupts, unanswered, tails, outputs, woken_for, vcpus) = Default::default();
+        let (doorbells, interrupts, unanswered, tails, outputs, woken_for, vcpus) =
+            Default::default();
         let (disks, packets) = (GuestDisks::new(devices.raw_disks), Packets::new(devices.taps));
-        Self { vm, doorbells, interrupts, unanswered, disks, packets, tails, outputs, woken_for, vcpus }
+        Self {
+            vm,
+            doorbells,
+            interrupts,
+            unanswered,
+            disks,
+            packets,
+            tails,
+            outputs,
+            woken_for,
+            vcpus,
+        }
     }
 
     pub(super) fn vcpu_with_id(&mut self, model: &HostModel<'_>, id: VcpuId) -> Option<VcpuIndex> {
@@ -141,7 +153,9 @@ impl VmIo {
                     self.doorbells.vote(device, family);
                 }
             }
-            Decoded::IrqExit { .. } if irq().is_none() => self.tails.leave_handler(vcpu, context.done),
+            Decoded::IrqExit { .. } if irq().is_none() => {
+                self.tails.leave_handler(vcpu, context.done)
+            }
             Decoded::Wake { pid, cpu, .. } => {
                 let runs = || guest.activity(cpu).task.is_some_and(|task| task.pid == pid);
                 self.tails.wake(vcpu, pid, || (!runs()).then(|| guest.tasks.current(pid)));
@@ -160,7 +174,9 @@ impl VmIo {
                 self.complete(context, &transfer, (vcpu, matches!(irq(), Some(Irq::Device(_)))));
             }
             Decoded::Io(IoEvent::PacketQueued(packet)) => self.packets.queue(&packet, task(), now),
-            Decoded::Io(IoEvent::PacketSent(packet)) => self.packets.send(&packet, vcpu, task(), now),
+            Decoded::Io(IoEvent::PacketSent(packet)) => {
+                self.packets.send(&packet, vcpu, task(), now)
+            }
             Decoded::Io(IoEvent::PacketReceived { packet, is_merged })
                 if !is_merged || !guest.decoder.has_seen(KnownEvent::PacketPolled) =>
             {

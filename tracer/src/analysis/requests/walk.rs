@@ -3,9 +3,9 @@
 //! While that thread ran or waited for a CPU, so did the request. While it slept, the request was
 //! with the disk or the thread that woke it, whose own past is walked in the same way.
 
+use super::Births;
 use super::request::{Link, Stage, Step};
 use super::storage::{HostIo, Storage};
-use super::Births;
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::VmIndex;
 use crate::base::time::{Nanos, Ticks};
@@ -182,8 +182,9 @@ impl Past<'_> {
     /// When a thread that had work at `from` next went to sleep, or else `to`.
     pub(super) fn next_sleep(&self, thread: Task, from: Ticks, to: Ticks) -> Ticks {
         let mut spans = self.host.threads.spans(thread.pid, from, to);
-        let is_new_sleep =
-            |span: &ThreadSpan| span.from > from && matches!(span.state, ThreadState::Blocked { .. });
+        let is_new_sleep = |span: &ThreadSpan| {
+            span.from > from && matches!(span.state, ThreadState::Blocked { .. })
+        };
         spans.find(is_new_sleep).map_or(to, |sleep| sleep.from)
     }
 }

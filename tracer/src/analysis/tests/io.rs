@@ -1,5 +1,7 @@
 //! Requests to disks and packets: their steps, their links, and the causes that they show.
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use super::why::stacks;
@@ -35,7 +37,8 @@ fn host_options(sleeps: &[(i32, &str)]) -> Vec<FileOption> {
         io_cgroups: vec![cgroup("/vms/web", &[]), cgroup("/vms", &["io.max 0:8 riops=5"])],
         ..VmSettings::default()
     };
-    let mut options = fixture::host_options_with(|vm, _| vm.other_threads = vec![Pid(99), Pid(102)]);
+    let mut options =
+        fixture::host_options_with(|vm, _| vm.other_threads = vec![Pid(99), Pid(102)]);
     options.extend([
         FileOption::private(&HostSettings { vms: vec![vm], ..HostSettings::default() }),
         FileOption::private(&Disks { disks: vec![disk(8, "sda", &[]), disk(9, "volume", &[8])] }),
@@ -83,7 +86,9 @@ fn steps(request: &Value) -> String {
 
 fn findings_with(host: &str, sleeps: &[(i32, &str)]) -> Vec<String> {
     let answer = why(&fixture::scope(&recording(host, "", sleeps)), Focus::Vms).unwrap();
-    let one = |finding: &Value| format!("{} {}", show(finding, "cause ns"), finding["culprit"]).replace('"', "");
+    let one = |finding: &Value| {
+        format!("{} {}", show(finding, "cause ns"), finding["culprit"]).replace('"', "")
+    };
     answer["findings"].as_array().unwrap().iter().map(one).collect()
 }
 
@@ -118,13 +123,16 @@ fn submit(at: u64, transfer: &str) -> String {
 
 /// An interrupt with this event wakes the thread 99, which raises the guest's 60 µs later.
 fn answer(at: u64, event: &str) -> String {
-    let wake = format!("{at} 1 0 ^{event}\n {at} 1 0 ^sched_waking 99 1\n {at} 1 0 ^sched_wakeup 99 1\n");
+    let wake =
+        format!("{at} 1 0 ^{event}\n {at} 1 0 ^sched_waking 99 1\n {at} 1 0 ^sched_wakeup 99 1\n");
     wake + &serve(at + 10, &["kvm_apic_accept_irq 0 37"])
 }
 
 /// The host's disk has it from `at + 70` for `length`.
 fn host_read(at: u64, transfer: &str, length: u64) -> String {
-    ring(at) + &submit(at + 20, transfer) + &answer(at + 70 + length, &format!("block_rq_complete {transfer}"))
+    ring(at)
+        + &submit(at + 20, transfer)
+        + &answer(at + 70 + length, &format!("block_rq_complete {transfer}"))
 }
 
 /// The guest's task 50 asks for this sector just before `at`, and runs again 30 µs after `handled`.
@@ -151,9 +159,15 @@ fn a_read_has_every_step() {
     let answer = io(&host_read(1000, READ, 60_000), &guest_read(1000, 64, 61_150));
     let request = &answer["worst"][0];
     assert_eq!(steps(request), WHOLE);
-    assert_eq!(show(request, "device operation bytes sector host_sector ns"), "0:5 read 4096 64 1064 60200");
+    assert_eq!(
+        show(request, "device operation bytes sector host_sector ns"),
+        "0:5 read 4096 64 1064 60200"
+    );
     assert_eq!(request["task"]["pid"], 50);
-    assert_eq!(show_all(&answer["devices"], "host_device count max_ns statistical"), ["sda 1 60200 0"]);
+    assert_eq!(
+        show_all(&answer["devices"], "host_device count max_ns statistical"),
+        ["sda 1 60200 0"]
+    );
 
     let alone = io(&host_read(1000, READ, 60_000), "");
     assert_eq!(steps(&alone["worst"][0]), "doorbell 10, backend 60, host_disk 60000, backend 60");
@@ -180,7 +194,11 @@ fn a_disk_is_slow_only_beyond_what_its_load_explains() {
 #[test]
 fn a_vmms_own_requests_are_not_the_guests() {
     let wake = "1000 1 0 ^sched_waking 99 1\n 1000 1 0 ^sched_wakeup 99 1\n";
-    let host = format!("{wake}{}{}", submit(1020, READ), answer(90_000, &format!("block_rq_complete {READ}")));
+    let host = format!(
+        "{wake}{}{}",
+        submit(1020, READ),
+        answer(90_000, &format!("block_rq_complete {READ}"))
+    );
     assert_eq!(findings(&host), [""; 0]);
 }
 
@@ -212,7 +230,8 @@ fn the_cgroup_that_held_a_request_longest_is_named() {
 #[test]
 fn a_stacked_disk_is_one_request() {
     let lower = "8 7064 8 R";
-    let events = ["block_bio_queue 9 64 8 R", "block_bio_queue 8 7064 8 R", "block_rq_issue 8 7064 8 R"];
+    let events =
+        ["block_bio_queue 9 64 8 R", "block_bio_queue 8 7064 8 R", "block_rq_issue 8 7064 8 R"];
     let host = format!(
         "{}{}61070 1 0 ^block_rq_complete {lower}\n{}",
         ring(1000),
@@ -235,14 +254,18 @@ fn a_starved_back_end_is_named_by_what_it_serves() {
     let disk = starved(&[&format!("block_bio_queue {READ}"), &format!("block_rq_issue {READ}")])
         + &answer(81_200, &format!("block_rq_complete {READ}"));
     assert_eq!(findings(&disk), [format!("disk.backend {culprit}")]);
-    assert_eq!(findings(&starved(&["netif_receive_skb tap0 1 50"])), [format!("net.backend {culprit}")]);
+    assert_eq!(
+        findings(&starved(&["netif_receive_skb tap0 1 50"])),
+        [format!("net.backend {culprit}")]
+    );
     // A console or a balloon is neither.
     assert_eq!(findings(&starved(&["kvm_apic_accept_irq 0 37"])), [""; 0]);
 }
 
 #[test]
 fn a_back_end_under_a_cpu_limit_is_not_behind_the_task_that_ran() {
-    let limit = "900 1 7 cgroup_throttled 3 1 1000 10000\n 81009 1 7 cgroup_unthrottled 3 1 1000 10000\n";
+    let limit =
+        "900 1 7 cgroup_throttled 3 1 1000 10000\n 81009 1 7 cgroup_unthrottled 3 1 1000 10000\n";
     let host = starved(&["netif_receive_skb tap0 1 50"]) + limit;
     assert_eq!(findings(&host), ["net.backend 79999 {cgroup:/vms/web}"]);
 }
@@ -257,7 +280,10 @@ fn a_back_end_that_is_busy_or_stuck_elsewhere_is_its_own_culprit() {
     let unheard = "1000 0 100 kvm_exit 48\n 1010 0 100 kvm_mmio 0x3000 2\n 1012 0 100 kvm_entry 0
         81010 1 0 ^sched_waking 99 1\n 81010 1 0 ^sched_wakeup 99 1\n";
     let stuck = earlier + unheard + &serve(81_020, &["netif_receive_skb tap0 1 50"]);
-    assert_eq!(findings_with(&stuck, &[(99, "schedule fifo_open")]), [format!("net.backend 80000 {culprit}")]);
+    assert_eq!(
+        findings_with(&stuck, &[(99, "schedule fifo_open")]),
+        [format!("net.backend 80000 {culprit}")]
+    );
     assert_eq!(findings_with(&stuck, &[(99, "schedule do_sys_poll")]), [""; 0]);
 }
 
@@ -265,9 +291,15 @@ fn a_back_end_that_is_busy_or_stuck_elsewhere_is_its_own_culprit() {
 fn a_slow_request_among_others_is_linked_only_where_that_is_certain() {
     // The first is slow. The second and the third are under way together.
     let play = |first_sector: u64| {
-        let read = |at, number: u64, length| host_read(at, &format!("8 {} 8 R", first_sector + 100 * number), length);
-        let host = read(1000, 0, 60_000) + &read(2000, 1, 2000) + &read(2300, 2, 1000).replace("kvm_apic_accept_irq 0 37", "tick");
-        let guest = guest_read(1000, 64, 61_150) + &guest_read(2000, 164, 4150) + &guest_read(2300, 264, 4200);
+        let read = |at, number: u64, length| {
+            host_read(at, &format!("8 {} 8 R", first_sector + 100 * number), length)
+        };
+        let host = read(1000, 0, 60_000)
+            + &read(2000, 1, 2000)
+            + &read(2300, 2, 1000).replace("kvm_apic_accept_irq 0 37", "tick");
+        let guest = guest_read(1000, 64, 61_150)
+            + &guest_read(2000, 164, 4150)
+            + &guest_read(2300, 264, 4200);
         let answer = io(&host, &guest);
         let mut links = show_all(&answer["worst"], "sector host_sector");
         links.sort();
@@ -281,10 +313,14 @@ fn a_slow_request_among_others_is_linked_only_where_that_is_certain() {
 fn lost_events_make_the_hosts_part_unknown() {
     let host = host_read(1000, READ, 60_000) + "30000 1 0 !tick";
     let answer = io(&host, &guest_read(1000, 64, 61_150));
-    assert_eq!(steps(&answer["worst"][0]), "guest_queue 15, doorbell 15, unknown 60140, completion 30");
+    assert_eq!(
+        steps(&answer["worst"][0]),
+        "guest_queue 15, doorbell 15, unknown 60140, completion 30"
+    );
     assert_eq!(findings(&host), [""; 0]);
     // The guest may have lost the end of this one, and the start of another for the same sector.
-    let answer = io(&host_read(1000, READ, 60_000), &(guest_read(1000, 64, 61_150) + "30000 0 0 !tick"));
+    let answer =
+        io(&host_read(1000, READ, 60_000), &(guest_read(1000, 64, 61_150) + "30000 0 0 !tick"));
     assert_eq!(answer["worst"].as_array().unwrap().len(), 0);
 }
 
@@ -295,24 +331,35 @@ fn a_back_end_that_cannot_be_followed_is_named() {
         let answer = io(host, &guest);
         format!("{}: {}", steps(&answer["worst"][0]), show(&answer["devices"][0], "outside"))
     };
-    let raise = |by: &str| format!("61130 1 {by}kvm_apic_accept_irq 0 37\n 61130 1 {by}sched_waking 100 0\n");
+    let raise = |by: &str| {
+        format!("61130 1 {by}kvm_apic_accept_irq 0 37\n 61130 1 {by}sched_waking 100 0\n")
+    };
     let polling = format!("500 1 0 sched_switch 0 0 7=spdk\n{}", raise("7 "));
     let expected = "guest_queue 15, outside 60135, interrupt 20, completion 30";
     assert_eq!(outside(&polling), format!("{expected}: spdk-7 (in /batch) answered"));
     let passed = format!("61120 1 0 ^irq_handler_entry 40 vfio-msi\n{}", raise("0 ^"));
-    assert_eq!(outside(&passed), format!("{expected}: a device that is passed through (irq 40 vfio-msi)"));
+    assert_eq!(
+        outside(&passed),
+        format!("{expected}: a device that is passed through (irq 40 vfio-msi)")
+    );
     assert_eq!(
         outside(""),
         "guest_queue 15, outside 60155, completion 30: nothing on the host shows what it waited for"
     );
-    let woken = format!("{}61000 1 0 sched_switch 0 0 7=daemon\n{}", ring_for(7, 1000), raise("7 "));
-    assert!(outside(&woken).starts_with("guest_queue 15, doorbell 15, outside 60120, interrupt 20"));
+    let woken =
+        format!("{}61000 1 0 sched_switch 0 0 7=daemon\n{}", ring_for(7, 1000), raise("7 "));
+    assert!(
+        outside(&woken).starts_with("guest_queue 15, doorbell 15, outside 60120, interrupt 20")
+    );
 }
 
 #[test]
 fn a_packet_that_never_arrives_does_not_shift_the_later_ones() {
     let send = |at: u64| format!("{} 0 50 net_dev_start_xmit eth0 {at} 64\n", at - 5);
-    let host = ring(1000) + &serve(1020, &[]) + &ring(500_000) + &serve(500_020, &["netif_receive_skb tap0 1 50"]);
+    let host = ring(1000)
+        + &serve(1020, &[])
+        + &ring(500_000)
+        + &serve(500_020, &["netif_receive_skb tap0 1 50"]);
     let answer = io(&host, &(send(1000) + &send(500_000)));
     assert_eq!(show_all(&answer["devices"], "device direction count max_ns"), ["eth0 send 1 75"]);
 }
@@ -330,4 +377,66 @@ fn only_a_taps_own_drops_are_counted() {
 fn a_file_without_the_events_says_how_to_get_them() {
     let recording = fixture::open([fixture::file("1 0 100 kvm_entry 0", fixture::host_options())]);
     assert!(io_of(&recording).unwrap_err().to_string().contains("tracer record --io"));
+}
+
+/// Whole requests, of which any event may be missing, come twice, be late, or follow a loss.
+fn damaged(script: String) -> impl Strategy<Value = String> {
+    let lines: Vec<String> = script
+        .lines()
+        .map(|line| line.trim().into())
+        .filter(|line: &String| !line.is_empty())
+        .collect();
+    prop::collection::vec((0..60u8, 0..9000u64), lines.len()).prop_map(move |luck| {
+        let change = |(line, (luck, late)): (&String, (u8, u64))| {
+            let words: Vec<_> = line.splitn(4, ' ').collect();
+            let later = words[0].parse::<u64>().unwrap() + late;
+            match luck {
+                0..3 => String::new(),
+                3 => format!("{line}\n{later} {}\n", words[1..].join(" ")),
+                4 | 5 => format!("{later} {}\n", words[1..].join(" ")),
+                6 if late < 2000 => format!("{} !{}\n", words[..3].join(" "), words[3]),
+                _ => format!("{line}\n"),
+            }
+        };
+        lines.iter().zip(luck).map(change).collect()
+    })
+}
+
+fn traffic() -> (String, String) {
+    let (mut host, mut guest) = (String::new(), String::new());
+    for number in 0..6 {
+        let (at, length) = (1000 + number * 3000, 500 + number % 3 * 7000);
+        host += &host_read(at, &format!("8 {} 8 R", 1000 + number % 4 * 8), length);
+        host += &(ring(at + 1500)
+            + &serve(at + 1520, &["netif_receive_skb tap0 1 50", "sched_waking 102 1"]));
+        host += &answer(at + 2000, "net_dev_start_xmit tap0 2 64");
+        guest += &guest_read(at, number % 4 * 8, at + length + 150);
+        guest += &format!("{} 0 0 net_dev_start_xmit eth0 1 64\n", at + 1495);
+        guest += &format!(
+            "{0} 0 0 ^irq_handler_entry 31 v-input.\n {0} 0 0 ~netif_receive_skb eth0 2 50\n",
+            at + 2100
+        );
+    }
+    (host, guest)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..Default::default() })]
+
+    #[test]
+    fn the_steps_always_add_up(host in damaged(traffic().0), guest in damaged(traffic().1)) {
+        let sum = |list: &Value| list.as_array().unwrap().iter().map(|one| one["ns"].as_u64().unwrap()).sum::<u64>();
+        for guest in [guest.as_str(), ""] {
+            let recording = recording(&host, guest, &[]);
+            let answer = io_of(&recording).unwrap();
+            for request in answer["worst"].as_array().unwrap() {
+                prop_assert_eq!(&request["ns"], sum(&request["steps"]));
+            }
+            for device in answer["devices"].as_array().unwrap() {
+                prop_assert!(device["max_ns"].as_u64() <= device["ns"].as_u64());
+            }
+            let answer = why(&fixture::scope(&recording), Focus::Vms).unwrap();
+            prop_assert!(sum(&answer["findings"]) <= 2_000_000_000);
+        }
+    }
 }

@@ -69,7 +69,9 @@ impl<'a> Describer<'a> {
             Culprit::HostTask(_) if matches!(entry.cause, Cause::OtherVm | Cause::OwnVm) => {
                 NamedCulprit { vm: named.vm, ..NamedCulprit::default() }
             }
-            Culprit::HostTask(task) if entry.cause == Cause::HostTask || entry.cause.is_backend() => {
+            Culprit::HostTask(task)
+                if entry.cause == Cause::HostTask || entry.cause.is_backend() =>
+            {
                 let comm = Some(self.model.host().tasks.program(task));
                 NamedCulprit { comm, tid: None, ..named }
             }
@@ -91,7 +93,9 @@ impl<'a> Describer<'a> {
             device: None,
         };
         match culprit {
-            Culprit::HostTask(task) | Culprit::OutsideTask(task) => of_task(self.roles.host_task(task, vcpu)),
+            Culprit::HostTask(task) | Culprit::OutsideTask(task) => {
+                of_task(self.roles.host_task(task, vcpu))
+            }
             Culprit::Vcpu(other) => {
                 let thread = self.model.host().tasks.current(self.model.vcpu_table[other].thread);
                 of_task(self.roles.host_task(thread, vcpu))
@@ -104,7 +108,9 @@ impl<'a> Describer<'a> {
             Culprit::HostIrq(irq) | Culprit::OutsideIrq(irq) => {
                 about(self.model.host().irqs.name(irq).into())
             }
-            Culprit::HostDisk(disk) => NamedCulprit { device: Some(self.disks.name(disk)), ..nobody },
+            Culprit::HostDisk(disk) => {
+                NamedCulprit { device: Some(self.disks.name(disk)), ..nobody }
+            }
             Culprit::IoLimit { disk, cgroup } => NamedCulprit {
                 cgroup: self.io_cgroup(vcpu, cgroup).map(|own| own.cgroup.clone()),
                 device: Some(self.disks.name(disk)),
@@ -174,7 +180,8 @@ impl<'a> Describer<'a> {
             let sender = self.culprit(vcpu, cause, Culprit::HostTask(sender));
             named = NamedCulprit { subject: named.subject, ..sender };
         }
-        let mut evidence = self.about_io(group).unwrap_or_else(|| self.about_culprit(group, &named));
+        let mut evidence =
+            self.about_io(group).unwrap_or_else(|| self.about_culprit(group, &named));
         evidence.extend(self.settings_behind(vcpu, cause));
         let main_detail =
             details.first().filter(|(_, time)| time.0 * 100 >= group.time().0 * SMALLEST_DETAIL);

@@ -59,20 +59,26 @@ impl Describer<'_> {
             }
             (_, Some(Detail::Backend(thread))) => {
                 let what = match culprit {
-                    Culprit::HostTask(task) => format!("ready to run, behind {}", self.host_task(task, vcpu)),
+                    Culprit::HostTask(task) => {
+                        format!("ready to run, behind {}", self.host_task(task, vcpu))
+                    }
                     Culprit::Limit(limit) => format!("throttled by {}", self.roles.limit(limit)),
                     _ => "ready to run, on a CPU that stayed idle".into(),
                 };
                 format!("{} had work waiting and was {what}", self.host_task(thread, vcpu))
             }
             (Culprit::HostTask(thread), _) => {
-                let did = slept.map_or("was busy with other things".into(), |at| format!("slept in {at}"));
+                let did = slept
+                    .map_or("was busy with other things".into(), |at| format!("slept in {at}"));
                 format!("{} had work waiting and {did}", self.host_task(thread, vcpu))
             }
             _ if cause == Cause::DiskDevice => {
                 format!("Its VMM waited for the host's storage, in {}", slept.unwrap_or_default())
             }
-            _ => format!("Its disk's requests left the VMM's threads: {}", self.outside(culprit, vcpu)),
+            _ => format!(
+                "Its disk's requests left the VMM's threads: {}",
+                self.outside(culprit, vcpu)
+            ),
         };
         Some(vec![seen])
     }

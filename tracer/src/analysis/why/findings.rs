@@ -87,7 +87,10 @@ impl Group {
         let Entry { cause, culprit, .. } = self.first();
         cause.is_backend()
             || matches!(cause, Cause::DiskDevice | Cause::DiskLimit)
-            || matches!(culprit, Culprit::OutsideTask(_) | Culprit::OutsideIrq(_) | Culprit::Outside)
+            || matches!(
+                culprit,
+                Culprit::OutsideTask(_) | Culprit::OutsideIrq(_) | Culprit::Outside
+            )
     }
 
     pub(super) fn by_vcpu(&self) -> BTreeMap<VcpuIndex, Nanos> {

@@ -63,7 +63,8 @@ struct Held {
 
 impl Held {
     fn piece(&self, (from, to): (Ticks, Ticks), blame: Blame) -> Piece {
-        let (state, guest) = (VcpuState::Asleep { exit: None }, CpuActivity { task: self.task, irq: None });
+        let (state, guest) =
+            (VcpuState::Asleep { exit: None }, CpuActivity { task: self.task, irq: None });
         Piece { slice: Slice { from, to, state, guest, idle_irq: None }, spent: Spent::Lost(blame) }
     }
 }
@@ -93,12 +94,20 @@ impl IoLosses {
         }
     }
 
-    pub(super) fn take(&mut self, (model, engine): (&HostModel<'_>, &Engine), requests: &Requests, request: &Request) {
+    pub(super) fn take(
+        &mut self,
+        (model, engine): (&HostModel<'_>, &Engine),
+        requests: &Requests,
+        request: &Request,
+    ) {
         let &Request { vm, device, task, .. } = request;
-        let Some(vcpu) = request.vcpu.or_else(|| model.vcpu_table.vcpus_of(vm).next()) else { return };
+        let Some(vcpu) = request.vcpu.or_else(|| model.vcpu_table.vcpus_of(vm).next()) else {
+            return;
+        };
         let mut delays = Vec::new();
         for step in &request.steps {
-            requests.delays((model, &engine.host), (request, step), &mut |delay| delays.push(delay));
+            requests
+                .delays((model, &engine.host), (request, step), &mut |delay| delays.push(delay));
         }
         // Only a guest's own events prove that a request waits for what the host does not show.
         let is_proven = matches!(device, Device::GuestDisk(_));
@@ -173,7 +182,8 @@ impl IoLosses {
             let (from, to) = (held.delay.from.max(from), held.delay.to.min(to));
             if from < to {
                 let gaps = counted.gaps(from, to).into_iter();
-                pieces.extend(gaps.map(|gap| (held.vcpu, held.piece(gap, held.delay.blame(family)))));
+                pieces
+                    .extend(gaps.map(|gap| (held.vcpu, held.piece(gap, held.delay.blame(family)))));
                 counted.add(from, to);
             }
         }

@@ -88,7 +88,14 @@ impl Account {
         machine: MachineIndex,
     ) -> Option<Walker<'a>> {
         let (recent, guest) = (self.recent.as_ref()?, self.guests.logs.get(machine.get())?);
-        Some(Walker { model, engine, recent, machine, threads: &guest.threads, io: (&self.io, requests) })
+        Some(Walker {
+            model,
+            engine,
+            recent,
+            machine,
+            threads: &guest.threads,
+            io: (&self.io, requests),
+        })
     }
 }
 
@@ -144,7 +151,9 @@ impl Why {
 
     fn catch_up(&mut self, model: &HostModel<'_>, is_the_end: bool) {
         for machine in MachineIndex::all(model.machines.len()) {
-            if let Some(walker) = self.account.walker(model, (&self.engine, &self.requests), machine) {
+            if let Some(walker) =
+                self.account.walker(model, (&self.engine, &self.requests), machine)
+            {
                 self.follower.catch_up(&walker, is_the_end);
             }
         }

@@ -133,10 +133,14 @@ impl Why {
                 let seen = self.account.seen.get(vcpu.get()).copied().unwrap_or_default();
                 Nanos::between(model.start, model.end()) - seen
             };
+            let lost: Nanos = found.iter().map(|finding| finding.ns).sum();
             vms.push(VmSummary {
                 vm: vm.map(|vm| model.vcpu_table.vms[vm].name.clone()),
                 vcpus: vcpus.len(),
-                lost_ns: found.iter().map(|finding| finding.ns).sum(),
+                // A request may wait while its vCPU loses time in another way.
+                lost_ns: lost.min(Nanos(
+                    Nanos::between(model.start, model.end()).0.saturating_mul(vcpus.len() as u64),
+                )),
                 unseen_ns: vcpus.iter().map(unseen).sum(),
                 checked: checked(&describer, vm),
                 largest_other,

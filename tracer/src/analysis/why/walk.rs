@@ -191,9 +191,14 @@ impl Walker<'_> {
         if let Some(vm) = self.model.vcpu_table.vm_in(self.machine).filter(|_| !by_timer) {
             let family = self.family(irq);
             let ((io, requests), woken) = (self.io, due.map_or(whole.to, |(_, due)| due));
-            for (vcpu, piece) in io.within_sleep(requests, (vm, pid, family), (span.from, late_from), woken) {
+            for (vcpu, piece) in
+                io.within_sleep(requests, (vm, pid, family), (span.from, late_from), woken)
+            {
                 asleep = asleep - piece.length();
-                piece.blame().into_iter().for_each(|blame| sheet.lose(chain.last, vcpu, &piece, blame));
+                piece
+                    .blame()
+                    .into_iter()
+                    .for_each(|blame| sheet.lose(chain.last, vcpu, &piece, blame));
             }
         }
         sheet.add(chain.last, Activity::Asleep(irq), asleep);

@@ -18,7 +18,7 @@ use crate::model::io::Operation;
 /// A step with a smaller share of its device's time, in percent, is not listed.
 const SMALLEST_SHARE: u64 = 1;
 
-/// Show how long disks and network cards took, and each step of the worst requests
+/// Show how long disks and networks took, step by step
 ///
 /// It reads what `tracer why` or `tracer record --io` has recorded.
 #[derive(clap::Args)]
@@ -55,11 +55,13 @@ fn text(report: &IoReport, top: usize) -> String {
         "No request or packet was finished in this time.\n".into()
     } else {
         let figures = ["COUNT", "MEDIAN", "P99", "MAX"].map(Right);
-        let mut table = Table::new([Left("VM"), Left("DEVICE"), Left("ON HOST")].into_iter().chain(figures));
+        let mut table =
+            Table::new([Left("VM"), Left("DEVICE"), Left("ON HOST")].into_iter().chain(figures));
         for row in shown {
             let host_device = or_dash(row.host_device.as_ref().map(|name| shortened(name, 24)));
             let start = [shortened(&row.vm, 20), label(row), host_device, row.count.to_string()];
-            table.row(start.into_iter().chain([row.median_ns, row.p99_ns, row.max_ns].map(or_dash)));
+            table
+                .row(start.into_iter().chain([row.median_ns, row.p99_ns, row.max_ns].map(or_dash)));
         }
         format!("{table}{}\n", and_more(report.devices.len(), top, "devices"))
     };
@@ -90,16 +92,20 @@ fn verb(operation: Operation) -> &'static str {
 
 /// How a device's time divides, and what else there is to say of it.
 fn division(row: &DeviceRow) -> String {
-    let mut parts: Vec<_> = row.parts.iter().filter(|part| part.ns.0 >= row.ns.0 / 100 * SMALLEST_SHARE).collect();
+    let mut parts: Vec<_> =
+        row.parts.iter().filter(|part| part.ns.0 >= row.ns.0 / 100 * SMALLEST_SHARE).collect();
     parts.sort_by_key(|part| Reverse(part.ns));
-    let shares = parts.iter().map(|part| format!("{} {}", part.step.words(), percent(part.ns.0, row.ns.0)));
+    let shares =
+        parts.iter().map(|part| format!("{} {}", part.step.words(), percent(part.ns.0, row.ns.0)));
     let drops = row.dropped.iter().map(|drops| {
         format!("{} ({})", drops.count, drops.reason.as_deref().unwrap_or("no reason given"))
     });
-    let (shares, drops) = (shares.collect::<Vec<_>>().join(", "), drops.collect::<Vec<_>>().join(", "));
+    let (shares, drops) =
+        (shares.collect::<Vec<_>>().join(", "), drops.collect::<Vec<_>>().join(", "));
     let sentences = [
         (!shares.is_empty()).then(|| format!("{shares}.")),
-        (row.statistical > 0).then(|| format!("{} had statistical steps.", percent(row.statistical, row.count))),
+        (row.statistical > 0)
+            .then(|| format!("{} had statistical steps.", percent(row.statistical, row.count))),
         row.outside.as_ref().map(|outside| format!("Not followed: {outside}.")),
         (!drops.is_empty()).then(|| format!("Packets that the tap dropped: {drops}.")),
     ];
@@ -121,8 +127,11 @@ fn story(request: &RequestStory) -> String {
     for step in &request.steps {
         let mark = if step.link == Link::Statistical { "~ " } else { "" };
         table.row([&format!("{mark}{}", step.ns), step.side, &shortened(&step.text, 78)]);
-        for delay in step.delays.iter().filter(|delay| !step.names_delays && delay.ns.0 >= ns.0 / 20) {
-            let culprit = delay.culprit.in_short().map(|name| format!(": {name}")).unwrap_or_default();
+        for delay in
+            step.delays.iter().filter(|delay| !step.names_delays && delay.ns.0 >= ns.0 / 20)
+        {
+            let culprit =
+                delay.culprit.in_short().map(|name| format!(": {name}")).unwrap_or_default();
             let text = format!("  for {}, {}{culprit}", delay.ns, delay.cause.words());
             table.row(["", "", &shortened(&text, 78)]);
         }

@@ -24,7 +24,8 @@ impl Hierarchies {
         let Some((hierarchy, path)) = old.or_else(|| all().find(|line| line.0 == "0:")) else {
             return Vec::new();
         };
-        let resolve = |above: &Path| self.resolve(&format!("{hierarchy}:/{}", above.display())).pop();
+        let resolve =
+            |above: &Path| self.resolve(&format!("{hierarchy}:/{}", above.display())).pop();
         let describe = |own: CgroupDir| IoCgroup { limits: own.io_limits(), cgroup: own.path };
         Path::new(path).ancestors().filter_map(resolve).map(describe).collect()
     }

@@ -1,8 +1,8 @@
 //! Control groups of version 1 and 2: which there are, who is in them, and when that changes.
 
 mod cpu;
-mod hierarchy;
 mod disks;
+mod hierarchy;
 mod memory;
 pub(crate) mod task;
 mod tracepoints;

@@ -23,7 +23,8 @@ pub(crate) fn open_devices(vmm: Pid) -> VmDevices {
         {
             found.has_passthrough = true;
         // Asking for no fresh facts keeps a file on a dead server from blocking this.
-        } else if let Ok(file) = statx(CWD, entry.path(), AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)
+        } else if let Ok(file) =
+            statx(CWD, entry.path(), AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)
             && FileType::from_raw_mode(file.stx_mode.into()) == FileType::BlockDevice
         {
             found.raw_disks.extend(disks::place_of(file.stx_rdev_major, file.stx_rdev_minor));

@@ -36,7 +36,8 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("starved_main_loop", |lab| starved_disk(lab, "starved_main_loop", "main loop")),
         Case::lab("net_in_qemu", |lab| starved_card(lab, "off", "cat /run/vm1.pid")),
         Case::lab("vhost_net", |lab| starved_card(lab, "on", "vhost_workers | tail -n 1")),
-        Case::lab("several_queues_and_drops", several_queues_and_drops),
+        Case::lab("several_queues", several_queues),
+        Case::lab("drops", drops),
         Case::lab("deep_queue", |lab| deep_queue(lab, "native", 0)),
         Case::lab("deep_queue_with_other_sectors", |lab| deep_queue(lab, "threads", 8)),
         Case::lab("network_storage", network_storage),
@@ -290,7 +291,7 @@ fn starved_card(lab: &Lab, vhost: &str, thread: &str) -> Result<()> {
     run.check_totals(round_trips.zip(run.times.values().copied()))
 }
 
-fn several_queues_and_drops(lab: &Lab) -> Result<()> {
+fn several_queues(lab: &Lab) -> Result<()> {
     prepare(lab, "add_net 1 on 2; timed ping 10.1.1.1 5 0")?;
     let run = record(
         lab,
@@ -304,16 +305,21 @@ fn several_queues_and_drops(lab: &Lab) -> Result<()> {
         let count = number(&row["count"]);
         ensure!(row["host_device"] == "vtap1" && (120.0..125.0).contains(&count), "{}", run.text);
     }
+    Ok(())
+}
 
+/// Nobody reads the tap of a VM that is paused, and then the tap is down.
+fn drops(lab: &Lab) -> Result<()> {
+    prepare(lab, "add_net 1 off; timed ping 10.1.1.1 2 0")?;
     let dropped = lab.run(
         "ip link set vtap1 qlen 8; cd /sys/class/net/vtap1/statistics; cat tx_dropped rx_dropped; cd /tmp
          tracer record --io sh -ec '. /opt/lab/helpers.sh; monitor 1 stop
            ping -q -c 30 -i 0.01 -W 1 10.1.1.2 || monitor 1 cont
            in_guest 1 ping -c 1 10.1.1.1; ip link set vtap1 down
            in_guest 1 ping -q -c 9 -i 0.01 -W 1 10.1.1.1 || true' >&2
-         cp trace.dat /out/alone/; cd /sys/class/net/vtap1/statistics; cat tx_dropped rx_dropped",
+         cp trace.dat /out/; cd /sys/class/net/vtap1/statistics; cat tx_dropped rx_dropped",
     )?;
-    let answer = ask(lab, "io alone/trace.dat")?;
+    let answer = ask(lab, "io")?;
     let counters: Vec<u64> = dropped.lines().map(str::parse).collect::<Result<_, _>>()?;
     for (at, (direction, reason)) in
         [("receive", "FULL_RING"), ("send", "DEV_READY")].into_iter().enumerate()

@@ -27,6 +27,8 @@ pub(crate) enum ThreadState {
         cpu: Option<Cpu>,
         waker: Option<Waker>,
         woken: Ticks,
+        /// Whether no signal would wake it, as when it waits for a disk or a lock of the kernel.
+        is_deep: bool,
     },
 }
 
@@ -153,8 +155,9 @@ impl ThreadLog {
                         Leaving::Preempted | Leaving::Yielded => ThreadState::Waiting(here),
                         Leaving::Dead => ThreadState::Unknown,
                         _ => {
+                            let is_deep = leaving == Leaving::Asleep { interruptible: false };
                             let woken = if waker.is_some() { now } else { Ticks::MAX };
-                            ThreadState::Blocked { cpu: Some(here), waker, woken }
+                            ThreadState::Blocked { cpu: Some(here), waker, woken, is_deep }
                         }
                     };
                     thread.changes.push(now, state);
@@ -165,7 +168,12 @@ impl ThreadLog {
                 }
             }
             Decoded::Wake { pid, cpu, queued, is_new, .. } => {
-                let asleep = ThreadState::Blocked { cpu: None, waker: None, woken: Ticks::MAX };
+                let asleep = ThreadState::Blocked {
+                    cpu: None,
+                    waker: None,
+                    woken: Ticks::MAX,
+                    is_deep: false,
+                };
                 let before = if is_new { ThreadState::Unknown } else { asleep };
                 let Some(thread) = self.thread(pid, before, &is_wanted) else { return };
                 let waker =

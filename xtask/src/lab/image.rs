@@ -164,7 +164,7 @@ pub(super) fn storage_tools() -> Result<Tree> {
 pub(super) fn optional_modules(kernel: Kernel) -> Result<Tree> {
     const SETS: [(&str, &[&str]); 7] = [
         ("delay", &["dm_delay"]),
-        ("ext4", &["crc32c_generic", "ext4"]),
+        ("ext4", &["crypto-crc32c", "ext4"]),
         ("scsi", &["sd_mod", "virtio_scsi"]),
         ("disk", &["sd_mod", "scsi_debug"]),
         ("zram", &["lz4", "deflate", "zram"]),

@@ -125,7 +125,7 @@ impl Io {
         totals.lengths.add(request.length(), 1);
         totals.statistical += u64::from(request.steps.iter().any(|s| s.link == Link::Statistical));
         for step in &request.steps {
-            let (kind, outside) = StepKind::of(model, &self.engine.host, step);
+            let (kind, outside) = StepKind::of(model, request.device, step);
             totals.by_step[kind as usize] += step.length();
             if let Some(outside) =
                 outside.filter(|it| totals.outside.has_room_for(it, MOST_OUTSIDERS))

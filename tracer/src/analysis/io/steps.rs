@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::Io;
-use crate::analysis::engine::{Blame, Cause, Culprit, Detail, HostEvidence, Piece, Spent};
-use crate::analysis::requests::{self, Delay, Family, Link, Request, Stage, Step};
+use crate::analysis::engine::{Blame, Cause, Culprit, Detail, Piece, Spent};
+use crate::analysis::requests::{self, Delay, Device, Family, Link, Request, Stage, Step};
 use crate::base::ids::VcpuIndex;
 use crate::base::time::Nanos;
 use crate::model::HostModel;
@@ -13,8 +13,6 @@ use crate::model::tasks::Task;
 
 /// Steps on the host that are each less than this share of their request, in percent, are joined.
 const SMALL_STEP: u64 = 5;
-/// Where no stack says what a thread waited for, a shorter sleep is taken to be for a lock.
-const LONGEST_LOCK: Nanos = Nanos::millis(1);
 
 /// `docs/io.md` says what each is.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
@@ -55,7 +53,7 @@ impl StepKind {
     #[inline]
     pub(super) fn of(
         model: &HostModel<'_>,
-        host: &HostEvidence,
+        device: Device,
         step: &Step,
     ) -> (Self, Option<Culprit>) {
         let outside = |source| (Self::Outside, Some(requests::outside(model, source)));
@@ -64,11 +62,11 @@ impl StepKind {
             Stage::Doorbell(_) => Self::Doorbell,
             Stage::Work(_) | Stage::Waking(_) => Self::Backend,
             Stage::CpuWait(..) => Self::BackendWait,
-            Stage::Asleep { stack, waker, .. } => match stack {
-                Some(stack) if !host.is_event_loop(stack) => Self::BackendBlocked,
-                None if step.length() < LONGEST_LOCK => Self::BackendBlocked,
-                _ => return outside(requests::source_of(waker)),
-            },
+            // A packet that waits in its tap has no other place to be.
+            Stage::Asleep { waker, .. } if step.is_idle() && !matches!(device, Device::Tap(_)) => {
+                return outside(requests::source_of(waker));
+            }
+            Stage::Asleep { .. } => Self::BackendBlocked,
             Stage::Limit { .. } => Self::Limit,
             Stage::HostQueue { .. } => Self::HostQueue,
             Stage::HostDisk { .. } => Self::HostDisk,
@@ -149,7 +147,7 @@ impl Io {
         };
         let (mut all, mut was_small) = (Vec::<ExplainedStep>::new(), false);
         for step in &request.steps {
-            let (kind, outside) = StepKind::of(model, &self.engine.host, step);
+            let (kind, outside) = StepKind::of(model, request.device, step);
             let is_alike = |last: &ExplainedStep| {
                 let is_plain =
                     matches!(kind, StepKind::Backend | StepKind::Interrupt | StepKind::Completion);

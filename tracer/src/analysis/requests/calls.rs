@@ -7,24 +7,13 @@ use super::request::{Device, Ending, Family, Link, Request, Stage, Step};
 use super::storage::HostIo;
 use super::vm::VmIo;
 use super::walk::{Past, Walk};
-use crate::base::time::{Nanos, Ticks};
+use crate::base::time::Ticks;
 use crate::format::catalog::KnownEvent;
 use crate::model::tasks::Task;
 use crate::model::threads::Waker;
 
 /// With more complete requests that no interrupt has followed, they are the VMM's own.
 const MOST_UNANSWERED: usize = 1024;
-/// Where no stack says what a thread waited for, a shorter sleep is taken to be for a lock.
-const SHORTEST_IDLE: Nanos = Nanos::millis(1);
-
-/// Whether a server slept for want of work.
-fn is_idle(past: &Past<'_>, step: &Step) -> bool {
-    match step.stage {
-        Stage::Asleep { stack: Some(stack), .. } => past.host.is_event_loop(stack),
-        Stage::Asleep { stack: None, .. } => step.length() >= SHORTEST_IDLE,
-        _ => false,
-    }
-}
 
 impl VmIo {
     pub(super) fn await_answer(&mut self, done: &HostIo) {
@@ -77,7 +66,7 @@ impl VmIo {
             if self.is_wanted(context, &call, raised.time) {
                 let mut request = self.request_of(context.past, &call, Some(&io), raised.time);
                 let is_before = |step: &Step| step.to <= io.io.queued;
-                self.drop_idle_start(&context.past, &mut request, server, is_before);
+                self.drop_idle_start(&mut request, server, is_before);
                 self.tails.raise(context, raised.vcpu, request);
             }
         }
@@ -114,7 +103,7 @@ impl VmIo {
             {
                 self.doorbells.vote_for_pool(open);
                 if is_busy {
-                    self.drop_idle_start(&context.past, &mut request, server, is_by_doorbell);
+                    self.drop_idle_start(&mut request, server, is_by_doorbell);
                 }
                 if self.is_wanted(context, &open.call, raised.time) {
                     self.tails.raise(context, raised.vcpu, request);
@@ -127,14 +116,13 @@ impl VmIo {
     /// one's, and it began with the end of that sleep.
     fn drop_idle_start(
         &mut self,
-        past: &Past<'_>,
         request: &mut Request,
         server: Task,
         may_be_it: impl Fn(&Step) -> bool,
     ) {
         let is_it = |step: &Step| {
             matches!(step.stage, Stage::Asleep { thread, .. } if thread == server)
-                && is_idle(past, step)
+                && step.is_idle()
                 && may_be_it(step)
         };
         if let Some(last) = request.steps.iter().rposition(is_it) {
@@ -184,7 +172,7 @@ impl VmIo {
     pub(super) fn give_up(&mut self, context: &mut Context<'_>, open: &OpenCall, now: Ticks) {
         if !open.is_submitted && context.wants(open.call.exit, now) {
             let mut request = self.request_of(context.past, &open.call, None, now);
-            let idle = request.steps.iter().position(|step| is_idle(&context.past, step));
+            let idle = request.steps.iter().position(Step::is_idle);
             request.ending = idle.map_or(Ending::Pending, |_| Ending::Unanswered);
             request.steps.truncate(idle.unwrap_or(usize::MAX));
             context.done.push(request);
@@ -197,8 +185,8 @@ impl VmIo {
         for io in pending.chain(std::mem::take(&mut self.unanswered)) {
             let Some(call) = io.io.owner.call else { continue };
             let mut request = self.request_of(past, &call, Some(&io), now);
-            self.drop_idle_start(&past, &mut request, call.server, |step| step.to <= io.io.queued);
-            if !request.steps.iter().any(|step| is_idle(&past, step)) {
+            self.drop_idle_start(&mut request, call.server, |step| step.to <= io.io.queued);
+            if !request.steps.iter().any(Step::is_idle) {
                 context.done.push(Request { ending: Ending::Pending, ..request });
             }
         }

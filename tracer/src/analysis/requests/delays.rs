@@ -82,15 +82,14 @@ impl Requests {
                 Blame::new(Cause::DiskLimit, Culprit::IoLimit { disk, cgroup })
             }
             Stage::Work(thread) if self.is_busy_elsewhere(request, step, thread) => backend(thread),
-            Stage::Asleep { thread, stack, waker } if is_long => {
+            Stage::Asleep { thread, stack, waker, is_stuck } if is_long => {
                 let slept = stack.map(Detail::Slept);
                 match stack {
                     Some(stack) if host.waits_for_storage(stack) => {
                         Blame::new(Cause::DiskDevice, Culprit::None).with(slept)
                     }
-                    Some(stack) if is_server(thread) && !host.is_event_loop(stack) => {
-                        backend(thread).with(slept)
-                    }
+                    Some(_) if is_stuck && is_server(thread) => backend(thread).with(slept),
+                    _ if is_stuck => Blame::new(Cause::Unknown, Culprit::Outside).with(slept),
                     _ => Blame::new(Cause::Unknown, outside(model, source_of(waker))).with(slept),
                 }
             }

@@ -4,6 +4,7 @@ use super::Requests;
 use super::doorbells::Write;
 use super::interrupts::Raised;
 use super::request::{Family, Source, TapIndex};
+use super::storage::FindCgroup;
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VcpuId, VmIndex};
 use crate::base::slot;
@@ -22,6 +23,7 @@ use crate::timeline::Event;
 
 /// A table of threads is emptied when it has this many, since most of them have ended by then.
 const MOST_THREADS: usize = 4096;
+const KEPT_LOCK_WAKES: usize = 256;
 /// An event has directly led to another on its CPU only within this time.
 const AT_ONCE: Nanos = Nanos::millis(1);
 
@@ -229,11 +231,18 @@ impl Requests {
         let waker = by_task.map(|pid| (model.host().tasks.current(pid), pid));
         let waker_vm = waker.and_then(|(task, _)| model.vm_served_by(task));
 
-        if let Some(&vm) = self.servers.get(&woken)
-            && (waker_vm != Some(vm) || exit.is_some() || sent.is_some())
-        {
-            let (own, mut context) = self.of_vm(evidence, vm);
-            own.end_sleep(&mut context, model.host().tasks.current(woken));
+        match self.servers.get(&woken) {
+            Some(&vm) if waker_vm != Some(vm) || exit.is_some() || sent.is_some() => {
+                let (own, mut context) = self.of_vm(evidence, vm);
+                own.end_sleep(&mut context, model.host().tasks.current(woken));
+            }
+            Some(_) if model.vcpu_table.find(event.pid()).is_some() => {
+                if self.lock_wakes.len() >= KEPT_LOCK_WAKES {
+                    self.lock_wakes.pop_front();
+                }
+                self.lock_wakes.push_back((woken, model.now));
+            }
+            _ => {}
         }
         if let Some(exit) = exit {
             self.ring(evidence, exit);
@@ -332,7 +341,7 @@ impl Requests {
             let called = all.iter().enumerate().filter(|(_, one)| is_called(&one.cgroup));
             called.min_by_key(|(_, one)| one.limits.is_empty()).map(|found| found.0)
         };
-        let held: Option<&dyn Fn(VmIndex) -> Option<usize>> = cgroup.map(|_| &position as _);
+        let held: Option<FindCgroup<'_>> = cgroup.map(|_| &position as _);
         self.storage.queue((transfer, held), (thread, vm), model.now, || {
             let own = &mut self.vms[vm?];
             own.note_output(thread, model.now);

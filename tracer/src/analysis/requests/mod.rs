@@ -18,6 +18,8 @@ mod tails;
 mod vm;
 mod walk;
 
+use std::collections::VecDeque;
+
 use foldhash::HashMap;
 
 use delays::Throttles;
@@ -63,6 +65,8 @@ pub(crate) struct Requests {
     vms: Vec<VmIo>,
     storage: Storage,
     births: Births,
+    /// The latest times that a vCPU woke a server other than by a doorbell, as when it frees a lock.
+    lock_wakes: VecDeque<(Pid, Ticks)>,
     blind_until: Ticks,
     throttles: Throttles,
     cpus: Vec<HostCpu>,
@@ -105,7 +109,7 @@ impl Requests {
             }
             vms.push(VmIo::new(index, devices));
         }
-        let (done, births, blind_until, throttles, cpus) = Default::default();
+        let (done, births, lock_wakes, blind_until, throttles, cpus) = Default::default();
         let (servers, helpers, outsiders, relays) = Default::default();
         let storage = Storage::new(Disks::of(scope.host_file().head()));
         Self {
@@ -114,6 +118,7 @@ impl Requests {
             vms,
             storage,
             births,
+            lock_wakes,
             blind_until,
             throttles,
             cpus,
@@ -131,7 +136,7 @@ impl Requests {
         vm: VmIndex,
     ) -> (&'a mut VmIo, Context<'a>) {
         let (storage, births, blind_until) = (&self.storage, &self.births, self.blind_until);
-        let past = Past { model, host, storage, births, blind_until };
+        let past = Past { model, host, storage, births, lock_wakes: &self.lock_wakes, blind_until };
         (&mut self.vms[vm], Context { past, wanted: self.wanted, done: &mut self.done })
     }
 

@@ -61,6 +61,8 @@ struct Arrival {
     bytes: u32,
     queue: u16,
     server: Option<Task>,
+    /// Whether that is just the thread that last wrote to the tap.
+    is_guess: bool,
     is_alone: bool,
     /// When its server next went to sleep.
     served: Option<Ticks>,
@@ -146,17 +148,21 @@ impl Packets {
     pub(super) fn arrive(&mut self, tap: TapIndex, packet: &Packet<'_>, time: Ticks) {
         let (tap, Packet { bytes, queue, .. }) = (&mut self.taps[tap.0], *packet);
         // A server that is awake, as when it has just sent a request, needs no waking.
-        let server = tap.readers.get(&queue).copied().or(tap.writer);
+        let reader = tap.readers.get(&queue).copied();
+        let (server, is_guess) = (reader.or(tap.writer), reader.is_none());
         let ahead = tap.arrivals.back_mut().filter(|last| last.served.is_none());
         let is_alone = ahead.map(|last| last.is_alone = false).is_none();
-        keep(&mut tap.arrivals, Arrival { time, bytes, queue, server, is_alone, served: None });
+        keep(
+            &mut tap.arrivals,
+            Arrival { time, bytes, queue, server, is_guess, is_alone, served: None },
+        );
     }
 
     /// The latest packet for a tap has woken this thread.
     pub(super) fn learn_server(&mut self, tap: TapIndex, server: Task) {
         let tap = &mut self.taps[tap.0];
         if let Some(last) = tap.arrivals.back_mut() {
-            last.server = Some(server);
+            (last.server, last.is_guess) = (Some(server), false);
             tap.readers.insert(last.queue, server);
         }
     }
@@ -335,8 +341,11 @@ impl VmIo {
         };
         let Source::Thread(server) = raised.source else { return };
         let is_known = self.packets.taps.iter().any(|tap| tap.card == Some(card));
-        let is_it =
-            |arrival: &Arrival| arrival.server == Some(server) && arrival.bytes == packet.bytes;
+        let is_it = |arrival: &Arrival| {
+            let is_fresh = || context.past.next_sleep(server, arrival.time, now) >= raised.time;
+            arrival.bytes == packet.bytes
+                && (arrival.server == Some(server) || arrival.is_guess && is_fresh())
+        };
         let mut taps = (0..).map(TapIndex).zip(&mut self.packets.taps);
         let found = taps.find_map(|(index, tap)| {
             if tap.card != is_known.then_some(card) {
@@ -348,6 +357,7 @@ impl VmIo {
                 .retain(|one| one.server.is_some_and(|own| own != server || !is_stale(one)));
             let arrival = tap.arrivals.remove(tap.arrivals.iter().position(is_it)?)?;
             tap.card = Some(card);
+            tap.readers.insert(arrival.queue, server);
             Some((index, arrival, Link::certain_if(!tap.arrivals.iter().any(is_it))))
         });
         let Some((tap, arrival, link)) = found.filter(|found| context.wants(found.1.time, now))

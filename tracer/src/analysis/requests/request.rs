@@ -127,6 +127,13 @@ pub(crate) struct Step {
 }
 
 impl Step {
+    /// Whether a thread slept for want of work. Without a stack, a short sleep may be for a lock.
+    pub(crate) fn is_idle(&self) -> bool {
+        const SHORTEST: Nanos = Nanos::millis(1);
+        matches!(self.stage, Stage::Asleep { is_stuck: false, stack, .. }
+            if stack.is_some() || self.length() >= SHORTEST)
+    }
+
     pub(crate) fn length(&self) -> Nanos {
         Nanos::between(self.from, self.to)
     }
@@ -148,6 +155,8 @@ pub(crate) enum Stage {
         thread: Task,
         stack: Option<StackIndex>,
         waker: Option<Waker>,
+        /// Whether the trace shows that it did not just wait for work.
+        is_stuck: bool,
     },
     /// The cgroup is a position among its VM's.
     Limit {

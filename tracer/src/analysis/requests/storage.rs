@@ -20,6 +20,9 @@ const SLOW_DISK: Nanos = Nanos::millis(5);
 /// at this many nanoseconds for each byte, which is 200 MB/s.
 const NANOS_PER_BYTE: u64 = 5;
 
+/// Gives the position, among those of a VM, of the cgroup that holds a request back.
+pub(super) type FindCgroup<'a> = &'a dyn Fn(VmIndex) -> Option<usize>;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Submitter {
     pub(super) thread: Task,
@@ -58,7 +61,7 @@ impl Storage {
     /// `cgroup` is given if that holds it back. `call` is asked for only if the request is new.
     pub(super) fn queue(
         &mut self,
-        (transfer, cgroup): (Transfer, Option<&dyn Fn(VmIndex) -> Option<usize>>),
+        (transfer, cgroup): (Transfer, Option<FindCgroup<'_>>),
         (thread, vm): (Task, Option<VmIndex>),
         now: Ticks,
         call: impl FnOnce() -> Option<Call>,

@@ -123,7 +123,7 @@ impl VmIo {
         let (host, now) = (context.past.host, context.now());
         let Some(sleep) = host.threads.span_at(server.pid, now) else { return };
         let stack = || host.stacks.of_sleep(server.pid, &sleep, now);
-        if matches!(sleep.state, ThreadState::Blocked { .. })
+        if matches!(sleep.state, ThreadState::Blocked { is_deep: false, .. })
             && stack().is_none_or(|stack| host.is_event_loop(stack))
         {
             self.doorbells.idle_since.insert(server, sleep.from);

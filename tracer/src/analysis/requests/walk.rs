@@ -3,11 +3,13 @@
 //! While that thread ran or waited for a CPU, so did the request. While it slept, the request was
 //! with the disk or the thread that woke it, whose own past is walked in the same way.
 
+use std::collections::VecDeque;
+
 use super::Births;
 use super::request::{Link, Stage, Step};
 use super::storage::{HostIo, Storage};
 use crate::analysis::engine::HostEvidence;
-use crate::base::ids::VmIndex;
+use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::model::HostModel;
 use crate::model::tasks::Task;
@@ -25,6 +27,7 @@ pub(super) struct Past<'a> {
     pub(super) host: &'a HostEvidence,
     pub(super) storage: &'a Storage,
     pub(super) births: &'a Births,
+    pub(super) lock_wakes: &'a VecDeque<(Pid, Ticks)>,
     /// The latest time at which the host was losing events.
     pub(super) blind_until: Ticks,
 }
@@ -142,7 +145,14 @@ impl<'a> Walk<'a> {
             return self.host_io(from, io, link.max(Link::certain_if(io.io.queued >= from)));
         }
         let stack = host.stacks.of_sleep(thread.pid, span, model.now);
-        let asleep = Stage::Asleep { thread, stack, waker };
+        let is_stuck = match (stack, span.state) {
+            (Some(stack), _) => !host.is_event_loop(stack),
+            (None, ThreadState::Blocked { woken, is_deep, .. }) => {
+                is_deep || self.past.lock_wakes.contains(&(thread.pid, woken))
+            }
+            _ => false,
+        };
+        let asleep = Stage::Asleep { thread, stack, waker, is_stuck };
         // A flush waits for the kernel's thread that writes the file system's journal.
         if let Some(Waker::Task(helper)) = waker
             && !stack.is_some_and(|stack| host.is_event_loop(stack))

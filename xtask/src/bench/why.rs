@@ -19,7 +19,7 @@ pub struct Draw {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// For `why`: how many scenes to play on each kernel
-    #[arg(long, default_value_t = 36)]
+    #[arg(long, default_value_t = 30)]
     scenes: usize,
 }
 

@@ -1,10 +1,11 @@
 //! Sorts the host's events: which VM each is about, and what it means for that one's devices.
 
 use super::Requests;
+use super::delays::LONG_WAIT;
 use super::doorbells::Write;
 use super::interrupts::Raised;
 use super::request::{Family, Source, TapIndex};
-use super::storage::FindCgroup;
+use super::storage::{FindCgroup, LateFinisher};
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VcpuId, VmIndex};
 use crate::base::slot;
@@ -33,6 +34,8 @@ type Evidence<'a> = (&'a HostModel<'a>, &'a HostEvidence);
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct HostCpu {
     exit: Option<OpenExit>,
+    /// When its task became ready to run, and when it got the CPU.
+    waited: Option<(Ticks, Ticks)>,
     sent: Option<SentToTap>,
     /// An interrupt for a vCPU of a VM that is not known yet.
     raised: Option<(Source, VcpuId, u8, Ticks)>,
@@ -96,8 +99,12 @@ impl Requests {
                     self.vms[vm].doorbells.disown(place);
                 }
             }
-            Decoded::Switch { prev, leaving, .. } => {
-                *cpu = HostCpu::default();
+            Decoded::Switch { prev, leaving, next } => {
+                let waited = self.ready.remove(&next.pid).map(|since| (since, model.now));
+                *cpu = HostCpu { waited, ..HostCpu::default() };
+                if matches!(leaving, Leaving::Preempted | Leaving::Yielded) && prev.pid != Pid(0) {
+                    self.ready.insert(prev.pid, model.now);
+                }
                 if matches!(leaving, Leaving::Asleep { interruptible: true } | Leaving::Dead)
                     && let Some(&vm) = self.helpers.get(&prev.pid)
                 {
@@ -223,6 +230,7 @@ impl Requests {
             }
             return;
         }
+        self.ready.insert(woken, model.now);
         let exit = self.cpus[at].exit.as_mut().filter(|exit| Some(exit.thread) == by_task);
         let exit = exit.filter(|exit| exit.woken.is_none()).map(|exit| {
             exit.woken = Some(woken);
@@ -285,7 +293,8 @@ impl Requests {
             IoEvent::Issued(transfer) => self.storage.issue(transfer, event.pid(), now),
             IoEvent::Completed(transfer) | IoEvent::Ended(transfer) => {
                 let was_issued = matches!(io, IoEvent::Completed(_));
-                self.storage.complete((&transfer, was_issued), now, |done| {
+                let late = self.late_finisher(model, event);
+                self.storage.complete((&transfer, was_issued), (now, late), |done| {
                     if let Some(vm) = done.io.owner.vm {
                         self.vms[vm].await_answer(done);
                     }
@@ -323,6 +332,24 @@ impl Requests {
             }
             IoEvent::PacketQueued(_) | IoEvent::PacketReceived { .. } => {}
         }
+    }
+
+    /// A soft interrupt on the way out of a hard one has nothing to do with the task that it hits.
+    fn late_finisher(&self, model: &HostModel<'_>, event: &Event<'_>) -> Option<LateFinisher> {
+        let (cpu, tasks) = (event.cpu(), &model.host().tasks);
+        let (from, to) = self.cpus[cpu.index()].waited?;
+        let thread = tasks.current(event.pid());
+        let is_its_work = || match level(event) {
+            0 => true,
+            IN_SOFT_IRQ => tasks.name(thread).starts_with("ksoftirqd/"),
+            _ => false,
+        };
+        (Nanos::between(from, to) >= LONG_WAIT && is_its_work()).then_some(LateFinisher {
+            thread,
+            cpu,
+            from,
+            to,
+        })
     }
 
     fn queue(
@@ -375,7 +402,7 @@ impl Requests {
         }
         let vm = *self.servers.get(&event.pid()).filter(|_| !is_in_interrupt(event))?;
         let function = model.scope.host_file().function_at(location)?;
-        let tap = self.vms[vm].packets.written_by(model.host().tasks.current(event.pid()))?;
+        let tap = self.vms[vm].written_by(model.host().tasks.current(event.pid()))?;
         function.starts_with("tun_get_user").then_some((vm, tap, Operation::Send))
     }
 

@@ -67,6 +67,8 @@ pub(crate) struct Requests {
     births: Births,
     /// The latest times that a vCPU woke a server other than by a doorbell, as when it frees a lock.
     lock_wakes: VecDeque<(Pid, Ticks)>,
+    /// Since when each task that is no vCPU has waited for a CPU.
+    ready: HashMap<Pid, Ticks>,
     blind_until: Ticks,
     throttles: Throttles,
     cpus: Vec<HostCpu>,
@@ -110,7 +112,7 @@ impl Requests {
             vms.push(VmIo::new(index, devices));
         }
         let (done, births, lock_wakes, blind_until, throttles, cpus) = Default::default();
-        let (servers, helpers, outsiders, relays) = Default::default();
+        let (ready, servers, helpers, outsiders, relays) = Default::default();
         let storage = Storage::new(Disks::of(scope.host_file().head()));
         Self {
             done,
@@ -123,6 +125,7 @@ impl Requests {
             throttles,
             cpus,
             taps,
+            ready,
             servers,
             helpers,
             outsiders,
@@ -171,6 +174,7 @@ impl Requests {
         self.blind_until = now;
         // Nothing is taken in for as long as this goes on.
         if !std::mem::take(&mut self.cpus).is_empty() {
+            self.ready.clear();
             self.storage.forget_open_requests();
             self.throttles = Throttles::default();
             self.vms.iter_mut().for_each(VmIo::lose_host_events);

@@ -10,7 +10,9 @@ use foldhash::HashMap;
 use super::Context;
 use super::doorbells::Call;
 use super::interrupts::IrqKind;
-use super::request::{Device, Ending, Family, Link, Request, Source, Stage, TapIndex};
+use super::request::{
+    Device, DeviceAddress, Ending, Family, Link, Request, Source, Stage, TapIndex,
+};
 use super::vm::VmIo;
 use super::walk::{Past, Walk};
 use crate::base::ids::VcpuIndex;
@@ -40,6 +42,7 @@ pub(crate) struct Tap {
     /// By direction and the kernel's number for a reason: its name, and how many were dropped for it.
     pub(crate) drops: BTreeMap<(Operation, Option<u64>), (Option<String>, u64)>,
     card: Option<CardName>,
+    device: Option<DeviceAddress>,
     /// By queue, the thread that reads it.
     readers: HashMap<u16, Task>,
     /// The thread that last wrote to it.
@@ -171,15 +174,6 @@ impl Packets {
         self.taps[tap.0].arrivals.pop_back();
     }
 
-    /// The only tap that a thread is known to write to, or else the only one that nobody is.
-    pub(super) fn written_by(&self, thread: Task) -> Option<TapIndex> {
-        let with = |writer| {
-            (0..).map(TapIndex).zip(&self.taps).filter(move |(_, tap)| tap.writer == writer)
-        };
-        let mut found = with(with(Some(thread)).next().map(|_| thread));
-        found.next().filter(|_| found.next().is_none()).map(|only| only.0)
-    }
-
     /// `code` is the kernel's number for the reason, and `name` gives its name for that.
     pub(super) fn count_drop(
         &mut self,
@@ -217,6 +211,17 @@ impl VmIo {
         Request { operation: Some(operation), bytes: Some(bytes.into()), ..request }
     }
 
+    /// The tap that a thread is writing to, if the doorbells that it has to answer leave only one.
+    pub(super) fn written_by(&self, thread: Task) -> Option<TapIndex> {
+        let open = || self.doorbells.open.iter().filter(|open| open.call.server == thread);
+        let taps = || (0..).map(TapIndex).zip(&self.packets.taps);
+        let is_rung = |tap: &Tap| open().any(|open| tap.device == Some(open.call.device));
+        let is_known = taps().any(|(_, tap)| is_rung(tap));
+        let mut found =
+            taps().filter(|(_, tap)| if is_known { is_rung(tap) } else { tap.device.is_none() });
+        found.next().filter(|_| found.next().is_none()).map(|only| only.0)
+    }
+
     /// A packet from the guest enters the host. `thread` wrote it, if the trace shows which did.
     pub(super) fn depart(
         &mut self,
@@ -231,6 +236,11 @@ impl VmIo {
         self.note_output(thread, now);
         let served = self.doorbells.served_by(thread, Family::Net);
         let rung = served.map(|position| self.doorbells.open.remove(position).call);
+        if let Some(call) =
+            rung.filter(|_| self.doorbells.open.iter().all(|o| o.call.server != thread))
+        {
+            self.packets.taps[tap.0].device = Some(call.device);
+        }
 
         let idle_since = self.doorbells.idle_since.get(&thread).copied().unwrap_or_default();
         let is_its = |packet: &Outgoing| match packet.call {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::block::{BlockIo, BlockLayer};
 use super::doorbells::Call;
-use crate::base::ids::{Pid, VmIndex};
+use crate::base::ids::{Cpu, Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::private::disks::Disks;
 use crate::model::io::Transfer;
@@ -38,8 +38,19 @@ pub(super) struct Submitter {
 pub(super) struct HostIo {
     pub(super) io: BlockIo<Submitter>,
     pub(super) done: Ticks,
+    pub(super) late_finisher: Option<LateFinisher>,
     /// Whether one of the guest's requests has been linked to it.
     pub(super) is_taken: Cell<bool>,
+}
+
+/// A thread of the kernel that had to wait for a CPU before it could complete a request. The disk may
+/// have been done at any time before.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LateFinisher {
+    pub(super) thread: Task,
+    pub(super) cpu: Cpu,
+    pub(super) from: Ticks,
+    pub(super) to: Ticks,
 }
 
 #[derive(Debug, Default)]
@@ -104,7 +115,7 @@ impl Storage {
     pub(super) fn complete(
         &mut self,
         (transfer, was_issued): (&Transfer, bool),
-        now: Ticks,
+        (now, late_finisher): (Ticks, Option<LateFinisher>),
         mut out: impl FnMut(&HostIo),
     ) {
         if was_issued {
@@ -118,7 +129,7 @@ impl Storage {
             if finished.len() >= KEPT_REQUESTS {
                 finished.pop_front();
             }
-            let done = HostIo { io, done: now, is_taken: Cell::new(false) };
+            let done = HostIo { io, done: now, late_finisher, is_taken: Cell::new(false) };
             out(&done);
             finished.push_back(done);
         }
@@ -138,7 +149,12 @@ impl Storage {
             })
             .collect();
         outermost.sort_by_key(|io| (io.queued, io.transfer.sector));
-        outermost.into_iter().map(move |&io| HostIo { io, done: now, is_taken: Cell::new(false) })
+        outermost.into_iter().map(move |&io| HostIo {
+            io,
+            done: now,
+            late_finisher: None,
+            is_taken: Cell::new(false),
+        })
     }
 
     /// Those of a VM that ended after `from` and by `to`, the latest first.
@@ -154,7 +170,8 @@ impl Storage {
 
     /// Whether a request took long from `start` on, given what its VM had put before it.
     pub(super) fn is_slow(&self, io: &HostIo, start: Ticks) -> bool {
-        let Some(excess) = Nanos::between(start, io.done).0.checked_sub(SLOW_DISK.0) else {
+        let end = io.late_finisher.map_or(io.done, |late| late.from);
+        let Some(excess) = Nanos::between(start, end).0.checked_sub(SLOW_DISK.0) else {
             return false;
         };
         let meanwhile = self.ended_within(io.io.owner.vm, start, io.done.minus(Nanos(1)));

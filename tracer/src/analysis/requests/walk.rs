@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::Births;
 use super::request::{Link, Stage, Step};
-use super::storage::{HostIo, Storage};
+use super::storage::{HostIo, LateFinisher, Storage};
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
@@ -179,6 +179,10 @@ impl<'a> Walk<'a> {
         let is_direct = io.hold.is_none() && issuer == io.owner.thread.pid && !has_slept();
         let start = if is_direct { issued } else { free };
         let is_slow = self.past.storage.is_slow(done, start);
+        if let Some(LateFinisher { thread, cpu, from: ready, to }) = done.late_finisher {
+            self.step(to.max(issued).max(from), Stage::Work(thread), link);
+            self.step(ready.max(issued).max(from), Stage::CpuWait(thread, cpu), link);
+        }
         self.step(issued.max(from), Stage::HostDisk { disk, is_slow }, link);
         self.step(start.max(from), Stage::HostQueue { disk, is_slow }, link);
         if let Some(hold) = io.hold {

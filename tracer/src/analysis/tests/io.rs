@@ -263,6 +263,22 @@ fn a_starved_back_end_is_named_by_what_it_serves() {
 }
 
 #[test]
+fn a_disk_is_not_slow_if_the_thread_that_completes_its_requests_is_starved() {
+    let host = |finisher: &str| {
+        format!(
+            "{}{}1200 1 0 sched_switch 0 0 7\n 1300 1 7 ^sched_waking 8 1\n 1300 1 7 ^sched_wakeup 8 1
+             81300 1 7 sched_switch 7 1 8\n 81310 1 8 {finisher}block_rq_complete {READ}
+             81310 1 8 sched_waking 99 1\n 81310 1 8 sched_wakeup 99 1\n 81320 1 8 sched_switch 8 1 0\n{}",
+            ring(1000),
+            submit(1020, READ),
+            serve(81_320, &["kvm_apic_accept_irq 0 37"]),
+        )
+    };
+    assert_eq!(findings(&host("")), ["disk.backend 80000 {cgroup:/batch,comm:t7,tid:7}"]);
+    assert_eq!(findings(&host("^")), ["disk.device 80240 {device:sda}"]);
+}
+
+#[test]
 fn a_back_end_under_a_cpu_limit_is_not_behind_the_task_that_ran() {
     let limit =
         "900 1 7 cgroup_throttled 3 1 1000 10000\n 81009 1 7 cgroup_unthrottled 3 1 1000 10000\n";

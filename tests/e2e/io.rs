@@ -41,10 +41,13 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("deep_queue", |lab| deep_queue(lab, "native", 0)),
         Case::lab("deep_queue_with_other_sectors", |lab| deep_queue(lab, "threads", 8)),
         Case::lab("network_storage", network_storage),
+        Case::lab("stuck_main_loop", stuck_main_loop),
+        Case::lab("blkio_throttle", blkio_throttle),
     ];
     let slow = others.into_iter().chain(slow).map(|case| case.kernels(BOTH).full());
     let peers = Case::lab("stock_peers", stock_peers).full();
-    [quick.all_kernels(), peers].into_iter().chain(slow).collect()
+    let user = Case::lab("vhost_user", vhost_user).full();
+    [quick.all_kernels(), peers, user].into_iter().chain(slow).collect()
 }
 
 /// What `tracer io` and the guest's own program say of one run.
@@ -395,6 +398,69 @@ fn network_storage(lab: &Lab) -> Result<()> {
         findings[0]["cause"] == "unknown" && findings[0]["culprit"]["subject"] == "softirq NET_RX",
         "{findings}"
     );
+    Ok(())
+}
+
+fn vhost_user(lab: &Lab) -> Result<()> {
+    prepare(lab, "host_disk")?;
+    lab.run(
+        ". /opt/lab/plants.sh
+         spawn daemon /usr/local/bin/taskset -c 0 qemu-storage-daemon \
+           --blockdev host_device,node-name=disk,filename=/dev/sda,cache.direct=on,aio=native \
+           --export vhost-user-blk,id=disk,node-name=disk,writable=on,addr.type=unix,addr.path=/run/disk
+         wait_for test -S /run/disk
+         start_guest 2 1 -object memory-backend-memfd,id=ram,size=384M,share=on -M memory-backend=ram \
+           -chardev socket,id=disk,path=/run/disk -device vhost-user-blk-pci,chardev=disk,num-queues=1
+         guest_modules 2 virtio; wait_for in_guest 2 test -b /dev/vda; start_agent 2; disk_delay 20
+         taskset -c 0 tracer why vm2 -- sh -ec '. /opt/lab/helpers.sh; in_guest 2 lab-work disk /dev/vda 30'
+         cp why*.dat /out/",
+    )?;
+    let answer = ask(lab, "io why.dat --task lab-work --worst 30")?;
+    let disk = row(&answer, ("device", "vda"), None);
+    let outside = median(list(&answer["worst"]).iter().map(|one| time_in(one, "outside")));
+    let is_named = disk["outside"].to_string().starts_with("\"qemu-storage-da");
+    ensure!(disk["count"] == 30 && is_named && is_near(outside, PLANTED), "{outside}: {disk}");
+    let first = &ask(lab, "why -i why.dat --vm vm2")?["findings"][0];
+    ensure!(
+        first["cause"] == "unknown" && first["culprit"]["comm"] == "qemu-storage-da",
+        "{first}"
+    );
+    Ok(())
+}
+
+/// The main loop waits to open a FIFO, so no doorbell wakes it. There is no agent.
+fn stuck_main_loop(lab: &Lab) -> Result<()> {
+    plants::install(lab)?;
+    let longest = lab.run(
+        r#". /opt/lab/plants.sh; settle; { host_disk; add_disk 1 /dev/sda; timed disk /dev/vda 5; } >&2
+         mkfifo late
+         taskset -c 0 tracer why -- sh -ec '. /opt/lab/plants.sh; timed disk /dev/vda 1500 & sleep 0.5
+           monitor 1 "pmemsave 0 1 \"/tmp/late\"" & sleep 0.6; cat late >/dev/null; wait' >&2
+         cp why.dat /out/; sort -nk 2 times | tail -n 1 | cut -d' ' -f2"#,
+    )?;
+    let first = &ask(lab, "why -i why.dat")?["findings"][0];
+    ensure!(
+        first["cause"] == "disk.backend"
+            && first["culprit"]["subject"] == "main loop"
+            && first["evidence"][0].to_string().contains("fifo_open")
+            && is_near(number(&first["worst_ns"]), longest.trim().parse()?),
+        "{longest}: {first}"
+    );
+    Ok(())
+}
+
+/// Version 1 of cgroups.
+fn blkio_throttle(lab: &Lab) -> Result<()> {
+    prepare(
+        lab,
+        "host_disk; add_disk 1 /dev/sda iothread; timed disk /dev/vda 5
+         mkdir /run/blkio; mount -t cgroup -o blkio none /run/blkio; mkdir /run/blkio/old
+         echo 8:0 40 >/run/blkio/old/blkio.throttle.read_iops_device; cat /run/vm1.pid >/run/blkio/old/cgroup.procs",
+    )?;
+    record(lab, "timed disk /dev/vda 40")?.check_disk_totals()?;
+    let first = &ask(lab, "why -i trace.dat")?["findings"][0];
+    let evidence = "/old has blkio.throttle.read_iops_device 8:0 40";
+    ensure!(first["cause"] == "disk.limit" && first["evidence"][1] == evidence, "{first}");
     Ok(())
 }
 

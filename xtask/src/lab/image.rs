@@ -52,6 +52,14 @@ const ENGINES: Bundle = Bundle {
 const STORAGE: Bundle =
     Bundle { name: "storage", suites: &["trixie"], packages: "qemu-utils,dmsetup,e2fsprogs" };
 
+const STORAGE_PROGRAMS: [&str; 5] = [
+    "usr/bin/qemu-img",
+    "usr/bin/qemu-nbd",
+    "usr/bin/qemu-storage-daemon",
+    "usr/sbin/dmsetup",
+    "usr/sbin/mke2fs",
+];
+
 const ENGINE_PROGRAMS: [&str; 10] = [
     "usr/bin/conmon",
     "usr/bin/containerd",
@@ -150,10 +158,10 @@ pub(super) fn container_engines() -> Result<Tree> {
     Ok(tree)
 }
 
-/// The programs that make disk images, file systems and stacked devices, to go under `/usr`.
+/// The programs that make and serve disks, to go under `/usr`.
 pub(super) fn storage_tools() -> Result<Tree> {
     let (mut tree, root) = (Tree::default(), STORAGE.unpack()?);
-    for program in ["usr/bin/qemu-img", "usr/bin/qemu-nbd", "usr/sbin/dmsetup", "usr/sbin/mke2fs"] {
+    for program in STORAGE_PROGRAMS {
         tree.add_program(&root, program, "local/bin", "lib")?;
     }
     tree.subtract("lib", &common_files(&QEMU.unpack()?, &TRACE_CMD.unpack()?)?, LIBRARIES);

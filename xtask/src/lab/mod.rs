@@ -158,7 +158,7 @@ impl Lab {
         self.unpack(&image::container_engines()?, "/usr")
     }
 
-    /// Gives the host `qemu-img`, `qemu-nbd`, `dmsetup` and `mke2fs`.
+    /// Gives the host QEMU's tools for disks, `dmsetup` and `mke2fs`.
     pub fn add_storage_tools(&self) -> Result<()> {
         self.unpack(&image::storage_tools()?, "/usr")
     }

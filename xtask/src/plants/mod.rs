@@ -41,6 +41,8 @@ pub const HEALTHY: [&str; 3] = ["idle", "working", "fast_disk"];
 
 const NOBODY: (&str, &str) = ("", "");
 const TOUCHES_NEW_MEMORY: &[&str] = &["memory.first_touch"];
+/// The lab's own commands and files reach the guest through the main loop.
+const USES_MAIN_LOOP: &[&str] = &["disk.backend", "net.backend"];
 
 /// Every plant.
 #[rustfmt::skip]
@@ -63,14 +65,13 @@ pub const PLANTS: [Plant; 29] = [
     plant("ksm", "memory.ksm", ("comm", "ksmd")),
     Plant { needs_numa: true, ..plant("numa", "memory.numa", NOBODY) },
     plant("dirty_log", "memory.dirty_log", ("subject", "migration thread")),
-    plant("global_lock", "vmm.lock", ("subject", "main loop")),
+    Plant { side_effects: USES_MAIN_LOOP, ..plant("global_lock", "vmm.lock", ("subject", "main loop")) },
     Plant { vm: "small", ..plant("slow_device", "vmm.slow", ("subject", "port 0x80")) },
     plant("storm", "exits.storm", ("subject", "port 0x71")),
     plant("slow_disk", "disk.device", ("device", "sda")),
     plant("io_limit", "disk.limit", ("cgroup", "/$")),
     plant("starved_io_thread", "disk.backend", ("comm", "$")),
-    // The lab's own commands reach the guest through the main loop.
-    Plant { side_effects: &["net.backend"], ..plant("starved_main_loop", "disk.backend", ("comm", "$")) },
+    Plant { side_effects: USES_MAIN_LOOP, ..plant("starved_main_loop", "disk.backend", ("comm", "$")) },
     plant("starved_vhost", "net.backend", ("comm", "$")),
     plant("guest_task", "guest.task", ("comm", "$")),
     plant("guest_timers", "guest.interrupt", ("subject", "local_timer")),

@@ -1,5 +1,6 @@
 //! How long each virtual disk and network card took, and the steps of the worst requests.
 
+mod narrator;
 mod report;
 mod steps;
 

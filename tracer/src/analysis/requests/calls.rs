@@ -62,6 +62,9 @@ impl VmIo {
             self.unanswered
                 .retain(|other| !other.io.owner.call.is_some_and(|other| other.is(&call)));
             let call = self.doorbells.close(&call).unwrap_or(Call { is_alone: false, ..call });
+            if !self.doorbells.may_answer(&call, io.io.transfer.disk) {
+                continue;
+            }
             has_answered = true;
             if self.is_wanted(context, &call, raised.time) {
                 let mut request = self.request_of(context.past, &call, Some(&io), raised.time);
@@ -184,6 +187,10 @@ impl VmIo {
         let pending = past.storage.pending(now).filter(|io| io.io.owner.vm == Some(vm));
         for io in pending.chain(std::mem::take(&mut self.unanswered)) {
             let Some(call) = io.io.owner.call else { continue };
+            let call = self.doorbells.close(&call).unwrap_or(Call { is_alone: false, ..call });
+            if !self.doorbells.may_answer(&call, io.io.transfer.disk) {
+                continue;
+            }
             let mut request = self.request_of(past, &call, Some(&io), now);
             self.drop_idle_start(&mut request, call.server, |step| step.to <= io.io.queued);
             if !request.steps.iter().any(Step::is_idle) {

@@ -4,6 +4,8 @@
 //! KVM has no event for a doorbell. It is a write to a port or an address that wakes a thread, and
 //! that the VMM is not asked about.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 
 use super::request::{DeviceAddress, Family};
@@ -14,6 +16,8 @@ use crate::model::tasks::Task;
 
 /// Further doorbells of a VM are not followed.
 const MOST_DOORBELLS: usize = 4096;
+/// Further host disks behind one device are not told apart.
+const MOST_HOST_DISKS: usize = 256;
 /// With more rings unanswered, the oldest is given up.
 const MOST_CALLS: usize = 256;
 /// The requests that one thread submits within this time are taken for one batch.
@@ -90,12 +94,13 @@ pub(super) struct OpenCall {
 }
 
 /// What has followed the rings of one device.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Votes {
     rings: u64,
     disk: u64,
     net: u64,
-    host_disk: Option<DiskId>,
+    /// How often each host disk was asked next, and whether that has ever ended a lone request.
+    host_disks: BTreeMap<DiskId, (u64, bool)>,
 }
 
 #[derive(Debug, Default)]
@@ -167,7 +172,21 @@ impl Doorbells {
     }
 
     pub(super) fn host_disk(&self, device: DeviceAddress) -> Option<DiskId> {
-        self.votes.get(&device)?.host_disk
+        let all = self.votes.get(&device)?.host_disks.iter();
+        all.max_by_key(|(_, (count, _))| *count).map(|found| *found.0)
+    }
+
+    /// Whether an answer on a host disk may be for a call. The target of a VMM's backup is asked
+    /// after a ring only by chance, and never while the guest waits for nothing else.
+    pub(super) fn may_answer(&mut self, call: &Call, disk: DiskId) -> bool {
+        let is_usual = self.host_disk(call.device) == Some(disk);
+        let known =
+            self.votes.get_mut(&call.device).and_then(|votes| votes.host_disks.get_mut(&disk));
+        let is_proven = known.is_some_and(|(_, is_proven)| {
+            *is_proven |= call.is_alone;
+            *is_proven
+        });
+        is_usual || is_proven || call.is_alone
     }
 
     pub(super) fn vote(&mut self, device: DeviceAddress, family: Family) {
@@ -210,7 +229,10 @@ impl Doorbells {
             Some(position) => {
                 let open = &mut self.open[position];
                 open.is_submitted = true;
-                self.votes.entry(open.call.device).or_default().host_disk = Some(disk);
+                let disks = &mut self.votes.entry(open.call.device).or_default().host_disks;
+                if disks.len() < MOST_HOST_DISKS {
+                    disks.entry(disk).or_default().0 += 1;
+                }
                 open.call
             }
             None => {

@@ -152,7 +152,8 @@ impl GuestDisks {
             habits.other_sectors += 1;
         }
         if request.is_alone {
-            return within().next().map(|last| (last, Link::Certain));
+            let usual = within().find(|io| Some(io.io.transfer.disk) == habits.host_disk);
+            return usual.or_else(|| within().next()).map(|last| (last, Link::Certain));
         }
         // A slow request on the host lies within few of the guest's, and often within just one.
         let free = alike().filter(|io| !io.is_taken.get() && io.io.transfer.sectors == own.sectors);

@@ -1,11 +1,9 @@
-//! Sorts the host's events: which VM each is about, and what it means for that one's devices.
+//! Finds the doorbells among the host's exits, and who wakes the threads that serve them.
 
 use super::Requests;
-use super::delays::LONG_WAIT;
 use super::doorbells::Write;
 use super::interrupts::Raised;
-use super::request::{Family, Source, TapIndex};
-use super::storage::{FindCgroup, LateFinisher};
+use super::request::{Source, TapIndex};
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VcpuId, VmIndex};
 use crate::base::slot;
@@ -13,9 +11,7 @@ use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
 use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::model::HostModel;
-use crate::model::decode::{Decoded, Irq, Leaving};
-use crate::model::io::{IoEvent, Operation, Packet, Transfer};
-use crate::model::names::symbolic;
+use crate::model::decode::{Decoded, Leaving};
 use crate::model::roles::is_kernel_name;
 use crate::model::subject::ExitSubject;
 use crate::model::tasks::Task;
@@ -26,19 +22,19 @@ use crate::timeline::Event;
 const MOST_THREADS: usize = 4096;
 const KEPT_LOCK_WAKES: usize = 256;
 /// An event has directly led to another on its CPU only within this time.
-const AT_ONCE: Nanos = Nanos::millis(1);
+pub(super) const AT_ONCE: Nanos = Nanos::millis(1);
 
-type Evidence<'a> = (&'a HostModel<'a>, &'a HostEvidence);
+pub(super) type Evidence<'a> = (&'a HostModel<'a>, &'a HostEvidence);
 
 /// What a host CPU has just done, whose outcome its next events show.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct HostCpu {
     exit: Option<OpenExit>,
     /// When its task became ready to run, and when it got the CPU.
-    waited: Option<(Ticks, Ticks)>,
-    sent: Option<SentToTap>,
-    /// An interrupt for a vCPU of a VM that is not known yet.
-    raised: Option<(Source, VcpuId, u8, Ticks)>,
+    pub(super) waited: Option<(Ticks, Ticks)>,
+    pub(super) sent: Option<SentToTap>,
+    /// An interrupt from outside any VMM. The event names no VM, so only the vCPU that it wakes does.
+    pub(super) raised: Option<(Source, VcpuId, u8, Ticks)>,
 }
 
 /// An exit that KVM is still handling by itself. The kernel reports a fast doorbell after the
@@ -52,26 +48,26 @@ struct OpenExit {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct SentToTap {
-    buffer: u64,
-    vm: VmIndex,
-    tap: TapIndex,
-    time: Ticks,
+pub(super) struct SentToTap {
+    pub(super) buffer: u64,
+    pub(super) vm: VmIndex,
+    pub(super) tap: TapIndex,
+    pub(super) time: Ticks,
     /// What an interrupt does meanwhile has nothing to do with it.
-    level: u8,
+    pub(super) level: u8,
 }
 
 /// Which kinds of interrupt an event is in.
-fn level(event: &Event<'_>) -> u8 {
+pub(super) fn level(event: &Event<'_>) -> u8 {
     event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ)
 }
 
-fn is_in_interrupt(event: &Event<'_>) -> bool {
+pub(super) fn is_in_interrupt(event: &Event<'_>) -> bool {
     level(event) != 0 || event.pid() == Pid(0)
 }
 
 /// A thread, and the VM that it works for without being a vCPU.
-fn helper(model: &HostModel<'_>, pid: Pid) -> (Task, Option<VmIndex>) {
+pub(super) fn helper(model: &HostModel<'_>, pid: Pid) -> (Task, Option<VmIndex>) {
     let task = model.host().tasks.current(pid);
     (task, model.vcpu_table.find(pid).is_none().then(|| model.vm_served_by(task)).flatten())
 }
@@ -167,7 +163,7 @@ impl Requests {
         });
         match server {
             Some((task, Some(_))) => drop(self.servers.insert(task.pid, vm)),
-            Some((task, None)) => drop(self.outsiders.insert(Source::Thread(task), vm)),
+            Some((task, None)) => self.learn_outsider(Source::Thread(task), vm),
             None => {}
         }
         let (own, mut context) = self.of_vm(evidence, vm);
@@ -177,7 +173,7 @@ impl Requests {
 
     /// A thread that serves a device without having been woken has been awake since its doorbell.
     #[inline]
-    fn ring_for(&mut self, evidence: Evidence<'_>, vm: VmIndex, thread: Task) {
+    pub(super) fn ring_for(&mut self, evidence: Evidence<'_>, vm: VmIndex, thread: Task) {
         if !self.vms[vm].doorbells.has_strays() || self.helpers.contains_key(&thread.pid) {
             return;
         }
@@ -219,8 +215,10 @@ impl Requests {
                 && is_recent(time)
                 && model.vcpu_table[vcpu].id == Some(target)
             {
-                self.outsiders.insert(source, vm);
-                self.raise(evidence, vm, Raised { time, source, vcpu, vector: Some(vector) });
+                if self.outsiders.get(&source) != Some(&Some(vm)) {
+                    self.learn_outsider(source, vm);
+                    self.raise(evidence, vm, Raised { time, source, vcpu, vector: Some(vector) });
+                }
             // Without the events of interrupts, this is all that shows of one.
             } else if let Some(waker) = by_task.filter(|pid| self.servers.get(pid) == Some(&vm))
                 && !model.host().decoder.has_seen(KnownEvent::InterruptAccepted)
@@ -277,162 +275,13 @@ impl Requests {
         }
     }
 
-    fn raise(&mut self, evidence: Evidence<'_>, vm: VmIndex, raised: Raised) {
+    fn learn_outsider(&mut self, source: Source, vm: VmIndex) {
+        let known = self.outsiders.entry(source).or_insert(Some(vm));
+        *known = known.filter(|&known| known == vm);
+    }
+
+    pub(super) fn raise(&mut self, evidence: Evidence<'_>, vm: VmIndex, raised: Raised) {
         let (own, mut context) = self.of_vm(evidence, vm);
         own.raise(&mut context, raised);
-    }
-
-    #[inline]
-    fn io_event(&mut self, evidence: Evidence<'_>, event: &Event<'_>, io: IoEvent<'_>) {
-        let (model, now) = (evidence.0, evidence.0.now);
-        match io {
-            IoEvent::Queued(transfer) => self.queue(evidence, event, transfer, None),
-            IoEvent::Held { transfer, cgroup } => {
-                self.queue(evidence, event, transfer, Some(cgroup))
-            }
-            IoEvent::Issued(transfer) => self.storage.issue(transfer, event.pid(), now),
-            IoEvent::Completed(transfer) | IoEvent::Ended(transfer) => {
-                let was_issued = matches!(io, IoEvent::Completed(_));
-                let late = self.late_finisher(model, event);
-                self.storage.complete((&transfer, was_issued), (now, late), |done| {
-                    if let Some(vm) = done.io.owner.vm {
-                        self.vms[vm].await_answer(done);
-                    }
-                });
-            }
-            IoEvent::FileAccess => {
-                if let (thread, Some(vm)) = helper(model, event.pid()) {
-                    self.ring_for(evidence, vm, thread);
-                    self.vms[vm].doorbells.served_by(thread, Family::Disk);
-                }
-            }
-            IoEvent::PacketSent(packet) => self.arrive(model, event, &packet),
-            IoEvent::PacketReceived { packet, is_merged: true } => {
-                let Some(&(vm, tap)) = self.taps.get(packet.device) else { return };
-                let (thread, served) = helper(model, event.pid());
-                let thread = (served == Some(vm)).then_some(thread);
-                thread.into_iter().for_each(|thread| self.ring_for(evidence, vm, thread));
-                let (own, mut context) = self.of_vm(evidence, vm);
-                own.depart(&mut context, (tap, packet.bytes), thread);
-            }
-            IoEvent::PacketDropped { buffer, reason, location } => {
-                let Some((vm, tap, direction)) =
-                    self.dropped_by_tap(model, event, buffer, location)
-                else {
-                    return;
-                };
-                if (model.start..=model.scope.to).contains(&now) {
-                    self.vms[vm]
-                        .packets
-                        .count_drop((tap, direction), reason, || symbolic(event, "reason"));
-                }
-            }
-            IoEvent::Interrupt { target, vector } => {
-                self.interrupt(evidence, event, target, vector)
-            }
-            IoEvent::PacketQueued(_) | IoEvent::PacketReceived { .. } => {}
-        }
-    }
-
-    /// A soft interrupt on the way out of a hard one has nothing to do with the task that it hits.
-    fn late_finisher(&self, model: &HostModel<'_>, event: &Event<'_>) -> Option<LateFinisher> {
-        let (cpu, tasks) = (event.cpu(), &model.host().tasks);
-        let (from, to) = self.cpus[cpu.index()].waited?;
-        let thread = tasks.current(event.pid());
-        let is_its_work = || match level(event) {
-            0 => true,
-            IN_SOFT_IRQ => tasks.name(thread).starts_with("ksoftirqd/"),
-            _ => false,
-        };
-        (Nanos::between(from, to) >= LONG_WAIT && is_its_work()).then_some(LateFinisher {
-            thread,
-            cpu,
-            from,
-            to,
-        })
-    }
-
-    fn queue(
-        &mut self,
-        (model, host): Evidence<'_>,
-        event: &Event<'_>,
-        transfer: Transfer,
-        cgroup: Option<&[u8]>,
-    ) {
-        let (thread, vm) = helper(model, event.pid());
-        let vm = vm.filter(|_| !is_in_interrupt(event));
-        vm.into_iter().for_each(|vm| self.ring_for((model, host), vm, thread));
-        let position = |vm| {
-            let all = &host.settings_of(model, vm)?.io_cgroups;
-            let is_called = |path: &str| path.rsplit('/').next().map(str::as_bytes) == cgroup;
-            let called = all.iter().enumerate().filter(|(_, one)| is_called(&one.cgroup));
-            called.min_by_key(|(_, one)| one.limits.is_empty()).map(|found| found.0)
-        };
-        let held: Option<FindCgroup<'_>> = cgroup.map(|_| &position as _);
-        self.storage.queue((transfer, held), (thread, vm), model.now, || {
-            let own = &mut self.vms[vm?];
-            own.note_output(thread, model.now);
-            own.doorbells.submit(thread, transfer.disk, model.now)
-        });
-    }
-
-    fn arrive(&mut self, model: &HostModel<'_>, event: &Event<'_>, packet: &Packet<'_>) {
-        let found = self.taps.get(packet.device).copied();
-        self.cpus[event.cpu().index()].sent = found.map(|(vm, tap)| {
-            self.vms[vm].packets.arrive(tap, packet, model.now);
-            SentToTap { buffer: packet.buffer, vm, tap, time: model.now, level: level(event) }
-        });
-    }
-
-    /// The event names no device. A packet for a guest is dropped as soon as it is sent, and one
-    /// from a guest as its thread writes it.
-    fn dropped_by_tap(
-        &mut self,
-        model: &HostModel<'_>,
-        event: &Event<'_>,
-        buffer: u64,
-        location: u64,
-    ) -> Option<(VmIndex, TapIndex, Operation)> {
-        let is_it = |sent: &mut SentToTap| {
-            sent.buffer == buffer && Nanos::between(sent.time, model.now) <= AT_ONCE
-        };
-        if let Some(sent) = self.cpus[event.cpu().index()].sent.take_if(is_it) {
-            self.vms[sent.vm].packets.forget_latest(sent.tap);
-            return Some((sent.vm, sent.tap, Operation::Receive));
-        }
-        let vm = *self.servers.get(&event.pid()).filter(|_| !is_in_interrupt(event))?;
-        let function = model.scope.host_file().function_at(location)?;
-        let tap = self.vms[vm].written_by(model.host().tasks.current(event.pid()))?;
-        function.starts_with("tun_get_user").then_some((vm, tap, Operation::Send))
-    }
-
-    /// A vCPU's own thread sends IPIs, and a timer's interrupt is not a device's.
-    fn interrupt(&mut self, evidence: Evidence<'_>, event: &Event<'_>, target: VcpuId, vector: u8) {
-        let (model, time) = (evidence.0, evidence.0.now);
-        let (host, table) = (model.host(), &model.vcpu_table);
-        let (source, vm) = match host.activity(event.cpu()).irq {
-            Some(irq @ Irq::Device(_)) if !host.irqs.is_tick(irq) => (Source::Irq(irq), None),
-            _ if is_in_interrupt(event) || table.find(event.pid()).is_some() => return,
-            _ => match helper(model, event.pid()) {
-                (thread, Some(vm)) => (Source::Thread(thread), Some(vm)),
-                (thread, None) if self.outsiders.contains_key(&Source::Thread(thread)) => {
-                    (Source::Thread(thread), None)
-                }
-                // The kernel has one of its workers raise an interrupt that is not an MSI.
-                (thread, None) if is_kernel_name(&host.tasks.name(thread)) => {
-                    let Some(thread) = self.relays.remove(&thread.pid) else { return };
-                    (Source::Thread(thread), model.vm_served_by(thread))
-                }
-                (thread, None) => (Source::Thread(thread), None),
-            },
-        };
-        let Some(vm) = vm.or_else(|| self.outsiders.get(&source).copied()) else {
-            self.cpus[event.cpu().index()].raised = Some((source, target, vector, time));
-            return;
-        };
-        let own = &mut self.vms[vm];
-        if let Some(vcpu) = own.vcpu_with_id(model, target) {
-            self.raise(evidence, vm, Raised { time, source, vcpu, vector: Some(vector) });
-        }
     }
 }

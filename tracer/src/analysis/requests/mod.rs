@@ -10,11 +10,13 @@ mod delays;
 mod doorbells;
 mod guest_disks;
 mod host;
+mod host_io;
 mod interrupts;
 mod packets;
 mod request;
 mod storage;
 mod tails;
+mod taps;
 mod vm;
 mod walk;
 
@@ -25,9 +27,9 @@ use foldhash::HashMap;
 use delays::Throttles;
 pub(crate) use delays::{Delay, outside, source_of};
 use host::HostCpu;
-pub(crate) use packets::Tap;
 pub(crate) use request::{Device, Ending, Family, Link, Request, Source, Stage, Step, TapIndex};
 use storage::Storage;
+pub(crate) use taps::Tap;
 use vm::VmIo;
 use walk::Past;
 
@@ -77,8 +79,8 @@ pub(crate) struct Requests {
     servers: HashMap<Pid, VmIndex>,
     /// The threads that those have woken.
     helpers: HashMap<Pid, VmIndex>,
-    /// What interrupts a VM, and is no thread of its VMM.
-    outsiders: HashMap<Source, VmIndex>,
+    /// What interrupts a VM, and is no thread of its VMM. `None` if it serves several.
+    outsiders: HashMap<Source, Option<VmIndex>>,
     /// The thread of a VMM that last woke each other task, which may raise an interrupt for it.
     relays: HashMap<Pid, Task>,
 }
@@ -198,7 +200,7 @@ impl Requests {
         }
     }
 
-    /// The host's disk that a device was last seen to use.
+    /// The host's disk that a device was seen to use.
     pub(crate) fn host_disk(&self, vm: VmIndex, device: Device) -> Option<DiskId> {
         match device {
             Device::GuestDisk(disk) => self.vms[vm].disks.host_disk(disk),

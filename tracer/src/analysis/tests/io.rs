@@ -203,6 +203,15 @@ fn a_vmms_own_requests_are_not_the_guests() {
 }
 
 #[test]
+fn a_slow_target_of_a_backup_is_not_the_guests_disk() {
+    let busy: String = (0..90).map(|number| host_read(1000 + number * 1000, READ, 300)).collect();
+    // Its request goes in with one of the guest's, and ends with another.
+    let backup = "5069 1 99 block_bio_queue 7 0 8 W\n 5069 1 99 block_rq_issue 7 0 8 W
+        85369 1 0 ^block_rq_complete 7 0 8 W";
+    assert_eq!(findings(&(busy + backup)), [""; 0]);
+}
+
+#[test]
 fn a_request_that_never_ends_counts_until_the_end() {
     let host = ring(900_000) + &submit(900_020, READ);
     assert_eq!(findings(&host), ["disk.device 99931 {device:sda}"]);

@@ -319,8 +319,10 @@ fn drops(lab: &Lab) -> Result<()> {
          tracer record --io sh -ec '. /opt/lab/helpers.sh; monitor 1 stop
            ping -q -c 30 -i 0.01 -W 1 10.1.1.2 || monitor 1 cont
            in_guest 1 ping -c 1 10.1.1.1; ip link set vtap1 down
-           in_guest 1 ping -q -c 9 -i 0.01 -W 1 10.1.1.1 || true' >&2
-         cp trace.dat /out/; cd /sys/class/net/vtap1/statistics; cat tx_dropped rx_dropped",
+           in_guest 1 ping -q -c 9 -i 0.01 -W 1 10.1.1.1 || true
+           in_guest 1 ip link set eth1 down; cd /sys/class/net/vtap1/statistics
+           cat tx_dropped rx_dropped >/tmp/after' >&2
+         cp trace.dat /out/; cat after",
     )?;
     let answer = ask(lab, "io")?;
     let counters: Vec<u64> = dropped.lines().map(str::parse).collect::<Result<_, _>>()?;
@@ -337,12 +339,12 @@ fn drops(lab: &Lab) -> Result<()> {
 
 /// One request in a hundred is slow. On the host, each is `shift` sectors further on.
 fn deep_queue(lab: &Lab, aio: &str, shift: u64) -> Result<()> {
-    /// At this depth, every request takes about 20 ms in the lab.
-    const SLOW: f64 = 300.0 * MILLISECOND;
+    /// At this depth, every request takes about 20 ms in the lab. A kernel's longer timers are coarse.
+    const SLOW: f64 = 220.0 * MILLISECOND;
     prepare(
         lab,
         &format!(
-            "partly_slow_disk 300
+            "partly_slow_disk 220
              DRIVE=format=raw,cache=none,aio={aio},offset={} add_disk 1 /dev/dm-0 iothread",
             shift * 512
         ),
@@ -419,7 +421,9 @@ fn vhost_user(lab: &Lab) -> Result<()> {
     let disk = row(&answer, ("device", "vda"), None);
     let outside = median(list(&answer["worst"]).iter().map(|one| time_in(one, "outside")));
     let is_named = disk["outside"].to_string().starts_with("\"qemu-storage-da");
-    ensure!(disk["count"] == 30 && is_named && is_near(outside, PLANTED), "{outside}: {disk}");
+    // That includes the daemon's own work.
+    let has_the_delay = (PLANTED..PLANTED * 1.5).contains(&outside);
+    ensure!(disk["count"] == 30 && is_named && has_the_delay, "{outside}: {disk}");
     let first = &ask(lab, "why -i why.dat --vm vm2")?["findings"][0];
     ensure!(
         first["cause"] == "unknown" && first["culprit"]["comm"] == "qemu-storage-da",

@@ -205,7 +205,7 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     // A packet's way between a guest's network card and its tap.
     (GUEST_IO, "net:net_dev_queue", PacketQueued, "name skbaddr len"),
     (BOTH_IO, "net:net_dev_start_xmit", PacketSent, "name skbaddr len queue_mapping"),
-    (GUEST_IO, "net:napi_gro_receive_entry", PacketPolled, "name skbaddr len"),
+    (GUEST_IO, "net:napi_gro_receive_entry", PacketPolled, "name skbaddr len queue_mapping"),
     (HOST_IO, "net:netif_receive_skb", PacketReceived, "name skbaddr len"),
     (HOST_IO, "skb:kfree_skb", PacketDropped, "skbaddr reason location"),
     // The first comes for posted interrupts too.

@@ -64,6 +64,7 @@ pub(crate) struct Packet<'a> {
     pub(crate) buffer: u64,
     /// With its Ethernet header.
     pub(crate) bytes: u32,
+    /// One that is received counts from 1, and has 0 if the event does not say.
     pub(crate) queue: u16,
 }
 

@@ -47,13 +47,23 @@ struct Habits {
 pub(super) struct GuestDisks {
     raw_disks: BTreeSet<RawDisk>,
     layer: BlockLayer<Maker>,
-    /// What the task on each vCPU has issued, and the exit that rang for it, if one has.
-    unrung: Vec<(VcpuIndex, Transfer, Option<Ticks>)>,
+    unrung: Vec<Unrung>,
     /// When each of the latest was issued and completed, in the order of the latter.
     finished: VecDeque<(Ticks, Ticks)>,
     habits: HashMap<DiskId, Habits>,
     unsure_until: Ticks,
     just_done: Vec<BlockIo<Maker>>,
+}
+
+/// A request that has just been issued, and that its vCPU's next doorbell is for.
+#[derive(Clone, Copy, Debug)]
+struct Unrung {
+    vcpu: VcpuIndex,
+    transfer: Transfer,
+    /// When its task left the vCPU. A doorbell may be recognised as one only after that.
+    until: Ticks,
+    /// That of the doorbell, once it has had one.
+    exit: Option<Ticks>,
 }
 
 /// A request that is complete.
@@ -83,23 +93,27 @@ impl GuestDisks {
 
     pub(super) fn issue(&mut self, transfer: Transfer, (vcpu, by): (VcpuIndex, Pid), now: Ticks) {
         self.layer.issue(transfer, (now, by), Some(Maker::default()));
-        self.unrung.retain(|&(other, _, exit)| other != vcpu || exit.is_none());
+        self.unrung.retain(|one| one.vcpu != vcpu || one.exit.is_none() && one.until > now);
         if self.unrung.len() < KEPT_REQUESTS {
-            self.unrung.push((vcpu, transfer, None));
+            self.unrung.push(Unrung { vcpu, transfer, until: Ticks::MAX, exit: None });
         }
     }
 
     pub(super) fn ring(&mut self, call: Call) {
-        for (vcpu, transfer, exit) in &mut self.unrung {
-            if *vcpu == call.vcpu && *exit.get_or_insert(call.exit) == call.exit {
+        for Unrung { vcpu, transfer, until, exit } in &mut self.unrung {
+            if *vcpu == call.vcpu
+                && call.exit <= *until
+                && *exit.get_or_insert(call.exit) == call.exit
+            {
                 self.layer.issued_last(transfer).for_each(|io| io.owner.call = Some(call));
             }
         }
     }
 
     #[inline]
-    pub(super) fn switch(&mut self, vcpu: VcpuIndex) {
-        self.unrung.retain(|entry| entry.0 != vcpu);
+    pub(super) fn switch(&mut self, vcpu: VcpuIndex, now: Ticks) {
+        let own = self.unrung.iter_mut().filter(|one| one.vcpu == vcpu);
+        own.for_each(|one| one.until = one.until.min(now));
     }
 
     pub(super) fn lose_events(&mut self, now: Ticks) {

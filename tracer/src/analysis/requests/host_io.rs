@@ -5,7 +5,7 @@ use super::delays::LONG_WAIT;
 use super::host::{AT_ONCE, Evidence, SentToTap, helper, is_in_interrupt, level};
 use super::interrupts::Raised;
 use super::request::{Family, Source, TapIndex};
-use super::storage::{FindCgroup, LateFinisher};
+use super::storage::{FindCgroup, LateWorker};
 use crate::base::ids::{VcpuId, VmIndex};
 use crate::base::time::Nanos;
 use crate::format::event::IN_SOFT_IRQ;
@@ -25,10 +25,12 @@ impl Requests {
             IoEvent::Held { transfer, cgroup } => {
                 self.queue(evidence, event, transfer, Some(cgroup))
             }
-            IoEvent::Issued(transfer) => self.storage.issue(transfer, event.pid(), now),
+            IoEvent::Issued(transfer) => {
+                self.storage.issue(transfer, (now, event.pid()), self.late_worker(model, event));
+            }
             IoEvent::Completed(transfer) | IoEvent::Ended(transfer) => {
                 let was_issued = matches!(io, IoEvent::Completed(_));
-                let late = self.late_finisher(model, event);
+                let late = self.late_worker(model, event);
                 self.storage.complete((&transfer, was_issued), (now, late), |done| {
                     if let Some(vm) = done.io.owner.vm {
                         self.vms[vm].await_answer(done);
@@ -70,7 +72,7 @@ impl Requests {
     }
 
     /// A soft interrupt on the way out of a hard one has nothing to do with the task that it hits.
-    fn late_finisher(&self, model: &HostModel<'_>, event: &Event<'_>) -> Option<LateFinisher> {
+    fn late_worker(&self, model: &HostModel<'_>, event: &Event<'_>) -> Option<LateWorker> {
         let (cpu, tasks) = (event.cpu(), &model.host().tasks);
         let (from, to) = self.cpus[cpu.index()].waited?;
         let thread = tasks.current(event.pid());
@@ -79,7 +81,7 @@ impl Requests {
             IN_SOFT_IRQ => tasks.name(thread).starts_with("ksoftirqd/"),
             _ => false,
         };
-        (Nanos::between(from, to) >= LONG_WAIT && is_its_work()).then_some(LateFinisher {
+        (Nanos::between(from, to) >= LONG_WAIT && is_its_work()).then_some(LateWorker {
             thread,
             cpu,
             from,

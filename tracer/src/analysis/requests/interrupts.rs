@@ -36,7 +36,8 @@ pub(super) struct Handler {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum IrqKind {
     Requests,
-    Input,
+    /// With the number of the queue.
+    Input(Option<u16>),
     Output,
     Other,
 }
@@ -45,7 +46,10 @@ impl IrqKind {
     fn of(name: &[u8]) -> Self {
         match name.splitn(2, |&byte| byte == b'-').nth(1) {
             Some(queue) if queue.starts_with(b"req") => Self::Requests,
-            Some(queue) if queue.starts_with(b"input.") => Self::Input,
+            Some(queue) if queue.starts_with(b"input.") => {
+                let number = queue.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+                Self::Input(str::from_utf8(number).ok().and_then(|number| number.parse().ok()))
+            }
             Some(queue) if queue.starts_with(b"output.") => Self::Output,
             _ => Self::Other,
         }
@@ -54,7 +58,7 @@ impl IrqKind {
     pub(super) fn family(self) -> Option<Family> {
         match self {
             Self::Requests => Some(Family::Disk),
-            Self::Input | Self::Output => Some(Family::Net),
+            Self::Input(_) | Self::Output => Some(Family::Net),
             Self::Other => None,
         }
     }
@@ -118,11 +122,15 @@ impl Interrupts {
     /// any, or else the latest of that kind, which may have passed the work to another CPU.
     pub(super) fn behind(&self, vcpu: VcpuIndex, is_in_it: bool, kind: IrqKind) -> Option<Handler> {
         let latest = |test: &dyn Fn(&Handler) -> bool| self.handlers.iter().rfind(|one| test(one));
-        let is_named = latest(&|handler| handler.kind == kind);
+        let fits = |one: &Handler| {
+            one.kind == kind
+                || matches!((one.kind, kind), (IrqKind::Input(_), IrqKind::Input(None)))
+        };
+        let is_named = latest(&fits);
         match kind {
             _ if is_in_it => latest(&|handler| handler.vcpu == vcpu),
             // Each queue of a card is polled where its interrupt came.
-            IrqKind::Input => latest(&|one| one.vcpu == vcpu && one.kind == kind).or(is_named),
+            IrqKind::Input(_) => latest(&|one| one.vcpu == vcpu && fits(one)).or(is_named),
             _ => is_named,
         }
         .or_else(|| latest(&|handler| handler.kind == IrqKind::Other))

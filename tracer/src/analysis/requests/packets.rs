@@ -166,7 +166,8 @@ impl VmIo {
         vcpu: VcpuIndex,
     ) {
         let (now, card) = (context.now(), card_name(packet.device));
-        let handler = self.interrupts.behind(vcpu, false, IrqKind::Input);
+        let handler =
+            self.interrupts.behind(vcpu, false, IrqKind::Input(packet.queue.checked_sub(1)));
         let Some((handler, raised)) = handler.and_then(|one| Some((one, one.raised?))) else {
             return;
         };

@@ -31,6 +31,7 @@ pub(super) struct Submitter {
     pub(super) call: Option<Call>,
     /// The request on a stacked device that it is a part of.
     upper: Option<Transfer>,
+    pub(super) late_issuer: Option<LateWorker>,
 }
 
 /// One that is complete, or as far as it had got when the recording ended.
@@ -38,15 +39,15 @@ pub(super) struct Submitter {
 pub(super) struct HostIo {
     pub(super) io: BlockIo<Submitter>,
     pub(super) done: Ticks,
-    pub(super) late_finisher: Option<LateFinisher>,
+    pub(super) late_finisher: Option<LateWorker>,
     /// Whether one of the guest's requests has been linked to it.
     pub(super) is_taken: Cell<bool>,
 }
 
-/// A thread of the kernel that had to wait for a CPU before it could complete a request. The disk may
-/// have been done at any time before.
+/// A thread of the kernel that had to wait for a CPU before it could issue or complete a request.
+/// That time is not the disk's.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct LateFinisher {
+pub(super) struct LateWorker {
     pub(super) thread: Task,
     pub(super) cpu: Cpu,
     pub(super) from: Ticks,
@@ -87,7 +88,13 @@ impl Storage {
                 self.disks.find(upper.disk).is_some_and(|disk| disk.below.contains(&transfer.disk))
             };
             let upper = self.descending.get(&thread.pid).copied().filter(is_above);
-            let owner = Submitter { thread, vm, call: upper.is_none().then(call).flatten(), upper };
+            let owner = Submitter {
+                thread,
+                vm,
+                call: upper.is_none().then(call).flatten(),
+                upper,
+                late_issuer: None,
+            };
             self.layer.queue(BlockIo::new(transfer, owner, now));
             owner
         });
@@ -107,15 +114,34 @@ impl Storage {
         self.disks.find(transfer.disk).is_some_and(|disk| !disk.below.is_empty())
     }
 
-    pub(super) fn issue(&mut self, transfer: Transfer, by: Pid, now: Ticks) {
+    pub(super) fn issue(
+        &mut self,
+        transfer: Transfer,
+        (now, by): (Ticks, Pid),
+        late: Option<LateWorker>,
+    ) {
         self.layer.issue(transfer, (now, by), None);
+        let Some(late) = late else { return };
+        let of_others =
+            self.layer.issued_last(&transfer).filter(|io| io.owner.thread != late.thread);
+        let mut uppers = Vec::new();
+        for io in of_others {
+            io.owner.late_issuer = Some(late);
+            uppers.extend(io.owner.upper);
+        }
+        for upper in uppers {
+            self.layer
+                .queued_mut(&upper)
+                .into_iter()
+                .for_each(|io| io.owner.late_issuer = Some(late));
+        }
     }
 
     /// Gives `out` what has ended with this. `was_issued` is false on a stacked device.
     pub(super) fn complete(
         &mut self,
         (transfer, was_issued): (&Transfer, bool),
-        (now, late_finisher): (Ticks, Option<LateFinisher>),
+        (now, late_finisher): (Ticks, Option<LateWorker>),
         mut out: impl FnMut(&HostIo),
     ) {
         if was_issued {
@@ -171,7 +197,11 @@ impl Storage {
     /// Whether a request took long from `start` on, given what its VM had put before it.
     pub(super) fn is_slow(&self, io: &HostIo, start: Ticks) -> bool {
         let end = io.late_finisher.map_or(io.done, |late| late.from);
-        let Some(excess) = Nanos::between(start, end).0.checked_sub(SLOW_DISK.0) else {
+        let waited =
+            io.io.owner.late_issuer.map(|late| Nanos::between(late.from.max(start), late.to));
+        let Some(excess) =
+            (Nanos::between(start, end) - waited.unwrap_or_default()).0.checked_sub(SLOW_DISK.0)
+        else {
             return false;
         };
         let meanwhile = self.ended_within(io.io.owner.vm, start, io.done.minus(Nanos(1)));

@@ -161,7 +161,7 @@ impl VmIo {
                 self.tails.wake(vcpu, pid, || (!runs()).then(|| guest.tasks.current(pid)));
             }
             Decoded::Switch { prev, next, .. } => {
-                self.disks.switch(vcpu);
+                self.disks.switch(vcpu, now);
                 self.packets.switch(vcpu);
                 self.tails.switch(vcpu, (prev.pid, next.pid), now, context.done);
             }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::Births;
 use super::request::{Link, Stage, Step};
-use super::storage::{HostIo, LateFinisher, Storage};
+use super::storage::{HostIo, LateWorker, Storage};
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
@@ -165,6 +165,11 @@ impl<'a> Walk<'a> {
         self.step(start, asleep, link);
     }
 
+    fn late_worker(&mut self, from: Ticks, late: &LateWorker, link: Link) {
+        self.step(late.to.max(from), Stage::Work(late.thread), link);
+        self.step(late.from.max(from), Stage::CpuWait(late.thread, late.cpu), link);
+    }
+
     /// The steps of a request to a host disk, from its end back to `from` at most.
     fn host_io(&mut self, from: Ticks, done: &HostIo, link: Link) {
         let (io, disk) = (&done.io, done.io.transfer.disk);
@@ -179,12 +184,23 @@ impl<'a> Walk<'a> {
         let is_direct = io.hold.is_none() && issuer == io.owner.thread.pid && !has_slept();
         let start = if is_direct { issued } else { free };
         let is_slow = self.past.storage.is_slow(done, start);
-        if let Some(LateFinisher { thread, cpu, from: ready, to }) = done.late_finisher {
-            self.step(to.max(issued).max(from), Stage::Work(thread), link);
-            self.step(ready.max(issued).max(from), Stage::CpuWait(thread, cpu), link);
+        let earliest = io.queued.max(from);
+        let (on_disk, in_queue) =
+            (Stage::HostDisk { disk, is_slow }, Stage::HostQueue { disk, is_slow });
+        done.late_finisher.iter().for_each(|late| self.late_worker(issued.max(from), late, link));
+        match &io.owner.late_issuer {
+            // Of a stacked device, the part that was issued is one below it.
+            Some(late) if io.issued.is_none() => {
+                self.step(late.to.max(from), on_disk, link);
+                self.late_worker(earliest, late, link);
+                self.step(start.max(from), on_disk, link);
+            }
+            late => {
+                self.step(issued.max(from), on_disk, link);
+                late.iter().for_each(|late| self.late_worker(earliest, late, link));
+                self.step(start.max(from), in_queue, link);
+            }
         }
-        self.step(issued.max(from), Stage::HostDisk { disk, is_slow }, link);
-        self.step(start.max(from), Stage::HostQueue { disk, is_slow }, link);
         if let Some(hold) = io.hold {
             let cgroup = hold.cgroup(done.done);
             self.step(io.queued.max(from), Stage::Limit { disk, cgroup }, link);

@@ -288,6 +288,18 @@ fn a_disk_is_not_slow_if_the_thread_that_completes_its_requests_is_starved() {
 }
 
 #[test]
+fn nor_is_it_if_the_thread_that_issues_them_is() {
+    let host = format!(
+        "{}{}1200 1 0 sched_switch 0 0 7\n 81300 1 7 sched_switch 7 1 8\n 81310 1 8 block_rq_issue {READ}
+         81320 1 8 sched_switch 8 1 0\n{}",
+        ring(1000),
+        serve(1020, &[&format!("block_bio_queue {READ}"), "sched_waking 8 1", "sched_wakeup 8 1"]),
+        answer(81_400, &format!("block_rq_complete {READ}")),
+    );
+    assert_eq!(findings(&host), ["disk.backend 80100 {cgroup:/batch,comm:t7,tid:7}"]);
+}
+
+#[test]
 fn a_back_end_under_a_cpu_limit_is_not_behind_the_task_that_ran() {
     let limit =
         "900 1 7 cgroup_throttled 3 1 1000 10000\n 81009 1 7 cgroup_unthrottled 3 1 1000 10000\n";

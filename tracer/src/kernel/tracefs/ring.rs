@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -122,8 +123,8 @@ impl Ring {
 
     /// Takes sub-buffers that the kernel has finished with, without copying them.
     pub(crate) fn take_full(&mut self) -> io::Result<Option<Batch<'_>>> {
-        let moved = splice(&self.raw, None, &self.writer, None, self.room, SpliceFlags::NONBLOCK);
-        Ok(some(moved)?.map(|length| Batch {
+        let take = || splice(&self.raw, None, &self.writer, None, self.room, SpliceFlags::NONBLOCK);
+        Ok(some(take)?.map(|length| Batch {
             pipe: &self.reader,
             length,
             more: length == self.room,
@@ -132,7 +133,7 @@ impl Ring {
 
     /// Copies the next sub-buffer, however little it holds.
     pub(crate) fn take_one(&mut self) -> io::Result<Option<&[u8]>> {
-        let length = some(rustix::io::read(&self.raw, &mut self.page[..]))?;
+        let length = some(|| rustix::io::read(&self.raw, &mut self.page[..]))?;
         Ok(length.map(|length| &self.page[..length]))
     }
 }
@@ -143,7 +144,20 @@ fn has_ring(raw: &File) -> bool {
     polled.is_err() || !fds[0].revents().contains(PollFlags::ERR)
 }
 
-fn some(taken: Result<usize, Errno>) -> io::Result<Option<usize>> {
+/// The kernel needs a page to put in a sub-buffer's place, and does not try hard to find one. So a
+/// host that is short of memory is given time, while the events stay in their ring.
+fn some(mut take: impl FnMut() -> Result<usize, Errno>) -> io::Result<Option<usize>> {
+    const PAUSE: Duration = Duration::from_millis(10);
+    const MOST_PAUSES: usize = 3000;
+
+    let mut taken = take();
+    for _ in 0..MOST_PAUSES {
+        if taken != Err(Errno::NOMEM) {
+            break;
+        }
+        std::thread::sleep(PAUSE);
+        taken = take();
+    }
     match taken {
         // A CPU has no ring until it first comes online.
         Ok(0) | Err(Errno::AGAIN | Errno::INTR | Errno::NODEV) => Ok(None),
@@ -155,5 +169,17 @@ fn some(taken: Result<usize, Errno>) -> io::Result<Option<usize>> {
 impl AsFd for Ring {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.raw.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moment_without_memory_is_waited_out() {
+        let mut outcomes = [Err(Errno::NOMEM), Err(Errno::NOMEM), Ok(4096)].into_iter();
+        assert_eq!(some(|| outcomes.next().unwrap()).unwrap(), Some(4096));
+        assert!(some(|| Err(Errno::IO)).is_err());
     }
 }

@@ -212,12 +212,22 @@ ipis_prepare() {
   # Linux 6.1 reports an exit only after the handler of its interrupt.
   case $(uname -r) in
   6.1.*) time_exits ipis irq_vectors/call_function_single_entry "common_pid == $(thread 1 0)" ;;
-  *) time_exits ipis kvm/kvm_exit 'exit_reason == 0x60 && vcpu_id == 0' ;;
+  *)
+    time_exits ipis kvm/kvm_exit 'exit_reason == 0x60 && vcpu_id == 0'
+    time_exits ticks irq_vectors/local_timer_entry "common_pid == $(thread 1 0)"
+    ;;
   esac
 }
 
+# An exit for the host's own timer has the same reason.
+time_in_ipis() {
+  local ticks=0
+  [ ! -e /sys/kernel/tracing/instances/ticks ] || ticks=$(exit_time ticks)
+  echo $(($(exit_time ipis) - ticks))
+}
+
 ipis_run() {
-  gain 'exit_time ipis' "$(named lab-work)" ipis 1 "$MS"
+  gain time_in_ipis "$(named lab-work)" ipis 1 "$MS"
 }
 
 # A pause.

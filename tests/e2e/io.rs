@@ -76,7 +76,6 @@ fn record(lab: &Lab, script: &str) -> Result<Run> {
         "taskset -c 0 tracer record --io -b 8000 -A vm1 sh -ec '. /opt/lab/plants.sh; {script}' >&2
          mkdir -p /out/alone; cp trace*.dat /out/; cp trace.dat /out/alone/; cat /tmp/times"
     ))?;
-    lab.native.run("d=/tmp/keep/$(date +%H%M%S); mkdir -p $d; cp trace*.dat $d")?; // KEEP
     let parse = |line: &str| {
         let (key, time) = line.split_once(' ')?;
         key.parse().ok().zip(time.parse().ok())
@@ -141,11 +140,6 @@ impl Run {
         let pairs: Vec<_> = pairs.collect();
         let slow: Vec<_> = pairs.iter().filter(|pair| pair.1 >= PLANTED).collect();
         let near = slow.iter().filter(|pair| is_near(pair.0, pair.1)).count();
-        eprintln!(
-            "{near} of {} within 10%; median of all {:.3}",
-            slow.len(),
-            median(pairs.iter().map(|p| p.0 / p.1))
-        ); // KEEP
         ensure!(
             pairs.len() == self.times.len(),
             "{} of {}\n{}",
@@ -173,7 +167,6 @@ impl Run {
             let named =
                 long_steps(answer, kind).filter(|step| step["text"].to_string().contains(words));
             let found = median(named.map(|step| number(&step["ns"])));
-            eprintln!("{kind} {found}"); // KEEP
             ensure!(is_near(found, PLANTED), "{found} ns in {kind} with {words}\n{}", self.text);
         }
         Ok(())
@@ -257,7 +250,6 @@ fn io_max(lab: &Lab) -> Result<()> {
     let usual = median(run.times.values().copied());
     let held = run.requests().iter().filter(|one| run.time_of(one) >= PLANTED);
     let share = median(held.map(|one| time_in(one, "limit") / (run.time_of(one) - usual)));
-    eprintln!("limit {share}"); // KEEP
     ensure!(
         is_near(share, 1.0) && run.text.contains("the limit of /culprit on sda"),
         "{}",
@@ -369,11 +361,6 @@ fn deep_queue(lab: &Lab, aio: &str, shift: u64) -> Result<()> {
     for request in &linked {
         ensure!(request["host_sector"] == sector(request) + shift, "a wrong link: {request}");
     }
-    eprintln!(
-        "{} linked, {} of the slow",
-        linked.len(),
-        worst.iter().filter(|one| !one["host_sector"].is_null()).count()
-    ); // KEEP
     ensure!((linked.len() == 1000) == (shift == 0), "{} links are certain", linked.len());
     let from_host = &list(&run.host_answer["worst"])[..10];
     ensure!(from_host.iter().all(|one| is_near(time_in(one, "host_disk"), SLOW)), "{from_host:?}");

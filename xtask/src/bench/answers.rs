@@ -78,7 +78,6 @@ fn compare(
             ))?;
         }
     }
-    native.run("cp long*.dat real*.dat /tmp/keep/")?; // KEEP
     let events = count(&native, "long.dat")?;
     ensure!(events == real * repeats, "{real} events {repeats} times over became {events}");
 

@@ -40,9 +40,10 @@ const fn plant(
 pub const HEALTHY: [&str; 3] = ["idle", "working", "fast_disk"];
 
 const NOBODY: (&str, &str) = ("", "");
-const TOUCHES_NEW_MEMORY: &[&str] = &["memory.first_touch"];
 /// The lab's own commands and files reach the guest through the main loop.
 const USES_MAIN_LOOP: &[&str] = &["disk.backend", "net.backend"];
+/// The guest touches new memory, and the main loop has to wait for some too.
+const LACKS_MEMORY: &[&str] = &["memory.first_touch", "disk.backend", "net.backend"];
 
 /// Every plant.
 #[rustfmt::skip]
@@ -60,8 +61,8 @@ pub const PLANTS: [Plant; 29] = [
     plant("swap_disk", "memory.swap", ("device", "/dev/sda")),
     Plant { vm: "small", ..plant("file", "memory.file", ("subject", "/dev/sda")) },
     Plant { vm: "small", ..plant("userfault", "memory.userfault", ("comm", "handler")) },
-    Plant { side_effects: TOUCHES_NEW_MEMORY, ..plant("memory_limit", "memory.limit", ("cgroup", "/$")) },
-    Plant { side_effects: TOUCHES_NEW_MEMORY, ..plant("reclaim", "memory.reclaim", NOBODY) },
+    Plant { side_effects: LACKS_MEMORY, ..plant("memory_limit", "memory.limit", ("cgroup", "/$")) },
+    Plant { side_effects: LACKS_MEMORY, ..plant("reclaim", "memory.reclaim", NOBODY) },
     plant("ksm", "memory.ksm", ("comm", "ksmd")),
     Plant { needs_numa: true, ..plant("numa", "memory.numa", NOBODY) },
     plant("dirty_log", "memory.dirty_log", ("subject", "migration thread")),

@@ -149,8 +149,18 @@ impl VmIo {
             let is_its = io.io.owner.call.is_some_and(|call| call.server == server);
             is_its && io.done < since && (io.io.owner.thread == server || !has_help)
         };
-        for io in self.unanswered.extract_if(.., is_stale) {
-            io.io.owner.call.iter().for_each(|call| _ = self.doorbells.close(call));
+        for io in self.unanswered.extract_if(.., is_stale).collect::<Vec<_>>() {
+            let Some(call) = io.io.owner.call else { continue };
+            let call = self.doorbells.close(&call).unwrap_or(Call { is_alone: false, ..call });
+            // A guest that is in its handler anyway asks for no interrupt.
+            if call.has_rung
+                && self.doorbells.host_disk(call.device) == Some(io.io.transfer.disk)
+                && self.is_wanted(context, &call, since)
+            {
+                let mut request = self.request_of(context.past, &call, Some(&io), since);
+                self.drop_idle_start(&mut request, server, |step| step.to <= io.io.queued);
+                context.done.push(request);
+            }
         }
         let is_served = |open: &OpenCall| {
             open.call.server == server

@@ -72,6 +72,8 @@ pub(super) struct Call {
     pub(super) server: Task,
     /// Whether no other was unanswered when it rang, or has rung since.
     pub(super) is_alone: bool,
+    /// False for one that is only supposed, since its server has gone on without a doorbell.
+    pub(super) has_rung: bool,
 }
 
 impl Call {
@@ -141,7 +143,7 @@ impl Doorbells {
             (known.call.server, known.call.time) = (server, time);
             return Some(known.call);
         }
-        let mut call = Call { device, vcpu, exit, time, server, is_alone: true };
+        let mut call = Call { device, vcpu, exit, time, server, is_alone: true, has_rung: true };
         for other in self.open.iter_mut().filter(|other| other.call.device == device) {
             (other.call.is_alone, call.is_alone) = (false, false);
         }
@@ -241,7 +243,7 @@ impl Doorbells {
                 let goes_on = |open: &OpenCall| open.call.is(&call) && open.call.is_alone;
                 match self.host_disk(call.device) == Some(disk) {
                     _ if is_batch || self.open.iter().any(goes_on) => call,
-                    true => Call { exit: now, time: now, is_alone: false, ..call },
+                    true => Call { exit: now, time: now, is_alone: false, has_rung: false, ..call },
                     false => return None,
                 }
             }

@@ -24,7 +24,6 @@ const MOST_CALLS: usize = 256;
 const BATCH: Nanos = Nanos::millis(1);
 /// The doorbells of one device's queues lie this close together.
 const DEVICE_SPAN: u64 = 0x200;
-
 /// Of the places that may be doorbells, so many are remembered.
 const MOST_STRAYS: usize = 8;
 

@@ -20,6 +20,7 @@ use crate::timeline::Event;
 
 /// A table of threads is emptied when it has this many, since most of them have ended by then.
 const MOST_THREADS: usize = 4096;
+/// How many of the latest wake-ups of servers for a lock are kept.
 const KEPT_LOCK_WAKES: usize = 256;
 /// An event has directly led to another on its CPU only within this time.
 pub(super) const AT_ONCE: Nanos = Nanos::millis(1);

@@ -214,7 +214,10 @@ fn a_slow_target_of_a_backup_is_not_the_guests_disk() {
 #[test]
 fn a_request_counts_though_its_guest_has_asked_for_no_interrupt() {
     let host = host_read(1000, READ, 60_000).replace("kvm_apic_accept_irq 0 37", "tick");
-    assert_eq!(findings(&(host + &ring(70_000))), ["disk.device 60000 {device:sda}"]);
+    assert_eq!(
+        findings(&(host + &ring(70_000) + &serve(70_020, &[]))),
+        ["disk.device 60000 {device:sda}"]
+    );
 }
 
 #[test]

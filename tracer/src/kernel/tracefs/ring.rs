@@ -16,6 +16,8 @@ use crate::base::time::Timestamp;
 
 /// The most to move at a time. It is the largest pipe that needs no privilege.
 const BATCH: usize = 1 << 20;
+/// How long a read waits for the kernel to have a page free.
+const LONGEST_SHORTAGE: Duration = Duration::from_secs(30);
 
 /// The text of a CPU's `stats` file. Empty for a CPU that was never online.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -148,10 +150,9 @@ fn has_ring(raw: &File) -> bool {
 /// host that is short of memory is given time, while the events stay in their ring.
 fn some(mut take: impl FnMut() -> Result<usize, Errno>) -> io::Result<Option<usize>> {
     const PAUSE: Duration = Duration::from_millis(10);
-    const MOST_PAUSES: usize = 3000;
 
     let mut taken = take();
-    for _ in 0..MOST_PAUSES {
+    for _ in 0..LONGEST_SHORTAGE.as_millis() / PAUSE.as_millis() {
         if taken != Err(Errno::NOMEM) {
             break;
         }

@@ -74,6 +74,14 @@ pub(crate) fn until_nul(bytes: &[u8]) -> &[u8] {
     }]
 }
 
+/// A name in a field of a fixed size: cut short, or filled up with NULs.
+#[inline]
+pub(crate) fn padded<const SIZE: usize>(name: &[u8]) -> [u8; SIZE] {
+    let (mut padded, length) = ([0; SIZE], name.len().min(SIZE));
+    padded[..length].copy_from_slice(&name[..length]);
+    padded
+}
+
 /// How many bytes come before the first NUL, in a field of the size of a task's name.
 #[inline]
 pub(crate) fn name_length(name: &[u8; 16]) -> usize {

@@ -236,9 +236,9 @@ impl KnownEvent {
         CATALOG.iter().find(|row| row.2 == self).expect("each kind has a row").1
     }
 
-    /// The name of one of our own events, without its system.
-    pub(crate) fn probe_name(self) -> &'static str {
-        self.name().trim_start_matches("tracer*:")
+    /// The same without its system.
+    pub(crate) fn bare_name(self) -> &'static str {
+        self.name().split_once(':').expect("each row names a system").1
     }
 }
 

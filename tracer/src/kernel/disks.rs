@@ -77,7 +77,7 @@ pub(crate) fn limit_probe() -> Result<Kprobe> {
         ("kernfs_node", "name"),
     ];
     Ok(Kprobe {
-        event: KnownEvent::BioHeld.probe_name(),
+        event: KnownEvent::BioHeld.bare_name(),
         functions: &["throtl_add_bio_tg"],
         fields: format!(
             "major={}:u32 minor={}:u32 sector={}:u64 bytes={}:u32 flags={}:x32 cgroup=+0({}):string",

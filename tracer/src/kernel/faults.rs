@@ -66,12 +66,12 @@ pub(crate) fn fault_probes() -> Result<Vec<Kprobe>> {
         if event == KnownEvent::WriteProtected {
             fields += &page_fields(&types, &area).unwrap_or_default();
         }
-        probes.push(Kprobe { event: event.probe_name(), functions, fields, filter });
+        probes.push(Kprobe { event: event.bare_name(), functions, fields, filter });
     }
     let kvm = bpf::module_types(&types, "kvm")?;
     if let Ok(flags) = kvm.offset("kvm_memory_slot", "flags") {
         probes.push(Kprobe {
-            event: KnownEvent::Marked(Mark::Logged).probe_name(),
+            event: KnownEvent::Marked(Mark::Logged).bare_name(),
             functions: &["mark_page_dirty_in_slot"],
             fields: format!("slot=$arg2:x64 logged=+{flags}($arg2):b1@0/32"),
             filter: Some("slot != 0 && logged != 0"),

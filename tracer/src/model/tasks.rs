@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::cgroups::{CgroupIndex, Cgroups};
 use super::decode::{Inherits, Leaving, SwitchSide};
 use crate::base::ids::Pid;
-use crate::format::bytes::until_nul;
+use crate::format::bytes::{padded, until_nul};
 use crate::format::private::tasks::HostTasks;
 use crate::timeline::Machine;
 
@@ -245,11 +245,4 @@ impl<'a> Tasks<'a> {
     pub(crate) fn program(&self, task: Task) -> String {
         self.name(self.process(task).unwrap_or(task))
     }
-}
-
-#[inline]
-fn padded(name: &[u8]) -> [u8; TASK_NAME] {
-    let (mut padded, length) = ([0; TASK_NAME], name.len().min(TASK_NAME));
-    padded[..length].copy_from_slice(&name[..length]);
-    padded
 }

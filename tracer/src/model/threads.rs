@@ -8,10 +8,10 @@ use super::HostModel;
 use super::decode::{Decoded, Irq, Leaving};
 use super::tasks::Task;
 use crate::base::ids::{Cpu, Pid};
+use crate::base::keep_latest;
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
-use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::timeline::Event;
 
 /// How many changes of each thread and each CPU are kept. Older time is unknown.
@@ -75,10 +75,7 @@ impl<T> Default for Changes<T> {
 impl<T: Copy> Changes<T> {
     #[inline]
     fn push(&mut self, now: Ticks, value: T) {
-        if self.0.len() >= KEPT_CHANGES {
-            self.0.pop_front();
-        }
-        self.0.push_back((now, value));
+        keep_latest(&mut self.0, (now, value), KEPT_CHANGES);
     }
 
     /// Each value that holds at some time from `from` until `to`, after its start and its end.
@@ -176,12 +173,11 @@ impl ThreadLog {
                 };
                 let before = if is_new { ThreadState::Unknown } else { asleep };
                 let Some(thread) = self.thread(pid, before, &is_wanted) else { return };
-                let waker =
-                    if event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) != 0 || event.pid() == Pid(0) {
-                        Waker::Interrupt { irq: machine.activity(here).irq, cpu: here, due }
-                    } else {
-                        Waker::Task(machine.tasks.current(event.pid()))
-                    };
+                let waker = if event.is_in_interrupt() {
+                    Waker::Interrupt { irq: machine.activity(here).irq, cpu: here, due }
+                } else {
+                    Waker::Task(machine.tasks.current(event.pid()))
+                };
                 let is_last_event = queued || !machine.decoder.has_seen(KnownEvent::Wakeup);
                 match thread.state() {
                     Some(ThreadState::Running(_)) => {

@@ -4,7 +4,7 @@ use super::Machine;
 use super::stream::CpuStream;
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex, Pid};
 use crate::base::time::{Ticks, Timestamp};
-use crate::format::event::{Format, Value};
+use crate::format::event::{Format, IN_HARD_IRQ, IN_SOFT_IRQ, Value};
 use crate::format::page::Lost;
 
 /// One event. It borrows from [`super::Events`], so it lasts until the next is read.
@@ -131,6 +131,12 @@ impl<'a> Event<'a> {
     #[inline]
     pub(crate) fn flags(&self) -> u8 {
         (self.common >> 16) as u8
+    }
+
+    /// Whether it is not its task's own doing. The idle task does nothing by itself.
+    #[inline]
+    pub(crate) fn is_in_interrupt(&self) -> bool {
+        self.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) != 0 || self.pid() == Pid(0)
     }
 
     #[inline]

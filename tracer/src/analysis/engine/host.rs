@@ -17,6 +17,7 @@ use crate::model::stacks::{StackIndex, Stacks};
 use crate::model::stats::TimeTotals;
 use crate::model::tasks::Task;
 use crate::model::threads::{ThreadLog, ThreadState, Waker};
+use crate::model::vcpu_table::VcpuTable;
 use crate::model::{AnalysisScope, HostModel};
 
 /// How far a chain of threads that wait for each other is followed.
@@ -52,21 +53,18 @@ impl HostEvidence {
         let file = scope.host_file();
         let stacks = Stacks::of(file);
         let settings: HostSettings = file.head().private().flatten().next().unwrap_or_default();
-        // A probe's format is stored only if it was enabled.
-        let was_probed =
-            |event: KnownEvent| file.event_names().any(|(_, name, _)| name == event.probe_name());
-        let has_format = |event: KnownEvent| {
-            file.event_names().any(|(_, name, _)| event.name().ends_with(&format!(":{name}")))
-        };
+        // An event's format is stored only if it was enabled.
+        let was_enabled =
+            |event: KnownEvent| file.event_names().any(|(_, name, _)| name == event.bare_name());
         Self {
             sees_io: file.head().private::<Disks>().next().is_some()
-                && has_format(KnownEvent::InterruptAccepted),
+                && was_enabled(KnownEvent::InterruptAccepted),
             threads: ThreadLog::default(),
             sleep_kinds: stacks.all().iter().map(|stack| SleepKind::of(stack)).collect(),
             stacks,
             faults: FaultEvidence {
-                sees_copies: was_probed(KnownEvent::WriteProtected),
-                sees_moves: was_probed(KnownEvent::Marked(Mark::PageMoves)),
+                sees_copies: was_enabled(KnownEvent::WriteProtected),
+                sees_moves: was_enabled(KnownEvent::Marked(Mark::PageMoves)),
                 has_merged_pages: settings.merged.is_some_and(|bytes| bytes > 0),
             },
             settings,
@@ -94,8 +92,8 @@ impl HostEvidence {
         self.sleep_kinds[stack.get()] == SleepKind::Storage
     }
 
-    pub(crate) fn settings_of(&self, model: &HostModel<'_>, vm: VmIndex) -> Option<&VmSettings> {
-        let pid = model.vcpu_table.vms[vm].pid?;
+    pub(crate) fn settings_of(&self, table: &VcpuTable, vm: VmIndex) -> Option<&VmSettings> {
+        let pid = table.vms[vm].pid?;
         self.settings.vms.iter().find(|vm| vm.pid == pid)
     }
 

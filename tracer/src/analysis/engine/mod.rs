@@ -23,7 +23,6 @@ use crate::base::ids::{Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
 use crate::format::catalog::Mark;
-use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::model::decode::{Decoded, Irq};
 use crate::model::state::{Slice, VcpuState};
 use crate::model::tasks::Task;
@@ -105,8 +104,7 @@ impl Engine {
                 }
             }
             Decoded::IpiSent { to } if to.index() < model.scope.host_file().cpus() as usize => {
-                let is_by_task =
-                    event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) == 0 && event.pid() != Pid(0);
+                let is_by_task = !event.is_in_interrupt();
                 *slot(&mut self.senders, to.index()) =
                     is_by_task.then(|| model.host().tasks.current(event.pid()));
             }
@@ -178,6 +176,23 @@ impl Engine {
         later.iter().for_each(|slice| self.turns[vcpu].add(slice));
     }
 
+    /// A vCPU's time between two moments. `recent` has what was handed out, by vCPU.
+    pub(crate) fn pieces_within(
+        &self,
+        model: &HostModel<'_>,
+        recent: &[RecentPieces],
+        vcpu: VcpuIndex,
+        (from, to): (Ticks, Ticks),
+    ) -> impl Iterator<Item = Piece> {
+        let recent = recent.get(vcpu.get());
+        let is_settled =
+            recent.and_then(|past| past.0.back()).is_some_and(|last| last.slice.to >= to);
+        let unsettled = if is_settled { Vec::new() } else { self.unsettled(model, vcpu) };
+        let all = recent.into_iter().flat_map(move |past| past.since(from)).chain(unsettled);
+        let all = all.take_while(move |piece| piece.slice.from < to);
+        all.filter_map(move |piece| piece.within(from, to))
+    }
+
     /// The pieces of a vCPU up to now that have not been handed out yet, by what is known so far.
     pub(crate) fn unsettled(&self, model: &HostModel<'_>, vcpu: VcpuIndex) -> Vec<Piece> {
         let (fresh, mut pieces) = (Turn::default(), Vec::new());
@@ -195,15 +210,6 @@ impl Engine {
 pub(crate) struct RecentPieces(pub(crate) VecDeque<Piece>);
 
 impl RecentPieces {
-    /// Adds one, and drops the oldest if there are `most` already.
-    #[inline]
-    pub(crate) fn keep(&mut self, piece: &Piece, most: usize) {
-        if self.0.len() >= most {
-            self.0.pop_front();
-        }
-        self.0.push_back(*piece);
-    }
-
     /// Those that end after `time`.
     pub(crate) fn since(&self, time: Ticks) -> impl Iterator<Item = Piece> {
         self.0.range(self.0.partition_point(|piece| piece.slice.to <= time)..).copied()

@@ -14,6 +14,7 @@ use super::engine::{Culprit, Engine, RecentPieces};
 pub(crate) use super::requests::Link;
 use super::requests::{Device, Ending, Family, Request, Requests, Wanted};
 use crate::base::ids::{VcpuIndex, VmIndex};
+use crate::base::keep_latest;
 use crate::base::slot;
 use crate::base::time::Nanos;
 use crate::model::decode::Decoded;
@@ -63,7 +64,7 @@ impl Observer for Io {
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
         self.engine.event(model, event, decoded, &mut |vcpu, piece| {
-            slot(&mut self.recent, vcpu.get()).keep(piece, KEPT_PIECES);
+            keep_latest(&mut slot(&mut self.recent, vcpu.get()).0, *piece, KEPT_PIECES);
         });
         self.requests.event(model, &self.engine.host, (event, decoded));
         if !self.requests.done.is_empty() {

@@ -125,7 +125,7 @@ impl Io {
                     self.rows.entry((vm, Device::Tap(index), Some(direction))).or_default();
                 }
             }
-            let settings = self.engine.host.settings_of(model, vm);
+            let settings = self.engine.host.settings_of(&model.vcpu_table, vm);
             if settings.is_some_and(|settings| settings.devices.has_passthrough) {
                 quality
                     .notes

@@ -5,7 +5,6 @@ use serde::Serialize;
 use super::Io;
 use crate::analysis::engine::{Blame, Cause, Culprit, Detail, Piece, Spent};
 use crate::analysis::requests::{self, Delay, Device, Family, Link, Request, Stage, Step};
-use crate::base::ids::VcpuIndex;
 use crate::base::time::Nanos;
 use crate::model::HostModel;
 use crate::model::stats::TimeTotals;
@@ -182,26 +181,13 @@ impl Io {
     ) {
         if let Stage::Doorbell(vcpu) | Stage::Interrupt(vcpu) | Stage::Completion(vcpu) = step.stage
         {
-            for piece in self.pieces(model, vcpu, step) {
+            for piece in self.engine.pieces_within(model, &self.recent, vcpu, (step.from, step.to))
+            {
                 let blame = blame_for(&piece, step.stage, request.task);
                 blame.into_iter().for_each(|blame| blames.add(blame, piece.length()));
             }
         }
         let mut add = |delay: Delay| blames.add(delay.blame(family), delay.length());
         self.requests.delays((model, &self.engine.host), (request, step), &mut add);
-    }
-
-    fn pieces(
-        &self,
-        model: &HostModel<'_>,
-        vcpu: VcpuIndex,
-        step: &Step,
-    ) -> impl Iterator<Item = Piece> {
-        let (from, to) = (step.from, step.to);
-        let settled =
-            self.recent.get(vcpu.get()).into_iter().flat_map(move |past| past.since(from));
-        let all = settled.chain(self.engine.unsettled(model, vcpu));
-        all.take_while(move |piece| piece.slice.from < to)
-            .filter_map(move |piece| piece.within(from, to))
     }
 }

@@ -6,6 +6,7 @@ use super::Requests;
 use super::request::{Family, Request, Source, Stage, Step};
 use crate::analysis::engine::{Blame, Cause, Culprit, Detail, HostEvidence};
 use crate::base::ids::{CgroupId, Cpu};
+use crate::base::keep_latest;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::HostModel;
 use crate::model::tasks::Task;
@@ -52,10 +53,7 @@ impl Throttles {
             spell.2 = now;
         }
         if on {
-            if self.0.len() >= KEPT_THROTTLES {
-                self.0.pop_front();
-            }
-            self.0.push_back((place, now, Ticks::MAX));
+            keep_latest(&mut self.0, (place, now, Ticks::MAX), KEPT_THROTTLES);
         }
     }
 }

@@ -13,6 +13,7 @@ use super::storage::HostIo;
 use super::vm::VmIo;
 use super::walk::{Past, Walk};
 use crate::base::ids::{DiskId, Pid, VcpuIndex, VmIndex};
+use crate::base::keep_latest;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
 use crate::format::private::settings::RawDisk;
@@ -201,10 +202,7 @@ impl VmIo {
                 self.request_of_guest(&context.past, (&io, &finished), (vcpu, is_in_handler));
             self.tails.complete(context, vcpu, request);
         }
-        if self.disks.finished.len() >= KEPT_REQUESTS {
-            self.disks.finished.pop_front();
-        }
-        self.disks.finished.push_back((issued, done));
+        keep_latest(&mut self.disks.finished, (issued, done), KEPT_REQUESTS);
     }
 
     fn request_of_guest(

@@ -6,6 +6,7 @@ use super::interrupts::Raised;
 use super::request::{Source, TapIndex};
 use crate::analysis::engine::HostEvidence;
 use crate::base::ids::{Pid, VcpuId, VmIndex};
+use crate::base::keep_latest;
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
@@ -61,10 +62,6 @@ pub(super) struct SentToTap {
 /// Which kinds of interrupt an event is in.
 pub(super) fn level(event: &Event<'_>) -> u8 {
     event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ)
-}
-
-pub(super) fn is_in_interrupt(event: &Event<'_>) -> bool {
-    level(event) != 0 || event.pid() == Pid(0)
 }
 
 /// A thread, and the VM that it works for without being a vCPU.
@@ -206,7 +203,7 @@ impl Requests {
     #[inline]
     fn wake(&mut self, evidence: Evidence<'_>, event: &Event<'_>, woken: Pid) {
         let (model, at) = (evidence.0, event.cpu().index());
-        let by_task = (!is_in_interrupt(event)).then_some(event.pid());
+        let by_task = (!event.is_in_interrupt()).then_some(event.pid());
         let is_recent = |time| Nanos::between(time, model.now) <= AT_ONCE;
         let sent = self.cpus[at].sent.take_if(|sent| sent.level == level(event));
         let sent = sent.filter(|sent| is_recent(sent.time));
@@ -244,10 +241,7 @@ impl Requests {
                 own.end_sleep(&mut context, model.host().tasks.current(woken));
             }
             Some(_) if model.vcpu_table.find(event.pid()).is_some() => {
-                if self.lock_wakes.len() >= KEPT_LOCK_WAKES {
-                    self.lock_wakes.pop_front();
-                }
-                self.lock_wakes.push_back((woken, model.now));
+                keep_latest(&mut self.lock_wakes, (woken, model.now), KEPT_LOCK_WAKES);
             }
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use super::Requests;
 use super::delays::LONG_WAIT;
-use super::host::{AT_ONCE, Evidence, SentToTap, helper, is_in_interrupt, level};
+use super::host::{AT_ONCE, Evidence, SentToTap, helper, level};
 use super::interrupts::Raised;
 use super::request::{Family, Source, TapIndex};
 use super::storage::{FindCgroup, LateWorker};
@@ -97,10 +97,10 @@ impl Requests {
         cgroup: Option<&[u8]>,
     ) {
         let (thread, vm) = helper(model, event.pid());
-        let vm = vm.filter(|_| !is_in_interrupt(event));
+        let vm = vm.filter(|_| !event.is_in_interrupt());
         vm.into_iter().for_each(|vm| self.ring_for((model, host), vm, thread));
         let position = |vm| {
-            let all = &host.settings_of(model, vm)?.io_cgroups;
+            let all = &host.settings_of(&model.vcpu_table, vm)?.io_cgroups;
             let is_called = |path: &str| path.rsplit('/').next().map(str::as_bytes) == cgroup;
             let called = all.iter().enumerate().filter(|(_, one)| is_called(&one.cgroup));
             called.min_by_key(|(_, one)| one.limits.is_empty()).map(|found| found.0)
@@ -137,7 +137,7 @@ impl Requests {
             self.vms[sent.vm].packets.forget_latest(sent.tap);
             return Some((sent.vm, sent.tap, Operation::Receive));
         }
-        let vm = *self.servers.get(&event.pid()).filter(|_| !is_in_interrupt(event))?;
+        let vm = *self.servers.get(&event.pid()).filter(|_| !event.is_in_interrupt())?;
         let function = model.scope.host_file().function_at(location)?;
         let tap = self.vms[vm].written_by(model.host().tasks.current(event.pid()))?;
         function.starts_with("tun_get_user").then_some((vm, tap, Operation::Send))
@@ -149,7 +149,7 @@ impl Requests {
         let (host, table) = (model.host(), &model.vcpu_table);
         let (source, vm) = match host.activity(event.cpu()).irq {
             Some(irq @ Irq::Device(_)) if !host.irqs.is_tick(irq) => (Source::Irq(irq), None),
-            _ if is_in_interrupt(event) || table.find(event.pid()).is_some() => return,
+            _ if event.is_in_interrupt() || table.find(event.pid()).is_some() => return,
             _ => match helper(model, event.pid()) {
                 (thread, Some(vm)) => (Source::Thread(thread), Some(vm)),
                 (thread, None) if self.outsiders.contains_key(&Source::Thread(thread)) => {

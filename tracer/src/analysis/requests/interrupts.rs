@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::request::{Family, Source};
 use crate::base::ids::VcpuIndex;
+use crate::base::keep_latest;
 use crate::base::time::Ticks;
 use crate::model::decode::Irq;
 
@@ -110,11 +111,12 @@ impl Interrupts {
             None => drop(self.vectors.remove(&(vcpu, irq))),
             _ => {}
         }
-        if self.handlers.len() >= KEPT_HANDLERS {
-            self.handlers.pop_front();
-        }
         let kind = IrqKind::of(name);
-        self.handlers.push_back(Handler { entered: now, vcpu, raised, kind });
+        keep_latest(
+            &mut self.handlers,
+            Handler { entered: now, vcpu, raised, kind },
+            KEPT_HANDLERS,
+        );
         kind
     }
 

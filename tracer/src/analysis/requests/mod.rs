@@ -105,8 +105,8 @@ impl Context<'_> {
 impl Requests {
     pub(crate) fn new(scope: &AnalysisScope<'_>, host: &HostEvidence, wanted: Wanted) -> Self {
         let (mut vms, mut taps) = (Vec::new(), HashMap::default());
-        for (index, vm) in VmIndex::enumerate(&scope.vcpu_table.vms) {
-            let settings = host.settings.vms.iter().find(|settings| Some(settings.pid) == vm.pid);
+        for index in VmIndex::all(scope.vcpu_table.vms.len()) {
+            let settings = host.settings_of(&scope.vcpu_table, index);
             let devices = settings.map(|settings| settings.devices.clone()).unwrap_or_default();
             for (position, name) in devices.taps.iter().enumerate() {
                 taps.insert(name.clone().into_bytes(), (index, TapIndex(position)));

@@ -6,11 +6,12 @@
 use super::Context;
 use super::interrupts::IrqKind;
 use super::request::{Device, Ending, Family, Link, Request, Source, Stage, TapIndex};
-use super::taps::{Arrival, Outgoing, Packets, Tap, card_name};
+use super::taps::{Arrival, Outgoing, Packets, Tap};
 use super::vm::VmIo;
 use super::walk::{Past, Walk};
 use crate::base::ids::VcpuIndex;
 use crate::base::time::Ticks;
+use crate::format::bytes::padded;
 use crate::format::catalog::KnownEvent;
 use crate::model::io::{Operation, Packet};
 use crate::model::tasks::Task;
@@ -165,7 +166,7 @@ impl VmIo {
         packet: &Packet<'_>,
         vcpu: VcpuIndex,
     ) {
-        let (now, card) = (context.now(), card_name(packet.device));
+        let (now, card) = (context.now(), padded(packet.device));
         let handler =
             self.interrupts.behind(vcpu, false, IrqKind::Input(packet.queue.checked_sub(1)));
         let Some((handler, raised)) = handler.and_then(|one| Some((one, one.raised?))) else {

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use super::block::{BlockIo, BlockLayer};
 use super::doorbells::Call;
 use crate::base::ids::{Cpu, Pid, VmIndex};
+use crate::base::keep_latest;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::private::disks::Disks;
 use crate::model::io::Transfer;
@@ -152,12 +153,9 @@ impl Storage {
         }
         for io in self.just_done.drain(..).filter(|io| io.owner.upper.is_none()) {
             let finished = self.finished.entry(io.owner.vm).or_default();
-            if finished.len() >= KEPT_REQUESTS {
-                finished.pop_front();
-            }
             let done = HostIo { io, done: now, late_finisher, is_taken: Cell::new(false) };
             out(&done);
-            finished.push_back(done);
+            keep_latest(finished, done, KEPT_REQUESTS);
         }
     }
 

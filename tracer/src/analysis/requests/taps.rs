@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use super::doorbells::Call;
 use super::request::{DeviceAddress, TapIndex};
 use crate::base::ids::VcpuIndex;
+use crate::base::keep_latest;
 use crate::base::time::Ticks;
-use crate::format::bytes::until_nul;
+use crate::format::bytes::{padded, until_nul};
 use crate::model::io::{Operation, Packet};
 use crate::model::tasks::Task;
 
@@ -20,12 +21,6 @@ const SEARCHED_PACKETS: usize = 64;
 const MOST_REASONS: usize = 256;
 /// The kernel's limit for the name of a network device.
 pub(super) type CardName = [u8; 16];
-
-pub(super) fn card_name(name: &[u8]) -> CardName {
-    let (mut padded, length) = (CardName::default(), name.len().min(size_of::<CardName>()));
-    padded[..length].copy_from_slice(&name[..length]);
-    padded
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Tap {
@@ -83,13 +78,6 @@ pub(super) struct Packets {
     pub(super) sent: VecDeque<Outgoing>,
 }
 
-fn keep<T>(list: &mut VecDeque<T>, entry: T) {
-    if list.len() >= KEPT_PACKETS {
-        list.pop_front();
-    }
-    list.push_back(entry);
-}
-
 impl Packets {
     pub(super) fn new(taps: BTreeSet<String>) -> Self {
         let taps = taps.into_iter().map(|name| Tap { name, ..Tap::default() }).collect();
@@ -97,7 +85,7 @@ impl Packets {
     }
 
     pub(super) fn queue(&mut self, packet: &Packet<'_>, task: Option<Task>, now: Ticks) {
-        keep(&mut self.queued, (packet.buffer, task, now));
+        keep_latest(&mut self.queued, (packet.buffer, task, now), KEPT_PACKETS);
     }
 
     pub(super) fn send(
@@ -111,15 +99,14 @@ impl Packets {
         let position = latest.find(|(_, queued)| queued.0 == packet.buffer).map(|found| found.0);
         let queued = position.and_then(|position| self.queued.remove(position));
         let (task, queued) = queued.map_or((task, now), |(_, task, queued)| (task, queued));
+        let (card, Packet { buffer, bytes, .. }) = (padded(packet.device), *packet);
         // A bond or a VLAN passes it on to the card.
         self.sent.pop_back_if(|above| {
-            above.buffer == packet.buffer
-                && above.call.is_none()
-                && above.card != card_name(packet.device)
+            above.buffer == buffer && above.call.is_none() && above.card != card
         });
-        let (card, Packet { buffer, bytes, .. }) = (card_name(packet.device), *packet);
         let (vcpu, call) = (Some(vcpu), None);
-        keep(&mut self.sent, Outgoing { card, buffer, bytes, task, queued, sent: now, vcpu, call });
+        let outgoing = Outgoing { card, buffer, bytes, task, queued, sent: now, vcpu, call };
+        keep_latest(&mut self.sent, outgoing, KEPT_PACKETS);
     }
 
     /// The doorbell is for what its vCPU has just sent to one card.
@@ -146,10 +133,8 @@ impl Packets {
         let (server, is_guess) = (reader.or(tap.writer), reader.is_none());
         let ahead = tap.arrivals.back_mut().filter(|last| last.served.is_none());
         let is_alone = ahead.map(|last| last.is_alone = false).is_none();
-        keep(
-            &mut tap.arrivals,
-            Arrival { time, bytes, queue, server, is_guess, is_alone, served: None },
-        );
+        let arrival = Arrival { time, bytes, queue, server, is_guess, is_alone, served: None };
+        keep_latest(&mut tap.arrivals, arrival, KEPT_PACKETS);
     }
 
     /// The latest packet for a tap has woken this thread.

@@ -12,10 +12,10 @@ use super::request::{DeviceAddress, Family, Source};
 use super::storage::HostIo;
 use super::tails::Tails;
 use super::taps::Packets;
-use crate::base::ids::{Pid, VcpuId, VcpuIndex, VmIndex};
+use crate::base::ids::{VcpuId, VcpuIndex, VmIndex};
+use crate::base::keep_latest;
 use crate::base::time::Ticks;
 use crate::format::catalog::KnownEvent;
-use crate::format::event::{IN_HARD_IRQ, IN_SOFT_IRQ};
 use crate::format::private::settings::VmDevices;
 use crate::model::HostModel;
 use crate::model::decode::{Decoded, Irq};
@@ -79,10 +79,7 @@ impl VmIo {
     }
 
     pub(super) fn note_output(&mut self, thread: Task, now: Ticks) {
-        if self.outputs.len() >= KEPT_OUTPUTS {
-            self.outputs.pop_front();
-        }
-        self.outputs.push_back((now, thread));
+        keep_latest(&mut self.outputs, (now, thread), KEPT_OUTPUTS);
     }
 
     pub(super) fn ring(&mut self, context: &mut Context<'_>, write: Write, woken: Option<Task>) {
@@ -95,7 +92,7 @@ impl VmIo {
             self.packets.ring(call);
         }
         if context.past.model.vm_served_by(call.server) != Some(self.vm) {
-            self.doorbells.open.retain(|open| !open.call.is(&call));
+            self.doorbells.close(&call);
         } else if let Some(oldest) = self.doorbells.take_surplus() {
             self.give_up(context, &oldest, context.now());
         }
@@ -108,10 +105,10 @@ impl VmIo {
         if raised.vector.is_none() {
             let own = self.doorbells.open.iter().filter(|open| open.call.server == thread);
             let mut devices = own.map(|open| open.call.device);
-            match devices.next().filter(|&first| devices.all(|other| other == first)) {
-                Some(only) => self.woken_for.insert(raised.vcpu, only),
-                None => None,
-            };
+            if let Some(only) = devices.next().filter(|&first| devices.all(|other| other == first))
+            {
+                self.woken_for.insert(raised.vcpu, only);
+            }
         }
         self.answer_calls(context, thread, raised);
         self.deliver(context, thread, raised.time, Some(raised.vcpu));
@@ -141,10 +138,7 @@ impl VmIo {
         decoded: &Decoded<'_>,
     ) {
         let (guest, now) = (&context.past.model.machines[event.machine_id()], context.now());
-        let task = || {
-            let is_own = event.flags() & (IN_HARD_IRQ | IN_SOFT_IRQ) == 0 && event.pid() != Pid(0);
-            is_own.then(|| guest.tasks.current(event.pid()))
-        };
+        let task = || (!event.is_in_interrupt()).then(|| guest.tasks.current(event.pid()));
         let irq = || guest.activity(event.cpu()).irq;
         match *decoded {
             Decoded::IrqEntry { irq: irq @ Irq::Device(_), device } => {

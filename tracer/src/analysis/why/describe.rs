@@ -40,7 +40,7 @@ impl<'a> Describer<'a> {
     }
 
     pub(super) fn settings(&self, vcpu: VcpuIndex) -> Option<&VmSettings> {
-        self.host.settings_of(self.model, self.vm_of(vcpu)?)
+        self.host.settings_of(&self.model.vcpu_table, self.vm_of(vcpu)?)
     }
 
     fn guest_task(&self, task: Task, vcpu: VcpuIndex) -> Option<String> {

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use crate::analysis::engine::{Blame, Cause, Culprit, Detail, LONG_INTERRUPT, Piece, Spent};
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
+use crate::base::keep_latest;
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::HostModel;
@@ -136,10 +137,7 @@ impl Guests {
             }
             let Some(vcpu) = vcpu_at(cpu) else { continue };
             let changes = slot(&mut self.first_waiters, vcpu.get());
-            if changes.len() >= MOST_CHANGES {
-                changes.pop_front();
-            }
-            changes.push_back((model.now, waiters.first().copied()));
+            keep_latest(changes, (model.now, waiters.first().copied()), MOST_CHANGES);
         }
     }
 

@@ -9,6 +9,7 @@ use super::losses::Losses;
 use crate::analysis::engine::{Blame, Cause, Engine, Piece, Spent};
 use crate::analysis::requests::{Delay, Device, Family, Request, Requests};
 use crate::base::ids::{Pid, VcpuIndex, VmIndex};
+use crate::base::keep_latest;
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::HostModel;
@@ -118,10 +119,7 @@ impl IoLosses {
         engine.unsettled(model, vcpu).iter().for_each(|piece| self.note(vcpu, piece));
         for delay in delays {
             let held = Held { vm, vcpu, device, task, end: request.end(), noted: model.now, delay };
-            if self.recent.len() >= KEPT {
-                self.recent.pop_front();
-            }
-            self.recent.push_back(held);
+            keep_latest(&mut self.recent, held, KEPT);
             self.count(model, requests, &held);
         }
     }

@@ -24,6 +24,7 @@ use walk::Walker;
 use super::engine::{Engine, Piece, RecentPieces, Spent};
 use super::requests::{Requests, Wanted};
 use crate::base::ids::{MachineIndex, VcpuIndex};
+use crate::base::keep_latest;
 use crate::base::slot;
 use crate::base::time::Nanos;
 use crate::model::decode::Decoded;
@@ -66,7 +67,7 @@ impl Account {
         }
         match (&mut self.recent, piece.spent) {
             (Some(_), _) if model.vcpu_table.guest_cpu(vcpu).is_none() => {}
-            (Some(recent), _) => slot(recent, vcpu.get()).keep(piece, KEPT_PIECES),
+            (Some(recent), _) => keep_latest(&mut slot(recent, vcpu.get()).0, *piece, KEPT_PIECES),
             (None, Spent::Lost(blame)) => {
                 self.losses.add(vcpu, piece, blame);
                 self.guest_losses.bridge(vcpu, piece);

@@ -105,14 +105,8 @@ impl Walker<'_> {
 
     fn pieces(&self, cpu: Cpu, from: Ticks, to: Ticks) -> impl Iterator<Item = (VcpuIndex, Piece)> {
         self.model.vcpu_table.vcpu_at(self.machine, cpu).into_iter().flat_map(move |vcpu| {
-            let recent = self.recent.get(vcpu.get());
-            let is_settled =
-                recent.and_then(|past| past.0.back()).is_some_and(|last| last.slice.to >= to);
-            let unsettled =
-                if is_settled { Vec::new() } else { self.engine.unsettled(self.model, vcpu) };
-            let all = recent.into_iter().flat_map(move |past| past.since(from)).chain(unsettled);
-            let all = all.take_while(move |piece| piece.slice.from < to);
-            all.filter_map(move |piece| Some((vcpu, piece.within(from, to)?)))
+            let pieces = self.engine.pieces_within(self.model, self.recent, vcpu, (from, to));
+            pieces.map(move |piece| (vcpu, piece))
         })
     }
 

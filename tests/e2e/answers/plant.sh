@@ -167,12 +167,17 @@ paused() {
   monitor 1 cont
 }
 
+# Each thread stops by itself, and under emulation one can be late by a third of a second.
+has_stopped() {
+  grep -q '^State:.T' "/proc/$(thread 1 0)/status" && grep -q '^State:.T' "/proc/$(thread 1 1)/status"
+}
+
 # shellcheck disable=SC2016 # hold evaluates them.
 paused_work() {
   in_guest 1 "spawn due cyclictest -q -p 50 -a 1 --mainaffinity=0 -i 10000 --default-system"
   sleep 1
   hold paused "monitor 1 stop" "monitor 1 cont"
-  hold paused 'kill -STOP $(cat /run/vm1.pid)' 'kill -CONT $(cat /run/vm1.pid)'
+  hold paused 'kill -STOP $(cat /run/vm1.pid); wait_for has_stopped' 'kill -CONT $(cat /run/vm1.pid)'
   hold paused "echo 1 >/sys/fs/cgroup/cold/cgroup.freeze" "echo 0 >/sys/fs/cgroup/cold/cgroup.freeze"
   hold paused 'spawn debugger strace -p $(thread 1 1) -e trace=ioctl -e inject=ioctl:delay_enter=60s
     wait_for grep -q KVM_RUN /tmp/debugger.log' "signal debugger KILL"

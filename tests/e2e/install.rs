@@ -31,10 +31,11 @@ fn packages(lab: &Lab) -> Result<()> {
          cmp tracer deb/usr/bin/tracer; cmp tracer tar/bin/tracer
          zgrep -q container deb/usr/share/man/man1/tracer-record.1.gz
          bash -c '. deb/usr/share/bash-completion/completions/tracer; complete -p tracer'
-         for unit in agent map; do
+         for unit in agent map watch; do
            grep -q \"^ExecStart=/usr/bin/tracer $unit\" deb/usr/lib/systemd/system/tracer-$unit.service
            grep -q '^ExecStart=/usr/local/bin/tracer' tar/lib/systemd/system/tracer-$unit.service
          done
+         test -s deb/usr/share/tracer/alerts.yml -a -s tar/share/tracer/dashboard.json
          [ -z \"$(find deb -name '*.wants')\" ]",
     )?;
     lab.run("cp /out/tar/bin/tracer /opt/lab/static; cp /out/deb/usr/bin/tracer .")?;

@@ -4,4 +4,5 @@
 pub mod container;
 pub mod map;
 pub mod stacks;
+pub mod stalls;
 pub mod sync;

@@ -8,6 +8,16 @@ pub const ABSENT: u32 = u32::MAX;
 /// How many of KVM's counters a [`Sighting`] carries.
 pub const COUNTERS: usize = 7;
 
+/// The offsets of members of `struct kvm_run`, which is part of the kernel's ABI.
+#[expect(missing_docs, reason = "the names are the kernel's")]
+pub mod kvm_run {
+    pub const EXIT_REASON: u32 = 8;
+    pub const IO_DIRECTION: u32 = 32;
+    pub const IO_PORT: u32 = 34;
+    pub const MMIO_ADDRESS: u32 = 32;
+    pub const MMIO_IS_WRITE: u32 = 52;
+}
+
 /// The values of [`Record::kind`].
 pub mod kind {
     /// A VM exists, or is being created.
@@ -52,6 +62,7 @@ pub struct Layout {
     pub vcpu_kvm: u32,
     pub vcpu_id: u32,
     pub vcpu_pid: u32,
+    pub vcpu_run: u32,
     pub vcpu_preempt_notifier: u32,
     pub vcpu_tsc_offset: u32,
     pub vcpu_tsc_ratio: u32,
@@ -94,4 +105,8 @@ pub struct Sighting {
     pub record: Record,
     /// For a vCPU, the values at [`Layout::vcpu_counters`].
     pub counters: [u64; COUNTERS],
+    /// The address of its `struct kvm_vcpu`.
+    pub vcpu: u64,
+    /// Why KVM last returned from running it.
+    pub exit_reason: u64,
 }

@@ -32,6 +32,17 @@ macro_rules! object {
     };
 }
 
+/// One field of a `Global` of this type. A copy of the whole would take much of the stack.
+#[macro_export]
+macro_rules! field_of {
+    ($global:ident: $type:ty, $($field:tt)+) => {
+        // SAFETY: a `Global` is a transparent wrapper. The read is volatile since the loader sets it.
+        unsafe {
+            core::ptr::read_volatile(&raw const (*(&raw const $global).cast::<$type>()).$($field)+)
+        }
+    };
+}
+
 /// The records that found no room. The kernel's own count arrives only with the next record that
 /// fits, and leaves out the CPUs that came online after the rings were made.
 #[map]

@@ -32,6 +32,7 @@ const EDGES: &[(&str, &str)] = &[
     ("record", "files timeline report plan kernel protocol transport vm timesync capture"),
     ("agent", "plan kernel protocol transport timesync capture"),
     ("map", "kernel vm"),
+    ("watch", "plan kernel record map"),
     ("doctor", "plan kernel transport vm timesync record"),
 ];
 

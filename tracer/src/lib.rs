@@ -61,6 +61,8 @@ mod timesync;
 mod transport;
 #[cfg(feature = "recording")]
 mod vm;
+#[cfg(feature = "recording")]
+mod watch;
 
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]

@@ -5,7 +5,6 @@
 #![no_main]
 
 use core::ffi::c_void;
-use core::ptr;
 
 use aya_ebpf::Global;
 use aya_ebpf::helpers::generated as helpers;
@@ -13,7 +12,7 @@ use aya_ebpf::macros::{kprobe, map, raw_tracepoint};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
-use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
+use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind, kvm_run};
 use tracer_ebpf::{Rings, current_task, follow, now, read};
 
 tracer_ebpf::object!();
@@ -40,11 +39,9 @@ static LAYOUT: Global<Layout> = Global::new(unsafe { core::mem::zeroed() });
 #[map]
 static CHANGES: Rings<Record> = Rings::new();
 
-/// One field of [`LAYOUT`]. A copy of the whole would take a third of the stack.
 macro_rules! at {
     ($($field:tt)+) => {
-        // SAFETY: a `Global` is a transparent wrapper. The read is volatile since the loader sets it.
-        unsafe { ptr::read_volatile(&raw const (*ptr::from_ref(&LAYOUT).cast::<Layout>()).$($field)+) }
+        tracer_ebpf::field_of!(LAYOUT: Layout, $($field)+)
     };
 }
 
@@ -153,6 +150,9 @@ fn sight(sighting: &mut Sighting, task: u64, file: u64) -> Option<()> {
         File::Vcpu(vcpu) => {
             describe_vcpu(record, task, vcpu)?;
             record.tid = thread_of(vcpu).unwrap_or(0);
+            let run = follow(vcpu, at!(vcpu_run)).unwrap_or(0);
+            sighting.vcpu = vcpu;
+            sighting.exit_reason = read::<u32>(run, kvm_run::EXIT_REASON).unwrap_or(0).into();
             for (index, counter) in sighting.counters.iter_mut().enumerate() {
                 *counter = optional(vcpu, at!(vcpu_counters[index]));
             }

@@ -63,6 +63,7 @@ macro_rules! index {
         }
     };
 }
+pub(crate) use index;
 
 id! {
     /// A logical CPU, as its own kernel numbers it.

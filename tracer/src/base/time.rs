@@ -79,6 +79,32 @@ pub(crate) struct Anchor {
     pub(crate) clock: Bracket,
 }
 
+impl Anchor {
+    fn middle(&self) -> u64 {
+        self.clock.from.0.midpoint(self.clock.to.0)
+    }
+
+    /// Interpolates between the anchors around a time. One before the first is before the recording.
+    pub(crate) fn on_trace_clock(anchors: &[Self], mono: u64) -> Timestamp {
+        let time = interpolate(anchors, mono, |anchor| (anchor.mono, anchor.middle()));
+        Timestamp(time.unwrap_or(u64::from(mono != 0)))
+    }
+
+    /// The reverse. `None` for a time before the first anchor.
+    pub(crate) fn on_monotonic_clock(anchors: &[Self], time: Timestamp) -> Option<u64> {
+        interpolate(anchors, time.0, |anchor| (anchor.middle(), anchor.mono))
+    }
+}
+
+/// `point` gives an anchor's reading of the clock of `time`, and that of the other.
+fn interpolate(anchors: &[Anchor], time: u64, point: fn(&Anchor) -> (u64, u64)) -> Option<u64> {
+    let after = anchors.partition_point(|anchor| point(anchor).0 <= time);
+    let before = point(&anchors[after.checked_sub(1)?]);
+    let Some(after) = anchors.get(after).map(point) else { return Some(before.1) };
+    let passed = u128::from(after.1.saturating_sub(before.1));
+    Some(before.1 + (passed * u128::from(time - before.0) / u128::from(after.0 - before.0)) as u64)
+}
+
 /// A duration. Its arithmetic saturates, since a file may hold any times at all.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(transparent)]

@@ -25,7 +25,10 @@ impl Checked {
         // Enlarging the table of names empties it, for whoever else is tracing too.
         let enlarge = purpose == Purpose::Record && capture.plan.detail != Detail::Causes;
         let size = capture.plan.cmdlines_size;
-        capture.name_table = Some(NameTable::join(&capture.tracefs, size, enlarge)?);
+        // A recording that never ends must not keep all others from doing so.
+        if capture.plan.detail != Detail::Stalls {
+            capture.name_table = Some(NameTable::join(&capture.tracefs, size, enlarge)?);
+        }
         let Capture { followers, journal, buffers, cpus, warnings, .. } = &mut capture;
         for buffer in buffers.iter() {
             let instance = &buffer.instance;

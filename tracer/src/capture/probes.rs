@@ -1,5 +1,5 @@
 //! Adds our own events to a recording, where the kernel allows that: for the throttling of cgroups,
-//! for their limits on I/O, and for page faults.
+//! for their limits on I/O, for page faults, and for writes to taps.
 
 use anyhow::{Result, anyhow};
 use log::debug;
@@ -10,6 +10,7 @@ use crate::format::private::tasks::PROBE_SYSTEM;
 use crate::kernel::cgroup::throttling_probes;
 use crate::kernel::disks::limit_probe;
 use crate::kernel::faults::fault_probes;
+use crate::kernel::kvm::tap_probe;
 use crate::kernel::tracefs::{Control, Kprobe, Settings};
 use crate::plan::{Detail, EventName};
 
@@ -40,9 +41,15 @@ impl Capture {
             let probe = limit_probe().inspect_err(|error| debug!("cannot trace io.max: {error:#}"));
             probes.extend(probe);
         }
-        if self.plan.detail == Detail::Causes {
-            let all = fault_probes().inspect_err(|error| debug!("cannot trace faults: {error:#}"));
-            probes.extend(all.unwrap_or_default());
+        if self.plan.detail >= Detail::Stalls {
+            let all = fault_probes(self.plan.detail == Detail::Stalls);
+            probes.extend(
+                all.inspect_err(|error| debug!("cannot trace faults: {error:#}"))
+                    .unwrap_or_default(),
+            );
+        }
+        if self.plan.detail == Detail::Stalls {
+            probes.push(tap_probe());
         }
         for probe in probes {
             match self.define(&probe) {
@@ -56,7 +63,7 @@ impl Capture {
     fn define(&mut self, probe: &Kprobe) -> Result<EventName> {
         // Beside other recordings, nothing is shared: whoever ends first would have to leave it.
         let system = match self.plan.detail {
-            Detail::Causes => format!("{PROBE_SYSTEM}_{}", std::process::id()),
+            Detail::Stalls | Detail::Causes => format!("{PROBE_SYSTEM}_{}", std::process::id()),
             _ => PROBE_SYSTEM.into(),
         };
         let (top, name) = (self.tracefs.top(), format!("{system}/{}", probe.event));

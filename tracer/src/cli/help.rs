@@ -9,7 +9,7 @@ pub(super) const GROUPS: [(&str, &[&str]); 5] = [
         &["why", "latency", "io", "steal", "exits", "export", "check"],
     ),
     ("Record a host and its guests", &["record", "agent", "doctor", "list", "restore"]),
-    ("Watch a running host", &["top", "map", "stream"]),
+    ("Watch a running host", &["watch", "incidents", "top", "map", "stream"]),
     ("Read and cut files", &["report", "split", "convert", "dump"]),
     (
         "Drive ftrace step by step",
@@ -29,7 +29,7 @@ pub(super) fn group_commands(mut tracer: clap::Command) -> clap::Command {
             // A build without the feature `recording` lacks some.
             let Some(command) = tracer.find_subcommand(name) else { continue };
             let about = command.get_about().cloned().unwrap_or_default();
-            let _ = writeln!(lines, "  {literal}{name:8}{literal:#} {about}");
+            let _ = writeln!(lines, "  {literal}{name:9}{literal:#} {about}");
             // The man page and the completions follow this order.
             tracer = tracer.mut_subcommand(name, |command| command.display_order(place));
             place += 1;

@@ -58,6 +58,7 @@ pub(crate) enum KnownEvent {
     PacketPolled,
     PacketReceived,
     PacketDropped,
+    TapWritten,
     InterruptAccepted,
 }
 
@@ -99,6 +100,8 @@ pub(crate) enum Preset {
     /// What `--io` adds to those.
     HostIo,
     GuestIo,
+    /// That of `tracer watch`, which has no event on the path of an exit or of a packet.
+    Watch,
 }
 
 const HOST: &[Preset] = &[Preset::Host];
@@ -107,6 +110,8 @@ const BOTH: &[Preset] = &[Preset::Host, Preset::Guest];
 const HOST_IO: &[Preset] = &[Preset::HostIo];
 const GUEST_IO: &[Preset] = &[Preset::GuestIo];
 const BOTH_IO: &[Preset] = &[Preset::HostIo, Preset::GuestIo];
+const ALL: &[Preset] = &[Preset::Host, Preset::Guest, Preset::Watch];
+const HOST_AND_WATCH: &[Preset] = &[Preset::Host, Preset::Watch];
 /// Understood if a file has it, but in no preset.
 const NONE: &[Preset] = &[];
 
@@ -127,8 +132,8 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (HOST, "kvm:kvm_fast_mmio", FastMmio, "gpa"),
     (HOST, "kvm:kvm_page_fault", PageFault, "fault_address"),
     // Faults that the guest goes on without, and the halts that wait for one of its spinlocks.
-    (HOST, "kvm:kvm_async_pf_not_present", AsyncFaultBegins, "gva"),
-    (HOST, "kvm:kvm_async_pf_ready", AsyncFaultEnds, "gva"),
+    (HOST_AND_WATCH, "kvm:kvm_async_pf_not_present", AsyncFaultBegins, "gva"),
+    (HOST_AND_WATCH, "kvm:kvm_async_pf_ready", AsyncFaultEnds, "gva"),
     (HOST, "kvm:kvm_hypercall", Hypercall, "nr a1"),
     // What the host had to do about a fault.
     (HOST, "kvm:kvm_pml_full", Marked(Mark::LogFull), ""),
@@ -136,20 +141,21 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (HOST, "vmscan:mm_vmscan_memcg_reclaim_begin", Marked(Mark::CgroupReclaim), ""),
     (HOST, "vmscan:mm_vmscan_direct_reclaim_begin", Marked(Mark::Reclaim), ""),
     (HOST, "vmscan:mm_vmscan_node_reclaim_begin", Marked(Mark::Reclaim), ""),
-    (HOST, "compaction:mm_compaction_begin", Marked(Mark::Compaction), ""),
+    (HOST_AND_WATCH, "compaction:mm_compaction_begin", Marked(Mark::Compaction), ""),
     (NONE, "kmem:mm_page_alloc", PageAllocated, "gfp_flags"),
     // When a task waits, on which CPU, and behind whom.
-    (BOTH, "sched:sched_switch", Switch,
+    (ALL, "sched:sched_switch", Switch,
         "prev_pid prev_comm prev_prio next_pid next_comm next_prio prev_state"),
-    (BOTH, "sched:sched_waking", Waking, "pid target_cpu prio"),
-    (BOTH, "sched:sched_wakeup", Wakeup, "pid target_cpu prio"),
-    (&[Preset::Guest, Preset::HostIo], "sched:sched_wakeup_new", WakeupNew, "pid target_cpu prio"),
-    (BOTH, "sched:sched_migrate_task", Migrate, "pid dest_cpu"),
+    (ALL, "sched:sched_waking", Waking, "pid target_cpu prio"),
+    (ALL, "sched:sched_wakeup", Wakeup, "pid target_cpu prio"),
+    (&[Preset::Guest, Preset::HostIo, Preset::Watch], "sched:sched_wakeup_new", WakeupNew,
+        "pid target_cpu prio"),
+    (ALL, "sched:sched_migrate_task", Migrate, "pid dest_cpu"),
     // Which process and which cgroup a task is in, and when a pid becomes another task's.
-    (HOST, "task:task_newtask", NewTask, "pid clone_flags"),
+    (HOST_AND_WATCH, "task:task_newtask", NewTask, "pid clone_flags"),
     (NONE, "sched:sched_process_fork", Fork, "child_pid"),
-    (HOST, "cgroup:cgroup_attach_task", Attach, "dst_root dst_id dst_path pid"),
-    (HOST, "cgroup:cgroup_mkdir", NewCgroup, "root id path"),
+    (HOST_AND_WATCH, "cgroup:cgroup_attach_task", Attach, "dst_root dst_id dst_path pid"),
+    (HOST_AND_WATCH, "cgroup:cgroup_mkdir", NewCgroup, "root id path"),
     // The recorder's own probes, which it adds wherever the host's preset is used.
     (NONE, "tracer*:cgroup_throttled", Throttled, "id target_cpu quota period"),
     (NONE, "tracer*:cgroup_unthrottled", Unthrottled, "id target_cpu quota period"),
@@ -194,20 +200,22 @@ const CATALOG: &[(&[Preset], &str, KnownEvent, &str)] = &[
     (BOTH, "timer:hrtimer_expire_entry", TimerEntry, "hrtimer now function"),
     (GUEST, "timer:hrtimer_expire_exit", TimerExit, ""),
     // A request's way through the block layer.
-    (BOTH_IO, "block:block_bio_queue", BioQueued, "dev sector nr_sector rwbs"),
+    (&[Preset::HostIo, Preset::GuestIo, Preset::Watch], "block:block_bio_queue", BioQueued,
+        "dev sector nr_sector rwbs"),
     (BOTH_IO, "block:block_rq_issue", RequestIssued, "dev sector nr_sector rwbs"),
     (BOTH_IO, "block:block_rq_complete", RequestCompleted, "dev sector nr_sector rwbs"),
     (BOTH_IO, "block:block_bio_complete", BioEnded, "dev sector nr_sector rwbs"),
     (NONE, "tracer*:io_held", BioHeld, "major minor sector bytes flags cgroup"),
     // A request that the host's page cache answers leaves no other mark. The event was renamed.
-    (HOST_IO, "io_uring:io_uring_submit_req", RingSubmit, "opcode"),
-    (HOST_IO, "io_uring:io_uring_submit_sqe", RingSubmit, "opcode"),
+    (&[Preset::HostIo, Preset::Watch], "io_uring:io_uring_submit_req", RingSubmit, "opcode"),
+    (&[Preset::HostIo, Preset::Watch], "io_uring:io_uring_submit_sqe", RingSubmit, "opcode"),
     // A packet's way between a guest's network card and its tap.
     (GUEST_IO, "net:net_dev_queue", PacketQueued, "name skbaddr len"),
     (BOTH_IO, "net:net_dev_start_xmit", PacketSent, "name skbaddr len queue_mapping"),
     (GUEST_IO, "net:napi_gro_receive_entry", PacketPolled, "name skbaddr len queue_mapping"),
     (HOST_IO, "net:netif_receive_skb", PacketReceived, "name skbaddr len"),
     (HOST_IO, "skb:kfree_skb", PacketDropped, "skbaddr reason location"),
+    (NONE, "tracer*:tap_written", TapWritten, ""),
     // The first comes for posted interrupts too.
     (HOST_IO, "kvm:kvm_apic_accept_irq", InterruptAccepted, "apicid vec"),
     (NONE, "kvm:kvm_apicv_accept_irq", InterruptAccepted, "apicid vec"),

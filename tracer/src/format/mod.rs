@@ -10,4 +10,5 @@ pub(crate) mod page;
 pub(crate) mod print;
 pub(crate) mod private;
 pub(crate) mod protocol;
+pub(crate) mod span;
 pub(crate) mod tables;

@@ -129,6 +129,11 @@ impl Walker {
         Self { layout, at: layout.header_size(), end: page.len(), time }
     }
 
+    /// How many of its sub-buffer's bytes matter: up to the end of the count of lost events.
+    pub(crate) fn used_length(&self) -> usize {
+        self.end + self.layout.long_size
+    }
+
     /// Steps to the next event of the same `page`. After an error there are no more.
     #[inline]
     pub(crate) fn next(&mut self, page: &[u8]) -> Result<Option<PageEntry>, Error> {

@@ -79,6 +79,11 @@ impl Symbols {
         None
     }
 
+    /// From the first symbol to the last.
+    pub(crate) fn addresses(&self) -> Option<std::ops::RangeInclusive<u64>> {
+        Some(self.entries.first()?.0..=self.entries.last()?.0)
+    }
+
     /// Every symbol, in order of address.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.entries.iter().map(|(address, name)| (*address, self.name(*name)))

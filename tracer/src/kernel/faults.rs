@@ -47,13 +47,23 @@ const PROBES: [(KnownEvent, &[&str], Through); 11] = {
 };
 
 /// The probes that this kernel's types allow. It may still lack their functions.
-pub(crate) fn fault_probes() -> Result<Vec<Kprobe>> {
+/// With `only_slow`, they are those of the faults that wait for a page from elsewhere.
+pub(crate) fn fault_probes(only_slow: bool) -> Result<Vec<Kprobe>> {
     let types = bpf::kernel_types()?;
     let vm_mm = types.offset("vm_area_struct", "vm_mm")?;
     let notifiers = types.offset("mm_struct", "notifier_subscriptions")?;
     let area = format!("+{}($arg1)", types.offset("vm_fault", "vma")?);
     let mut probes = Vec::new();
     for (event, functions, through) in PROBES {
+        use Mark::{File, PageMoves, SharedSwap, Swap, Userfault};
+        if only_slow
+            && !matches!(
+                event,
+                KnownEvent::Marked(Swap | SharedSwap | PageMoves | File | Userfault)
+            )
+        {
+            continue;
+        }
         let mm = match through {
             Through::Mm(argument) => Some(format!("$arg{argument}")),
             Through::Area => Some(format!("+{vm_mm}($arg1)")),
@@ -69,7 +79,7 @@ pub(crate) fn fault_probes() -> Result<Vec<Kprobe>> {
         probes.push(Kprobe { event: event.bare_name(), functions, fields, filter });
     }
     let kvm = bpf::module_types(&types, "kvm")?;
-    if let Ok(flags) = kvm.offset("kvm_memory_slot", "flags") {
+    if !only_slow && let Ok(flags) = kvm.offset("kvm_memory_slot", "flags") {
         probes.push(Kprobe {
             event: KnownEvent::Marked(Mark::Logged).bare_name(),
             functions: &["mark_page_dirty_in_slot"],

@@ -18,6 +18,7 @@ mod runtime;
 pub(crate) mod sched;
 pub(crate) mod signals;
 pub(crate) mod stacks;
+pub(crate) mod stalls;
 pub(crate) mod starvation;
 pub(crate) mod system;
 pub(crate) mod tracefs;

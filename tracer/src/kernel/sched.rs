@@ -35,6 +35,33 @@ pub(crate) fn raise_priority() {
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
 }
 
+/// Lets ordinary work go before the calling thread and its children, without starving them.
+pub(crate) fn lower_priority() {
+    const NICE: i32 = 5;
+    // Anybody may do this, unless the priority is lower already.
+    let _ = rustix::process::nice(NICE);
+}
+
+/// Keeps the calling thread, and all that it starts, off the CPUs that are set aside for other work.
+pub(crate) fn avoid_isolated_cpus() {
+    let lists = ["isolated", "nohz_full"]
+        .map(|list| std::fs::read_to_string(format!("/sys/devices/system/cpu/{list}")));
+    let isolated = lists.iter().flatten().flat_map(|list| cpus_in(list));
+    if let Ok(allowed) = CpuSet::of(CALLER) {
+        // If it was started on those alone, that is where it is wanted.
+        let _ = isolated.fold(allowed, CpuSet::without).apply_to(CALLER);
+    }
+}
+
+/// Reads a list such as `1-3,8`.
+fn cpus_in(list: &str) -> impl Iterator<Item = Cpu> {
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    };
+    list.trim().split(',').filter_map(range).flatten().map(Cpu)
+}
+
 /// The CPUs that a thread may run on.
 #[derive(Clone, Copy)]
 pub(super) struct CpuSet([u64; MOST_CPUS / 64]);
@@ -145,4 +172,15 @@ impl Drop for Boost {
 
 fn checked(status: libc::c_long) -> io::Result<()> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_cpus_may_have_ranges_or_be_empty() {
+        assert_eq!(cpus_in("1-3,8\n").collect::<Vec<_>>(), [1, 2, 3, 8].map(Cpu));
+        assert_eq!(cpus_in("\n").chain(cpus_in("(null)")).count(), 0);
+    }
 }

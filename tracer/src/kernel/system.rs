@@ -122,3 +122,12 @@ pub(crate) fn raise_file_limit() {
 pub(crate) fn is_capable(wanted: CapabilitySet) -> bool {
     rustix::thread::capabilities(None).is_ok_and(|held| held.effective.contains(wanted))
 }
+
+/// Gives the kernel back what the allocator has kept of memory that was freed.
+pub(crate) fn return_free_memory() {
+    // SAFETY: the call has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

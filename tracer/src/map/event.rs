@@ -1,6 +1,6 @@
 //! A change to the map, as `tracer map --follow` prints it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
@@ -39,8 +39,7 @@ pub(crate) enum MapEventKind {
 
 impl MapEvent {
     pub(super) fn new(kind: MapEventKind, when: MonoTime, vm: &Identity) -> Self {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { kind, time: now.saturating_sub(MonoTime::now().since(when)), vm: vm.clone() }
+        Self { kind, time: when.on_wall_clock(), vm: vm.clone() }
     }
 }
 

@@ -14,6 +14,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use super::event::MapEvent;
 use super::metrics::{self, Health};
 use super::source::VmSource;
+use super::stalls::StallMeter;
 use super::state::{Map, SETTLING};
 use super::view::View;
 use crate::base::ids::Pid;
@@ -69,7 +70,8 @@ pub(crate) fn follow(
     })
 }
 
-struct Monitor {
+/// A map that notices keep true.
+pub(crate) struct Monitor {
     source: VmSource,
     /// Readable when notices arrive.
     ready: Option<AsyncFd<OwnedFd>>,
@@ -85,7 +87,7 @@ struct Monitor {
 }
 
 impl Monitor {
-    fn start() -> Result<Self> {
+    pub(crate) fn start() -> Result<Self> {
         let source = VmSource::with_notices();
         let mut monitor = Self {
             ready: readiness(&source)?,
@@ -102,7 +104,7 @@ impl Monitor {
         Ok(monitor)
     }
 
-    async fn notices_arrive(&self) -> Result<()> {
+    pub(crate) async fn notices_arrive(&self) -> Result<()> {
         let Some(ready) = &self.ready else { return std::future::pending().await };
         let mut readable = ready.readable().await?;
         sleep(GATHER).await;
@@ -110,11 +112,25 @@ impl Monitor {
         Ok(())
     }
 
-    fn take_notices(&mut self) -> Result<()> {
+    pub(crate) fn take_notices(&mut self) -> Result<()> {
         let mut notices = self.source.notices();
         self.add_cids(&mut notices)?;
         self.map.notice(notices);
         Ok(())
+    }
+
+    /// Tells `meter` of the VMs and vCPUs that have come and gone.
+    pub(crate) fn update(&mut self, meter: &mut StallMeter) -> Result<()> {
+        if self.map.take_events().is_empty() {
+            Ok(())
+        } else {
+            meter.follow(&self.map, &self.source)
+        }
+    }
+
+    /// Whether the map goes stale unless [`Self::tick`] is called often.
+    pub(crate) fn needs_ticks(&self) -> bool {
+        self.source.watch().is_none() || self.damaged.is_some()
     }
 
     /// A VMM sets its CID at some time before its first vCPU runs, and no notice comes of that.
@@ -189,7 +205,7 @@ impl Monitor {
         }
     }
 
-    fn tick(&mut self) -> Result<()> {
+    pub(crate) fn tick(&mut self) -> Result<()> {
         self.count_drops()?;
         self.renew()?;
         self.watch_tsc();

@@ -46,7 +46,7 @@ pub(crate) fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
     Ok(listener)
 }
 
-pub(super) async fn serve(listener: TcpListener, scrape: Scrape) {
+pub(crate) async fn serve(listener: TcpListener, scrape: Scrape) {
     let mut connections: VecDeque<JoinHandle<_>> = VecDeque::new();
     loop {
         match listener.accept().await {

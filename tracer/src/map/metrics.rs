@@ -4,7 +4,7 @@
 
 use std::fmt::{Display, Write};
 
-use super::view::{VcpuView, View, VmView};
+use super::view::{Identity, VcpuView, View, VmView};
 use crate::base::text::printable;
 use crate::kernel::kvm::{EXIT_COUNTERS, ExitCounters};
 
@@ -17,7 +17,7 @@ pub(super) struct Health {
 }
 
 pub(super) fn render(view: &View, health: &Health) -> String {
-    let vms: Vec<_> = view.vms.iter().map(|vm| (vm_labels(vm), vm)).collect();
+    let vms: Vec<_> = view.vms.iter().map(|vm| (vm_labels(&vm.identity), vm)).collect();
     let vcpus: Vec<_> = vms
         .iter()
         .flat_map(|(labels, vm)| {
@@ -35,11 +35,11 @@ pub(super) fn render(view: &View, health: &Health) -> String {
         "1 if changes are polled for, 0 if eBPF tells.",
         u8::from(health.polling),
     );
-    page.0
+    page.into_text()
 }
 
 fn vm_families(page: &mut MetricsText, vms: &[(String, &VmView)]) {
-    let info = vms.iter().map(|(labels, vm)| (with(labels, "cid", vm.identity.cid), 1));
+    let info = vms.iter().map(|(labels, vm)| (with_label(labels, "cid", vm.identity.cid), 1));
     page.family("vm_info", "A VM, with its vsock CID if it has one.", info);
     page.family("vm_vcpus", "The vCPUs of a VM.", each(vms, |vm| Some(vm.vcpus.len())));
     page.family("vm_exits_total", "Exits of all a VM's vCPUs.", each(vms, |vm| vm.exits[0]));
@@ -50,7 +50,7 @@ fn vm_families(page: &mut MetricsText, vms: &[(String, &VmView)]) {
 fn vcpu_families(page: &mut MetricsText, vcpus: &[(String, &VcpuView)]) {
     // The times are the thread's, so a new thread starts new series.
     let threads: Vec<_> =
-        vcpus.iter().map(|(labels, vcpu)| (with(labels, "tid", vcpu.tid), *vcpu)).collect();
+        vcpus.iter().map(|(labels, vcpu)| (with_label(labels, "tid", vcpu.tid), *vcpu)).collect();
     page.family(
         "vcpu_info",
         "A vCPU, with its host thread if it has one.",
@@ -68,17 +68,20 @@ fn vcpu_families(page: &mut MetricsText, vcpus: &[(String, &VcpuView)]) {
     page.family("vcpu_exits_total", "Exits of a vCPU.", each(vcpus, |vcpu| vcpu.exits[0]));
 }
 
-fn vm_labels(vm: &VmView) -> String {
-    let identity = &vm.identity;
+/// A stranger's text as the value of a label.
+pub(crate) fn escaped(text: &str) -> String {
     // The format has an escape for a newline, and none for the other controls.
     let escape = |line: &str| printable(line).replace('\\', "\\\\").replace('"', "\\\"");
-    let name = identity.name.split('\n').map(escape).collect::<Vec<_>>().join("\\n");
-    let labels = format!("vm=\"{name}\",pid=\"{}\"", identity.pid);
-    with(&labels, "index", (identity.index > 0).then_some(identity.index))
+    text.split('\n').map(escape).collect::<Vec<_>>().join("\\n")
+}
+
+pub(crate) fn vm_labels(identity: &Identity) -> String {
+    let labels = format!("vm=\"{}\",pid=\"{}\"", escaped(&identity.name), identity.pid);
+    with_label(&labels, "index", (identity.index > 0).then_some(identity.index))
 }
 
 /// Adds a label whose value needs no escaping.
-fn with(labels: &str, name: &str, value: Option<impl Display>) -> String {
+pub(crate) fn with_label(labels: &str, name: &str, value: Option<impl Display>) -> String {
     match value {
         Some(value) => format!("{labels},{name}=\"{value}\""),
         None => labels.to_owned(),
@@ -95,35 +98,44 @@ fn each<'a, T, V>(
 
 fn kinds(labels: &str, exits: &ExitCounters) -> impl Iterator<Item = (String, u64)> {
     EXIT_COUNTERS.iter().zip(exits).filter_map(|(counter, &count)| {
-        Some((with(labels, "kind", Some(counter.strip_suffix("_exits")?)), count?))
+        Some((with_label(labels, "kind", Some(counter.strip_suffix("_exits")?)), count?))
     })
 }
 
 #[derive(Default)]
-struct MetricsText(String);
+pub(crate) struct MetricsText(String);
 
 impl MetricsText {
-    fn head(&mut self, name: &str, help: &str) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    pub(crate) fn into_text(self) -> String {
+        self.0
+    }
+
+    pub(crate) fn head(&mut self, name: &str, kind: &str, help: &str) {
         let _ = writeln!(self.0, "# HELP tracer_{name} {help}\n# TYPE tracer_{name} {kind}");
     }
 
-    fn single(&mut self, name: &str, help: &str, value: impl Display) {
-        self.head(name, help);
+    pub(crate) fn sample(&mut self, name: &str, labels: impl Display, value: impl Display) {
+        let _ = writeln!(self.0, "tracer_{name}{{{labels}}} {value}");
+    }
+
+    pub(crate) fn single(&mut self, name: &str, help: &str, value: impl Display) {
+        self.head(name, kind_of(name), help);
         let _ = writeln!(self.0, "tracer_{name} {value}");
     }
 
-    fn family(
+    pub(crate) fn family(
         &mut self,
         name: &str,
         help: &str,
         samples: impl Iterator<Item = (impl Display, impl Display)>,
     ) {
-        self.head(name, help);
-        for (labels, value) in samples {
-            let _ = writeln!(self.0, "tracer_{name}{{{labels}}} {value}");
-        }
+        self.head(name, kind_of(name), help);
+        samples.for_each(|(labels, value)| self.sample(name, labels, value));
     }
+}
+
+fn kind_of(name: &str) -> &'static str {
+    if name.ends_with("_total") { "counter" } else { "gauge" }
 }
 
 #[cfg(test)]
@@ -131,7 +143,6 @@ mod tests {
     use super::*;
     use crate::base::ids::{Pid, VcpuId};
     use crate::kernel::kvm::{MonoTime, Process, VmKey, VmObject};
-    use crate::map::view::Identity;
 
     #[test]
     fn names_are_escaped_and_unknown_values_left_out() {

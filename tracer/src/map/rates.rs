@@ -1,9 +1,18 @@
-//! How fast each VM and vCPU ran, waited and exited between two views.
+//! How fast each VM and vCPU ran, waited, exited and was held between two views.
 
 use std::collections::BTreeMap;
 
+use super::culprits::VcpuStalls;
+use super::stalls::Losses;
 use super::view::{Identity, VcpuView, View, VmView};
 use crate::base::ids::{Cpu, Pid, VcpuId};
+use crate::base::time::Nanos;
+
+/// A smaller share of the time has no culprit worth naming.
+const NOTABLE_SHARE: f64 = 0.01;
+/// Who is to blame for each kind of loss, unless a task is.
+const HOLDERS: [&str; size_of::<Losses>() / 8] =
+    ["several tasks", "its CPU limit", "host memory", "its VMM", "a pause"];
 
 /// Each is unknown until there are two readings of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -16,9 +25,45 @@ pub(crate) struct Rates {
     pub(crate) exits: Option<f64>,
 }
 
+/// How vCPUs were kept from running.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Held {
+    /// Seconds for each second, of each kind of loss.
+    pub(crate) shares: [f64; HOLDERS.len()],
+    /// The worst stall since the first view.
+    pub(crate) worst: Nanos,
+    pub(crate) culprit: Option<String>,
+}
+
+impl Held {
+    /// Of vCPUs together, each as it was and as it is.
+    fn of(vcpus: &[(&VcpuStalls, &VcpuStalls)], seconds: f64) -> Option<Self> {
+        let gain = |kind: usize| {
+            vcpus.iter().map(|(old, new)| new.lost[kind].saturating_sub(old.lost[kind])).sum()
+        };
+        let lost: Losses = std::array::from_fn(gain);
+        let shares = lost.map(|time| time as f64 / 1e9 / seconds);
+        let main = (0..lost.len()).max_by_key(|&kind| lost[kind])?;
+        let mut behind = BTreeMap::<_, u64>::new();
+        for (task, time) in vcpus.iter().filter_map(|(_, new)| new.behind.as_ref()) {
+            *behind.entry(task.as_str()).or_default() += time;
+        }
+        // The time behind a task is only what outweighs all others.
+        let task = behind
+            .into_iter()
+            .max_by_key(|&(_, time)| time)
+            .filter(|&(_, time)| main == 0 && time >= lost[0] / 4);
+        let culprit = (shares[main] >= NOTABLE_SHARE)
+            .then(|| task.map_or(HOLDERS[main], |(task, _)| task).into());
+        let worst = Nanos(vcpus.iter().map(|(_, new)| new.longest).max()?);
+        (seconds > 0.0).then_some(Self { shares, worst, culprit })
+    }
+}
+
 pub(crate) struct VmRates {
     pub(crate) identity: Identity,
     pub(crate) rates: Rates,
+    pub(crate) held: Option<Held>,
     pub(crate) vcpus: Vec<VcpuRates>,
 }
 
@@ -27,6 +72,7 @@ pub(crate) struct VcpuRates {
     pub(crate) tid: Option<Pid>,
     pub(crate) cpu: Option<Cpu>,
     pub(crate) rates: Rates,
+    pub(crate) held: Option<Held>,
 }
 
 /// What to sort by. Rates come highest first.
@@ -53,6 +99,13 @@ fn vm_rates(before: Option<&VmView>, now: &VmView, seconds: f64) -> VmRates {
     let count = |exits: Option<u64>| exits.map(|exits| exits as f64);
     let earlier: BTreeMap<_, _> =
         before.iter().flat_map(|vm| &vm.vcpus).map(|vcpu| (vcpu.id, vcpu)).collect();
+    let mut stalls = BTreeMap::new();
+    for vcpu in &now.vcpus {
+        let old = earlier.get(&vcpu.id).filter(|old| old.tid == vcpu.tid);
+        stalls.extend(
+            old.and_then(|old| Some((vcpu.tid, (old.stalls.as_ref()?, vcpu.stalls.as_ref()?)))),
+        );
+    }
     let vcpu_rates = |vcpu: &VcpuView| {
         let old = earlier.get(&vcpu.id);
         // The times are a thread's own, so those of two threads do not subtract.
@@ -62,7 +115,8 @@ fn vm_rates(before: Option<&VmView>, now: &VmView, seconds: f64) -> VmRates {
             wait: same_thread.and_then(|old| rate(old.wait_seconds, vcpu.wait_seconds)),
             exits: old.and_then(|old| rate(count(old.exits[0]), count(vcpu.exits[0]))),
         };
-        VcpuRates { id: vcpu.id, tid: vcpu.tid, cpu: vcpu.cpu, rates }
+        let held = stalls.get(&vcpu.tid).and_then(|&own| Held::of(&[own], seconds));
+        VcpuRates { id: vcpu.id, tid: vcpu.tid, cpu: vcpu.cpu, rates, held }
     };
     let vcpus: Vec<_> = now.vcpus.iter().map(vcpu_rates).collect();
     // One thread may run several vCPUs, and its time counts once.
@@ -74,7 +128,8 @@ fn vm_rates(before: Option<&VmView>, now: &VmView, seconds: f64) -> VmRates {
         wait: total(|rates| rates.wait),
         exits: before.and_then(|old| rate(count(old.exits[0]), count(now.exits[0]))),
     };
-    VmRates { identity: now.identity.clone(), rates, vcpus }
+    let held = Held::of(&stalls.into_values().collect::<Vec<_>>(), seconds);
+    VmRates { identity: now.identity.clone(), rates, held, vcpus }
 }
 
 /// Sorts the VMs, and the vCPUs within each.
@@ -135,6 +190,22 @@ mod tests {
         let vm = &rates(&before, &view(3, &[("a", &[(5, 2.0), (5, 2.0), (8, 9.0), (7, 0.5)])]))[0];
         assert_eq!(vm.rates, Rates { run: Some(0.75), wait: None, exits: Some(100.0) });
         assert_eq!(vm.vcpus[2].rates.run, None);
+    }
+
+    #[test]
+    fn a_task_is_the_culprit_only_of_waits_that_it_has_had_much_of() {
+        let culprit = |ready: u64, paused: u64, behind: u64| {
+            let [ready, paused, behind] = [ready, paused, behind].map(|ms| Nanos::millis(ms).0);
+            let now = VcpuStalls {
+                lost: [ready, 0, 0, 0, paused],
+                longest: 0,
+                behind: Some(("gzip-7".into(), behind)),
+            };
+            Held::of(&[(&VcpuStalls::default(), &now)], 1.0).unwrap().culprit.unwrap_or_default()
+        };
+        let all =
+            [culprit(500, 0, 400), culprit(500, 0, 50), culprit(100, 500, 100), culprit(5, 0, 5)];
+        assert_eq!(all, ["gzip-7", "several tasks", "a pause", ""]);
     }
 
     #[test]

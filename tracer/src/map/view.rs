@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 
+use super::culprits::VcpuStalls;
 use super::state::Map;
 use crate::base::ids::{Cid, Cpu, Pid, VcpuId};
+use crate::base::text::is_same_name;
 use crate::kernel::kvm::{self, ExitCounters, KvmVcpu, MonoTime, Tsc, VmKey};
 
 #[derive(Debug, Serialize)]
@@ -26,6 +28,13 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
+    /// Whether a user means it: by its name, its VMM's pid, or both.
+    pub(crate) fn is_called(&self, typed: &str) -> bool {
+        let names =
+            [self.name.clone(), self.pid.to_string(), format!("{}-{}", self.name, self.pid)];
+        names.iter().any(|name| is_same_name(typed, name))
+    }
+
     /// Its name for a person to read, with its index unless that is 0.
     pub(crate) fn label(&self) -> String {
         if self.index == 0 { self.name.clone() } else { format!("{}#{}", self.name, self.index) }
@@ -53,6 +62,8 @@ pub(crate) struct VcpuView {
     pub(crate) tsc: TscView,
     pub(crate) run_seconds: Option<f64>,
     pub(crate) wait_seconds: Option<f64>,
+    #[serde(skip)]
+    pub(crate) stalls: Option<VcpuStalls>,
     #[serde(skip)]
     pub(crate) exits: ExitCounters,
 }
@@ -101,6 +112,7 @@ impl VcpuView {
             tsc: vcpu.tsc.into(),
             run_seconds: activity.run.map(|time| time.as_secs_f64()),
             wait_seconds: activity.wait.map(|time| time.as_secs_f64()),
+            stalls: None,
             exits: vcpu.exits,
         }
     }

@@ -16,6 +16,7 @@ use crate::base::time::{Nanos, Ticks};
 use crate::format::dat::FileOption;
 use crate::format::private;
 use crate::format::private::disks::Disks;
+use crate::format::private::incident::IncidentInfo;
 use crate::format::private::recording::RecordingInfo;
 use crate::format::private::tasks::HostTasks;
 use crate::format::private::vms::HostVms;
@@ -187,6 +188,7 @@ pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = priv
     let tasks = machine.head().private::<HostTasks>().find_map(Result::err);
     vms.into_iter()
         .chain(tasks)
+        .chain(machine.head().private::<IncidentInfo>().find_map(Result::err))
         .chain(machine.head().private::<Disks>().find_map(Result::err))
         .chain(machine.head().private::<RecordingInfo>().find_map(Result::err))
 }

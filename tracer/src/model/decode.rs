@@ -411,6 +411,7 @@ impl FieldReader {
             | KnownEvent::PacketPolled
             | KnownEvent::PacketReceived
             | KnownEvent::PacketDropped
+            | KnownEvent::TapWritten
             | KnownEvent::InterruptAccepted => Decoded::Io(IoEvent::read(self.kind, number, text)?),
         })
     }

@@ -91,6 +91,8 @@ pub(crate) enum IoEvent<'a> {
         packet: Packet<'a>,
         is_merged: bool,
     },
+    /// A thread passes a guest's packet on without vhost.
+    TapWritten,
     /// Kernels before 5.17 give no reason. `location` is the address of the code that drops it.
     PacketDropped {
         buffer: u64,
@@ -144,6 +146,7 @@ impl<'a> IoEvent<'a> {
             KnownEvent::BioEnded => Self::Ended(transfer()?),
             // READV, WRITEV, FSYNC, their fixed forms, READ and WRITE.
             KnownEvent::RingSubmit if matches!(number(0)?, 1..=5 | 22 | 23) => Self::FileAccess,
+            KnownEvent::TapWritten => Self::TapWritten,
             KnownEvent::PacketQueued => Self::PacketQueued(packet(0)?),
             KnownEvent::PacketSent => Self::PacketSent(packet(0)?),
             KnownEvent::PacketPolled | KnownEvent::PacketReceived => Self::PacketReceived {

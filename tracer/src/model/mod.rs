@@ -10,6 +10,7 @@ pub(crate) mod coverage;
 pub(crate) mod decode;
 #[cfg(test)]
 pub(crate) mod fixture;
+pub(crate) mod incident;
 pub(crate) mod io;
 pub(crate) mod names;
 pub(crate) mod notes;

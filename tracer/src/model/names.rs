@@ -26,6 +26,8 @@ impl ExitReason {
         Self { index: 0, is_halt: false, is_interrupt: false, is_spin: false };
     /// Stands for the reason of an exit from the moment that a signal has kicked the vCPU out.
     pub(crate) const KICKED: Self = Self { index: 1, ..Self::UNTRACED };
+    /// The file has no events of exits at all.
+    pub(crate) const UNRECORDED: Self = Self { index: 2, ..Self::UNTRACED };
 
     pub(crate) fn is_traced(self) -> bool {
         self != Self::UNTRACED
@@ -40,8 +42,8 @@ pub(crate) struct ExitReasons {
 
 impl Default for ExitReasons {
     fn default() -> Self {
-        let names = vec!["(no kvm_exit)".into(), "(called out by a signal)".into()];
-        Self { by_code: HashMap::default(), names }
+        let names = ["(no kvm_exit)", "(called out by a signal)", "an unrecorded reason"];
+        Self { by_code: HashMap::default(), names: names.map(String::from).into() }
     }
 }
 

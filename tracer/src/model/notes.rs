@@ -59,6 +59,10 @@ coded! {
             "The host's file names no vCPU threads for {vm}, so its events cannot be set against \
              the host's. `tracer record -A` finds the threads."
         ),
+        Incident: "incident" => (
+            "This is about the time that `tracer watch` saved the file for. With --from 0 it is \
+             about all of the file."
+        ),
         UnknownVm: "vm_unknown" => (
             "The host's file does not say which VM some vCPU threads belong to. `tracer record \
              --kvm` stores that."

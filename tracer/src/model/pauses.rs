@@ -2,17 +2,21 @@
 //!
 //! No event says so. What shows is a signal that kicks a vCPU out of KVM, after which all vCPUs of
 //! the VM sleep at once, and none of them in a halt. Whether a sleep was a halt shows only after it,
-//! from `kvm_vcpu_wakeup`, so this takes a pass of its own.
+//! from `kvm_vcpu_wakeup`, so this takes a pass of its own. A file of `tracer watch` has neither
+//! event, and says where each sleep was.
 
 use foldhash::HashMap;
 
 use super::AnalysisScope;
 use super::decode::{Decoded, Decoder, Leaving};
 use super::names::ExitReasons;
+use super::stacks::Stacks;
+use super::threads::{ThreadSpan, ThreadState};
 use super::vcpu_table::{KnownVm, VcpuTable};
 use crate::base::ids::{Pid, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
+use crate::format::private::stacks::SleepPlace;
 use crate::timeline::{Event, NextInLane};
 
 /// A VMM kicks its vCPUs out for a moment for many reasons. Only this long counts as a pause.
@@ -67,6 +71,19 @@ impl SleepHistory {
         self.spans.extend(sleeps.filter(|_| knows_halts || !self.may_halt));
     }
 
+    /// Settles all its sleeps by their places. One that has not ended goes on until `end`.
+    fn settle_by_place(&mut self, thread: Pid, stacks: &Stacks, end: Ticks) {
+        let open = self.sleep.take().filter(|_| !self.has_yielded);
+        for sleep in self.unsettled.drain(..).chain(open) {
+            let span = ThreadSpan { from: sleep.from, to: sleep.to, state: ThreadState::Unknown };
+            match stacks.of_sleep(thread, &span, end).and_then(|stack| stacks.place(stack)) {
+                None | Some(SleepPlace::Halt) => {}
+                Some(SleepPlace::Kicked) => self.spans.push(Span { kick: Kick::Certain, ..sleep }),
+                Some(_) => self.spans.push(Span { kick: Kick::None, ..sleep }),
+            }
+        }
+    }
+
     fn leave(&mut self, now: Ticks, leaving: Leaving) {
         // Only a frozen vCPU sleeps uninterruptibly in a pause. Many that are blocked do.
         let is_sure =
@@ -98,10 +115,17 @@ impl Pauses {
             histories: HashMap::default(),
             has_lost: false,
         };
-        let mut events = host.events();
+        let (mut events, mut end) = (host.events(), Ticks(0));
         while let Some(event) = events.next_until(Ticks::MAX) {
             if search.decoder.accepts(&event) {
                 search.take(&event);
+                end = event.time();
+            }
+        }
+        if scope.incident.is_some() {
+            let stacks = Stacks::of(host);
+            for (&thread, history) in &mut search.histories {
+                history.settle_by_place(thread, &stacks, end);
             }
         }
         search.finish()

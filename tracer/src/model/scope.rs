@@ -1,8 +1,10 @@
 //! Chooses the files, the VMs and the times that an answer covers.
 
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
 
 use super::Timebase;
+use super::incident::Incident;
 use super::vcpu_table::VcpuTable;
 use crate::base::ids::{MachineIndex, VmIndex};
 use crate::base::time::Ticks;
@@ -82,6 +84,10 @@ pub(crate) struct AnalysisScope<'a> {
     pub(crate) to: Ticks,
     /// The chosen VMs. If it is empty, all are chosen, and the vCPUs of unknown ones.
     pub(crate) vms: Vec<VmIndex>,
+    /// If `tracer watch` saved the file, which then has no events of exits.
+    pub(crate) incident: Option<Incident>,
+    /// For the VMs that have a narrower range of their own.
+    vm_ranges: HashMap<VmIndex, (Ticks, Ticks)>,
 }
 
 impl<'a> AnalysisScope<'a> {
@@ -96,7 +102,33 @@ impl<'a> AnalysisScope<'a> {
             from: Ticks(0),
             to: Ticks::MAX,
             vms: Vec::new(),
+            incident: Incident::of(&recording.machines()[host]),
+            vm_ranges: HashMap::default(),
         }
+    }
+
+    /// Keeps to the VMs and the times that `tracer watch` saved the file for. Nothing changes for
+    /// any other file, or if other VMs have been chosen.
+    pub(crate) fn narrow_to_incident(&mut self) {
+        let Some(incident) = &self.incident else { return };
+        let chosen =
+            VmIndex::enumerate(&self.vcpu_table.vms).filter(|vm| self.includes(Some(vm.0)));
+        let ranges = chosen.filter_map(|(index, vm)| Some((index, *incident.vms.get(&vm.pid?)?)));
+        let ranges: HashMap<_, _> = ranges.collect();
+        let whole = ranges.values().copied().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        if let Some(whole) = whole.filter(|_| self.vms.iter().all(|vm| ranges.contains_key(vm))) {
+            (self.from, self.to) = whole;
+            (self.vms, self.vm_ranges) = (ranges.keys().copied().collect(), ranges);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_narrowed(&self) -> bool {
+        !self.vm_ranges.is_empty()
+    }
+
+    pub(crate) fn range_of(&self, vm: Option<VmIndex>) -> (Ticks, Ticks) {
+        vm.and_then(|vm| self.vm_ranges.get(&vm).copied()).unwrap_or((self.from, self.to))
     }
 
     pub(crate) fn host_file(&self) -> &'a Machine {

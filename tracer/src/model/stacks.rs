@@ -5,13 +5,13 @@ use foldhash::HashMap;
 use super::threads::ThreadSpan;
 use crate::base::ids::Pid;
 use crate::base::time::{Nanos, Ticks, Timestamp};
-use crate::format::private::stacks::{SleepStacks, StackFrame};
+use crate::format::private::stacks::{SleepPlace, SleepStacks, StackFrame};
 use crate::timeline::Machine;
 
 /// The frames within this function, where a thread is switched out, are those of our own probe.
 const SCHEDULER: &str = "__schedule";
 
-/// Stacks that have the same functions have the same index.
+/// Stacks that have the same functions and the same place have the same index.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct StackIndex(u32);
 
@@ -25,6 +25,7 @@ impl StackIndex {
 pub(crate) struct Stacks {
     /// Each has the names of its functions, the innermost first.
     all: Vec<Vec<String>>,
+    places: Vec<Option<SleepPlace>>,
     changes: HashMap<Pid, Vec<(Ticks, Option<StackIndex>)>>,
     /// `None` if the file has no stacks.
     shortest: Option<Nanos>,
@@ -39,18 +40,20 @@ impl Stacks {
         let shortest = Nanos(stored.shortest_ns.saturating_add(stored.shortest_ns / 4));
         let mut stacks = Self { shortest: Some(shortest), ..Self::default() };
         let mut known = HashMap::default();
-        let mut index_of = |frames: &Vec<StackFrame>| {
+        let mut index_of = |(position, frames): (usize, &Vec<StackFrame>)| {
+            let place = stored.places.get(position).copied().flatten();
             let mut functions: Vec<_> = frames.iter().map(|frame| function(frame, host)).collect();
             let scheduler = functions.iter().position(|name| name == SCHEDULER);
             functions.drain(..scheduler.map_or(0, |at| at + 1));
-            (!functions.is_empty()).then(|| {
-                *known.entry(functions).or_insert_with_key(|functions| {
+            (!functions.is_empty() || place.is_some()).then(|| {
+                *known.entry((functions, place)).or_insert_with_key(|(functions, _)| {
+                    stacks.places.push(place);
                     stacks.all.push(functions.clone());
                     StackIndex(stacks.all.len() as u32 - 1)
                 })
             })
         };
-        let indexes: Vec<_> = stored.stacks.iter().map(&mut index_of).collect();
+        let indexes: Vec<_> = stored.stacks.iter().enumerate().map(&mut index_of).collect();
         let on_time_line = host.time_line();
         for thread in stored.threads {
             let convert = |(time, stack): (Timestamp, Option<u32>)| {
@@ -66,8 +69,13 @@ impl Stacks {
         self.shortest.is_some()
     }
 
-    pub(crate) fn all(&self) -> &[Vec<String>] {
-        &self.all
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&[String], Option<SleepPlace>)> {
+        self.all.iter().map(Vec::as_slice).zip(self.places.iter().copied())
+    }
+
+    /// Where a vCPU that had this stack slept, in a file without the events of exits.
+    pub(crate) fn place(&self, stack: StackIndex) -> Option<SleepPlace> {
+        self.places[stack.get()]
     }
 
     /// `sleep` is the whole of it, and may go on beyond `now`.

@@ -252,6 +252,10 @@ impl ThreadLog {
         }
     }
 
+    pub(crate) fn followed(&self) -> impl Iterator<Item = Pid> {
+        self.threads.iter().filter(|(_, past)| past.is_some()).map(|(&pid, _)| pid)
+    }
+
     /// Whether a thread has provably been neither woken nor switched so far.
     pub(crate) fn is_silent(&self, pid: Pid) -> bool {
         !self.has_lost && !self.threads.contains_key(&pid)

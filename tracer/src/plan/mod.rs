@@ -8,6 +8,7 @@ mod fold;
 
 mod select;
 mod target;
+mod watch;
 mod why;
 
 use std::ffi::OsString;
@@ -68,6 +69,18 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// Moves the host's one buffer to an instance that no other process has.
+    fn use_own_instance(&mut self, command: &str, ring_kb: u64) {
+        // With guests, the clock is the one that syncs best.
+        self.clock = self.guests.is_empty().then_some(Clock::Mono);
+        let buffer = &mut self.host.buffers[0];
+        buffer.name = format!("{command}-{}", std::process::id());
+        buffer.clock.clone_from(&self.clock);
+        buffer.size_kb = Some(ring_kb);
+        // An instance starts with the options of the top level, which somebody may have set.
+        buffer.options = ["nostacktrace", "nouserstacktrace", "overwrite"].map(String::from).into();
+    }
+
     /// Whether the recording ends when tracing goes off on any machine.
     pub(crate) fn is_triggered(&self) -> bool {
         let guests = self.guests.iter().map(|guest| &guest.machine);
@@ -103,7 +116,9 @@ pub(crate) enum Detail {
     Throttling,
     /// And when they hold back a disk's requests.
     Io,
-    /// All that, the kinds of page faults, and the stacks of sleeps. These take a while to set up.
+    /// And the page faults that can put a vCPU to sleep, and writes to taps. No other fault costs more.
+    Stalls,
+    /// When cgroups hold anything back, the kinds of page faults, and the stacks of sleeps. These take a while to set up.
     Causes,
 }
 

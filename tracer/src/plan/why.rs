@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Detail, Mode, Plan, Target};
-use crate::base::clock::Clock;
 
 /// The rings of all CPUs together take no more than this, in KiB.
 const ALL_RINGS_KB: u64 = 512 << 10;
@@ -44,16 +43,9 @@ impl Plan {
             Until::Elapsed(length) => plan.length = Some(length),
             Until::CommandEnds(command) => plan.command = command,
         }
-        // With guests, the clock is the one that syncs best.
-        plan.clock = plan.guests.is_empty().then_some(Clock::Mono);
         plan.host.detail = Detail::Causes;
-        let buffer = &mut plan.host.buffers[0];
-        buffer.name = format!("why-{}", std::process::id());
-        buffer.clock.clone_from(&plan.clock);
         let share = ALL_RINGS_KB / u64::from(cpus.max(1));
-        buffer.size_kb = Some(share.clamp(SMALLEST_RING_KB, LARGEST_RING_KB));
-        // An instance starts with the options of the top level, which somebody may have set.
-        buffer.options = ["nostacktrace", "nouserstacktrace", "overwrite"].map(String::from).into();
+        plan.use_own_instance("why", share.clamp(SMALLEST_RING_KB, LARGEST_RING_KB));
         Ok(plan)
     }
 }

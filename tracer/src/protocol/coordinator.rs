@@ -50,6 +50,16 @@ pub(crate) struct GuestProgress {
     pub(super) failure: Option<(Instant, String)>,
 }
 
+impl GuestProgress {
+    pub(crate) fn is_recording(&self) -> bool {
+        self.done == RecordingPhase::Start && self.failure.is_none()
+    }
+
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.failure.as_ref().map(|(_, why)| why.as_str())
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct RecordingEnd {
     pub(crate) trigger: Option<String>,

@@ -21,16 +21,17 @@ pub(crate) async fn willing_agents(vms: &[RunningVm]) -> Vec<Target> {
         let with_pid = vm.name_with_pid();
         let has_twin = vms.iter().any(|other| other.name == vm.name && other.pid != vm.pid);
         let name = if has_twin { with_pid.clone() } else { vm.name.clone() };
+        let target = Target {
+            name: Some(name.clone()),
+            address: Address::Name(with_pid),
+            port: DEFAULT_PORT,
+        };
         calls.spawn(async move {
-            let is_there = ask(&with_pid).await.unwrap_or_else(|error| {
+            let is_there = ask(&target).await.unwrap_or_else(|error| {
                 warn!("going on without the agent of {name}: {error:#}");
                 false
             });
-            is_there.then_some(Target {
-                name: Some(name),
-                address: Address::Name(with_pid),
-                port: DEFAULT_PORT,
-            })
+            is_there.then_some(target)
         });
     }
     let mut willing: Vec<_> = calls.join_all().await.into_iter().flatten().collect();
@@ -39,8 +40,8 @@ pub(crate) async fn willing_agents(vms: &[RunningVm]) -> Vec<Target> {
 }
 
 /// Whether there is an agent. It is an error if there is one that would not record.
-async fn ask(vm: &str) -> Result<bool> {
-    let call = async { Contact::of_vm(vm, CONNECT_WITHIN)?.call().await };
+async fn ask(vm: &Target) -> Result<bool> {
+    let call = async { Contact::on_this_host(vm, None, CONNECT_WITHIN)?.call().await };
     let call = match call.await {
         Ok(call) => call,
         Err(error) => {

@@ -10,7 +10,6 @@ use anyhow::{Context, Result, anyhow};
 use log::warn;
 
 use crate::base::ids::Pid;
-use crate::format::protocol::DEFAULT_PORT;
 use crate::format::protocol::private::Description;
 use crate::kernel::system;
 use crate::plan::{Address, KeyFile, Target};
@@ -49,8 +48,7 @@ impl Contact {
         key_file: Option<&KeyFile>,
         timeout: Duration,
     ) -> Result<Self> {
-        let key = key_file.map(|file| Key::read(&file.path)).transpose()?;
-        let (peers, vmm) = match &target.address {
+        let found = match &target.address {
             Address::Cid(cid) => (vec![Peer::Vsock(*cid)], None),
             Address::Unix(path) => (vec![Peer::Hybrid(path.clone())], None),
             Address::Host(host) => {
@@ -64,6 +62,29 @@ impl Contact {
                 }
             },
         };
+        Self::at(found, target, key_file, timeout)
+    }
+
+    /// The same for a VM of this host, whose name is never taken for that of another machine.
+    pub(super) fn on_this_host(
+        target: &Target,
+        key_file: Option<&KeyFile>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let Address::Name(name) = &target.address else {
+            return Self::find(target, key_file, timeout);
+        };
+        let vm = vm::find(name)?;
+        Self::at((Vec::from_iter(vsock_of(&vm)), Some(vm.pid)), target, key_file, timeout)
+    }
+
+    fn at(
+        (peers, vmm): (Vec<Peer>, Option<Pid>),
+        target: &Target,
+        key_file: Option<&KeyFile>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let key = key_file.map(|file| Key::read(&file.path)).transpose()?;
         Ok(Self {
             endpoints: peers.into_iter().map(|peer| Endpoint { peer, key: key.clone() }).collect(),
             port: target.port,
@@ -71,13 +92,6 @@ impl Contact {
             key_is_shared: key_file.is_some_and(|file| file.is_shared),
             timeout,
         })
-    }
-
-    /// For a VM of this host, whose name is never taken for that of another machine.
-    pub(super) fn of_vm(name: &str, timeout: Duration) -> Result<Self> {
-        let vm = vm::find(name)?;
-        let endpoints = Vec::from_iter(vsock_of(&vm).map(|peer| Endpoint { peer, key: None }));
-        Ok(Self { endpoints, port: DEFAULT_PORT, vmm: Some(vm.pid), key_is_shared: false, timeout })
     }
 
     pub(crate) async fn call(&self) -> Result<AgentCall> {

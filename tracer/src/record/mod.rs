@@ -12,6 +12,7 @@ mod inventory;
 mod job;
 mod live;
 mod recovery;
+mod rolling;
 mod run;
 mod spool;
 mod store;
@@ -31,9 +32,11 @@ use crate::protocol::RecordingEnd;
 pub(crate) use agents::willing_agents;
 pub(crate) use contact::Contact;
 use host::HostWriter;
+pub(crate) use inventory::{Census, PendingCensus};
 pub(crate) use live::Live;
 pub(crate) use recovery::{clear_up_after_extract, find_spool};
-pub(crate) use spool::{FinishedFiles, Spool, Summary};
+pub(crate) use rolling::{Excerpt, HostFunctions, MarkKind, RollingGuest, RollingRecorder};
+pub(crate) use spool::{FinishedFiles, Spool, Summary, missing_room};
 use store::{MachineStore, Store, StorePart};
 
 /// What a recording is doing.

@@ -1,7 +1,7 @@
 //! Drives the [`Coordinator`]: does the host's own work, and passes on what the guests' tasks say.
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -77,7 +77,7 @@ pub(super) async fn run(
         timing,
         host_id: system::new_trace_id(),
         live: frontend.is_live(),
-        probes: OnceLock::new(),
+        probes: Arc::default(),
         phase: watch::Sender::new(RecordingPhase::Begin),
         guests: watch::Sender::new(vec![GuestStatus::default(); contacts.len()]),
     });

@@ -1,10 +1,10 @@
-//! What the continuous map costs, in the lab. Each script prints lines of `NAME NUMBER`.
+//! What the continuous map costs, in the lab.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
-use super::measure::median;
+use super::figures::Figures;
 use super::table::{Table, Target};
 use crate::cargo::Programs;
 use crate::lab::{Config, Lab};
@@ -37,7 +37,7 @@ sysctl -qw kernel.bpf_stats_enabled=0
 "#;
 
 /// 200 times `cpuid`, and 25 halts.
-const EXITS_IN_SAMPLE: f64 = 225.0;
+pub(super) const EXITS_IN_SAMPLE: f64 = 225.0;
 /// The three take turns, so that a slow spell of the machine falls on each.
 const ROUND_TRIP: &str = r#"
 sample() {
@@ -106,31 +106,8 @@ echo "followed $(count 'vcpu_mapped.*small')"
 awk '/^VmHWM:/ { print "VmHWM", $2 }' "/proc/$(cat /run/follow.pid)/status"
 "#;
 
-/// What a script printed.
-struct Figures(String);
-
-impl Figures {
-    fn of(lab: &Lab, script: &str) -> Result<Self> {
-        lab.run(&format!("{PRELUDE}{script}")).map(Self)
-    }
-
-    fn all(&self, name: &str) -> Result<Vec<f64>> {
-        let lines = self.0.lines().filter_map(|line| line.split_once(' '));
-        let figures = lines.filter(|(key, _)| *key == name).map(|(_, figure)| figure.parse());
-        let figures: Vec<f64> = figures.collect::<Result<_, _>>().context(self.0.clone())?;
-        ensure!(!figures.is_empty(), "no {name} in: {}", self.0);
-        Ok(figures)
-    }
-
-    /// The figure that other work disturbed least.
-    fn least(&self, name: &str) -> Result<f64> {
-        Ok(self.all(name)?.into_iter().fold(f64::INFINITY, f64::min))
-    }
-
-    fn rise(&self, name: &str) -> Result<f64> {
-        let figures = self.all(name)?;
-        Ok(figures[figures.len() - 1] - figures[0])
-    }
+fn figures_of(lab: &Lab, script: &str) -> Result<Figures> {
+    Figures::of(lab, &format!("{PRELUDE}{script}"))
 }
 
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
@@ -145,7 +122,7 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
 }
 
 fn storm(lab: &Lab, table: &mut Table) -> Result<()> {
-    let figures = Figures::of(lab, STORM)?;
+    let figures = figures_of(lab, STORM)?;
     let (runs, exits) = (figures.rise("runs")?, figures.rise("exits")?);
     table.row("eBPF runs for each 100 exits", 100.0 * runs / exits, "").target(Target::AtMost(1.0));
     let halts = figures.rise("halts")?;
@@ -154,13 +131,8 @@ fn storm(lab: &Lab, table: &mut Table) -> Result<()> {
 }
 
 fn round_trip(lab: &Lab, table: &mut Table) -> Result<()> {
-    let figures = Figures::of(lab, ROUND_TRIP)?;
-    let micros = |name: &str| -> Result<f64> {
-        let mut samples = figures.all(name)?;
-        samples.sort_by(f64::total_cmp);
-        samples.truncate(samples.len() / 2);
-        Ok(median(samples) / EXITS_IN_SAMPLE / 1e3)
-    };
+    let figures = figures_of(lab, ROUND_TRIP)?;
+    let micros = |name| anyhow::Ok(figures.lower_quartile(name)? / EXITS_IN_SAMPLE / 1e3);
     let nothing = micros("nothing")?;
     table
         .row("Exit round trip with map --follow", micros("follow")?, "µs")
@@ -172,7 +144,7 @@ fn round_trip(lab: &Lab, table: &mut Table) -> Result<()> {
 }
 
 fn delay(lab: &Lab, table: &mut Table) -> Result<()> {
-    let figures = Figures::of(lab, DELAY)?;
+    let figures = figures_of(lab, DELAY)?;
     let delays = figures.all("end")?.into_iter().zip(figures.all("start")?).map(|(b, a)| b - a);
     table
         .row(
@@ -185,7 +157,7 @@ fn delay(lab: &Lab, table: &mut Table) -> Result<()> {
 }
 
 fn churn(lab: &Lab, table: &mut Table) -> Result<()> {
-    let figures = Figures::of(lab, CHURN)?;
+    let figures = figures_of(lab, CHURN)?;
     let resident = figures.all("VmRSS")?;
     let peak = figures.least("VmHWM")? / 1024.0;
     table.row("Peak resident memory", peak, "MiB").target(Target::AtMost(20.0));
@@ -204,7 +176,7 @@ fn churn(lab: &Lab, table: &mut Table) -> Result<()> {
 }
 
 fn scale(lab: &Lab, table: &mut Table) -> Result<()> {
-    let figures = Figures::of(lab, SCALE)?;
+    let figures = figures_of(lab, SCALE)?;
     for (name, how) in [("listed", "map"), ("followed", "map --follow")] {
         table
             .row(format!("vCPUs of 100 VMs that {how} gives"), figures.least(name)?, "")

@@ -104,6 +104,9 @@ fn stage(binary: &Path, tree: &Path, prefix: &str) -> Result<()> {
         let unit = unit.replace("/usr/bin/tracer", &format!("{prefix}/bin/tracer"));
         add(&format!("lib/systemd/system/{name}"), unit)?;
     }
+    for (name, text) in texts_in("tracer/monitoring")? {
+        add(&format!("share/tracer/{name}"), text)?;
+    }
 
     for (name, page) in texts_in("docs")? {
         add(&format!("{DOCS}/docs/{name}"), page)?;

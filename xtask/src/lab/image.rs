@@ -168,6 +168,15 @@ pub(super) fn storage_tools() -> Result<Tree> {
     Ok(tree)
 }
 
+/// Prometheus, to go under `/usr`.
+pub(super) fn prometheus() -> Result<Tree> {
+    let bundle = Bundle { name: "prometheus", suites: &["trixie"], packages: "prometheus" };
+    let mut tree = Tree::default();
+    tree.add_program(&bundle.unpack()?, "usr/bin/prometheus", "local/bin", "lib")?;
+    tree.subtract("lib", &common_files(&QEMU.unpack()?, &TRACE_CMD.unpack()?)?, LIBRARIES);
+    Ok(tree)
+}
+
 /// Sets of modules, each in a folder below `modules`.
 pub(super) fn optional_modules(kernel: Kernel) -> Result<Tree> {
     const SETS: [(&str, &[&str]); 7] = [

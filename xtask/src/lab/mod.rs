@@ -163,6 +163,11 @@ impl Lab {
         self.unpack(&image::storage_tools()?, "/usr")
     }
 
+    /// Gives the host Debian's Prometheus.
+    pub fn add_prometheus(&self) -> Result<()> {
+        self.unpack(&image::prometheus()?, "/usr")
+    }
+
     /// Puts files of text in `/opt/lab`, and beside them the modules for devices that not every
     /// lab needs.
     pub(crate) fn add_files(&self, files: &[(&str, &'static str)]) -> Result<()> {

@@ -125,6 +125,7 @@ pub fn install(lab: &Lab) -> Result<()> {
     lab.add_files(&[
         ("devices.sh", include_str!("scripts/devices.sh")),
         ("plants.sh", include_str!("scripts/plants.sh")),
+        ("stalls.sh", include_str!("scripts/stalls.sh")),
     ])
 }
 

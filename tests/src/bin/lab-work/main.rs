@@ -4,6 +4,8 @@
 //! |---|---|---|
 //! | `alloc KIB` | Writes to each page of new memory | How long that took |
 //! | `read FILE`, `write FILE [ROUNDS]` | Touches each page of a file in memory | The same |
+//! | `count N` | Counts to N | The same |
+//! | `naps COUNT US` | Sleeps for that long, so many times | The same |
 //! | `port PORT COUNT GAP_US` | Reads an I/O port | The time in reads of over 5 ms |
 //! | `timers MS` | Has timer interrupts wake thousands of watchers | How late that made it |
 //! | `contend FILE MS` | Takes a spinlock that all who name the file share | The time in waits of over 50 ms |
@@ -93,6 +95,15 @@ fn main() -> Result<()> {
         ["read", file] => memory::touch_file(file, false, 1)?,
         ["write", file] => memory::touch_file(file, true, 1)?,
         ["write", file, rounds] => memory::touch_file(file, true, rounds.parse()?)?,
+        ["count", limit] => timed(|| {
+            (0..limit.parse::<u64>()?).for_each(|step| _ = hint::black_box(step));
+            Ok(())
+        })?,
+        ["naps", count, length] => timed(|| {
+            let length = Duration::from_micros(length.parse()?);
+            (0..count.parse::<u64>()?).for_each(|_| thread::sleep(length));
+            Ok(())
+        })?,
         ["port", port, count, gap] => {
             read_port(port.parse()?, count.parse()?, Duration::from_micros(gap.parse()?))?
         }

@@ -3,6 +3,7 @@
 use serde::{Serialize, Serializer};
 
 use crate::format::catalog::Mark;
+use crate::format::private::stacks::SleepPlace;
 
 /// Why a guest lost time. Its row in [`CAUSES`] is at its own position.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -154,6 +155,10 @@ impl Cause {
         &CAUSES[self as usize]
     }
 
+    pub(crate) fn ids() -> impl Iterator<Item = &'static str> {
+        CAUSES.iter().map(|row| row.id)
+    }
+
     pub(crate) fn id(self) -> &'static str {
         self.row().id
     }
@@ -236,10 +241,11 @@ pub(super) enum SleepKind {
 }
 
 impl SleepKind {
-    pub(super) fn of(stack: &[String]) -> Self {
+    pub(super) fn of(stack: &[String], place: Option<SleepPlace>) -> Self {
         let has = |functions: &[&str]| stack.iter().any(|name| functions.contains(&name.as_str()));
         let is_storage = |name: &str| STORAGE_FUNCTIONS.iter().any(|start| name.starts_with(start));
         match CAUSES.iter().find(|row| has(row.functions)) {
+            _ if place == Some(SleepPlace::Halt) => Self::Halt,
             _ if has(&MOVED_PAGE_FUNCTIONS) => Self::MovedPage,
             Some(row) => Self::Proves(row.cause),
             None if has(&HALT_FUNCTIONS) => Self::Halt,

@@ -60,7 +60,7 @@ impl HostEvidence {
             sees_io: file.head().private::<Disks>().next().is_some()
                 && was_enabled(KnownEvent::InterruptAccepted),
             threads: ThreadLog::default(),
-            sleep_kinds: stacks.all().iter().map(|stack| SleepKind::of(stack)).collect(),
+            sleep_kinds: stacks.all().map(|(stack, place)| SleepKind::of(stack, place)).collect(),
             stacks,
             faults: FaultEvidence {
                 sees_copies: was_enabled(KnownEvent::WriteProtected),

@@ -7,6 +7,7 @@ use super::{Blame, Cause, Culprit, Detail, Piece, Spent};
 use crate::base::ids::{Pid, VcpuIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
+use crate::format::private::stacks::SleepPlace;
 use crate::model::HostModel;
 use crate::model::decode::Irq;
 use crate::model::stacks::StackIndex;
@@ -46,9 +47,15 @@ impl Judge<'_> {
     #[inline]
     pub(super) fn cut(&self, slices: impl Iterator<Item = Slice>, out: &mut impl FnMut(&Piece)) {
         let memory = self.turn.memory_cause(self.host.faults);
-        let mut handling = None;
+        let (mut handling, lacks_exits) = (None, self.model.scope.incident.is_some());
         for slice in slices {
             let spent = match slice.state {
+                VcpuState::Host { .. } if lacks_exits => Spent::Guest,
+                VcpuState::Asleep { .. } if lacks_exits => self.asleep_by_place(&slice),
+                // Nor has such a file the interrupts, which may have kept an idle CPU busy.
+                VcpuState::Waiting { behind: WaitCause::Idle, .. } if lacks_exits => {
+                    lost(Cause::Unknown, Culprit::None, None)
+                }
                 VcpuState::Guest => self.in_guest(&slice),
                 VcpuState::Host { irq: Some(irq), .. }
                     if memory.is_none() || slice.length() >= LONG_INTERRUPT =>
@@ -103,6 +110,9 @@ impl Judge<'_> {
                 Blame::new(Cause::Interrupt, Culprit::Nmi(handler)),
                 out,
             );
+        } else if let (Spent::Unseen, Some(incident)) = (piece.spent, &self.model.scope.incident) {
+            let stalls = incident.stalls_of(self.thread()).iter().copied();
+            split(piece, stalls, Blame::new(Cause::Unknown, Culprit::None), out);
         } else {
             out(&piece);
         }
@@ -191,6 +201,16 @@ impl Judge<'_> {
     fn stack_of(&self, span: &ThreadSpan) -> Sleep {
         let stack = self.host.stacks.of_sleep(self.thread(), span, self.model.now);
         Sleep { stack, kind: stack.map(|stack| self.host.sleep_kinds[stack.get()]), waker: None }
+    }
+
+    fn asleep_by_place(&self, slice: &Slice) -> Spent {
+        match self.sleep(slice).stack.and_then(|stack| self.host.stacks.place(stack)) {
+            None => Spent::Unseen,
+            Some(SleepPlace::Halt) => Spent::Idle,
+            Some(place) => {
+                Judge { turn: &Turn::of_sleep(place, slice.from), ..*self }.asleep(slice, None)
+            }
+        }
     }
 
     fn asleep(&self, slice: &Slice, memory: Option<Cause>) -> Spent {
@@ -293,6 +313,9 @@ impl Judge<'_> {
     fn unseen(&self) -> Spent {
         if !self.host.threads.is_silent(self.thread()) || !self.model.host().has(Need::SWITCHES) {
             return Spent::Unseen;
+        }
+        if self.model.scope.incident.as_ref().is_some_and(|one| one.ran_throughout(self.thread())) {
+            return Spent::Guest;
         }
         let sleep = self.stack_of(&ThreadSpan {
             from: Ticks(0),

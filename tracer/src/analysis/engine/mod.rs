@@ -84,6 +84,9 @@ impl Engine {
         if let Decoded::Marked(Mark::Compaction) = decoded {
             self.host.compactions.insert(event.pid(), model.now);
         }
+        if model.scope.incident.is_some() {
+            self.mark_off_turns(model, event, decoded, out);
+        }
         match *decoded {
             Decoded::Entry { .. } => {
                 let Some(vcpu) = own() else { return };
@@ -130,6 +133,28 @@ impl Engine {
                 {
                     slot(&mut self.turns, waiter.get()).exit.freed_by = Some(kicker);
                 }
+            }
+            _ => {}
+        }
+    }
+
+    /// Does what entries and exits would, in a file without them.
+    fn mark_off_turns(
+        &mut self,
+        model: &HostModel<'_>,
+        event: &Event<'_>,
+        decoded: &Decoded<'_>,
+        out: &mut impl FnMut(VcpuIndex, &Piece),
+    ) {
+        match *decoded {
+            Decoded::Switch { next, .. } => {
+                let Some(vcpu) = model.vcpu_table.find(next.pid) else { return };
+                self.settle(model, vcpu, true, out);
+                self.turns[vcpu].restart(model.now);
+            }
+            Decoded::Marked(Mark::Swap | Mark::SharedSwap | Mark::File | Mark::Userfault) => {
+                let Some(vcpu) = model.vcpu_table.find(event.pid()) else { return };
+                slot(&mut self.turns, vcpu.get()).forget_marks();
             }
             _ => {}
         }

@@ -1,12 +1,14 @@
 //! One turn of a vCPU: its time in the guest, and the exit after that, up to its next entry.
 //!
-//! What an exit was for shows only as it goes on, so a turn's slices are judged when it is over.
+//! What an exit was for shows only as it goes on, so a turn's slices are judged when it is over. In
+//! a file without exits, a turn lasts until the vCPU next gets a CPU.
 
 use super::cause::Marks;
 use super::{Blame, Cause, Culprit, ExitKind};
 use crate::base::ids::VcpuIndex;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Mark;
+use crate::format::private::stacks::SleepPlace;
 use crate::model::decode::Decoded;
 use crate::model::names::ExitReason;
 use crate::model::state::{Slice, VcpuState};
@@ -64,6 +66,28 @@ pub(super) struct Turn {
 }
 
 impl Turn {
+    /// The exit that a sleep in this place shows, which began at `from`.
+    pub(super) fn of_sleep(place: SleepPlace, from: Ticks) -> Self {
+        let subject = match place {
+            SleepPlace::Port { number, write } => Some(ExitSubject::Port { number, write }),
+            SleepPlace::Mmio { address, write } => Some(ExitSubject::Mmio { address, write }),
+            _ => None,
+        };
+        let exit = ExitFacts {
+            reason: Some(ExitReason::UNRECORDED),
+            subject,
+            in_vmm_since: (place != SleepPlace::Kvm).then_some(from),
+            is_kicked: place == SleepPlace::Kicked,
+            ..ExitFacts::default()
+        };
+        Self { exit, ..Self::default() }
+    }
+
+    /// Another fault begins, and no exit has shown that the last one is over.
+    pub(super) fn forget_marks(&mut self) {
+        self.exit.marks = Marks::default();
+    }
+
     #[inline]
     pub(super) fn add(&mut self, slice: &Slice) {
         if let VcpuState::Host { exit, .. } | VcpuState::Asleep { exit } = slice.state {

@@ -39,6 +39,7 @@ impl Narrator<'_> {
                 (disks.unwrap_or_default().name(disk), host_disk)
             }
             Device::Doorbell(address) => (format!("doorbell {:#x}", address.0), host_disk),
+            Device::Server(thread) => (format!("thread {}", thread.pid), host_disk),
             Device::Tap(index) => {
                 let tap = self.requests.tap(vm, index);
                 (tap.card().unwrap_or(tap.name.clone()), Some(tap.name.clone()))

@@ -16,7 +16,7 @@ use crate::model::threads::Waker;
 pub(super) const LONG_WAIT: Nanos = Nanos::millis(1);
 /// The threads of a VMM take turns, and a CPU takes a moment to wake, but not this long. Nor does a
 /// healthy back end work, or wait for anything, this long without a result.
-const LONG_PAUSE: Nanos = Nanos::millis(10);
+pub(super) const LONG_PAUSE: Nanos = Nanos::millis(10);
 /// How many of the latest spells of throttling are kept.
 const KEPT_THROTTLES: usize = 4096;
 

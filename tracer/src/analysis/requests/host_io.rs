@@ -16,6 +16,18 @@ use crate::model::names::symbolic;
 use crate::model::roles::is_kernel_name;
 use crate::timeline::Event;
 
+/// The position of a cgroup among those that a VM's I/O has to pass, by the end of its path.
+pub(super) fn io_cgroup_called(
+    (model, host): Evidence<'_>,
+    vm: VmIndex,
+    name: Option<&[u8]>,
+) -> Option<usize> {
+    let all = &host.settings_of(&model.vcpu_table, vm)?.io_cgroups;
+    let is_called = |path: &str| path.rsplit('/').next().map(str::as_bytes) == name;
+    let called = all.iter().enumerate().filter(|(_, one)| is_called(&one.cgroup));
+    called.min_by_key(|(_, one)| one.limits.is_empty()).map(|found| found.0)
+}
+
 impl Requests {
     #[inline]
     pub(super) fn io_event(&mut self, evidence: Evidence<'_>, event: &Event<'_>, io: IoEvent<'_>) {
@@ -67,7 +79,7 @@ impl Requests {
             IoEvent::Interrupt { target, vector } => {
                 self.interrupt(evidence, event, target, vector)
             }
-            IoEvent::PacketQueued(_) | IoEvent::PacketReceived { .. } => {}
+            IoEvent::PacketQueued(_) | IoEvent::PacketReceived { .. } | IoEvent::TapWritten => {}
         }
     }
 
@@ -99,12 +111,7 @@ impl Requests {
         let (thread, vm) = helper(model, event.pid());
         let vm = vm.filter(|_| !event.is_in_interrupt());
         vm.into_iter().for_each(|vm| self.ring_for((model, host), vm, thread));
-        let position = |vm| {
-            let all = &host.settings_of(&model.vcpu_table, vm)?.io_cgroups;
-            let is_called = |path: &str| path.rsplit('/').next().map(str::as_bytes) == cgroup;
-            let called = all.iter().enumerate().filter(|(_, one)| is_called(&one.cgroup));
-            called.min_by_key(|(_, one)| one.limits.is_empty()).map(|found| found.0)
-        };
+        let position = |vm| io_cgroup_called((model, host), vm, cgroup);
         let held: Option<FindCgroup<'_>> = cgroup.map(|_| &position as _);
         self.storage.queue((transfer, held), (thread, vm), model.now, || {
             let own = &mut self.vms[vm?];

@@ -9,6 +9,7 @@ mod calls;
 mod delays;
 mod doorbells;
 mod guest_disks;
+mod held_servers;
 mod host;
 mod host_io;
 mod interrupts;
@@ -26,6 +27,7 @@ use foldhash::HashMap;
 
 use delays::Throttles;
 pub(crate) use delays::{Delay, outside, source_of};
+use held_servers::Servers;
 use host::HostCpu;
 pub(crate) use request::{Device, Ending, Family, Link, Request, Source, Stage, Step, TapIndex};
 use storage::Storage;
@@ -83,6 +85,8 @@ pub(crate) struct Requests {
     outsiders: HashMap<Source, Option<VmIndex>>,
     /// The thread of a VMM that last woke each other task, which may raise an interrupt for it.
     relays: HashMap<Pid, Task>,
+    /// Takes the place of all that, in a file of `tracer watch`.
+    held_servers: Servers,
 }
 
 /// What a VM's devices need to take in an event.
@@ -114,7 +118,7 @@ impl Requests {
             vms.push(VmIo::new(index, devices));
         }
         let (done, births, lock_wakes, blind_until, throttles, cpus) = Default::default();
-        let (ready, servers, helpers, outsiders, relays) = Default::default();
+        let (ready, servers, helpers, outsiders, relays, held_servers) = Default::default();
         let storage = Storage::new(Disks::of(scope.host_file().head()));
         Self {
             done,
@@ -132,6 +136,7 @@ impl Requests {
             helpers,
             outsiders,
             relays,
+            held_servers,
         }
     }
 
@@ -154,7 +159,14 @@ impl Requests {
     ) {
         let machine = event.machine_id();
         let is_blind = model.machines[machine].coverage.is_blind() || event.lost().is_some();
-        if machine == model.scope.host {
+        if model.scope.incident.is_some() {
+            if machine == model.scope.host && self.wanted == Wanted::Slow {
+                match is_blind {
+                    true => self.throttles = Throttles::default(),
+                    false => self.held_server_event((model, host), event, decoded),
+                }
+            }
+        } else if machine == model.scope.host {
             match is_blind {
                 true => self.lose_host_events(model.now),
                 false => self.host_event((model, host), event, decoded),
@@ -185,6 +197,9 @@ impl Requests {
 
     /// Ends the requests that are still under way.
     pub(crate) fn finish(&mut self, model: &HostModel<'_>, host: &HostEvidence) {
+        if model.scope.incident.is_some() && self.wanted == Wanted::Slow {
+            self.finish_held_servers((model, host));
+        }
         for vm in VmIndex::all(self.vms.len()) {
             let (own, mut context) = self.of_vm((model, host), vm);
             own.finish(&mut context);
@@ -197,7 +212,14 @@ impl Requests {
             Device::GuestDisk(_) => Some(Family::Disk),
             Device::Tap(_) => Some(Family::Net),
             Device::Doorbell(address) => self.vms[vm].doorbells.family(address),
+            Device::Server(thread) => self.held_servers.get(&thread)?.family(),
         }
+    }
+
+    /// Whether a guest is known to have waited for a device whose family has never shown.
+    pub(crate) fn was_called(&self, device: Device) -> bool {
+        let Device::Server(thread) = device else { return false };
+        self.held_servers.get(&thread).is_some_and(|server| server.was_called())
     }
 
     /// The host's disk that a device was seen to use.
@@ -205,7 +227,7 @@ impl Requests {
         match device {
             Device::GuestDisk(disk) => self.vms[vm].disks.host_disk(disk),
             Device::Doorbell(address) => self.vms[vm].doorbells.host_disk(address),
-            Device::Tap(_) => None,
+            Device::Tap(_) | Device::Server(_) => None,
         }
     }
 

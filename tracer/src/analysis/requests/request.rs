@@ -31,6 +31,8 @@ pub(crate) enum Device {
     GuestDisk(DiskId),
     Doorbell(DeviceAddress),
     Tap(TapIndex),
+    /// Whatever this thread serves.
+    Server(Task),
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -48,6 +48,7 @@ pub(super) fn stacks(of_threads: &[(i32, &str)]) -> SleepStacks {
     };
     SleepStacks {
         shortest_ns: 200_000,
+        places: Vec::new(),
         stacks: of_threads.iter().map(frames).collect(),
         threads: (0..).zip(of_threads).map(thread).collect(),
     }

@@ -15,6 +15,8 @@ pub(super) struct Circumstances<'a> {
     pub(super) memory_setting: Option<&'a str>,
     /// Whether the file has all that `tracer why` records.
     pub(super) is_fully_recorded: bool,
+    /// Whether `tracer watch` saved it.
+    pub(super) is_incident: bool,
 }
 
 /// Something that each platform spells in its own way.
@@ -141,7 +143,7 @@ pub(super) fn cure(cause: Cause, case: &Circumstances<'_>) -> String {
         (Cause::DiskBackend | Cause::NetBackend, Culprit::Limit(_)) => {
             format!("raise or remove the limit{}", how(Setting::CpuLimit))
         }
-        (Cause::DiskBackend | Cause::NetBackend, _) if matches!(case.detail, Some(Detail::Backend(_))) => {
+        (Cause::DiskBackend | Cause::NetBackend | Cause::Unknown, _) if matches!(case.detail, Some(Detail::Backend(_))) => {
             format!("move {comm} to other CPUs, or give that thread a CPU of its own{}", how(Setting::EmulatorPinning))
         }
         (Cause::DiskBackend, _) => {
@@ -154,6 +156,9 @@ pub(super) fn cure(cause: Cause, case: &Circumstances<'_>) -> String {
         (Cause::GuestTask, _) => format!("in the guest, move {comm} to another CPU or lower its priority, or add vCPUs"),
         (Cause::GuestInterrupt, _) => "in the guest, steer that interrupt to another CPU, or lower its rate".into(),
         (Cause::LockHolder, _) => format!("cure the other vCPU's wait: give each vCPU a CPU of its own{pinning}"),
+        (Cause::Unknown, _) if case.is_incident => {
+            "run `tracer why` while it happens, which adds the exits and the host's interrupts".into()
+        }
         (Cause::Unknown, _) if !case.is_fully_recorded => {
             "record with `tracer why`, which adds stacks and the kinds of faults on a kernel with eBPF, kprobes and BTF".into()
         }

@@ -199,6 +199,7 @@ impl<'a> Describer<'a> {
             detail: main_detail.map(|detail| detail.0),
             memory_setting: self.memory_limit(vcpu).map(|limit| limit.setting.as_str()),
             is_fully_recorded: self.host.sees_faults() && self.host.stacks.are_recorded(),
+            is_incident: self.model.scope.incident.is_some(),
         };
         let vcpus = group.by_vcpu().into_iter();
         Finding {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::describe::Describer;
 use super::losses::{Entry, Stall};
@@ -45,7 +45,7 @@ pub(crate) struct VcpuLoss {
     pub(crate) ns: Nanos,
 }
 
-#[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) struct NamedCulprit {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) comm: Option<String>,
@@ -85,7 +85,9 @@ impl Group {
     /// Whether it is requests that waited, and not vCPUs.
     pub(super) fn is_of_io(&self) -> bool {
         let Entry { cause, culprit, .. } = self.first();
+        let is_of_server = || matches!(self.details().first(), Some((Detail::Backend(_), _)));
         cause.is_backend()
+            || *cause == Cause::Unknown && is_of_server()
             || matches!(cause, Cause::DiskDevice | Cause::DiskLimit)
             || matches!(
                 culprit,
@@ -191,4 +193,21 @@ pub(super) fn find(
     let mut findings: Vec<_> = large.iter().map(|group| describer.finding(group)).collect();
     findings.sort_by_key(|finding| Reverse(finding.ns));
     (findings, small.iter().max_by_key(|group| group.time()).map(|group| describer.finding(group)))
+}
+
+/// The same for a time that was chosen for being a stall. Any small thing is a large share of that,
+/// and whatever took most of it is a finding, however short it was.
+pub(super) fn find_in_stall(
+    entries: Vec<Entry>,
+    length: Nanos,
+    describer: &Describer<'_>,
+) -> (Vec<Finding>, Option<Finding>) {
+    /// So a finding takes a fifth of the stall, and not a twentieth.
+    const STRETCH: u64 = 4;
+
+    let (mut found, mut other) = find(entries, Nanos(length.0.saturating_mul(STRETCH)), describer);
+    if found.is_empty() {
+        found.extend(other.take_if(|loss| loss.ns.0 >= length.0 / 10));
+    }
+    (found, other)
 }

@@ -1,14 +1,12 @@
 //! Follows the guest tasks, or the marked spans, that a user asks about.
 
-use std::str::FromStr;
-
 use foldhash::HashMap;
-use regex::bytes::{Regex, RegexBuilder};
 
 use super::walk::{TimeSheet, Walker};
 use crate::analysis::TaskChoice;
 use crate::base::ids::{MachineIndex, Pid};
 use crate::base::time::{Nanos, Ticks};
+use crate::format::span::{DEEPEST_SPAN, SpanMark, SpanPattern};
 use crate::model::HostModel;
 use crate::model::decode::Decoded;
 use crate::model::tasks::Task;
@@ -17,25 +15,6 @@ use crate::timeline::Event;
 
 /// Further tasks of the chosen names, and further spans that are open at once, are not followed.
 const MOST_FOLLOWED: usize = 1024;
-/// How deep the spans of one thread may nest.
-const DEEPEST_SPAN: usize = 256;
-
-/// Text that a span's name has in it, in any case of letters. `*` stands for any text.
-#[derive(Clone, Debug)]
-pub(crate) struct SpanPattern {
-    pub(super) text: String,
-    regex: Regex,
-}
-
-impl FromStr for SpanPattern {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts: Vec<_> = text.trim().split('*').map(regex::escape).collect();
-        let regex = RegexBuilder::new(&parts.join(".*")).case_insensitive(true).build();
-        Ok(Self { text: text.trim().into(), regex: regex.map_err(|_| "this pattern is too long")? })
-    }
-}
 
 /// What the answer is about.
 #[derive(Clone, Debug, Default)]
@@ -117,27 +96,21 @@ impl Follower {
                     self.follow_task(walker, event.pid());
                 }
             }
-            (Focus::Spans(pattern, _), Decoded::Marker(text)) => {
-                let mut fields = text.trim_ascii().splitn(3, |&byte| byte == b'|');
-                match (fields.next(), fields.nth(1)) {
-                    (Some(b"B"), Some(name)) => {
-                        let is_wanted =
-                            pattern.regex.is_match(name) && self.open_count < MOST_FOLLOWED;
-                        let task = model.machines[machine].tasks.current(event.pid());
-                        let name = || Some(String::from_utf8_lossy(name).into());
-                        let stack = self.open.entry((machine, event.pid())).or_default();
-                        if stack.len() >= DEEPEST_SPAN {
-                            self.open_count -= stack.remove(0).iter().count();
-                        }
-                        stack.push(
-                            is_wanted.then(|| Followed::new(machine, task, name(), model.now)),
-                        );
-                        self.open_count += usize::from(is_wanted);
+            (Focus::Spans(pattern, _), Decoded::Marker(text)) => match SpanMark::parse(text) {
+                Some(SpanMark::Begin { name }) => {
+                    let is_wanted = pattern.matches(name) && self.open_count < MOST_FOLLOWED;
+                    let task = model.machines[machine].tasks.current(event.pid());
+                    let name = || Some(String::from_utf8_lossy(name).into());
+                    let stack = self.open.entry((machine, event.pid())).or_default();
+                    if stack.len() >= DEEPEST_SPAN {
+                        self.open_count -= stack.remove(0).iter().count();
                     }
-                    (Some(b"E"), _) => self.end_span(walker, event.pid()),
-                    _ => {}
+                    stack.push(is_wanted.then(|| Followed::new(machine, task, name(), model.now)));
+                    self.open_count += usize::from(is_wanted);
                 }
-            }
+                Some(SpanMark::End) => self.end_span(walker, event.pid()),
+                None => {}
+            },
             _ => {}
         }
         // A lost end would be taken for that of the span around it.

@@ -125,21 +125,22 @@ impl IoLosses {
     }
 
     fn count(&mut self, model: &HostModel<'_>, requests: &Requests, held: &Held) {
-        let (from, to) = (held.delay.from.max(model.start), held.delay.to.min(model.scope.to));
+        let (start, end) = model.scope.range_of(Some(held.vm));
+        let (from, to) = (held.delay.from.max(model.start).max(start), held.delay.to.min(end));
         if from >= to {
             return;
         }
         for (from, to) in slot(&mut self.stalled, held.vcpu.get()).gaps(from, to) {
             match requests.family(held.vm, held.device) {
-                Some(family) => self.add(held, (from, to), family),
+                Some(family) => self.add(held, (from, to), held.delay.blame(family)),
                 None if self.undecided.len() < KEPT => self.undecided.push((*held, (from, to))),
                 None => {}
             }
         }
     }
 
-    fn add(&mut self, held: &Held, (from, to): (Ticks, Ticks), family: Family) {
-        let (counted, blame) = (slot(&mut self.counted, held.vm.get()), held.delay.blame(family));
+    fn add(&mut self, held: &Held, (from, to): (Ticks, Ticks), blame: Blame) {
+        let counted = slot(&mut self.counted, held.vm.get());
         for gap in counted.gaps(from, to) {
             self.losses.add(held.vcpu, &held.piece(gap, blame), blame);
         }
@@ -149,7 +150,10 @@ impl IoLosses {
     pub(super) fn finish(mut self, requests: &Requests) -> Losses {
         for (held, times) in std::mem::take(&mut self.undecided) {
             if let Some(family) = requests.family(held.vm, held.device) {
-                self.add(&held, times, family);
+                self.add(&held, times, held.delay.blame(family));
+            } else if requests.was_called(held.device) {
+                let blame = Blame { cause: Cause::Unknown, ..held.delay.blame(Family::Disk) };
+                self.add(&held, times, blame);
             }
         }
         self.losses

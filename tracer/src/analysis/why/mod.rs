@@ -13,8 +13,8 @@ mod walk;
 
 pub(super) use describe::Describer;
 pub(crate) use findings::{Finding, NamedCulprit};
+pub(crate) use focus::Focus;
 use focus::Follower;
-pub(crate) use focus::{Focus, SpanPattern};
 use guests::Guests;
 use io::IoLosses;
 use losses::Losses;
@@ -65,6 +65,16 @@ impl Account {
         if piece.spent != Spent::Unseen {
             *slot(&mut self.seen, vcpu.get()) += piece.length();
         }
+        if model.scope.is_narrowed() {
+            let (from, to) = model.scope.range_of(model.vcpu_table[vcpu].vm);
+            piece.within(from, to).iter().for_each(|part| self.book(model, vcpu, part));
+        } else {
+            self.book(model, vcpu, piece);
+        }
+    }
+
+    #[inline]
+    fn book(&mut self, model: &HostModel<'_>, vcpu: VcpuIndex, piece: &Piece) {
         match (&mut self.recent, piece.spent) {
             (Some(_), _) if model.vcpu_table.guest_cpu(vcpu).is_none() => {}
             (Some(recent), _) => keep_latest(&mut slot(recent, vcpu.get()).0, *piece, KEPT_PIECES),

@@ -11,7 +11,7 @@ use super::losses::{Entry, Losses};
 use super::walk::Activity;
 use super::{Focus, Why};
 use crate::analysis::engine::Cause;
-use crate::base::ids::{VcpuIndex, VmIndex};
+use crate::base::ids::{Pid, VcpuIndex, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
 use crate::model::HostModel;
@@ -40,6 +40,8 @@ pub(crate) struct WhyReport {
 #[derive(Debug, Serialize)]
 pub(crate) struct VmSummary {
     pub(crate) vm: Option<String>,
+    /// Its VMM's process, if the file says.
+    pub(crate) pid: Option<Pid>,
     pub(crate) vcpus: usize,
     pub(crate) lost_ns: Nanos,
     pub(crate) unseen_ns: Nanos,
@@ -128,7 +130,13 @@ impl Why {
         for vcpus in model.chosen().chunk_by(|&a, &b| describer.vm_of(a) == describer.vm_of(b)) {
             let vm = describer.vm_of(vcpus[0]);
             let own = entries.extract_if(.., |entry| describer.vm_of(entry.vcpu) == vm).collect();
-            let (found, largest_other) = findings::find(own, whole, &describer);
+            let (found, largest_other) = match self.follower.focus {
+                Focus::Vms if model.scope.is_narrowed() => {
+                    let (from, to) = model.scope.range_of(vm);
+                    findings::find_in_stall(own, Nanos::between(from, to), &describer)
+                }
+                _ => findings::find(own, whole, &describer),
+            };
             let unseen = |vcpu: &VcpuIndex| {
                 let seen = self.account.seen.get(vcpu.get()).copied().unwrap_or_default();
                 Nanos::between(model.start, model.end()) - seen
@@ -136,6 +144,7 @@ impl Why {
             let lost: Nanos = found.iter().map(|finding| finding.ns).sum();
             vms.push(VmSummary {
                 vm: vm.map(|vm| model.vcpu_table.vms[vm].name.clone()),
+                pid: vm.and_then(|vm| model.vcpu_table.vms[vm].pid),
                 vcpus: vcpus.len(),
                 // A request may wait while its vCPU loses time in another way.
                 lost_ns: lost.min(Nanos(
@@ -184,6 +193,9 @@ impl Why {
         if !self.engine.host.sees_faults() {
             quality.notes.push(AnswerNote::FaultsNotRecorded);
         }
+        if model.scope.is_narrowed() {
+            quality.notes.push(AnswerNote::Incident);
+        }
         quality.should_have_throttling(model);
         quality.should_have_migrations(model);
         if !matches!(self.follower.focus, Focus::Vms) {
@@ -210,7 +222,7 @@ fn checked(describer: &Describer<'_>, vm: Option<VmIndex>) -> Vec<&'static str> 
         ("vm", host.has(Need::SWITCHES) && has_exits),
         ("memory", describer.host.sees_faults()),
         ("vmm", host.has(Need::SWITCHES) && has_exits),
-        ("exits", has_exits),
+        ("exits", has_exits && model.scope.incident.is_none()),
         ("disk", describer.host.sees_io),
         ("net", describer.host.sees_io),
         ("guest", guest.is_some_and(|guest| model.machines[guest].has(Need::SWITCHES))),

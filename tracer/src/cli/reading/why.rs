@@ -11,12 +11,13 @@ use anyhow::{Result, bail};
 use super::answers::{QuestionFlags, and_more, observe};
 use crate::analysis::TaskChoice;
 use crate::analysis::blocked::BlockedStacks;
-use crate::analysis::why::{Explained, Finding, Focus, SpanPattern, VmSummary, Why, WhyReport};
+use crate::analysis::why::{Explained, Finding, Focus, VmSummary, Why, WhyReport};
 use crate::base::text::printable;
 use crate::base::time::{Nanos, percent};
 use crate::cli::support::prose::{indented, paragraph, shortened};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::Table;
+use crate::format::span::SpanPattern;
 use crate::model::AnalysisScope;
 
 /// How many parts of a task's time have a line of their own.
@@ -126,7 +127,10 @@ fn record(_: &mut Args) -> Result<PathBuf> {
 
 fn explain(args: &Args, path: &Path) -> Result<ExitCode> {
     let files = args.flags.open(&[path.into()])?;
-    let scope = args.flags.scope(&files)?;
+    let mut scope = args.flags.scope(&files)?;
+    if args.flags.from.is_none() && args.flags.to.is_none() {
+        scope.narrow_to_incident();
+    }
     if args.folded {
         return folded(&scope);
     }

@@ -5,6 +5,7 @@ mod buffers;
 mod doctor;
 mod extract;
 mod flags;
+mod incidents;
 mod list;
 mod map;
 mod ordered;
@@ -17,6 +18,7 @@ mod stat;
 mod stream;
 mod switch;
 mod top;
+mod watch;
 mod watchdog;
 pub(super) mod why;
 
@@ -30,6 +32,8 @@ pub(super) enum RecordingCommand {
     Agent(agent::Args),
     Stream(stream::Args),
     Restore(restore::Args),
+    Watch(watch::Args),
+    Incidents(incidents::Args),
     Map(map::Args),
     Top(top::Args),
     Doctor(doctor::Args),
@@ -54,6 +58,8 @@ impl RecordingCommand {
             Self::Agent(args) => agent::run(args),
             Self::Stream(args) => stream::run(args),
             Self::Restore(args) => restore::run(args),
+            Self::Watch(args) => watch::run(args),
+            Self::Incidents(args) => incidents::run(&args),
             Self::Map(args) => map::run(args),
             Self::Top(args) => top::run(args),
             Self::Doctor(args) => doctor::run(args),
@@ -80,6 +86,7 @@ impl RecordingCommand {
             Self::Start(args) => args.flags.plan().map(drop),
             Self::Set(args) => args.flags.plan().map(drop),
             Self::Extract(args) => args.flags.plan().map(drop),
+            Self::Watch(args) => args.plan().map(drop),
             _ => Ok(()),
         }
     }

@@ -6,8 +6,6 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::base::text::printable;
 
-const GAP: &str = "  ";
-
 /// A column's heading, and the side that its cells keep to.
 #[derive(Clone, Copy)]
 pub(in crate::cli) enum Column<'a> {
@@ -19,6 +17,7 @@ pub(in crate::cli) enum Column<'a> {
 pub(in crate::cli) struct Table {
     to_the_right: Vec<bool>,
     rows: Vec<Vec<String>>,
+    gap: &'static str,
 }
 
 impl Table {
@@ -30,9 +29,25 @@ impl Table {
                 Column::Right(heading) => (heading, true),
             })
             .unzip();
-        let mut table = Self { to_the_right, rows: Vec::new() };
+        let mut table = Self { to_the_right, rows: Vec::new(), gap: "  " };
         table.row(headings);
         table
+    }
+
+    /// With less space between the columns.
+    pub(in crate::cli) fn tight(self) -> Self {
+        Self { gap: " ", ..self }
+    }
+
+    /// Of each column.
+    pub(in crate::cli) fn widths(&self) -> Vec<usize> {
+        let mut widths = vec![0; self.to_the_right.len()];
+        for row in &self.rows {
+            for (widest, cell) in widths.iter_mut().zip(row) {
+                *widest = cell.width().max(*widest);
+            }
+        }
+        widths
     }
 
     /// Adds a row. If it is short, its last cells are blank.
@@ -49,17 +64,12 @@ pub(in crate::cli) fn or_dash(value: Option<impl fmt::Display>) -> String {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut widths = vec![0; self.to_the_right.len()];
-        for row in &self.rows {
-            for (widest, cell) in widths.iter_mut().zip(row) {
-                *widest = cell.width().max(*widest);
-            }
-        }
+        let (widths, gap) = (self.widths(), self.gap);
         for row in &self.rows {
             let mut line = String::new();
             for ((cell, widest), &right) in row.iter().zip(&widths).zip(&self.to_the_right) {
                 let padding = " ".repeat(widest - cell.width());
-                line.extend(if right { [&padding, cell, GAP] } else { [cell, &padding, GAP] });
+                line.extend(if right { [&padding, cell, gap] } else { [cell, &padding, gap] });
             }
             writeln!(f, "{}", line.trim_end())?;
         }

@@ -5,6 +5,7 @@
 
 pub(crate) mod container;
 pub(crate) mod disks;
+pub(crate) mod incident;
 pub(crate) mod recording;
 pub(crate) mod settings;
 pub(crate) mod stacks;
@@ -33,6 +34,8 @@ pub(crate) mod id {
     pub(crate) const STACKS: u16 = 0x740a;
     /// The names of the block devices.
     pub(crate) const DISKS: u16 = 0x740b;
+    /// What `tracer watch` saved a host's file for.
+    pub(crate) const INCIDENT: u16 = 0x740c;
     /// How the recording went.
     pub(crate) const RECORDING: u16 = 0x7404;
 }
@@ -47,6 +50,7 @@ pub(crate) fn describe(id: u16, payload: &[u8]) -> Option<(&'static str, &[u8])>
         id::SETTINGS => "tracer SETTINGS",
         id::STACKS => "tracer STACKS",
         id::DISKS => "tracer DISKS",
+        id::INCIDENT => "tracer INCIDENT",
         id::RECORDING => "tracer RECORDING",
         _ => "tracer",
     };

@@ -6,14 +6,37 @@ use super::{PrivateOption, id};
 use crate::base::ids::Pid;
 use crate::base::time::Timestamp;
 
-/// In the file of a host that `tracer why` recorded.
+/// In the file of a host that `tracer why` or `tracer watch` recorded.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub(crate) struct SleepStacks {
     /// Nothing is known of a shorter sleep.
     pub(crate) shortest_ns: u64,
     /// Each has its innermost frame first.
     pub(crate) stacks: Vec<Vec<StackFrame>>,
+    /// By stack, in a file without the events of exits. Such a stack may have no frames.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) places: Vec<Option<SleepPlace>>,
     pub(crate) threads: Vec<ThreadStacks>,
+}
+
+/// Where a vCPU slept.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SleepPlace {
+    Halt,
+    /// Anywhere else within KVM.
+    Kvm,
+    /// The others are in its VMM: called out by a signal, or for its guest's sake.
+    Kicked,
+    Port {
+        number: u16,
+        write: bool,
+    },
+    Mmio {
+        address: u64,
+        write: bool,
+    },
+    Vmm,
 }
 
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]

@@ -18,6 +18,6 @@ std::cfg_select! {
 }
 
 pub(crate) use native::{
-    HAS_KVM_PROBES, HAS_TSC, SPECIAL_PAGE_BIT, TSC_OFFSET_MEMBERS, TSC_RATIO_MEMBERS, cycles,
-    exit_to_host, listed_vcpu_id, own_vcpu_id, tsc_fraction_bits,
+    HAS_KVM_PROBES, HAS_TSC, OPEN_EXIT_MEMBER, SPECIAL_PAGE_BIT, TSC_OFFSET_MEMBERS,
+    TSC_RATIO_MEMBERS, cycles, exit_to_host, listed_vcpu_id, own_vcpu_id, tsc_fraction_bits,
 };

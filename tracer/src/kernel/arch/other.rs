@@ -5,6 +5,7 @@ use crate::base::ids::{Cpu, VcpuId};
 pub(crate) const HAS_TSC: bool = false;
 pub(crate) const HAS_KVM_PROBES: bool = false;
 pub(crate) const SPECIAL_PAGE_BIT: Option<u32> = None;
+pub(crate) const OPEN_EXIT_MEMBER: Option<&str> = None;
 pub(crate) const TSC_OFFSET_MEMBERS: &[&str] = &[];
 pub(crate) const TSC_RATIO_MEMBERS: &[&str] = &[];
 

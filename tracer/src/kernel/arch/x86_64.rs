@@ -16,6 +16,9 @@ pub(crate) const HAS_KVM_PROBES: bool = true;
 /// The bit that marks a page table's entry as special, as that of the shared page of zeros is.
 pub(crate) const SPECIAL_PAGE_BIT: Option<u32> = Some(9);
 
+/// The pointer in `struct kvm_vcpu` that is set until a VMM has answered for a port or an address.
+pub(crate) const OPEN_EXIT_MEMBER: Option<&str> = Some("arch.complete_userspace_io");
+
 /// Where `struct kvm_vcpu` may keep a vCPU's TSC offset, best first. The `l1_` members stay as they
 /// are while a guest runs guests. Older kernels lack them.
 pub(crate) const TSC_OFFSET_MEMBERS: &[&str] = &["arch.l1_tsc_offset", "arch.tsc_offset"];

@@ -6,8 +6,22 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
 use crate::base::ids::Pid;
+use crate::format::catalog::KnownEvent;
 use crate::format::private::settings::VmDevices;
 use crate::kernel::disks;
+use crate::kernel::tracefs::Kprobe;
+
+/// Shows that a thread serves a network card. vhost, which has the busy ones, does not come this way.
+pub(crate) fn tap_probe() -> Kprobe {
+    // With its module's name, the probe waits for that to be loaded.
+    let functions = &["tun_chr_write_iter", "tun:tun_chr_write_iter"];
+    Kprobe {
+        event: KnownEvent::TapWritten.bare_name(),
+        functions,
+        fields: String::new(),
+        filter: None,
+    }
+}
 
 pub(crate) fn open_devices(vmm: Pid) -> VmDevices {
     let mut found = VmDevices::default();

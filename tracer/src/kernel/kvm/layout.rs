@@ -49,6 +49,7 @@ pub(super) fn look_up(kernel: &Arc<Btf>) -> Result<Layout> {
         vcpu_kvm: vcpu("kvm")?,
         vcpu_id: vcpu("vcpu_id")?,
         vcpu_pid: vcpu("pid")?,
+        vcpu_run: vcpu("run")?,
         vcpu_preempt_notifier: vcpu("preempt_notifier.link")?,
         vcpu_tsc_offset: first_of(arch::TSC_OFFSET_MEMBERS).unwrap_or(ABSENT),
         vcpu_tsc_ratio: first_of(arch::TSC_RATIO_MEMBERS).unwrap_or(ABSENT),

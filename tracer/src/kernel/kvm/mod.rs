@@ -17,7 +17,7 @@ use super::arch;
 use crate::base::ids::{Cid, Pid, VcpuId};
 
 pub(crate) use debugfs::{debugfs_usable, debugfs_vcpus};
-pub(crate) use devices::open_devices;
+pub(crate) use devices::{open_devices, tap_probe};
 pub(crate) use probes::{Change, MapProbes, MonoTime, Notice, VmWatch};
 pub(crate) use process::{Process, process_of};
 pub(crate) use scan::{
@@ -69,6 +69,16 @@ pub(crate) struct KvmVcpu {
     pub(crate) thread: Option<Pid>,
     pub(crate) tsc: Option<Tsc>,
     pub(crate) exits: ExitCounters,
+    /// Only in a survey by eBPF.
+    pub(crate) sighting: Option<VcpuSighting>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct VcpuSighting {
+    /// That of its `struct kvm_vcpu`, so it is never shown.
+    pub(crate) address: u64,
+    /// Why KVM last returned from running it.
+    pub(crate) exit_reason: u32,
 }
 
 /// KVM's own counts of exits, where known, in the order of [`EXIT_COUNTERS`].

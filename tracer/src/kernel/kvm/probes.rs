@@ -10,7 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tracer_common::map::{ABSENT, Layout, Record, Sighting, kind};
 
 use super::process::Process;
-use super::{KvmVcpu, Tsc, VmKey, VmObject, Vmm, layout, total_exits};
+use super::{KvmVcpu, Tsc, VcpuSighting, VmKey, VmObject, Vmm, layout, total_exits};
 use crate::base::ids::{Cid, Pid, VcpuId};
 use crate::kernel::bpf::{self, BpfLink, FileIterator, Hook, Loader, Object, Rings, embedded};
 use crate::kernel::{arch, system};
@@ -36,6 +36,28 @@ pub(crate) struct MonoTime(pub(crate) Duration);
 impl MonoTime {
     pub(crate) fn now() -> Self {
         Self(clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default())
+    }
+
+    pub(crate) fn from_nanoseconds(count: u64) -> Self {
+        Self(Duration::from_nanos(count))
+    }
+
+    pub(crate) fn nanoseconds(self) -> u64 {
+        self.0.as_nanos() as u64
+    }
+
+    pub(crate) fn plus(self, length: Duration) -> Self {
+        Self(self.0 + length)
+    }
+
+    pub(crate) fn minus(self, length: Duration) -> Self {
+        Self(self.0.saturating_sub(length))
+    }
+
+    /// The time since the Unix epoch, by the wall clock as it is set now.
+    pub(crate) fn on_wall_clock(self) -> Duration {
+        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        now.saturating_sub(Self::now().since(self))
     }
 
     /// Zero if `earlier` is in fact later.
@@ -89,7 +111,7 @@ impl MapProbes {
     pub(crate) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
         let mut vms = BTreeMap::new();
         let mut cids = BTreeMap::new();
-        for Sighting { record, counters } in self.iterator.run(only)? {
+        for Sighting { record, counters, vcpu: address, exit_reason } in self.iterator.run(only)? {
             if only.is_some_and(|pid| pid.0 != record.pid) {
                 continue;
             }
@@ -102,7 +124,8 @@ impl MapProbes {
             if record.kind == kind::VCPU {
                 let is_kept = |index: usize| self.layout.vcpu_counters[index] != ABSENT;
                 let exits = std::array::from_fn(|index| is_kept(index).then_some(counters[index]));
-                vm.vcpus.insert(VcpuId(record.id), KvmVcpu { exits, ..vcpu(&record) });
+                let sighting = Some(VcpuSighting { address, exit_reason: exit_reason as u32 });
+                vm.vcpus.insert(VcpuId(record.id), KvmVcpu { exits, sighting, ..vcpu(&record) });
             }
         }
         for vm in vms.values_mut() {
@@ -178,7 +201,7 @@ impl AsFd for VmWatch {
 }
 
 fn time(record: &Record) -> MonoTime {
-    MonoTime(Duration::from_nanos(record.time))
+    MonoTime::from_nanoseconds(record.time)
 }
 
 fn key(record: &Record) -> VmKey {

@@ -202,10 +202,11 @@ impl HostModel<'_> {
                 && track.exit.is_some_and(|exit| exit.so_far.reason.is_halt);
             Nanos::between(track.since, self.now) >= pauses::SHORTEST
                 && !is_plain_halt
-                && (self
-                    .vcpu_table
-                    .vm_of(vcpu)
-                    .is_some_and(|vm| vm.paused_at_start || vm.paused_at_end)
+                && (self.scope.incident.is_some()
+                    || self
+                        .vcpu_table
+                        .vm_of(vcpu)
+                        .is_some_and(|vm| vm.paused_at_start || vm.paused_at_end)
                     || self.vcpu_table.all().any(sibling_was_kicked))
         };
         let pauses = match self.pauses.get() {

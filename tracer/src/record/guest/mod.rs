@@ -38,7 +38,7 @@ pub(super) struct RecordingContext {
     pub(super) host_id: TraceId,
     /// Somebody is watching.
     pub(super) live: bool,
-    pub(super) probes: OnceLock<Arc<Probes>>,
+    pub(super) probes: Arc<OnceLock<Arc<Probes>>>,
     pub(super) phase: watch::Sender<RecordingPhase>,
     pub(super) guests: watch::Sender<Vec<GuestStatus>>,
 }

@@ -1,6 +1,7 @@
 //! Keeps the host's file supplied with what its events do not say: its VMs, their settings and
 //! stacks, and its tasks' cgroups.
 
+mod census;
 mod settings;
 mod stacks;
 mod tasks;
@@ -20,6 +21,7 @@ use crate::format::private::stacks::SleepStacks;
 use crate::format::private::vms::{HostVm, HostVms};
 use crate::kernel::kvm::Creations;
 use crate::vm;
+pub(crate) use census::{Census, PendingCensus};
 use settings::SettingsInventory;
 use stacks::StackInventory;
 use tasks::TaskInventory;

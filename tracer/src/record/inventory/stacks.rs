@@ -8,7 +8,7 @@ use tracer_common::stacks::Sleep;
 
 use crate::base::clock::Clock;
 use crate::base::ids::Pid;
-use crate::base::time::{Anchor, Timestamp};
+use crate::base::time::Anchor;
 use crate::format::private::stacks::{SleepStacks, StackFrame, ThreadStacks};
 use crate::format::private::vms::HostVms;
 use crate::kernel::stacks::{SHORTEST_SLEEP, SleepWatch};
@@ -107,29 +107,14 @@ impl SeenStacks {
                 changes.push((full_since, None));
             }
             changes.sort_unstable();
-            let convert = |(time, stack)| (on_trace_clock(time, anchors), stack);
+            let convert = |(time, stack)| (Anchor::on_trace_clock(anchors, time), stack);
             ThreadStacks { tid, changes: changes.into_iter().map(convert).collect() }
         };
         SleepStacks {
             shortest_ns: SHORTEST_SLEEP.as_nanos() as u64,
             stacks: stacks.into_iter().map(|(stack, _)| stack).collect(),
+            places: Vec::new(),
             threads: self.changes.into_iter().map(of_thread).collect(),
-        }
-    }
-}
-
-/// Interpolates between the anchors around a time. One before the first is before the recording.
-fn on_trace_clock(mono: u64, anchors: &[Anchor]) -> Timestamp {
-    let middle = |anchor: &Anchor| anchor.clock.from.0.midpoint(anchor.clock.to.0);
-    let after = anchors.partition_point(|anchor| anchor.mono <= mono);
-    match (after.checked_sub(1).map(|before| &anchors[before]), anchors.get(after)) {
-        (None, _) => Timestamp(u64::from(mono != 0)),
-        (Some(last), None) => Timestamp(middle(last)),
-        (Some(before), Some(after)) => {
-            let passed = u128::from(middle(after).saturating_sub(middle(before)));
-            let part =
-                passed * u128::from(mono - before.mono) / u128::from(after.mono - before.mono);
-            Timestamp(middle(before) + part as u64)
         }
     }
 }
@@ -139,7 +124,7 @@ mod tests {
     use bytemuck::Zeroable;
 
     use super::*;
-    use crate::base::time::Bracket;
+    use crate::base::time::{Bracket, Timestamp};
 
     #[test]
     fn sleeps_get_the_trace_clock_and_a_dropped_one_is_unknown() {

@@ -7,7 +7,7 @@ use crate::format::private::tasks::{HostCgroup, HostProcess, HostTasks};
 use crate::kernel::cgroup::{CgroupDir, Hierarchies, task};
 use crate::kernel::{cores, system};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct TaskInventory {
     pub(super) found: HostTasks,
     top: Option<CgroupDir>,

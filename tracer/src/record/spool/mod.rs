@@ -37,7 +37,9 @@ use crate::format::dat::{Compression, Head, Version, limit};
 use crate::plan::Plan;
 use directory::{AppendFile, Directory, EventFile};
 pub(crate) use finish::{FinishedFiles, Summary};
+pub(super) use space::Bounded;
 use space::Space;
+pub(crate) use space::missing_room;
 
 const VERSION: u32 = 1;
 const SUFFIX: &str = ".spool";

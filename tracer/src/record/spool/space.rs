@@ -143,15 +143,25 @@ impl Space {
     }
 }
 
+/// How many bytes a file system lacks for `bytes` more, beside what must stay free.
+pub(crate) fn missing_room(
+    anchor: impl AsFd,
+    bytes: u64,
+    min_free: Option<u64>,
+) -> io::Result<u64> {
+    let space = Space::new(anchor, min_free)?;
+    Ok(space.min_free.saturating_add(bytes).saturating_sub(space.state().free))
+}
+
 /// A file that is being made of a spool. Its room was set aside, but another program may have
 /// taken that, or this may be another disk. It then takes most of what is left, and never all.
-pub(super) struct Bounded<'a> {
+pub(in crate::record) struct Bounded<'a> {
     file: &'a mut File,
     space: Space,
 }
 
 impl<'a> Bounded<'a> {
-    pub(super) fn new(file: &'a mut File, min_free: Option<u64>) -> io::Result<Self> {
+    pub(in crate::record) fn new(file: &'a mut File, min_free: Option<u64>) -> io::Result<Self> {
         let mut space = Space::new(&*file, min_free)?;
         let free = space.state().free;
         space.min_free = space.min_free.min(free / 8);

@@ -1,15 +1,19 @@
 //! `tracer top`.
 
+mod columns;
 mod screen;
 
 use std::io::{self, IsTerminal, Write};
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event;
+use ratatui::crossterm::{event, execute, terminal as modes};
+use tokio::task::JoinHandle;
 
+use crate::base::ids::Pid;
 use crate::cli::support::messages::Verbosity;
 use crate::kernel;
 use crate::kernel::signals::StopSignals;
@@ -19,10 +23,10 @@ use screen::{Flow, Screen};
 /// How soon the first rates appear, and a signal is heeded.
 const GLANCE: Duration = Duration::from_millis(250);
 
-/// Watch the run, wait and exit rates of VMs and their vCPUs
+/// Show how much each VM runs, and what keeps it from running
 ///
-/// Keys: n, p, r, w and e sort by name, pid, run, wait and exits, and again to reverse; v hides
-/// the vCPUs; the arrows and page keys scroll; q quits.
+/// Keys: the arrows and page keys choose a VM, and Enter runs `tracer why` for it; n, p, r, w and e
+/// sort by name, pid, run, wait and exits, and again to reverse; v hides the vCPUs; q quits.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tracer top
@@ -83,6 +87,7 @@ struct Sampler {
 impl Sampler {
     fn new(args: &Args) -> Result<Self> {
         let mut scanner = HostScanner::new();
+        scanner.measure_stalls();
         let last = scanner.view()?;
         let mut screen = Screen::new(args.sort);
         screen.show(map::rates(&last, &last), last.source);
@@ -106,7 +111,7 @@ fn print_updates(sampler: &mut Sampler) -> Result<()> {
     while !sampler.is_done() {
         std::thread::sleep(sampler.delay);
         sampler.update()?;
-        writeln!(io::stdout(), "{}\n{}", sampler.screen.summary(), sampler.screen.table())?;
+        writeln!(io::stdout(), "{}\n{}", sampler.screen.summary(), sampler.screen.table(None))?;
     }
     Ok(())
 }
@@ -122,10 +127,10 @@ async fn draw_updates(sampler: &mut Sampler, terminal: &mut DefaultTerminal) -> 
         }
         if event::poll(due.saturating_duration_since(Instant::now()).min(GLANCE))? {
             changed = true;
-            if let Some(key) = event::read()?.as_key_press_event()
-                && sampler.screen.press(key) == Flow::Quit
-            {
-                break;
+            match event::read()?.as_key_press_event().map(|key| sampler.screen.press(key)) {
+                Some(Flow::Quit) => break,
+                Some(Flow::Why(vmm)) => run_why(vmm, terminal, &stopped).await?,
+                Some(Flow::Go) | None => {}
             }
         }
         if Instant::now() >= due {
@@ -138,4 +143,24 @@ async fn draw_updates(sampler: &mut Sampler, terminal: &mut DefaultTerminal) -> 
         tokio::task::yield_now().await;
     }
     Ok(())
+}
+
+/// Gives the terminal to `tracer why`, and takes it back at a key. Its answer stays in the scrollback.
+async fn run_why(vmm: Pid, terminal: &mut DefaultTerminal, stopped: &JoinHandle<()>) -> Result<()> {
+    terminal.show_cursor()?;
+    ratatui::try_restore()?;
+    let mut why = Command::new("/proc/self/exe");
+    why.arg0("tracer")
+        .arg("why")
+        .arg(vmm.to_string())
+        .status()
+        .context("cannot run `tracer why`")?;
+    writeln!(io::stdout(), "Press a key to go back.")?;
+    modes::enable_raw_mode()?;
+    while !(stopped.is_finished() || event::poll(GLANCE)? && event::read()?.is_key_press()) {
+        tokio::task::yield_now().await;
+    }
+    execute!(io::stdout(), modes::EnterAlternateScreen)?;
+    let size = terminal.size()?;
+    Ok(terminal.resize(size.into())?)
 }

@@ -6,18 +6,26 @@ use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Text};
 
-use crate::cli::support::table::{Column, Table, or_dash};
-use crate::map::{self, Rates, SortKey, VmRates};
+use super::columns::{self, Row};
+use crate::base::ids::{Pid, VcpuId};
+use crate::map::{self, SortKey, VcpuRates, VmRates};
 
-const KEYS: &str = "sort: n name  p pid  r run  w wait  e exits | v vCPUs | arrows scroll | q quit";
-/// The longest name that leaves the figures room in 80 columns.
-const NAME_WIDTH: usize = 24;
+/// The longest of these that fits is shown.
+const KEYS: [&str; 2] = [
+    "Enter why | sort: n name  p pid  r run  w wait  e exits | v vCPUs | q quit",
+    "Enter why | n p r w e sort | q quit",
+];
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Flow {
     Go,
+    /// Explain the VM of this VMM.
+    Why(Pid),
     Quit,
 }
+
+/// What a row is of: a VM, by its VMM and its index there, or one of its vCPUs.
+type RowId = (Pid, u32, Option<VcpuId>);
 
 pub(super) struct Screen {
     vms: Vec<VmRates>,
@@ -25,6 +33,8 @@ pub(super) struct Screen {
     key: SortKey,
     reversed: bool,
     shows_vcpus: bool,
+    /// It stays with its VM when the order changes. Without one, the first row is chosen.
+    cursor: Option<RowId>,
     /// The first row in sight, and how many are.
     top: usize,
     height: usize,
@@ -32,20 +42,33 @@ pub(super) struct Screen {
 
 impl Screen {
     pub(super) fn new(key: SortKey) -> Self {
-        Self {
-            vms: Vec::new(),
-            source: "",
-            key,
-            reversed: false,
-            shows_vcpus: true,
-            top: 0,
-            height: 0,
-        }
+        let (vms, source, reversed, cursor, top, height) = Default::default();
+        Self { vms, source, key, reversed, shows_vcpus: true, cursor, top, height }
     }
 
     pub(super) fn show(&mut self, vms: Vec<VmRates>, source: &'static str) {
         (self.vms, self.source) = (vms, source);
         map::sort(&mut self.vms, self.key, self.reversed);
+    }
+
+    fn rows(&self) -> impl Iterator<Item = (&VmRates, Option<&VcpuRates>)> {
+        self.vms.iter().flat_map(|vm| {
+            let vcpus = vm.vcpus.iter().filter(|_| self.shows_vcpus).map(Some);
+            [None].into_iter().chain(vcpus).map(move |vcpu| (vm, vcpu))
+        })
+    }
+
+    fn ids(&self) -> impl Iterator<Item = RowId> {
+        self.rows().map(|(vm, vcpu)| (vm.identity.pid, vm.identity.index, vcpu.map(|vcpu| vcpu.id)))
+    }
+
+    fn chosen_row(&self) -> usize {
+        self.ids().position(|id| Some(id) == self.cursor).unwrap_or(0)
+    }
+
+    fn move_by(&mut self, rows: isize) {
+        let wanted = self.chosen_row().saturating_add_signed(rows);
+        self.cursor = self.ids().take(wanted.saturating_add(1)).last();
     }
 
     pub(super) fn press(&mut self, key: KeyEvent) -> Flow {
@@ -54,18 +77,24 @@ impl Screen {
                 return Flow::Quit;
             }
             KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Flow::Quit,
+            KeyCode::Enter | KeyCode::Char('y' | 'Y') => {
+                return self.ids().nth(self.chosen_row()).map_or(Flow::Go, |id| Flow::Why(id.0));
+            }
             KeyCode::Char('n' | 'N') => self.sort_by(SortKey::Name),
             KeyCode::Char('p' | 'P') => self.sort_by(SortKey::Pid),
             KeyCode::Char('r' | 'R') => self.sort_by(SortKey::Run),
             KeyCode::Char('w' | 'W') => self.sort_by(SortKey::Wait),
             KeyCode::Char('e' | 'E') => self.sort_by(SortKey::Exits),
-            KeyCode::Char('v' | 'V') => self.shows_vcpus = !self.shows_vcpus,
-            KeyCode::Up | KeyCode::Char('k') => self.top = self.top.saturating_sub(1),
-            KeyCode::Down | KeyCode::Char('j') => self.top = self.top.saturating_add(1),
-            KeyCode::PageUp => self.top = self.top.saturating_sub(self.height),
-            KeyCode::PageDown => self.top = self.top.saturating_add(self.height),
-            KeyCode::Home => self.top = 0,
-            KeyCode::End => self.top = usize::MAX,
+            KeyCode::Char('v' | 'V') => {
+                self.shows_vcpus = !self.shows_vcpus;
+                self.cursor = self.cursor.map(|(pid, index, _)| (pid, index, None));
+            }
+            KeyCode::Up | KeyCode::Char('k') => self.move_by(-1),
+            KeyCode::Down | KeyCode::Char('j') => self.move_by(1),
+            KeyCode::PageUp => self.move_by(-self.height.cast_signed()),
+            KeyCode::PageDown => self.move_by(self.height.cast_signed()),
+            KeyCode::Home => self.cursor = None,
+            KeyCode::End => self.move_by(isize::MAX),
             _ => {}
         }
         Flow::Go
@@ -73,7 +102,7 @@ impl Screen {
 
     fn sort_by(&mut self, key: SortKey) {
         self.reversed = key == self.key && !self.reversed;
-        (self.key, self.top) = (key, 0);
+        (self.key, self.cursor) = (key, None);
         map::sort(&mut self.vms, self.key, self.reversed);
     }
 
@@ -82,64 +111,51 @@ impl Screen {
         format!("VMs: {}   vCPUs: {vcpus}   source: {}", self.vms.len(), self.source)
     }
 
-    pub(super) fn table(&self) -> Table {
-        let heading = |text: &str, key: SortKey| {
-            let rises = matches!(key, SortKey::Name | SortKey::Pid) != self.reversed;
-            let mark = if rises { "▲" } else { "▼" };
-            format!("{text}{}", if key == self.key { mark } else { "" })
-        };
-        // Headings as wide as the usual figures keep the columns still from one update to the next.
-        let numbers = [
-            format!("{:>7}", heading("PID", SortKey::Pid)),
-            "CID".to_owned(),
-            "CPU".to_owned(),
-            format!("{:>7}", heading("RUN%", SortKey::Run)),
-            format!("{:>7}", heading("WAIT%", SortKey::Wait)),
-            format!("{:>9}", heading("EXITS/s", SortKey::Exits)),
-        ];
-        let name = format!("{:12}", heading("VM", SortKey::Name));
-        let numbers = numbers.iter().map(|heading| Column::Right(heading));
-        let mut table = Table::new([Column::Left(&name)].into_iter().chain(numbers));
-        for vm in &self.vms {
-            let identity = &vm.identity;
-            let start = [
-                shortened(&identity.label()),
-                identity.pid.to_string(),
-                or_dash(identity.cid),
-                String::new(),
-            ];
-            table.row(start.into_iter().chain(figures(vm.rates)));
-            for vcpu in vm.vcpus.iter().filter(|_| self.shows_vcpus) {
-                let start = [
-                    format!("  vCPU {}", vcpu.id),
-                    or_dash(vcpu.tid),
-                    String::new(),
-                    or_dash(vcpu.cpu),
-                ];
-                table.row(start.into_iter().chain(figures(vcpu.rates)));
-            }
-        }
-        table
+    /// With all columns, unless they have to fit a `width`.
+    pub(super) fn table(&self, width: Option<usize>) -> String {
+        let rows = self.rows().map(|(vm, vcpu)| match vcpu {
+            None => Row {
+                name: vm.identity.label(),
+                pid: Some(vm.identity.pid),
+                cid: Some(vm.identity.cid),
+                cpu: None,
+                rates: vm.rates,
+                held: vm.held.as_ref(),
+            },
+            Some(vcpu) => Row {
+                name: format!("  vCPU {}", vcpu.id),
+                pid: vcpu.tid,
+                cid: None,
+                cpu: Some(vcpu.cpu),
+                rates: vcpu.rates,
+                held: vcpu.held.as_ref(),
+            },
+        });
+        let rises = matches!(self.key, SortKey::Name | SortKey::Pid) != self.reversed;
+        columns::text(&rows.collect::<Vec<_>>(), (self.key, rises), width)
     }
 
     pub(super) fn draw(&mut self, frame: &mut Frame<'_>) {
         let line = Constraint::Length(1);
         let [summary, headings, body, keys] =
             Layout::vertical([line, line, Constraint::Fill(1), line]).areas(frame.area());
-        let table = self.table().to_string();
+        let width = usize::from(body.width);
+        let table = self.table(Some(width));
         let mut lines = table.lines();
         frame.render_widget(Line::raw(self.summary()), summary);
         frame.render_widget(Line::raw(lines.next().unwrap_or_default()).reversed(), headings);
-        frame.render_widget(Line::raw(KEYS).dim(), keys);
+        frame.render_widget(Line::raw(KEYS[usize::from(KEYS[0].len() > width)]).dim(), keys);
 
-        let styles = self.vms.iter().flat_map(|vm| {
-            let vcpus = if self.shows_vcpus { vm.vcpus.len() } else { 0 };
-            [Style::new().bold()].into_iter().chain(std::iter::repeat_n(Style::new(), vcpus))
-        });
-        let rows: Vec<_> =
-            lines.zip(styles).map(|(text, style)| Line::styled(text, style)).collect();
+        let chosen = self.chosen_row();
+        let style = |(row, (_, vcpu)): (usize, (_, Option<_>))| {
+            let style = if vcpu.is_none() { Style::new().bold() } else { Style::new() };
+            if row == chosen { style.underlined() } else { style }
+        };
+        let rows = lines.zip(self.rows().enumerate().map(style));
+        let rows: Vec<_> = rows.map(|(text, style)| Line::styled(text, style)).collect();
         self.height = body.height.into();
         self.top = self.top.min(rows.len().saturating_sub(self.height));
+        self.top = self.top.max((chosen + 1).saturating_sub(self.height)).min(chosen);
         if rows.is_empty() {
             frame.render_widget(
                 Line::raw("No VM is running. One that starts will appear here."),
@@ -153,53 +169,75 @@ impl Screen {
     }
 }
 
-fn shortened(name: &str) -> String {
-    if name.chars().count() <= NAME_WIDTH {
-        return name.to_owned();
-    }
-    name.chars().take(NAME_WIDTH - 1).chain(['…']).collect()
-}
-
-fn figures(rates: Rates) -> [String; 3] {
-    let percent = |share: Option<f64>| or_dash(share.map(|share| format!("{:.1}", 100.0 * share)));
-    [percent(rates.run), percent(rates.wait), or_dash(rates.exits.map(|rate| format!("{rate:.0}")))]
-}
-
 #[cfg(test)]
 mod tests {
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
     use super::*;
+    use crate::base::time::Nanos;
+    use crate::map::{Held, Rates};
 
-    /// The first words of the rows that a terminal with room for two shows.
-    fn in_sight(screen: &mut Screen) -> Vec<String> {
-        let mut terminal = Terminal::new(TestBackend::new(80, 5)).unwrap();
-        let frame = terminal.draw(|frame| screen.draw(frame)).unwrap();
-        let row = |y: u16| (0..12).map(|x| frame.buffer[(x, y)].symbol()).collect::<String>();
-        [2, 3].map(|y| row(y).trim().to_owned()).into()
-    }
-
-    #[test]
-    fn keys_sort_scroll_and_quit() {
-        let vm = |(name, run): (&str, f64)| {
+    fn screen() -> Screen {
+        let vm = |(pid, (name, run)): (i32, (&str, f64))| {
             let rates = Rates { run: Some(run), ..Rates::default() };
-            let mut vm = VmRates { identity: Default::default(), rates, vcpus: Vec::new() };
-            vm.identity.name = name.into();
+            let held = Held {
+                shares: [0.5; 5],
+                worst: Nanos::millis(412),
+                culprit: Some("backup-4711".into()),
+            };
+            let mut vm = VmRates {
+                identity: Default::default(),
+                rates,
+                held: Some(held),
+                vcpus: Vec::new(),
+            };
+            (vm.identity.name, vm.identity.pid) = (name.into(), Pid(pid));
             vm
         };
         let mut screen = Screen::new(SortKey::Run);
-        screen.show([("a\x1b", 0.2), ("b", 0.3), ("c", 0.1)].map(vm).into(), "ebpf");
-        assert_eq!(in_sight(&mut screen), ["b", "a\\x1b"]);
-        for (key, rows) in [
-            (KeyCode::Char('n'), ["a\\x1b", "b"]),
-            (KeyCode::Char('n'), ["c", "b"]),
-            (KeyCode::End, ["b", "a\\x1b"]),
-            (KeyCode::Up, ["c", "b"]),
+        screen.show((1..).zip([("a\x1b", 0.2), ("b", 0.3), ("c", 0.1)]).map(vm).collect(), "ebpf");
+        screen
+    }
+
+    /// The headings and the rows that a terminal with room for two shows.
+    fn in_sight(screen: &mut Screen, width: u16) -> [String; 3] {
+        let mut terminal = Terminal::new(TestBackend::new(width, 5)).unwrap();
+        let frame = terminal.draw(|frame| screen.draw(frame)).unwrap();
+        let row = |y: u16| (0..width).map(|x| frame.buffer[(x, y)].symbol()).collect::<String>();
+        [1, 2, 3].map(|y| row(y).split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn keys_sort_choose_and_quit() {
+        let mut screen = screen();
+        for (key, rows, chosen) in [
+            (KeyCode::Home, ["b", "a\\x1b"], 2),
+            (KeyCode::Char('n'), ["a\\x1b", "b"], 1),
+            (KeyCode::Char('n'), ["c", "b"], 3),
+            (KeyCode::End, ["b", "a\\x1b"], 1),
+            (KeyCode::Up, ["b", "a\\x1b"], 2),
+            (KeyCode::PageUp, ["c", "b"], 3),
         ] {
             assert_eq!(screen.press(key.into()), Flow::Go);
-            assert_eq!(in_sight(&mut screen), rows);
+            let [_, shown @ ..] = in_sight(&mut screen, 80);
+            assert_eq!(shown.map(|row| row.split(' ').next().unwrap().to_owned()), rows);
+            assert_eq!(screen.press(KeyCode::Enter.into()), Flow::Why(Pid(chosen)));
         }
         assert_eq!(screen.press(KeyCode::Char('q').into()), Flow::Quit);
+    }
+
+    #[test]
+    fn a_narrow_terminal_keeps_the_stalls_and_the_column_that_it_is_sorted_by() {
+        let stalls = "READY% LIMIT% MEM% VMM% PAUSE% WORST CULPRIT";
+        for (width, headings) in [
+            (132, format!("VM PID CID CPU RUN%▼ WAIT% EXITS/s {stalls}")),
+            (80, format!("VM RUN%▼ EXITS/s {stalls}")),
+            (45, "VM RUN%▼ READY% WORST CULPRIT".into()),
+        ] {
+            let [shown, row, _] = in_sight(&mut screen(), width);
+            assert!(shown == headings && row.ends_with("412ms backup-4711"), "{shown}\n{row}");
+        }
+        in_sight(&mut screen(), 1);
     }
 }

@@ -25,6 +25,7 @@ mod support;
 mod sync;
 mod task_names;
 mod unstable_tsc;
+mod watch;
 mod why;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
@@ -51,6 +52,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("answers", answers::cases()),
         ("why", why::cases()),
         ("io", io::cases()),
+        ("watch", watch::cases()),
         ("releases", releases::cases()),
         ("install", install::cases()),
     ])

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use xtask::lab::Lab;
 
 use crate::harness::Case;
+pub(crate) use operators::sample;
 
 pub(crate) fn cases() -> Vec<Case> {
     vec![

@@ -14,7 +14,7 @@ const SCRAPE: &str = "wget -qO page http://127.0.0.1:9823/metrics; cat page";
 const UNIT: &str = include_str!("../../../tracer/systemd/tracer-map.service");
 
 /// The value of the first series whose line starts with `start`.
-pub(super) fn sample(page: &str, start: &str) -> Result<f64> {
+pub(crate) fn sample(page: &str, start: &str) -> Result<f64> {
     let line = page.lines().find(|line| line.starts_with(start));
     let line = line.with_context(|| format!("no {start} in:\n{page}"))?;
     Ok(line.rsplit(' ').next().unwrap_or_default().parse()?)
@@ -142,7 +142,7 @@ pub(super) fn top(lab: &Lab) -> Result<()> {
     let rows: Vec<Vec<_>> = text.lines().map(|line| line.split_whitespace().collect()).collect();
     let rates = |name: &str| -> Result<Vec<f64>> {
         let row = rows.iter().find(|row| row.first() == Some(&name)).context("a VM is missing")?;
-        Ok(row[3..].iter().map(|cell| cell.parse()).collect::<Result<_, _>>()?)
+        Ok(row[3..6].iter().map(|cell| cell.parse()).collect::<Result<_, _>>()?)
     };
     assert!(rates("busy")?[0] > 0.0 && rates("busy")?[2] > 0.0, "{text}");
     assert_eq!(rates("an-idle-one")?, [0.0; 3]);

@@ -60,17 +60,17 @@ macro_rules! at {
 fn stalls_switched(ctx: RawTracePointContext) {
     let (prev, next) = (ctx.arg(1), ctx.arg(2));
     let (prev_tid, next_tid) = (tid_of(prev), tid_of(next));
-    let (leaving, coming) = (account_of(prev, prev_tid), account_of(next, next_tid));
+    let (leaving, coming) = (slot_of(prev, prev_tid), slot_of(next, next_tid));
     let names_culprits = at!(shortest_sleep) == 0;
     if leaving.is_none() && coming.is_none() && !names_culprits {
         return;
     }
     let now = now();
     let turns = names_culprits.then(|| pass_cpu_on((prev, prev_tid), next_tid, now)).flatten();
-    if let Some(thread) = leaving {
+    if let Some(thread) = leaving.and_then(account) {
         change(thread, |thread| leave_cpu(&ctx, thread, prev, now));
     }
-    if let Some(thread) = coming {
+    if let Some(thread) = coming.and_then(account) {
         change(thread, |thread| {
             if thread.is_waiting() && now - thread.since >= NOTABLE {
                 if let Some(turns) = turns {
@@ -87,7 +87,7 @@ fn stalls_switched(ctx: RawTracePointContext) {
 #[raw_tracepoint]
 fn stalls_woken(ctx: RawTracePointContext) {
     let task = ctx.arg(0);
-    let Some(thread) = account_of(task, tid_of(task)) else { return };
+    let Some(thread) = slot_of(task, tid_of(task)).and_then(account) else { return };
     // A thread can be woken before it has got off its CPU.
     if thread.is_asleep() || thread.since == 0 {
         let now = now();
@@ -103,18 +103,22 @@ fn tid_of(task: u64) -> u32 {
     read(task, at!(task_pid)).unwrap_or(0)
 }
 
-/// The scheduler's locks keep all others that get here away from the same thread.
 #[inline(always)]
-fn account_of(task: u64, tid: u32) -> Option<&'static mut Thread> {
+fn slot_of(task: u64, tid: u32) -> Option<u32> {
     if tid == 0 {
         return None;
     }
-    let slot = match SLOTS.get_ptr(tid) {
+    match SLOTS.get_ptr(tid) {
         // SAFETY: an entry is removed only by the last switch of its own thread.
-        Some(slot) => unsafe { *slot },
-        None => adopt(task, tid)?,
-    };
-    // SAFETY: the entries of an array last as long as the program does.
+        Some(slot) => Some(unsafe { *slot }),
+        None => adopt(task, tid),
+    }
+}
+
+#[inline(always)]
+fn account(slot: u32) -> Option<&'static mut Thread> {
+    // SAFETY: the entries of an array last as long as the program does, and the scheduler's locks
+    // keep all others that get here away from the same thread.
     Some(unsafe { &mut *THREADS.get_ptr_mut(slot)? })
 }
 
@@ -123,8 +127,7 @@ fn account_of(task: u64, tid: u32) -> Option<&'static mut Thread> {
 fn adopt(task: u64, tid: u32) -> Option<u32> {
     follow(follow(task, at!(task_mm))?, at!(mm_notifiers))?;
     let slot = FREE_SLOTS.pop().ok()??;
-    // SAFETY: as in `account_of`, and nobody else has this slot.
-    let thread = unsafe { &mut *THREADS.get_ptr_mut(slot)? };
+    let thread = account(slot)?;
     // User space may just have given the thread another slot.
     let is_new = SLOTS.insert(tid, slot, BPF_NOEXIST.into()).is_ok();
     change(thread, |thread| match is_new {
@@ -163,6 +166,9 @@ fn leave_cpu(ctx: &RawTracePointContext, thread: &mut Thread, task: u64, now: u6
         next = locate_vcpu(thread, task);
     } else if task_state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD) == TASK_UNINTERRUPTIBLE {
         next = state::VMM;
+    } else if at!(shortest_sleep) != 0 && is_within_kvm(task) {
+        // A new vCPU. User space will soon learn of it, and then work out its state.
+        thread.sleep.stack = keep_stack(ctx);
     }
     if next >= state::READY {
         // Taking a VM down is slow, and no guest waits for that.
@@ -175,6 +181,12 @@ fn leave_cpu(ctx: &RawTracePointContext, thread: &mut Thread, task: u64, now: u6
     thread.enter(next, now, at!(threshold));
 }
 
+/// There, a vCPU is on its thread's list of preemption notifiers.
+#[inline(always)]
+fn is_within_kvm(task: u64) -> bool {
+    follow(task, at!(task_preempt_notifiers)).is_some()
+}
+
 /// Notes where a vCPU is about to sleep, and gives its state there.
 #[inline(always)]
 fn locate_vcpu(thread: &mut Thread, task: u64) -> u32 {
@@ -185,8 +197,7 @@ fn locate_vcpu(thread: &mut Thread, task: u64) -> u32 {
         let lacks_page = faults != ABSENT && read::<u32>(vcpu, faults).is_some_and(|n| n != 0);
         return if lacks_page { state::MEMORY } else { state::IDLE };
     }
-    // Within KVM, a vCPU is on its thread's list of preemption notifiers.
-    if follow(task, at!(task_preempt_notifiers)).is_some() {
+    if is_within_kvm(task) {
         sleep.place = place::KVM;
         return state::MEMORY;
     }

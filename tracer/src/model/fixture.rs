@@ -38,7 +38,7 @@ const KALLSYMS: &str = "1000 T native_cpuid\n2000 t sched_cfs_period_timer\n\
 const WHY: &str = "tracer_9";
 
 /// System, name and fields. One that ends in `comm` is the name of the task in the field before it.
-const EVENTS: [(&str, &str, &str); 56] = [
+const EVENTS: [(&str, &str, &str); 57] = [
     ("kvm", "kvm_entry", "vcpu_id"),
     ("kvm", "kvm_exit", "exit_reason isa guest_rip"),
     ("kvm", "kvm_vcpu_wakeup", "ns"),
@@ -91,6 +91,7 @@ const EVENTS: [(&str, &str, &str); 56] = [
     ("net", "netif_receive_skb", "name skbaddr len"),
     ("skb", "kfree_skb", "skbaddr reason"),
     ("tracer", "io_held", "major minor sector bytes flags cgroup"),
+    ("tracer", "tap_written", ""),
     (WHY, "fault_new_page", ""),
     (WHY, "fault_swap", ""),
     (WHY, "fault_page_moves", ""),

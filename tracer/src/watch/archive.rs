@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -220,7 +220,8 @@ impl Archive {
         let incidents =
             incidents.into_iter().map(|one| Incident { file: files[0].clone(), ..one }).collect();
         let (name, entry) = (name_of(&path), Entry { version: VERSION, files, incidents });
-        fs::write(&path, serde_json::to_vec(&entry)?)?;
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        file.write_all(&serde_json::to_vec(&entry)?)?;
         let bytes = size_of(&self.unfinished(), entry.files.iter().chain([&name]));
         ensure!(bytes <= self.most_bytes, "it is larger than --max-disk");
         self.shrink(bytes, 0);

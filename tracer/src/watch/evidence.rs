@@ -120,8 +120,8 @@ fn place_of(sleep: Sleep) -> Option<SleepPlace> {
     })
 }
 
-/// All VMs, with those that have just ended.
-pub(super) fn host_vms(meter: &StallMeter) -> BTreeMap<VmKey, HostVm> {
+/// The VMs that had not ended by `from`.
+pub(super) fn host_vms(meter: &StallMeter, from: MonoTime) -> BTreeMap<VmKey, HostVm> {
     let mut others = BTreeMap::<_, Vec<_>>::new();
     for thread in meter.threads() {
         others.entry(thread.vm).or_default().push(thread.tid);
@@ -148,7 +148,12 @@ pub(super) fn host_vms(meter: &StallMeter) -> BTreeMap<VmKey, HostVm> {
         };
         (key, described)
     };
-    meter.vms().iter().map(describe).collect()
+    meter
+        .vms()
+        .iter()
+        .filter(|(_, vm)| vm.ended.is_none_or(|ended| ended >= from))
+        .map(describe)
+        .collect()
 }
 
 /// Each case comes with each VM that it is about. The file begins at `from`.

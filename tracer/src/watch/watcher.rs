@@ -235,7 +235,7 @@ impl<'a> Watcher<'a> {
     }
 
     fn described(&self, vms: &[VmKey]) -> Vec<HostVm> {
-        let mut all = evidence::host_vms(&self.meter);
+        let mut all = evidence::host_vms(&self.meter, MonoTime::default());
         vms.iter().filter_map(|vm| all.remove(vm)).collect()
     }
 
@@ -276,7 +276,7 @@ impl<'a> Watcher<'a> {
         excerpt.addresses = stacks.stacks.iter().flatten().filter_map(address).collect();
         excerpt.options = vec![
             FileOption::private(&HostVms {
-                vms: evidence::host_vms(&self.meter).into_values().collect(),
+                vms: evidence::host_vms(&self.meter, from).into_values().collect(),
             }),
             FileOption::private(&evidence::incident_info(
                 about.into_iter(),

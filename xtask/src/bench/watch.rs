@@ -128,7 +128,9 @@ fn memory(lab: &Lab, table: &mut Table) -> Result<()> {
     let parts = [mib("peak")?, mib("explainer")?, mib("rings")?, mib("maps")?];
     let budget = 64.0 + 4.0 * figures.least("cpus")?;
     table.row("vCPUs watched", figures.least("vcpus")?, "").target(Target::AtLeast(1000.0));
-    table.row("Memory with those, at most", parts.iter().sum(), "MiB").target(Target::AtMost(budget));
+    table
+        .row("Memory with those, at most", parts.iter().sum(), "MiB")
+        .target(Target::AtMost(budget));
     let resident = figures.all("resident")?;
     table
         .row("Resident after 930 more VMs, against after 310", resident[2] / 1024.0, "MiB")

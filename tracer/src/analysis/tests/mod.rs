@@ -4,6 +4,7 @@ mod check;
 mod contradictions;
 mod culprits;
 mod exits;
+mod incidents;
 mod io;
 mod latency;
 mod limits;

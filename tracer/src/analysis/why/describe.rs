@@ -400,6 +400,9 @@ impl<'a> Describer<'a> {
     /// The function of a stack that proves a cause, or else the first few beyond the scheduler.
     pub(crate) fn place(&self, stack: StackIndex, cause: Cause) -> String {
         let functions = &self.host.stacks[stack];
+        if functions.is_empty() {
+            return "a function that was not recorded".into();
+        }
         cause.proof_in(functions).map(String::from).unwrap_or_else(|| {
             let telling = functions.iter().filter(|name| !name.contains("schedule"));
             telling.take(FRAMES_SHOWN).cloned().collect::<Vec<_>>().join(" < ")

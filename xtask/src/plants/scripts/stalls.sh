@@ -40,7 +40,7 @@ host_task_stall() {
 }
 
 other_vm_stall() {
-  /usr/local/bin/taskset -c 1 chrt -f 50 tiny-vm -name "$CULPRIT" vm vcpu=0 "busy=0:$MS" exit
+  /usr/local/bin/taskset -c 1 chrt -r 50 tiny-vm -name "$CULPRIT" vm vcpu=0 "busy=0:$MS" exit
 }
 
 # A new limit begins with a full quota, which a pulse or two use up.
@@ -68,7 +68,7 @@ userfault_stall() {
 }
 
 slow_device_stall() {
-  brief_vm 2 "device=0:1:$MS"
+  brief_vm 2 "device=0:$((MS / 20)):20"
 }
 
 # The main loop holds QEMU's global lock while pmemsave opens a FIFO, whose reader is late.

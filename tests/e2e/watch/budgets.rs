@@ -1,0 +1,88 @@
+//! A storm of stalls, a full disk and `kill -9`.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+use xtask::lab::Lab;
+
+use super::{Planted, begin, end, metric, objects, play, prepare, told};
+use crate::support::states;
+
+pub(super) const BUDGETS: &str = "--max-disk 1 --min-free 1";
+/// As a default says.
+const MOST_IN_A_MINUTE: usize = 30;
+
+pub(super) fn budgets(lab: &Lab) -> Result<()> {
+    prepare(lab)?;
+    lab.run("small_disk saved 8m")?;
+    let before = states(lab, &[])?;
+    begin(lab, BUDGETS)?;
+    full_disk(lab)?;
+    kill(lab)?;
+    storm(lab)?;
+    end(lab)?;
+    assert_eq!(states(lab, &[])?, before);
+    Ok(())
+}
+
+fn skipped(lab: &Lab, reason: &str) -> Result<f64> {
+    metric(lab, &format!("tracer_incidents_skipped_total{{reason=\"{reason}\""))
+}
+
+fn listed(lab: &Lab) -> Result<Vec<Value>> {
+    objects(&lab.run("tracer incidents --dir saved --json")?)
+}
+
+fn catches_a_stall(lab: &Lab) -> Result<Value> {
+    let planted = Planted::all(&play(lab, "stall host_task; sleep 3")?)?;
+    planted[0].claim(&mut told(lab)?)
+}
+
+/// For a minute one VM after another stalls, each for long enough.
+pub(super) fn storm(lab: &Lab) -> Result<()> {
+    let rare = catches_a_stall(lab)?;
+    let (told_before, skipped_before) = (told(lab)?.len(), skipped(lab, "rate")?);
+    let peak = play(
+        lab,
+        "MS=80; until=$((${EPOCHREALTIME%.*} + 55))
+         while [ ${EPOCHREALTIME%.*} -lt $until ]; do userfault_stall >/dev/null; sleep 0.2; done
+         sleep 2; awk '/^VmHWM/ { print $2 }' /proc/$(cat /run/watch.pid)/status",
+    )?;
+    ensure!(peak.trim().parse::<u64>()? < 48 << 10, "it took {peak} KiB");
+    let mut files: Vec<_> =
+        told(lab)?[told_before..].iter().map(|one| one["file"].clone()).collect();
+    files.dedup();
+    ensure!((MOST_IN_A_MINUTE / 2..=MOST_IN_A_MINUTE).contains(&files.len()), "{files:?}");
+    ensure!(skipped(lab, "rate")? > skipped_before + 10.0);
+
+    let kilobytes: u64 = lab.run("du -sk saved | cut -f1")?.trim().parse()?;
+    let kept = listed(lab)?;
+    ensure!(kilobytes <= 1024 && kept.len() < files.len() + told_before, "{kilobytes} KiB");
+    ensure!(kept.contains(&rare), "the storm has pushed out what was unlike it");
+    Ok(())
+}
+
+/// What cannot be saved is counted, what was saved stays, and saving goes on when there is room.
+pub(super) fn full_disk(lab: &Lab) -> Result<()> {
+    catches_a_stall(lab)?;
+    let (kept, skipped_before) = (listed(lab)?, skipped(lab, "disk")?);
+    play(lab, "! cat /dev/zero >saved/other; stall signal_stop; sleep 3; rm saved/other")?;
+    assert_eq!((skipped(lab, "disk")?, listed(lab)?), (skipped_before + 1.0, kept));
+    assert_eq!(catches_a_stall(lab)?["skipped"], 1);
+    Ok(())
+}
+
+/// It is killed while it saves, and started again.
+pub(super) fn kill(lab: &Lab) -> Result<()> {
+    let kept = listed(lab)?;
+    play(
+        lab,
+        "stall signal_stop; until [ -d saved/.unfinished ]; do usleep 2000; done
+         signal watch KILL; ! await watch; sleep 2",
+    )?;
+    begin(lab, BUDGETS)?;
+    let left = lab.run("ls /sys/kernel/tracing/instances; ls -A saved | grep -v '^20' || true")?;
+    assert_eq!(left, format!("watch-{}", lab.run("cat /run/watch.pid")?));
+    assert_eq!(lab.run("bpftool prog | grep -c ' name stalls_'")?.trim(), "2");
+    assert_eq!(listed(lab)?, kept);
+    catches_a_stall(lab).map(drop)
+}

@@ -156,12 +156,22 @@ pub struct CpuTurns {
     pub tid: u64,
     /// Since when.
     pub since: u64,
-    /// The task of the latest long turn.
-    pub long: Runner,
-    /// The start of that turn.
-    pub long_from: u64,
-    /// And its end.
-    pub long_to: u64,
+    /// The latest long turn.
+    pub latest: Turn,
+    /// The longest of those just before it. Whoever else has waited for that one may run first.
+    pub earlier: Turn,
+}
+
+/// A time in which one task had a CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Turn {
+    /// The task.
+    pub runner: Runner,
+    /// Its start.
+    pub from: u64,
+    /// Its end.
+    pub to: u64,
 }
 
 /// Where a thread sleeps.

@@ -49,9 +49,10 @@ pub(super) fn prometheus(lab: &Lab) -> Result<()> {
     capture(promtool()?.args(["check", "rules"]).arg(lab.fetch("alerts.yml")?))?;
     begin(lab, "--threshold 150ms --max-rate 2")?;
     lab.run(
-        "spawn prometheus /usr/local/bin/taskset -c 0 nice prometheus --config.file=prometheus.yml \
+        "spawn prometheus /usr/local/bin/taskset -c 0 prometheus --config.file=prometheus.yml \
            --storage.tsdb.path=data --web.listen-address=127.0.0.1:9090
-         wait_for sh -c 'wget -qO- http://127.0.0.1:9090/api/v1/query?query=tracer_vms | grep -q value'
+         has_scraped() { wget -qO- http://127.0.0.1:9090/api/v1/query?query=tracer_vms | grep -q value; }
+         PATIENCE=40 wait_for has_scraped 2>/dev/null || { cat prometheus.log; false; }
          sleep 5",
     )?;
     assert_eq!(alerts(lab)?, [] as [&str; 0]);
@@ -59,7 +60,7 @@ pub(super) fn prometheus(lab: &Lab) -> Result<()> {
     play(
         lab,
         "for turn in 1 2 3; do stall signal_stop; sleep 2; done
-         busy 0; MS=15000 under_a_limit; sleep 4; wget -qO page http://127.0.0.1:9824/metrics",
+         MS=70000 cpu_limit_stall; sleep 4; wget -qO page http://127.0.0.1:9824/metrics",
     )?;
     capture(promtool()?.args(["check", "metrics"]).stdin(File::open(lab.fetch("page")?)?))?;
     assert_eq!(alerts(lab)?, ["VmStalled", "VmLosesTime", "TracerSkipsIncidents"]);

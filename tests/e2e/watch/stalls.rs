@@ -37,7 +37,7 @@ pub(super) fn causes(lab: &Lab) -> Result<()> {
 
     let file = all[0]["file"].as_str().unwrap_or_default();
     lab.run(&format!("cp {file} first.dat"))?;
-    assert!(stock_report(lab, &["first.dat"])?.contains("==> culprit"));
+    assert!(stock_report(lab, &["first.dat"])?.contains("sched_switch:         culprit:"));
     let again: Value = serde_json::from_str(&lab.run(&format!("tracer why --json -i {file}"))?)?;
     assert_eq!(again["findings"], all[0]["findings"]);
     assert_eq!(lab.run("find saved -perm /077")?, "");

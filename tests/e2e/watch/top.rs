@@ -22,24 +22,27 @@ fn row(lab: &Lab, vm: &str, script: &str) -> Result<BTreeMap<String, String>> {
     let (headings, cells) = last("VM").zip(last(vm)).with_context(|| text.clone())?;
     // A VM's row has no CPU.
     let headings = headings.split_whitespace().filter(|&heading| heading != "CPU");
-    Ok(headings.map(String::from).zip(cells.split_whitespace().map(String::from)).collect())
+    let cells = cells.split_whitespace().collect::<Vec<_>>().join(" ");
+    let cells = cells.splitn(headings.clone().count(), ' ');
+    Ok(headings.map(String::from).zip(cells.map(String::from)).collect())
 }
 
 pub(super) fn columns(lab: &Lab) -> Result<()> {
     prepare(lab)?;
-    let small = |before: &str, command: &str| {
-        format!(
-            "spawn small /usr/local/bin/taskset -c 2 tiny-vm -name small vm vcpu=0 {before} {command}; sleep 2"
-        )
-    };
     for (vm, script, column, culprit) in [
-        ("vm1", "hog 1".into(), "READY%", "culprit"),
-        ("vm1", "cpu_limit_stall".into(), "LIMIT%", "/culprit"),
-        ("vm1", "monitor_stop_stall".into(), "PAUSE%", ""),
-        ("small", small("handler=50", "touch=0:100"), "MEM%", ""),
-        ("small", format!("signal small KILL; {}", small("", "device=0:100:50")), "VMM%", ""),
+        ("vm1", "hog 1", "READY%", "culprit"),
+        ("vm1", "cpu_limit_stall", "LIMIT%", "its CPU limit"),
+        ("vm1", "monitor_stop_stall", "PAUSE%", "a pause"),
+        ("faulting", "pause", "MEM%", "host memory"),
+        ("slow", "pause", "VMM%", "its VMM"),
     ] {
-        let row = row(lab, vm, &script)?;
+        if vm == "faulting" {
+            lab.run(
+                "spawn faulting tiny-vm -name faulting vm vcpu=0 handler=200 touch=0:250
+                 spawn slow tiny-vm -name slow vm vcpu=0 device=0:250:200",
+            )?;
+        }
+        let row = row(lab, vm, script)?;
         for heading in SHARES {
             let share: f64 = row[heading].parse().with_context(|| format!("{row:?}"))?;
             ensure!(
@@ -53,7 +56,7 @@ pub(super) fn columns(lab: &Lab) -> Result<()> {
     // On a narrow terminal the columns make way, and Enter asks why.
     lab.put("session", "stty rows 12 cols 50; tracer top --sort name; echo status $?")?;
     let screen = lab.run(
-        "signal small KILL; : >screen
+        "signal faulting KILL; signal slow KILL; : >screen
          { wait_for grep -q vm1 screen; printf '\\r'; wait_for grep -q 'go back' screen; printf x
            sleep 2; printf q; wait_for test -e ended; } \
            | socat - SYSTEM:'sh session; touch ended',pty,setsid,ctty,stderr >screen

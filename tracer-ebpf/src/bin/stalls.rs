@@ -17,7 +17,7 @@ use aya_ebpf::{EbpfContext, Global};
 use tracer_common::map::{ABSENT, kvm_run};
 use tracer_common::stalls::{
     CpuTurns, FRAMES, MOST_STACKS, MOST_THREADS, Runner, Settings, Sleep, SleepChange, Thread,
-    place, place_after_exit, state, state_in,
+    Turn, place, place_after_exit, state, state_in,
 };
 use tracer_ebpf::{Rings, follow, now, read};
 
@@ -29,6 +29,8 @@ const TASK_NOLOAD: u32 = 0x400;
 const PF_EXITING: u32 = 0x4;
 /// A shorter wait is not looked into, and a shorter turn on a CPU makes no culprit.
 const NOTABLE: u64 = 500_000;
+/// For how long a turn is remembered beside shorter ones that follow it.
+const JUST_BEFORE: u64 = 50_000_000;
 
 #[unsafe(no_mangle)]
 // SAFETY: `Settings` are integers alone.
@@ -74,7 +76,8 @@ fn stalls_switched(ctx: RawTracePointContext) {
         change(thread, |thread| {
             if thread.is_waiting() && now - thread.since >= NOTABLE {
                 if let Some(turns) = turns {
-                    weigh_culprit(thread, turns);
+                    weigh_culprit(thread, &turns.earlier);
+                    weigh_culprit(thread, &turns.latest);
                 }
                 book_throttling(thread, next, now);
             }
@@ -284,8 +287,11 @@ fn pass_cpu_on((prev, tid): (u64, u32), next: u32, now: u64) -> Option<&'static 
     let turns = unsafe { &mut *TURNS.get_ptr_mut(0)? };
     if tid != 0 && now - turns.since >= NOTABLE {
         let (pid, comm) = (read(prev, at!(task_tgid))?, read(prev, at!(task_comm))?);
-        (turns.long, turns.long_from, turns.long_to) =
-            (Runner { pid, tid, comm }, turns.since, now);
+        let CpuTurns { latest, earlier, .. } = *turns;
+        if latest.to - latest.from > earlier.to - earlier.from || now - earlier.to > JUST_BEFORE {
+            turns.earlier = latest;
+        }
+        turns.latest = Turn { runner: Runner { pid, tid, comm }, from: turns.since, to: now };
     }
     (turns.tid, turns.since) = (next.into(), now);
     Some(turns)
@@ -293,12 +299,13 @@ fn pass_cpu_on((prev, tid): (u64, u32), next: u32, now: u64) -> Option<&'static 
 
 /// Boyer and Moore's vote: a process that has more than half of all the weight ends up in the lead.
 #[inline(always)]
-fn weigh_culprit(thread: &mut Thread, turns: &CpuTurns) {
-    let weight = turns.long_to.saturating_sub(turns.long_from.max(thread.since));
-    if turns.long.pid == thread.culprit.pid {
-        thread.culprit_lead += weight;
+fn weigh_culprit(thread: &mut Thread, turn: &Turn) {
+    let weight = turn.to.saturating_sub(turn.from.max(thread.since));
+    if turn.runner.pid == thread.culprit.pid {
+        // Its name may have changed.
+        (thread.culprit, thread.culprit_lead) = (turn.runner, thread.culprit_lead + weight);
     } else if weight > thread.culprit_lead {
-        (thread.culprit, thread.culprit_lead) = (turns.long, weight - thread.culprit_lead);
+        (thread.culprit, thread.culprit_lead) = (turn.runner, weight - thread.culprit_lead);
     } else {
         thread.culprit_lead -= weight;
     }

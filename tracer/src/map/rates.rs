@@ -64,6 +64,8 @@ pub(crate) struct VmRates {
     pub(crate) identity: Identity,
     pub(crate) rates: Rates,
     pub(crate) held: Option<Held>,
+    /// Whether there is a `held`, or will be with the next view.
+    pub(crate) is_measured: bool,
     pub(crate) vcpus: Vec<VcpuRates>,
 }
 
@@ -129,7 +131,8 @@ fn vm_rates(before: Option<&VmView>, now: &VmView, seconds: f64) -> VmRates {
         exits: before.and_then(|old| rate(count(old.exits[0]), count(now.exits[0]))),
     };
     let held = Held::of(&stalls.into_values().collect::<Vec<_>>(), seconds);
-    VmRates { identity: now.identity.clone(), rates, held, vcpus }
+    let is_measured = now.vcpus.iter().any(|vcpu| vcpu.stalls.is_some());
+    VmRates { identity: now.identity.clone(), rates, held, is_measured, vcpus }
 }
 
 /// Sorts the VMs, and the vCPUs within each.

@@ -56,7 +56,10 @@ fn a_sleep_is_named_by_its_place_and_its_stack() {
     let (halt, kvm) = (Some(SleepPlace::Halt), Some(SleepPlace::Kvm));
     assert_eq!(sleep("kvm_vcpu_block", halt, 7), NOTHING);
     assert_eq!(sleep("do_swap_page", kvm, 0), ["memory.swap 100"]);
-    assert_eq!(sleep("futex_wait", Some(PORT), 99), ["vmm.lock 100 t99 main loop 99"]);
+    assert_eq!(
+        sleep("futex_wait", Some(PORT), 99),
+        ["vmm.lock 100 /vms/web <...> main loop 99 web"]
+    );
     assert_eq!(sleep("do_nanosleep", Some(PORT), 0), ["vmm.slow 100 port 0x71"]);
     assert!(sleep("never_heard_of", kvm, 0)[0].starts_with("unknown 100"));
     assert!(sleep("futex_wait", None, 99)[0].starts_with("unknown 100"));
@@ -77,7 +80,7 @@ fn only_the_stall_that_the_file_is_about_is_explained() {
         )
     };
     let answer = answer(&[taken(7, 50_000), taken(8, 250_000), taken(7, 600_000)].concat(), &[]);
-    assert_eq!(findings(&answer), ["cpu.host_task 100 t8 8"]);
+    assert_eq!(findings(&answer), ["cpu.host_task 100 /batch t8 8"]);
     assert!(answer.has_code("incident"));
 }
 
@@ -91,6 +94,6 @@ fn a_thread_that_waits_for_a_cpu_matters_only_if_it_serves_a_device() {
         findings(&answer(&script, &[]))
     };
     assert_eq!(held("tick"), NOTHING);
-    assert_eq!(held("block_bio_queue 8 0 8 R"), ["disk.backend 100 t7 7"]);
-    assert_eq!(held("tap_written"), ["net.backend 100 t7 7"]);
+    assert_eq!(held("block_bio_queue 8 0 8 R"), ["disk.backend 100 /batch t7 7"]);
+    assert_eq!(held("tap_written"), ["net.backend 100 /batch t7 7"]);
 }

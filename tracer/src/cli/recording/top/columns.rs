@@ -71,6 +71,7 @@ pub(super) fn text(
     rows: &[Row<'_>],
     (key, rises): (SortKey, bool),
     width: Option<usize>,
+    has_stalls: bool,
 ) -> String {
     let table = |shown: &[usize], name_width: usize| {
         let heading = |&at: &usize| {
@@ -95,7 +96,6 @@ pub(super) fn text(
     };
     let mut shown: Vec<_> = (0..COLUMNS.len()).collect();
     let Some(width) = width else { return table(&shown, NAME_WIDTHS[0]).to_string() };
-    let has_stalls = rows.is_empty() || rows.iter().any(|row| row.held.is_some());
     if !has_stalls {
         shown.truncate(FIRST_OF_STALLS);
     }

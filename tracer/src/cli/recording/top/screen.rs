@@ -132,7 +132,8 @@ impl Screen {
             },
         });
         let rises = matches!(self.key, SortKey::Name | SortKey::Pid) != self.reversed;
-        columns::text(&rows.collect::<Vec<_>>(), (self.key, rises), width)
+        let has_stalls = self.vms.is_empty() || self.vms.iter().any(|vm| vm.is_measured);
+        columns::text(&rows.collect::<Vec<_>>(), (self.key, rises), width, has_stalls)
     }
 
     pub(super) fn draw(&mut self, frame: &mut Frame<'_>) {

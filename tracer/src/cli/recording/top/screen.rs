@@ -191,6 +191,7 @@ mod tests {
                 identity: Default::default(),
                 rates,
                 held: Some(held),
+                is_measured: true,
                 vcpus: Vec::new(),
             };
             (vm.identity.name, vm.identity.pid) = (name.into(), Pid(pid));

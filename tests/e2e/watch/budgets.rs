@@ -17,8 +17,10 @@ pub(super) fn budgets(lab: &Lab) -> Result<()> {
     let before = states(lab, &[])?;
     begin(lab, BUDGETS)?;
     full_disk(lab)?;
-    kill(lab)?;
     storm(lab)?;
+    // The rate has to allow for more.
+    lab.run("sleep 30")?;
+    kill(lab)?;
     end(lab)?;
     assert_eq!(states(lab, &[])?, before);
     Ok(())
@@ -83,6 +85,12 @@ pub(super) fn kill(lab: &Lab) -> Result<()> {
     let left = lab.run("ls /sys/kernel/tracing/instances; ls -A saved | grep -v '^20' || true")?;
     assert_eq!(left, format!("watch-{}", lab.run("cat /run/watch.pid")?));
     assert_eq!(lab.run("bpftool prog | grep -c ' name stalls_'")?.trim(), "2");
-    assert_eq!(listed(lab)?, kept);
+    // In a full directory, a few old ones have made room for the one that was never finished.
+    let left = listed(lab)?;
+    assert_eq!(
+        left.iter().filter(|one| !kept.contains(one)).collect::<Vec<_>>(),
+        [] as [&Value; 0]
+    );
+    ensure!(left.last() == kept.last() && kept.len() - left.len() <= 5, "{kept:?} became {left:?}");
     catches_a_stall(lab).map(drop)
 }

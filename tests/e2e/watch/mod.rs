@@ -19,6 +19,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("causes", stalls::causes).all_kernels(),
         Case::lab("memory", stalls::memory).all_kernels().full(),
         Case::lab("backends", stalls::backends).all_kernels().full(),
+        Case::lab("storage", stalls::storage).all_kernels().full(),
         Case::lab("endless", stalls::endless).full(),
         Case::lab("beside_others", stalls::beside_others).full(),
         Case::lab("guests", guests::triggers).all_kernels().full(),

@@ -47,11 +47,10 @@ pub(super) fn soak(lab: &Lab) -> Result<()> {
 
         let mut others = told(lab)?.split_off(known);
         let wrong = planted.iter().filter_map(|stall| stall.claim(&mut others).err());
-        faults.extend(wrong.map(|error| error.to_string()));
-        faults.extend(
-            others.iter().map(|other: &Value| format!("nothing was planted for {other:#}")),
-        );
-        eprintln!("round {round} of {ROUNDS}: {} faults so far", faults.len());
+        let mut found: Vec<_> = wrong.map(|error| error.to_string()).collect();
+        found.extend(others.iter().map(|other: &Value| format!("nothing was planted for {other}")));
+        eprintln!("round {round} of {ROUNDS}: {found:?}");
+        faults.extend(found);
         if let Some(trial) = trial {
             trial(lab)?;
             rest_until(LENGTH * round / ROUNDS);

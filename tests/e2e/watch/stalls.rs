@@ -106,6 +106,27 @@ pub(super) fn backends(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// A thread of QEMU's pool sleeps for each request, on a slow disk and then under a limit.
+pub(super) fn storage(lab: &Lab) -> Result<()> {
+    plants::install(lab)?;
+    play(
+        lab,
+        "settle; host_disk; own_cgroup; echo +io >/sys/fs/cgroup/cgroup.subtree_control
+         DRIVE=format=raw,cache=none,aio=threads add_disk 1 /dev/sda iothread; timed disk /dev/vda 20",
+    )?;
+    let reads =
+        "timed disk /dev/vda 3; awk '{ sum += $2 } END { printf \"%.0f\", sum }' /tmp/times";
+    for (name, before, after) in [
+        ("slow_disk", "disk_delay 200", "disk_delay 0"),
+        ("io_limit", "echo '8:0 rbps=16384' >$(own_cgroup)/io.max", ":"),
+    ] {
+        let (truth, incident) = under_watch(lab, name, &format!("{before}; {reads}; {after}"))?;
+        let found = millis(&incident["findings"][0]["ns"]);
+        ensure!((0.7 * truth..1.1 * truth).contains(&found), "truly {truth} ms: {incident:#}");
+    }
+    Ok(())
+}
+
 /// A stall is told of while it lasts, once, even if it began before the watch did.
 pub(super) fn endless(lab: &Lab) -> Result<()> {
     prepare(lab)?;

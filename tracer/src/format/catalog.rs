@@ -100,7 +100,7 @@ pub(crate) enum Preset {
     /// What `--io` adds to those.
     HostIo,
     GuestIo,
-    /// That of `tracer watch`, which has no event on the path of an exit or of a packet.
+    /// That of `tracer watch`, which has no event of an exit or of an interrupt.
     Watch,
 }
 

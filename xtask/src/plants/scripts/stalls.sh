@@ -8,6 +8,8 @@
 # Each vCPU of vm1 has a CPU. The first wakes a hundred times a second, and the second not at all.
 prepare_stalls() {
   settle
+  # In the lab, khugepaged now and then keeps a CPU for 50 ms, which is a stall that nobody planted.
+  host_thp never
   one_vcpu && host_disk && add_disk 1 /dev/sda iothread && timed disk /dev/vda 2
   taskset -p 4 "$(io_thread 1)"
   io_thread 1 >/tmp/io-thread

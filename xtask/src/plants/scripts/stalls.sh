@@ -19,6 +19,7 @@ prepare_stalls() {
 } >/dev/null
 
 # stall KIND: makes one, and prints its kind and the wall-clock times before and after it.
+# shellcheck disable=SC3028 # The shell of busybox has EPOCHREALTIME.
 stall() {
   local from="$EPOCHREALTIME"
   "$1_stall" >/dev/null

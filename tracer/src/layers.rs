@@ -19,7 +19,7 @@ const EDGES: &[(&str, &str)] = &[
     ("report", "timeline"),
     ("model", "timeline"),
     ("analysis", "timeline model"),
-    ("export", "files timeline model analysis"),
+    ("export", "files timeline report model analysis"),
     // The recording stack.
     ("plan", ""),
     ("kernel", "plan"),

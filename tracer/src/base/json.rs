@@ -24,6 +24,11 @@ pub(crate) fn line(object: &impl Serialize) -> serde_json::Result<String> {
     serde_json::to_string(&Versioned { version: VERSION, object }).map(|text| tame(&text))
 }
 
+/// What JSON calls a variant of an enum.
+pub(crate) fn name_of(variant: &impl Serialize) -> String {
+    serde_json::to_value(variant).unwrap_or_default().as_str().unwrap_or_default().into()
+}
+
 /// Escapes what JSON allows in a string and a terminal would obey. The only newlines that are left
 /// in `json` are those between its values.
 fn tame(json: &str) -> String {

@@ -149,6 +149,13 @@ impl AddAssign for Nanos {
     }
 }
 
+impl AddAssign<&Self> for Nanos {
+    #[inline]
+    fn add_assign(&mut self, other: &Self) {
+        *self += *other;
+    }
+}
+
 impl Sum for Nanos {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::ZERO, Add::add)

@@ -1,12 +1,11 @@
 //! What a file must say so that its times read as the user asked.
 
-use std::time::SystemTime;
-
 use anyhow::{Context, Result, ensure};
 use log::{info, warn};
 
 use crate::base::clock::Clock;
 use crate::format::dat::{FileOption, Tsc2Nsec};
+use crate::format::private::wall_clock::WallClock;
 use crate::kernel::clock;
 use crate::kernel::tracefs::Instance;
 use crate::plan::{Plan, SyncChoice};
@@ -67,19 +66,20 @@ impl Timing {
         }
         Ok(Self { clock, tsc, options })
     }
+
+    /// For the host's file: what time it is now. A recording does not fail for the lack of that.
+    pub(crate) fn wall_clock(&self) -> Option<FileOption> {
+        let read = || clock::Reader::open(&self.clock)?.wall_clock();
+        let now = self.clock.tells_time().then(read)?;
+        let now = now.inspect_err(|error| warn!("recording without the time of day: {error:#}"));
+        Some(FileOption::private(&now.ok()?))
+    }
 }
 
-/// The microseconds from a trace clock to the wall clock, from the quickest of a few tries.
+/// The microseconds from a trace clock to the wall clock.
 fn date_offset(clock: &Clock, tsc: Option<Tsc2Nsec>) -> Result<i64> {
     ensure!(clock.tells_time(), "--date needs a clock that tells time, not {clock}");
-    let mut reader = clock::Reader::open(clock)?;
-    let mut tries = Vec::new();
-    for _ in 0..8 {
-        let before = SystemTime::UNIX_EPOCH.elapsed()?;
-        let ticks = reader.now()?.0;
-        let taken = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(before);
-        let ns = tsc.map_or(ticks, |tsc| tsc.nanoseconds(ticks));
-        tries.push((taken, (before + taken / 2).as_micros() as i64 - (ns / 1000) as i64));
-    }
-    Ok(tries.into_iter().min().map_or(0, |(_, offset)| offset))
+    let WallClock { clock, unix_ns } = clock::Reader::open(clock)?.wall_clock()?;
+    let ns = tsc.map_or(clock.0, |tsc| tsc.nanoseconds(clock.0));
+    Ok((unix_ns / 1000) as i64 - (ns / 1000) as i64)
 }

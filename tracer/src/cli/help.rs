@@ -6,7 +6,7 @@ use std::fmt::Write;
 pub(super) const GROUPS: [(&str, &[&str]); 5] = [
     (
         "Find out why a guest is slow",
-        &["why", "latency", "io", "steal", "exits", "export", "check"],
+        &["why", "latency", "io", "steal", "exits", "diff", "export", "check"],
     ),
     ("Record a host and its guests", &["record", "agent", "doctor", "list", "restore"]),
     ("Watch a running host", &["watch", "incidents", "top", "map", "stream"]),

@@ -20,6 +20,8 @@ use super::{directory_of, keep_as_old, old};
 
 pub(crate) struct Draft {
     pub(super) file: File,
+    /// Whether a file that has its name stays, as `NAME.old`.
+    pub(super) keeps_old: bool,
     destination: PathBuf,
     name: Option<TempPath>,
 }
@@ -32,7 +34,7 @@ impl Draft {
         if let Ok(file) = unnamed
             && descriptor_path(&file).exists()
         {
-            return Ok(Self { file, destination, name: None });
+            return Ok(Self { file, keeps_old: true, destination, name: None });
         }
         // tempfile's error would name its own file, which the user has never heard of.
         directory.metadata()?;
@@ -44,7 +46,7 @@ impl Draft {
             .map_err(|error| io::Error::from(error.kind()))?
             .into_parts();
         remove_on_signal(&name)?;
-        Ok(Self { file, destination, name: Some(name) })
+        Ok(Self { file, keeps_old: true, destination, name: Some(name) })
     }
 
     /// Gives it its name.
@@ -54,7 +56,9 @@ impl Draft {
 
     fn try_publish(&self) -> io::Result<()> {
         let path = &self.destination;
-        if old(path).exists() {
+        if !self.keeps_old && path.symlink_metadata().is_ok() {
+            fs::remove_file(path)?;
+        } else if old(path).exists() {
             // That goes next, and a power cut must not take both.
             self.file.sync_data()?;
         }

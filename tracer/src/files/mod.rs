@@ -68,6 +68,7 @@ pub(crate) struct Destination {
     mode: u32,
     /// It is a device or a pipe, which takes the bytes as they come.
     is_stream: bool,
+    keeps_old: bool,
 }
 
 impl Destination {
@@ -89,7 +90,7 @@ impl Destination {
             ensure_replaceable(&old(path)).with_context(why)?;
         }
         let mode = 0o600 | inputs.shared_mode.unwrap_or(0);
-        Ok(Self { path: path.into(), mode, is_stream: false })
+        Ok(Self { path: path.into(), mode, is_stream: false, keeps_old: true })
     }
 
     /// The same, but a character device or a pipe will do too.
@@ -99,7 +100,12 @@ impl Destination {
             return Self::new(path, inputs);
         }
         inputs.ensure_excludes(path)?;
-        Ok(Self { path: path.into(), mode: 0, is_stream: true })
+        Ok(Self { path: path.into(), mode: 0, is_stream: true, keeps_old: false })
+    }
+
+    /// For one of a folder's files, all of which a reader takes in: an older one is not kept.
+    pub(crate) fn replacing(path: &Path, inputs: &Inputs) -> Result<Self> {
+        Ok(Self { keeps_old: false, ..Self::new(path, inputs)? })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -122,6 +128,7 @@ impl Destination {
         write: impl FnOnce(&mut File) -> Result<T>,
     ) -> Result<(Draft, T)> {
         let mut draft = Draft::create(&self.path, self.mode).with_context(|| self.refusal())?;
+        draft.keeps_old = self.keeps_old;
         match write(&mut draft.file) {
             Ok(outcome) => Ok((draft, outcome)),
             Err(error) if error.is::<io::Error>() => Err(error.context(self.refusal())),

@@ -20,6 +20,7 @@ use crate::format::private::incident::IncidentInfo;
 use crate::format::private::recording::RecordingInfo;
 use crate::format::private::tasks::HostTasks;
 use crate::format::private::vms::HostVms;
+use crate::format::private::wall_clock::WallClock;
 use crate::timeline::{Event, Events, Machine, NextInLane};
 
 /// How much a quiet CPU may lack at the end: twice the period at which a recorder flushes its rings.
@@ -189,6 +190,7 @@ pub(crate) fn unreadable_options(machine: &Machine) -> impl Iterator<Item = priv
     vms.into_iter()
         .chain(tasks)
         .chain(machine.head().private::<IncidentInfo>().find_map(Result::err))
+        .chain(machine.head().private::<WallClock>().find_map(Result::err))
         .chain(machine.head().private::<Disks>().find_map(Result::err))
         .chain(machine.head().private::<RecordingInfo>().find_map(Result::err))
 }

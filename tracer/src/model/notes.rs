@@ -97,6 +97,10 @@ coded! {
             "The recording itself kept vCPUs or tasks waiting for {time}, which is left out. Run \
              tracer on other CPUs, as with taskset."
         ),
+        NoWallClock: "time_of_day_not_recorded" => (
+            "The host's file does not say when it was made, so `time` and `day` are empty. `tracer \
+             why`, `watch` and `record --kvm` store that, and trace-cmd does with --date."
+        ),
         SilentVcpu: "vcpu_without_events" => (
             "A vCPU that is unknown throughout had no events: most likely it slept."
         ),

@@ -88,7 +88,7 @@ impl DataQuality {
             self.notes.push(AnswerNote::NoThreads { vm: name() });
         }
 
-        if !model.host().has(Need::ENTRIES) || !model.host().has(Need::EXITS) {
+        if !model.sees_exits() {
             return;
         }
         let sum = |of: fn(&VcpuCounters) -> u64| {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::HostModel;
 use super::coverage::recording_info;
+use super::redaction::Redaction;
 use super::state::Limit;
 use super::tasks::{Task, Tasks};
 use crate::base::ids::{Pid, VcpuIndex};
@@ -189,6 +190,7 @@ pub(crate) struct Roles<'a> {
     recorder: Vec<Pid>,
     containers: Vec<ContainerInfo>,
     jobs: HashMap<Pid, ThreadJob>,
+    redaction: Option<Redaction<'a>>,
 }
 
 impl<'a> Roles<'a> {
@@ -200,6 +202,7 @@ impl<'a> Roles<'a> {
         Self {
             model,
             jobs: jobs.collect(),
+            redaction: Redaction::of(model),
             recorder: recording_info(host).recorder,
             containers: host.head().private().flatten().collect(),
         }
@@ -240,7 +243,7 @@ impl<'a> Roles<'a> {
             _ if container.is_some() => Some(Role::Container),
             _ => is_kernel.then_some(Role::KernelThread),
         };
-        HostTask {
+        let described = HostTask {
             comm,
             tid,
             role,
@@ -250,6 +253,10 @@ impl<'a> Roles<'a> {
             container: container.map(|c| c.name.as_ref().unwrap_or(&c.instance).clone()),
             program: tasks.program(task),
             cgroup,
+        };
+        match &self.redaction {
+            Some(redaction) => redaction.apply(described, vm),
+            None => described,
         }
     }
 
@@ -282,7 +289,9 @@ impl<'a> Roles<'a> {
 
     /// Describes a task of the guest that `vcpu` belongs to.
     pub(crate) fn guest_task(&self, task: Task, vcpu: VcpuIndex) -> Option<GuestTask> {
-        Some(GuestTask::new(&self.model.guest_of(vcpu)?.tasks, task))
+        let is_hidden =
+            self.redaction.is_some() && !self.model.scope.includes(self.model.vcpu_table[vcpu].vm);
+        Some(GuestTask::new(&self.model.guest_of(vcpu).filter(|_| !is_hidden)?.tasks, task))
     }
 
     /// Describes the task that ran inside a vCPU's thread.

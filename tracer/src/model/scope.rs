@@ -86,6 +86,8 @@ pub(crate) struct AnalysisScope<'a> {
     pub(crate) vms: Vec<VmIndex>,
     /// If `tracer watch` saved the file, which then has no events of exits.
     pub(crate) incident: Option<Incident>,
+    /// If the answer is for a stranger, the names of the VMs that it must not give away.
+    pub(super) hidden_names: Option<Vec<String>>,
     /// For the VMs that have a narrower range of their own.
     vm_ranges: HashMap<VmIndex, (Ticks, Ticks)>,
 }
@@ -103,6 +105,7 @@ impl<'a> AnalysisScope<'a> {
             to: Ticks::MAX,
             vms: Vec::new(),
             incident: Incident::of(&recording.machines()[host]),
+            hidden_names: None,
             vm_ranges: HashMap::default(),
         }
     }

@@ -7,6 +7,7 @@ use super::decode::Irq;
 use super::names::ExitReason;
 use super::subject::ExitSubject;
 use super::tasks::Task;
+use crate::base::ids::VcpuIndex;
 use crate::base::time::{Nanos, Ticks};
 
 /// What a vCPU's thread is doing.
@@ -32,6 +33,55 @@ pub(crate) enum VcpuState {
         woken: bool,
         behind: WaitCause,
     },
+}
+
+/// A state without its details.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) enum StateKind {
+    Guest,
+    Exit,
+    Asleep,
+    Paused,
+    Steal,
+    Unknown,
+}
+
+impl StateKind {
+    /// Without KVM's events, the first two cannot be told apart.
+    pub(crate) fn name(self, has_kvm: bool) -> &'static str {
+        match self {
+            Self::Guest | Self::Exit if !has_kvm => "running",
+            Self::Guest => "guest",
+            Self::Exit => "exit",
+            Self::Asleep => "asleep",
+            Self::Paused => "paused",
+            Self::Steal => "steal",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl VcpuState {
+    #[inline]
+    pub(crate) fn kind(self) -> StateKind {
+        match self {
+            Self::Unknown => StateKind::Unknown,
+            Self::Guest => StateKind::Guest,
+            Self::Host { .. } => StateKind::Exit,
+            Self::Asleep { .. } => StateKind::Asleep,
+            Self::Paused { .. } => StateKind::Paused,
+            Self::Waiting { .. } => StateKind::Steal,
+        }
+    }
+
+    /// The reason of the exit that it is in, or sleeps in.
+    #[inline]
+    pub(crate) fn exit(self) -> Option<ExitReason> {
+        match self {
+            Self::Host { exit, .. } | Self::Asleep { exit } => exit,
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -111,6 +161,7 @@ impl Slice {
 /// From leaving the guest to the next `kvm_entry`. Its times are those within the chosen range.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Exit {
+    pub(crate) vcpu: VcpuIndex,
     pub(crate) time: Ticks,
     pub(crate) reason: ExitReason,
     /// Of the guest's instruction.
@@ -131,8 +182,9 @@ pub(crate) struct Exit {
 
 impl Exit {
     #[inline]
-    pub(super) fn new(time: Ticks, task: Option<Task>) -> Self {
+    pub(super) fn new(vcpu: VcpuIndex, time: Ticks, task: Option<Task>) -> Self {
         Self {
+            vcpu,
             time,
             reason: ExitReason::UNTRACED,
             address: None,

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::hash::Hash;
+use std::ops::AddAssign;
 
 use foldhash::HashMap;
 
@@ -25,12 +26,32 @@ impl Histogram {
     pub(crate) fn add(&mut self, value: Nanos, times: u64) {
         let shift = (value.0 | 1).ilog2().saturating_sub(PRECISION);
         let bucket = ((u64::from(shift) << PRECISION) + (value.0 >> shift)) as u16;
+        self.add_to(bucket, times);
+        self.max = self.max.max(value);
+    }
+
+    #[inline]
+    fn add_to(&mut self, bucket: u16, times: u64) {
         match self.buckets.binary_search_by_key(&bucket, |entry| entry.0) {
             Ok(at) => self.buckets[at].1 += times,
             Err(at) => self.buckets.insert(at, (bucket, times)),
         }
         self.count += times;
-        self.max = self.max.max(value);
+    }
+
+    /// The smallest value of a bucket, and how many different ones it has.
+    fn range_of(bucket: u16) -> (u64, u64) {
+        let shift = (u32::from(bucket) >> PRECISION).saturating_sub(1);
+        ((u64::from(bucket) - (u64::from(shift) << PRECISION)) << shift, 1 << shift)
+    }
+
+    /// For each `n` that has any, how many values are from 2^n up to 2^(n+1). 0 counts as 1.
+    pub(crate) fn by_power_of_two(&self) -> BTreeMap<u32, u64> {
+        let mut counts = BTreeMap::new();
+        for &(bucket, count) in &self.buckets {
+            *counts.entry((Self::range_of(bucket).0 | 1).ilog2()).or_default() += count;
+        }
+        counts
     }
 
     pub(crate) fn count(&self) -> u64 {
@@ -52,9 +73,15 @@ impl Histogram {
             passed += count;
             passed >= rank
         })?;
-        let shift = (u32::from(bucket) >> PRECISION).saturating_sub(1);
-        let low = (u64::from(bucket) - (u64::from(shift) << PRECISION)) << shift;
-        Some(Nanos(low + (1 << shift >> 1)).min(self.max))
+        let (low, width) = Self::range_of(bucket);
+        Some(Nanos(low + width / 2).min(self.max))
+    }
+}
+
+impl AddAssign<&Self> for Histogram {
+    fn add_assign(&mut self, other: &Self) {
+        other.buckets.iter().for_each(|&(bucket, count)| self.add_to(bucket, count));
+        self.max = self.max.max(other.max);
     }
 }
 
@@ -63,6 +90,14 @@ impl Histogram {
 pub(crate) struct Amount {
     pub(crate) time: Nanos,
     pub(crate) count: u64,
+}
+
+impl AddAssign<&Self> for Amount {
+    #[inline]
+    fn add_assign(&mut self, other: &Self) {
+        self.time += other.time;
+        self.count += other.count;
+    }
 }
 
 /// An [`Amount`] for each key.
@@ -107,6 +142,10 @@ pub(crate) struct Worst<T> {
 impl<T> Worst<T> {
     pub(crate) fn new(how_many: usize) -> Self {
         Self { how_many, kept: Vec::new() }
+    }
+
+    pub(crate) fn keeps_any(&self) -> bool {
+        self.how_many > 0
     }
 
     #[inline]

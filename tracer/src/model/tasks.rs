@@ -23,6 +23,17 @@ pub(crate) struct Task {
 impl Task {
     pub(crate) const IDLE: Self = Self::first(Pid(0));
 
+    /// As one number, and back.
+    #[inline]
+    pub(crate) fn to_bits(self) -> u64 {
+        u64::from(self.predecessors) << 32 | u64::from(self.pid.0 as u32)
+    }
+
+    #[inline]
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self { pid: Pid(bits as i32), predecessors: (bits >> 32) as u32 }
+    }
+
     const fn first(pid: Pid) -> Self {
         Self { pid, predecessors: 0 }
     }
@@ -223,7 +234,7 @@ impl<'a> Tasks<'a> {
     }
 
     /// The first thread of a task's process, if it is known to have several.
-    pub(super) fn process(&self, task: Task) -> Option<Task> {
+    pub(crate) fn process(&self, task: Task) -> Option<Task> {
         self.record(task)?.process
     }
 

@@ -219,6 +219,8 @@ impl HostDriver<'_> {
             let plan = &context.plan;
             let mut options = context.timing.options.clone();
             options.push(FileOption::TraceId(context.host_id));
+            let has_vms = plan.kvm || !plan.guests.is_empty();
+            options.extend(has_vms.then(|| context.timing.wall_clock()).flatten());
             let mut capture = checked.apply(only)?;
             capture.warnings.iter().for_each(|text| warn!("{text}"));
             let mut writer = HostWriter::new(&mut capture, options, store.clone())?;
@@ -226,7 +228,7 @@ impl HostDriver<'_> {
                 writer.read(&mut capture, Pace::streaming(context.live))?;
             }
             let mut inventory = None;
-            if plan.kvm || !plan.guests.is_empty() {
+            if has_vms {
                 let stacks = (plan.host.detail == Detail::Causes).then_some(&context.timing.clock);
                 inventory =
                     Some(Inventory::start(store, plan.kvm, capture.traces_throttling, stacks)?);

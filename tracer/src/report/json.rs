@@ -47,16 +47,23 @@ pub(super) fn write(
     put_string(event.system().as_bytes(), out);
     out.put(",\"event\":");
     put_string(event.name().as_bytes(), out);
-    out.put(",\"fields\":{");
+    out.put(",\"fields\":");
+    put_fields(event, out);
+    out.put(",\"text\":");
+    put_string(text, out);
+    out.put("}\n");
+}
+
+/// As one object.
+pub(crate) fn put_fields(event: &Event<'_>, out: &mut Vec<u8>) {
+    out.push(b'{');
     for (index, (name, value)) in event.fields().enumerate() {
         out.put_block(b",", usize::from(index > 0));
         put_string(name.as_bytes(), out);
         out.push(b':');
         put_value(&value, out);
     }
-    out.put("},\"text\":");
-    put_string(text, out);
-    out.put("}\n");
+    out.push(b'}');
 }
 
 fn put_value(value: &Value<'_>, out: &mut Vec<u8>) {

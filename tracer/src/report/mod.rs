@@ -13,6 +13,7 @@ mod style;
 mod tasks;
 mod wakeups;
 
+pub(crate) use json::put_fields;
 pub(crate) use select::{Criteria, Rule, Selection};
 pub(crate) use style::{Style, escape_for_terminal};
 

@@ -1,10 +1,14 @@
-//! Finds the files of a host's guests beside its own.
+//! Finds the files that belong together: those of a host's guests beside its own, or among many.
 
-use std::path::Path;
+use std::fs::DirEntry;
+use std::path::{Path, PathBuf};
+
+use foldhash::HashSet;
 
 use super::{Error, Machine, MissingGuest};
+use crate::base::ids::TraceId;
 use crate::files::{files_beside, guest_path, is_guest_path};
-use crate::format::dat::GuestOption;
+use crate::format::dat::{GuestOption, Head};
 
 /// How many of a directory's files are opened in search of a guest's that was renamed.
 const MOST_CANDIDATES: usize = 200;
@@ -72,4 +76,62 @@ fn usable(guest: Machine) -> Result<Machine, Error> {
         guest.damage()?;
     }
     Ok(guest)
+}
+
+/// Sorts files, and the `.dat` files in and below folders, into recordings: each a host's file, and
+/// those of its guests that were among them. A file that cannot be read is one by itself.
+pub(crate) fn by_host(paths: &[PathBuf]) -> Result<Vec<Vec<PathBuf>>, Error> {
+    if let [only] = paths
+        && !only.is_dir()
+    {
+        // It may be a pipe, which can be read once.
+        return Ok(vec![vec![only.clone()]]);
+    }
+    let mut files = Vec::new();
+    paths.iter().try_for_each(|path| add_files(path, &mut files))?;
+    let (mut hosts, mut guests) = (Vec::new(), Vec::new());
+    for path in files {
+        let file = Machine::open(&path).ok();
+        let head = file.as_ref().map(Machine::head);
+        match head.filter(|head| head.time_shift().is_some()) {
+            Some(head) => guests.push((head.trace_id(), path)),
+            None => hosts.push((
+                head.into_iter().flat_map(Head::guests).map(|it| it.trace_id).collect::<Vec<_>>(),
+                path,
+            )),
+        }
+    }
+    let mut all = Vec::new();
+    for (wanted, host) in &hosts {
+        // The parts of a recording that was split have the same ids, and their own guests beside them.
+        let only = |id: &TraceId| {
+            let mut those = guests.iter().filter(|guest| guest.0 == Some(*id));
+            those.next().filter(|_| those.next().is_none()).map(|guest| &guest.1)
+        };
+        all.push([host].into_iter().chain(wanted.iter().filter_map(only)).cloned().collect());
+    }
+    let claimed: HashSet<_> = hosts.iter().flat_map(|host| &host.0).collect();
+    let strays = guests.iter().filter(|guest| guest.0.is_none_or(|id| !claimed.contains(&id)));
+    all.extend(strays.map(|guest| vec![guest.1.clone()]));
+    Ok(all)
+}
+
+fn add_files(path: &Path, files: &mut Vec<PathBuf>) -> Result<(), Error> {
+    if !path.is_dir() {
+        files.push(path.into());
+        return Ok(());
+    }
+    let entries = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let mut entries = entries.map_err(|error| Error::new(path, error))?;
+    entries.sort_by_key(DirEntry::file_name);
+    for entry in entries {
+        // A link to a folder could lead in a circle.
+        let (path, is_folder) = (entry.path(), entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        if is_folder
+            || path.is_file() && path.extension().is_some_and(|it| it.eq_ignore_ascii_case("dat"))
+        {
+            add_files(&path, files)?;
+        }
+    }
+    Ok(())
 }

@@ -24,6 +24,7 @@ pub(crate) use correction::{Adjustments, NANOS_PER_SECOND};
 pub use event::Event;
 pub(crate) use event::NextInLane;
 
+pub(crate) use find::by_host;
 pub use machine::Machine;
 pub use merge::Events;
 pub(crate) use names::repeated;

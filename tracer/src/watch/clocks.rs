@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::base::clock::Clock;
 use crate::base::time::{Anchor, Timestamp};
+use crate::format::private::wall_clock::WallClock;
 use crate::kernel::clock;
 use crate::kernel::kvm::MonoTime;
 
@@ -35,6 +36,11 @@ impl Clocks {
 
     pub(super) fn on_trace_clock(&self, time: MonoTime) -> Timestamp {
         Anchor::on_trace_clock(&self.anchors, time.nanoseconds())
+    }
+
+    pub(super) fn wall_clock(&self, time: MonoTime) -> WallClock {
+        let unix_ns = time.on_wall_clock().as_nanos() as u64;
+        WallClock { clock: self.on_trace_clock(time), unix_ns }
     }
 
     pub(super) fn on_monotonic_clock(&self, time: Timestamp) -> Option<MonoTime> {

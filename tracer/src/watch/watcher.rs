@@ -284,6 +284,7 @@ impl<'a> Watcher<'a> {
                 from,
             )),
             FileOption::private(&stacks),
+            FileOption::private(&self.clocks.wall_clock(self.read_until)),
         ];
         let names: Vec<_> =
             cases.iter().map(|case| Some(account(case)?.identity.name.clone())).collect();

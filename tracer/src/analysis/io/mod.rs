@@ -7,10 +7,11 @@ mod steps;
 use foldhash::HashMap;
 
 pub(crate) use report::{DeviceRow, IoReport, RequestStory};
-use steps::{ExplainedStep, STEP_KINDS, StepKind};
+use steps::ExplainedStep;
+pub(crate) use steps::{STEP_KINDS, StepKind};
 
 use super::TaskChoice;
-use super::engine::{Culprit, Engine, RecentPieces};
+use super::engine::{Culprit, Engine, Piece, RecentPieces};
 pub(crate) use super::requests::Link;
 use super::requests::{Device, Ending, Family, Request, Requests, Wanted};
 use crate::base::ids::{VcpuIndex, VmIndex};
@@ -19,6 +20,7 @@ use crate::base::slot;
 use crate::base::time::Nanos;
 use crate::model::decode::Decoded;
 use crate::model::io::Operation;
+use crate::model::notes::Unanswerable;
 use crate::model::state::Slice;
 use crate::model::stats::{Histogram, TimeTotals, Worst};
 use crate::model::{AnalysisScope, HostModel, Observer};
@@ -31,7 +33,7 @@ const MOST_DEVICES: usize = 1 << 14;
 const MOST_OUTSIDERS: usize = 256;
 
 /// The two directions of a network card have other steps, and each has a row.
-type RowKey = (VmIndex, Device, Option<Operation>);
+pub(crate) type RowKey = (VmIndex, Device, Option<Operation>);
 
 #[derive(Debug, Default)]
 struct Totals {
@@ -41,15 +43,18 @@ struct Totals {
     outside: TimeTotals<Culprit>,
 }
 
+/// A request that is part of its device's figures.
+pub(crate) struct CountedRequest<'a> {
+    pub(crate) request: &'a Request,
+    pub(crate) row: RowKey,
+    pub(crate) by_step: [Nanos; STEP_KINDS.len()],
+    pub(crate) link: Link,
+}
+
 /// Gathers the answer.
 pub(crate) struct Io {
     engine: Engine,
-    requests: Requests,
-    tasks: Vec<TaskChoice>,
-    /// By vCPU.
-    recent: Vec<RecentPieces>,
-    rows: HashMap<RowKey, Totals>,
-    worst: Worst<(Request, Vec<ExplainedStep>)>,
+    log: RequestLog,
 }
 
 impl Observer for Io {
@@ -63,13 +68,8 @@ impl Observer for Io {
 
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
-        self.engine.event(model, event, decoded, &mut |vcpu, piece| {
-            keep_latest(&mut slot(&mut self.recent, vcpu.get()).0, *piece, KEPT_PIECES);
-        });
-        self.requests.event(model, &self.engine.host, (event, decoded));
-        if !self.requests.done.is_empty() {
-            self.take_requests(model);
-        }
+        self.engine.event(model, event, decoded, &mut |vcpu, piece| self.log.piece(vcpu, piece));
+        self.log.event(model, &self.engine, (event, decoded), &mut |_| {});
     }
 }
 
@@ -77,18 +77,81 @@ impl Io {
     /// Explains the `how_many` worst requests of `tasks`, or of all if there are none.
     pub(crate) fn new(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>, how_many: usize) -> Self {
         let engine = Engine::new(scope);
-        let requests = Requests::new(scope, &engine.host, Wanted::All);
-        let (recent, rows) = Default::default();
-        Self { engine, requests, tasks, recent, rows, worst: Worst::new(how_many) }
+        Self { log: RequestLog::new(scope, &engine, tasks, how_many), engine }
     }
 
-    fn take_requests(&mut self, model: &HostModel<'_>) {
+    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<IoReport, Unanswerable> {
+        self.log.finish(model, &self.engine, &mut |_| {});
+        self.log.report(model, &self.engine)
+    }
+}
+
+/// The same without its engine.
+pub(crate) struct RequestLog {
+    requests: Requests,
+    tasks: Vec<TaskChoice>,
+    /// By vCPU.
+    recent: Vec<RecentPieces>,
+    rows: HashMap<RowKey, Totals>,
+    worst: Worst<(Request, Vec<ExplainedStep>)>,
+}
+
+impl RequestLog {
+    pub(super) fn new(
+        scope: &AnalysisScope<'_>,
+        engine: &Engine,
+        tasks: Vec<TaskChoice>,
+        how_many: usize,
+    ) -> Self {
+        let requests = Requests::new(scope, &engine.host, Wanted::All);
+        let (recent, rows) = Default::default();
+        Self { requests, tasks, recent, rows, worst: Worst::new(how_many) }
+    }
+
+    #[inline]
+    pub(super) fn piece(&mut self, vcpu: VcpuIndex, piece: &Piece) {
+        if self.worst.keeps_any() {
+            keep_latest(&mut slot(&mut self.recent, vcpu.get()).0, *piece, KEPT_PIECES);
+        }
+    }
+
+    /// To be called after the engine has had the event.
+    #[inline]
+    pub(super) fn event(
+        &mut self,
+        model: &HostModel<'_>,
+        engine: &Engine,
+        event: (&Event<'_>, &Decoded<'_>),
+        out: &mut impl FnMut(&CountedRequest<'_>),
+    ) {
+        self.requests.event(model, &engine.host, event);
+        if !self.requests.done.is_empty() {
+            self.take_requests(model, engine, out);
+        }
+    }
+
+    pub(super) fn finish(
+        &mut self,
+        model: &HostModel<'_>,
+        engine: &Engine,
+        out: &mut impl FnMut(&CountedRequest<'_>),
+    ) {
+        self.requests.finish(model, &engine.host);
+        self.take_requests(model, engine, out);
+    }
+
+    fn take_requests(
+        &mut self,
+        model: &HostModel<'_>,
+        engine: &Engine,
+        out: &mut impl FnMut(&CountedRequest<'_>),
+    ) {
         let mut done = std::mem::take(&mut self.requests.done);
         for request in done.drain(..) {
             if let Some(family) = self.family_if_chosen(model, &request) {
-                self.count(model, &request);
+                self.count(model, &request).iter().for_each(&mut *out);
                 if self.worst.has_room_for(request.length()) {
-                    let steps = self.explain(model, &request, family);
+                    let steps = self.explain((model, engine), &request, family);
                     self.worst.add(request.length(), (request, steps));
                 }
             }
@@ -118,16 +181,23 @@ impl Io {
         (is_request && is_chosen).then_some(family)
     }
 
-    fn count(&mut self, model: &HostModel<'_>, request: &Request) {
+    fn count<'a>(
+        &mut self,
+        model: &HostModel<'_>,
+        request: &'a Request,
+    ) -> Option<CountedRequest<'a>> {
         if request.ending != Ending::Answered || self.rows.len() >= MOST_DEVICES {
-            return;
+            return None;
         }
         let direction = request.operation.filter(|_| matches!(request.device, Device::Tap(_)));
-        let totals = self.rows.entry((request.vm, request.device, direction)).or_default();
+        let (row, mut by_step) = ((request.vm, request.device, direction), [Nanos::ZERO; _]);
+        let link = request.steps.iter().map(|step| step.link).max().unwrap_or(Link::Certain);
+        let totals = self.rows.entry(row).or_default();
         totals.lengths.add(request.length(), 1);
-        totals.statistical += u64::from(request.steps.iter().any(|s| s.link == Link::Statistical));
+        totals.statistical += u64::from(link == Link::Statistical);
         for step in &request.steps {
             let (kind, outside) = StepKind::of(model, request.device, step);
+            by_step[kind as usize] += step.length();
             totals.by_step[kind as usize] += step.length();
             if let Some(outside) =
                 outside.filter(|it| totals.outside.has_room_for(it, MOST_OUTSIDERS))
@@ -135,5 +205,6 @@ impl Io {
                 totals.outside.add(outside, step.length());
             }
         }
+        Some(CountedRequest { request, row, by_step, link })
     }
 }

@@ -17,7 +17,7 @@ use crate::model::roles::GuestTask;
 const NOTABLE_SHARE: u64 = 10;
 
 pub(super) struct Narrator<'a> {
-    pub(super) describer: Describer<'a>,
+    pub(super) describer: &'a Describer<'a>,
     pub(super) requests: &'a Requests,
 }
 
@@ -27,7 +27,7 @@ impl Narrator<'_> {
     }
 
     /// What the guest calls a device, or else what the host sees of it, and its end on the host.
-    fn names(&self, vm: VmIndex, device: Device) -> (String, Option<String>) {
+    pub(super) fn names(&self, vm: VmIndex, device: Device) -> (String, Option<String>) {
         let model = self.describer.model;
         let host_disk =
             self.requests.host_disk(vm, device).map(|disk| self.describer.disks.name(disk));
@@ -135,6 +135,8 @@ impl Narrator<'_> {
             finished: request.ending == Ending::Answered,
             steps: steps.iter().map(line).collect(),
             task,
+            vcpu,
+            subject: request.task,
         })
     }
 

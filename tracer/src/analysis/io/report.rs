@@ -2,15 +2,17 @@
 
 use std::cmp::Reverse;
 
+use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::narrator::Narrator;
 use super::steps::StepKind;
-use super::{Io, RowKey};
-use crate::analysis::engine::Cause;
+use super::{RequestLog, RowKey, Totals};
+use crate::analysis::engine::{Cause, Engine};
 use crate::analysis::requests::{Device, Family, Link};
 use crate::analysis::why::{Describer, NamedCulprit};
-use crate::base::ids::VmIndex;
+use crate::base::ids::{VcpuIndex, VmIndex};
+use crate::base::json::name_of;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
 use crate::model::HostModel;
@@ -18,6 +20,7 @@ use crate::model::io::Operation;
 use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::quality::DataQuality;
 use crate::model::roles::GuestTask;
+use crate::model::tasks::Task;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct IoReport {
@@ -70,6 +73,11 @@ pub(crate) struct RequestStory {
     pub(crate) ns: Nanos,
     pub(crate) finished: bool,
     pub(crate) steps: Vec<StepLine>,
+    /// The one that made it, or else any of its VM.
+    #[serde(skip)]
+    pub(crate) vcpu: VcpuIndex,
+    #[serde(skip)]
+    pub(crate) subject: Option<Task>,
 }
 
 #[derive(Debug, Serialize)]
@@ -98,18 +106,57 @@ impl RequestStory {
     }
 }
 
-impl Io {
-    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<IoReport, Unanswerable> {
+/// What a device is called.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceName {
+    pub(crate) device: String,
+    pub(crate) kind: Family,
+    pub(crate) host_device: Option<String>,
+}
+
+impl DeviceName {
+    /// With a card's direction.
+    pub(crate) fn label(&self, direction: Option<Operation>) -> String {
+        direction.map_or(self.device.clone(), |way| format!("{} {}", self.device, name_of(&way)))
+    }
+}
+
+impl RequestLog {
+    /// The devices that the answer has a row for.
+    pub(crate) fn names(&self, describer: &Describer<'_>) -> HashMap<RowKey, DeviceName> {
+        let narrator = Narrator { describer, requests: &self.requests };
+        let name = |&key: &RowKey| {
+            let (device, host_device) = narrator.names(key.0, key.1);
+            Some((
+                key,
+                DeviceName { device, kind: self.requests.family(key.0, key.1)?, host_device },
+            ))
+        };
+        self.shown_rows().filter_map(|row| name(row.0)).collect()
+    }
+
+    /// Beside a guest's own disks, a doorbell's device is one of files, or the same seen twice.
+    fn shown_rows(&self) -> impl Iterator<Item = (&RowKey, &Totals)> {
+        let guest_disks = self.rows.keys().filter(|key| matches!(key.1, Device::GuestDisk(_)));
+        let has_guest_disks: HashSet<_> = guest_disks.map(|key| key.0).collect();
+        self.rows.iter().filter(move |(key, _)| {
+            !matches!(key.1, Device::Doorbell(_)) || !has_guest_disks.contains(&key.0)
+        })
+    }
+
+    pub(in crate::analysis) fn report(
+        &mut self,
+        model: &HostModel<'_>,
+        engine: &Engine,
+    ) -> Result<IoReport, Unanswerable> {
         let mut quality = DataQuality::new(model, &[])?;
-        if !self.engine.host.sees_io
+        if !engine.host.sees_io
             && !model.host().has(Need::DEVICE_INTERRUPTS)
             && self.rows.is_empty()
         {
             return Err(Unanswerable::NoIo { host: model.scope.host_file().path().into() });
         }
-        self.requests.finish(model, &self.engine.host);
-        self.take_requests(model);
-        if !self.engine.host.sees_io {
+        if !engine.host.sees_io {
             quality.notes.push(AnswerNote::IoNotRecorded);
         }
         quality.should_have_guests(
@@ -125,23 +172,16 @@ impl Io {
                     self.rows.entry((vm, Device::Tap(index), Some(direction))).or_default();
                 }
             }
-            let settings = self.engine.host.settings_of(&model.vcpu_table, vm);
+            let settings = engine.host.settings_of(&model.vcpu_table, vm);
             if settings.is_some_and(|settings| settings.devices.has_passthrough) {
                 quality
                     .notes
                     .push(AnswerNote::Passthrough { vm: model.vcpu_table.vms[vm].name.clone() });
             }
         }
-        let narrator = Narrator {
-            describer: Describer::new(model, &self.engine.host),
-            requests: &self.requests,
-        };
-        // Beside a guest's own disks, such a device is one of files, or the same seen twice.
-        let has_guest_disks =
-            |vm| self.rows.keys().any(|key| key.0 == vm && matches!(key.1, Device::GuestDisk(_)));
-        let is_shown =
-            |key: &RowKey| !matches!(key.1, Device::Doorbell(_)) || !has_guest_disks(key.0);
-        let mut rows: Vec<_> = self.rows.iter().filter(|row| is_shown(row.0)).collect();
+        let narrator =
+            Narrator { describer: &Describer::new(model, &engine.host), requests: &self.requests };
+        let mut rows: Vec<_> = self.shown_rows().collect();
         rows.sort_by_key(|&(key, totals)| (Reverse(totals.lengths.max()), key));
         let devices =
             rows.into_iter().filter_map(|(key, totals)| narrator.row(*key, totals)).collect();

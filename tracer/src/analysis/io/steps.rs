@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Io;
-use crate::analysis::engine::{Blame, Cause, Culprit, Detail, Piece, Spent};
+use super::RequestLog;
+use crate::analysis::engine::{Blame, Cause, Culprit, Detail, Engine, Piece, Spent};
 use crate::analysis::requests::{self, Delay, Device, Family, Link, Request, Stage, Step};
 use crate::base::time::Nanos;
 use crate::model::HostModel;
@@ -32,7 +32,7 @@ pub(crate) enum StepKind {
 }
 
 /// Each at its own position, with its words.
-pub(super) const STEP_KINDS: [(StepKind, &str); 12] = [
+pub(crate) const STEP_KINDS: [(StepKind, &str); 12] = [
     (StepKind::GuestQueue, "guest's queue"),
     (StepKind::Doorbell, "doorbell"),
     (StepKind::BackendWait, "back end's wait for a CPU"),
@@ -50,7 +50,7 @@ pub(super) const STEP_KINDS: [(StepKind, &str); 12] = [
 impl StepKind {
     /// For a step outside the VMM, also what was there.
     #[inline]
-    pub(super) fn of(
+    pub(crate) fn of(
         model: &HostModel<'_>,
         device: Device,
         step: &Step,
@@ -123,11 +123,11 @@ fn blame_for(piece: &Piece, stage: Stage, own: Option<Task>) -> Option<Blame> {
     }
 }
 
-impl Io {
+impl RequestLog {
     /// To be called as soon as a request has ended, while its past is still kept.
     pub(super) fn explain(
         &self,
-        model: &HostModel<'_>,
+        (model, engine): (&HostModel<'_>, &Engine),
         request: &Request,
         family: Family,
     ) -> Vec<ExplainedStep> {
@@ -167,27 +167,26 @@ impl Io {
                 }
             }
             let last = all.len() - 1;
-            self.add_blames(model, (request, step), family, &mut all[last].blames);
+            self.add_blames((model, engine), (request, step), family, &mut all[last].blames);
         }
         all
     }
 
     fn add_blames(
         &self,
-        model: &HostModel<'_>,
+        (model, engine): (&HostModel<'_>, &Engine),
         (request, step): (&Request, &Step),
         family: Family,
         blames: &mut TimeTotals<Blame>,
     ) {
         if let Stage::Doorbell(vcpu) | Stage::Interrupt(vcpu) | Stage::Completion(vcpu) = step.stage
         {
-            for piece in self.engine.pieces_within(model, &self.recent, vcpu, (step.from, step.to))
-            {
+            for piece in engine.pieces_within(model, &self.recent, vcpu, (step.from, step.to)) {
                 let blame = blame_for(&piece, step.stage, request.task);
                 blame.into_iter().for_each(|blame| blames.add(blame, piece.length()));
             }
         }
         let mut add = |delay: Delay| blames.add(delay.blame(family), delay.length());
-        self.requests.delays((model, &self.engine.host), (request, step), &mut add);
+        self.requests.delays((model, &engine.host), (request, step), &mut add);
     }
 }

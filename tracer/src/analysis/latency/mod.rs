@@ -14,12 +14,13 @@ use std::cell::OnceCell;
 use foldhash::HashMap;
 
 use super::TaskChoice;
-use super::engine::{Engine, RecentPieces};
+use super::engine::{Engine, Piece, RecentPieces};
 use crate::base::ids::{Cpu, MachineIndex, Pid, VcpuIndex};
 use crate::base::slot;
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::KnownEvent;
 use crate::model::decode::Decoded;
+use crate::model::notes::Unanswerable;
 use crate::model::state::{Pauser, Slice, VcpuState};
 use crate::model::stats::{Histogram, Worst};
 use crate::model::tasks::Task;
@@ -38,8 +39,8 @@ const KEPT_PIECES: usize = 4096;
 const MOST_LEGS: usize = 16;
 
 /// What a task's wait is counted from.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Origin {
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) enum Origin {
     Timer,
     Waking,
     /// It was running, until its vCPU was paused.
@@ -118,16 +119,21 @@ struct GuestWakeups {
     pauses: Vec<(Ticks, Ticks)>,
 }
 
+/// Any wake-up, as far as it lies in the range.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EndedWakeup {
+    pub(crate) machine: MachineIndex,
+    pub(crate) task: Task,
+    pub(crate) cpu: Cpu,
+    pub(crate) start: Ticks,
+    pub(crate) latency: Nanos,
+    pub(crate) origin: Origin,
+}
+
 /// Gathers the answer.
 pub(crate) struct Latency {
-    tasks: Vec<TaskChoice>,
-    guests: Vec<GuestWakeups>,
     engine: Engine,
-    histories: Vec<RecentPieces>,
-    stalls: Stalls,
-    /// Paused slices, kept until the next event brings the model that maps them to a guest.
-    paused: Vec<(VcpuIndex, Slice, Option<Pauser>)>,
-    worst: Worst<FinishedWakeup>,
+    log: WakeupLog,
 }
 
 impl Observer for Latency {
@@ -136,29 +142,81 @@ impl Observer for Latency {
 
     #[inline]
     fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
-        if let VcpuState::Paused { by } = slice.state {
-            self.paused.push((vcpu, *slice, by));
-        }
+        self.log.slice(vcpu, slice);
         self.engine.slice(vcpu, slice);
     }
 
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
-        let (machine, now) = (event.machine_id(), model.now);
-        let mut long_history = None;
-        self.engine.event(model, event, decoded, &mut |vcpu, piece| {
+        self.engine
+            .event(model, event, decoded, &mut |vcpu, piece| self.log.piece(model, vcpu, piece));
+        self.log.event(model, &self.engine, (event, decoded));
+        self.log.ended.clear();
+    }
+}
+
+impl Latency {
+    /// Explains the `how_many` worst wake-ups of `tasks`, or of all if there are none.
+    pub(crate) fn new(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>, how_many: usize) -> Self {
+        Self { engine: Engine::new(scope), log: WakeupLog::new(tasks, how_many) }
+    }
+
+    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<LatencyReport, Unanswerable> {
+        self.log.finish(model, &self.engine);
+        self.engine.finish(model, &mut |vcpu, piece| self.log.piece(model, vcpu, piece));
+        self.log.report(model)
+    }
+}
+
+/// The same without its engine. Its owner takes the wake-ups out of `ended`.
+pub(super) struct WakeupLog {
+    pub(super) ended: Vec<EndedWakeup>,
+    tasks: Vec<TaskChoice>,
+    guests: Vec<GuestWakeups>,
+    histories: Vec<RecentPieces>,
+    stalls: Stalls,
+    /// Paused slices, kept until the next event brings the model that maps them to a guest.
+    paused: Vec<(VcpuIndex, Slice, Option<Pauser>)>,
+    worst: Worst<FinishedWakeup>,
+}
+
+impl WakeupLog {
+    pub(super) fn new(tasks: Vec<TaskChoice>, how_many: usize) -> Self {
+        let (ended, guests, histories, paused) = Default::default();
+        let stalls = Stalls::new(tasks.clone(), how_many);
+        Self { ended, tasks, guests, histories, stalls, paused, worst: Worst::new(how_many) }
+    }
+
+    #[inline]
+    pub(super) fn slice(&mut self, vcpu: VcpuIndex, slice: &Slice) {
+        if let VcpuState::Paused { by } = slice.state {
+            self.paused.push((vcpu, *slice, by));
+        }
+    }
+
+    #[inline]
+    pub(super) fn piece(&mut self, model: &HostModel<'_>, vcpu: VcpuIndex, piece: &Piece) {
+        if self.worst.keeps_any() {
             self.stalls.take(model, vcpu, piece);
             let history = slot(&mut self.histories, vcpu.get());
             history.0.push_back(*piece);
             if history.0.len() >= 2 * KEPT_PIECES {
-                long_history = Some(vcpu);
+                self.forget_old_pieces(vcpu);
             }
-        });
-        if let Some(vcpu) = long_history {
-            self.forget_old_pieces(vcpu);
         }
+    }
+
+    /// To be called after the engine has had the event.
+    #[inline]
+    pub(super) fn event(
+        &mut self,
+        model: &HostModel<'_>,
+        engine: &Engine,
+        (event, decoded): (&Event<'_>, &Decoded<'_>),
+    ) {
+        let (machine, now) = (event.machine_id(), model.now);
         if !self.paused.is_empty() {
-            self.take_pauses(model);
+            self.take_pauses(model, engine);
         }
         if machine == model.scope.host || !model.machines[machine].decoder.accepts(event) {
             return;
@@ -178,7 +236,7 @@ impl Observer for Latency {
                     pending.move_to(model.vcpu_table.vcpu_at(machine, to), now);
                     if pending.legs.len() > MOST_LEGS {
                         let leg = pending.legs.remove(0);
-                        explain(&mut pending.parts, leg, &self.histories, (&self.engine, model));
+                        explain(&mut pending.parts, leg, &self.histories, (engine, model));
                     }
                 }
             }
@@ -197,7 +255,7 @@ impl Observer for Latency {
                     && TaskChoice::any(&self.tasks, next.pid, next.name)
                 {
                     let task = model.machines[machine].tasks.current(next.pid);
-                    self.finish(model, (machine, event.cpu()), task, pending, now);
+                    self.count((engine, model), (machine, event.cpu()), task, pending, now);
                 }
             }
             _ => {}
@@ -213,19 +271,16 @@ impl Observer for Latency {
             guest.timers.lose_events();
         }
     }
-}
 
-impl Latency {
-    /// Explains the `how_many` worst wake-ups of `tasks`, or of all if there are none.
-    pub(crate) fn new(scope: &AnalysisScope<'_>, tasks: Vec<TaskChoice>, how_many: usize) -> Self {
-        let (guests, histories, paused) = Default::default();
-        let (engine, stalls) = (Engine::new(scope), Stalls::new(tasks.clone(), how_many));
-        Self { tasks, guests, engine, histories, stalls, paused, worst: Worst::new(how_many) }
+    /// To be called at the end of the pass, before the engine is finished.
+    pub(super) fn finish(&mut self, model: &HostModel<'_>, engine: &Engine) {
+        self.take_pauses(model, engine);
+        self.finish_outlasting(model, engine);
     }
 
     /// A task that is running when its vCPU is paused is as late as one that is woken then.
     #[cold]
-    fn take_pauses(&mut self, model: &HostModel<'_>) {
+    fn take_pauses(&mut self, model: &HostModel<'_>, engine: &Engine) {
         for (vcpu, slice, by) in std::mem::take(&mut self.paused) {
             let Some((machine, cpu)) = model.vcpu_table.guest_cpu(vcpu) else { continue };
             let guest = slot(&mut self.guests, machine.get());
@@ -242,7 +297,7 @@ impl Latency {
             {
                 let mut pending = Pending::new(slice.from, Origin::Pause, slice.from);
                 pending.parts.charge(DelayCause::Paused(by), slice.length());
-                self.finish(model, (machine, cpu), task, pending, slice.to);
+                self.count((engine, model), (machine, cpu), task, pending, slice.to);
             }
         }
     }
@@ -300,9 +355,9 @@ impl Latency {
     }
 
     /// Counts the part of a wake-up that lies in the range.
-    fn finish(
+    fn count(
         &mut self,
-        model: &HostModel<'_>,
+        (engine, model): (&Engine, &HostModel<'_>),
         (machine, cpu): (MachineIndex, Cpu),
         task: Task,
         pending: Pending,
@@ -316,13 +371,14 @@ impl Latency {
         }
         let latency = Nanos::between(start, clipped_end);
         self.guests[machine].latencies.entry(task).or_default().add(latency, 1);
+        self.ended.push(EndedWakeup { machine, task, cpu, start, latency, origin });
         if self.worst.has_room_for(latency) {
             for leg in legs {
                 explain(
                     &mut parts,
                     Leg { to: leg.to.min(end), ..leg },
                     &self.histories,
-                    (&self.engine, model),
+                    (engine, model),
                 );
             }
             let vcpu = model.vcpu_table.vcpu_at(machine, cpu);
@@ -333,7 +389,7 @@ impl Latency {
     }
 
     /// Counts the wake-ups that `--to` cuts through, and that do not end in the recording.
-    fn finish_outlasting(&mut self, model: &HostModel<'_>) {
+    fn finish_outlasting(&mut self, model: &HostModel<'_>, engine: &Engine) {
         for machine in MachineIndex::all(self.guests.len()) {
             let (state, end) = (&model.machines[machine], model.machines[machine].coverage.last);
             if end <= model.scope.to {
@@ -348,7 +404,7 @@ impl Latency {
                 if let Some(place) = place
                     && TaskChoice::any(&self.tasks, pid, state.tasks.name(task).as_bytes())
                 {
-                    self.finish(model, place, task, pending, end.min(model.now));
+                    self.count((engine, model), place, task, pending, end.min(model.now));
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::causes::DelayCause;
-use super::{FinishedWakeup, Latency, Origin};
+use super::{FinishedWakeup, Origin, WakeupLog};
 use crate::analysis::TaskChoice;
 use crate::analysis::engine::Cause;
 use crate::base::ids::{Cpu, MachineIndex};
@@ -210,11 +210,11 @@ impl DelayPart {
     }
 }
 
-impl Latency {
-    pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<LatencyReport, Unanswerable> {
-        self.take_pauses(model);
-        self.finish_outlasting(model);
-        self.engine.finish(model, &mut |vcpu, piece| self.stalls.take(model, vcpu, piece));
+impl WakeupLog {
+    pub(in crate::analysis) fn report(
+        &mut self,
+        model: &HostModel<'_>,
+    ) -> Result<LatencyReport, Unanswerable> {
         let stalls = self.stalls.finish(model);
         let mut quality = DataQuality::new(model, &[])?;
         require_guests(model)?;

@@ -215,10 +215,11 @@ impl<'a> Describer<'a> {
             vcpus: vcpus
                 .map(|(vcpu, ns)| VcpuLoss { vcpu: self.model.vcpu_table.label(vcpu), ns })
                 .collect(),
+            log: group.log(),
         }
     }
 
-    pub(super) fn host_task(&self, task: Task, vcpu: VcpuIndex) -> String {
+    pub(crate) fn host_task(&self, task: Task, vcpu: VcpuIndex) -> String {
         let task = self.roles.host_task(task, vcpu);
         let cgroup = task.cgroup.as_ref().filter(|path| *path != "/" && task.vm.is_none());
         let about = task

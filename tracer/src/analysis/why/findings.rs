@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::describe::Describer;
+use super::log::StallLog;
 use super::losses::{Entry, Stall};
 use crate::analysis::engine::{Cause, Culprit, Detail};
 use crate::base::ids::{Pid, VcpuIndex};
@@ -13,7 +14,7 @@ use crate::base::time::{Nanos, Ticks};
 use crate::model::stats::{TimeTotals, grouped};
 
 /// A loss is a finding if it has one stall this long,
-const LONG_STALL: Nanos = Nanos::millis(50);
+pub(crate) const LONG_STALL: Nanos = Nanos::millis(50);
 /// or takes this much of a [`super::losses::BURST_WINDOW`],
 const HEAVY_BURST: Nanos = Nanos::millis(100);
 /// or this share of a vCPU's time, in percent.
@@ -36,6 +37,26 @@ pub(crate) struct Finding {
     pub(crate) evidence: Vec<String>,
     pub(crate) cure: String,
     pub(crate) vcpus: Vec<VcpuLoss>,
+    /// Empty unless it was asked for.
+    #[serde(skip)]
+    pub(crate) log: StallLog,
+}
+
+/// All that a VM has lost to one cause, be that a finding or not.
+#[derive(Debug)]
+pub(crate) struct CauseLoss {
+    pub(crate) cause: Cause,
+    pub(crate) time: Nanos,
+    pub(crate) log: StallLog,
+}
+
+/// The largest first.
+pub(super) fn by_cause(entries: &[Entry]) -> Vec<CauseLoss> {
+    let groups = grouped(entries.iter().cloned(), |entry| entry.cause, |entry| entry.loss.time);
+    let groups = groups.into_iter().map(|(_, entries)| Group { entries, is_mixed: true });
+    groups
+        .map(|group| CauseLoss { cause: group.first().cause, time: group.time(), log: group.log() })
+        .collect()
 }
 
 #[derive(Debug, Serialize)]
@@ -111,6 +132,17 @@ impl Group {
         } else {
             times.sum()
         }
+    }
+
+    /// That of the same stalls.
+    pub(super) fn log(&self) -> StallLog {
+        let longest = self.by_vcpu().into_iter().max_by_key(|(_, time)| *time).map(|most| most.0);
+        let counts = |entry: &&Entry| entry.cause != Cause::Paused || Some(entry.vcpu) == longest;
+        let mut all = StallLog::default();
+        for log in self.entries.iter().filter(counts).filter_map(|entry| entry.loss.log.as_ref()) {
+            all.merge(log);
+        }
+        all
     }
 
     pub(super) fn stalls(&self) -> u64 {

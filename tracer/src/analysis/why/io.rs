@@ -72,7 +72,7 @@ impl Held {
 
 #[derive(Debug, Default)]
 pub(super) struct IoLosses {
-    losses: Losses,
+    pub(super) losses: Losses,
     /// By vCPU, when it was stalled for another cause.
     stalled: Vec<Stretches>,
     /// By VM, what has been counted.

@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::log::{LoggedStall, StallLog};
 use crate::analysis::engine::{Blame, Cause, Culprit, Detail, ExitKind, Piece};
 use crate::base::ids::VcpuIndex;
 use crate::base::slot;
@@ -26,6 +27,7 @@ pub(super) struct Loss {
     /// The most within one [`BURST_WINDOW`].
     pub(super) burst: Nanos,
     pub(super) details: TimeTotals<Detail>,
+    pub(super) log: Option<Box<StallLog>>,
     /// The latest window, and the time in it.
     window: (u64, Nanos),
 }
@@ -37,6 +39,7 @@ pub(super) struct Stall {
     pub(super) at: Ticks,
     /// The guest's task that it hit.
     pub(super) task: Option<Task>,
+    until: Ticks,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -48,7 +51,11 @@ struct VcpuLosses {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Losses(Vec<VcpuLosses>);
+pub(super) struct Losses {
+    vcpus: Vec<VcpuLosses>,
+    /// Whether each loss gets a log.
+    pub(super) logs_stalls: bool,
+}
 
 impl Losses {
     /// A piece that does not follow the vCPU's last lost one begins another stall.
@@ -57,13 +64,14 @@ impl Losses {
         /// A stall behind ever new tasks is counted as several.
         const MOST_OPEN: usize = 32;
 
-        let own = slot(&mut self.0, vcpu.get());
+        let logged = self.logs_stalls.then_some(vcpu);
+        let own = slot(&mut self.vcpus, vcpu.get());
         if own.open_until != piece.slice.from || own.open.len() >= MOST_OPEN {
-            own.close_stall();
+            own.close_stall(logged);
         }
         // The ticks that land in a long stall are not one long interrupt.
         if !own.open.is_empty() && !blame.cause.is_interrupt() {
-            own.close(Cause::is_interrupt);
+            own.close(logged, Cause::is_interrupt);
         }
         own.open_until = piece.slice.to;
         let mut key = (blame.cause, blame.culprit);
@@ -74,11 +82,18 @@ impl Losses {
             key.1 = Culprit::Exit(ExitKind { subject: None, ..kind });
         }
         match own.open.iter_mut().find(|open| open.0 == key) {
-            Some((_, stall)) => stall.time += piece.length(),
+            Some((_, stall)) => {
+                (stall.time, stall.until) = (stall.time + piece.length(), piece.slice.to);
+            }
             None => {
                 let task = piece.slice.guest.task.filter(|&task| task != Task::IDLE);
-                own.open.push((key, Stall { time: piece.length(), at: piece.slice.from, task }));
+                let (at, until) = (piece.slice.from, piece.slice.to);
+                own.open.push((key, Stall { time: piece.length(), at, task, until }));
             }
+        }
+        if self.logs_stalls {
+            let log = own.all.entry(key).or_default().log.get_or_insert_default();
+            log.over_time.spread(piece.slice.from, piece.slice.to);
         }
         if blame.detail != Detail::None {
             let details = &mut own.all.entry(key).or_default().details;
@@ -92,7 +107,7 @@ impl Losses {
     #[inline]
     pub(super) fn bridge(&mut self, vcpu: VcpuIndex, piece: &Piece) {
         if let Some(own) =
-            self.0.get_mut(vcpu.get()).filter(|own| own.open_until == piece.slice.from)
+            self.vcpus.get_mut(vcpu.get()).filter(|own| own.open_until == piece.slice.from)
         {
             own.open_until = piece.slice.to;
         }
@@ -100,12 +115,12 @@ impl Losses {
 
     /// Ends a vCPU's stall here, though its next piece may be lost too.
     pub(super) fn end_stall(&mut self, vcpu: VcpuIndex) {
-        slot(&mut self.0, vcpu.get()).close_stall();
+        slot(&mut self.vcpus, vcpu.get()).close_stall(self.logs_stalls.then_some(vcpu));
     }
 
     pub(super) fn into_entries(self) -> impl Iterator<Item = Entry> {
-        (0..).map(VcpuIndex).zip(self.0).flat_map(|(vcpu, mut own)| {
-            own.close_stall();
+        (0..).map(VcpuIndex).zip(self.vcpus).flat_map(move |(vcpu, mut own)| {
+            own.close_stall(self.logs_stalls.then_some(vcpu));
             own.all.into_iter().map(move |((cause, culprit), loss)| Entry {
                 vcpu,
                 cause,
@@ -118,12 +133,13 @@ impl Losses {
 
 impl VcpuLosses {
     #[inline]
-    fn close_stall(&mut self) {
-        self.close(|_| true);
+    fn close_stall(&mut self, logged: Option<VcpuIndex>) {
+        self.close(logged, |_| true);
     }
 
+    /// `logged` is this vCPU, if its stalls are logged.
     #[inline]
-    fn close(&mut self, is_over: impl Fn(Cause) -> bool) {
+    fn close(&mut self, logged: Option<VcpuIndex>, is_over: impl Fn(Cause) -> bool) {
         for (key, stall) in self.open.extract_if(.., |((cause, _), _)| is_over(*cause)) {
             let loss = self.all.entry(key).or_default();
             loss.time += stall.time;
@@ -133,6 +149,10 @@ impl VcpuLosses {
             let earlier = if loss.window.0 == window { loss.window.1 } else { Nanos::ZERO };
             loss.window = (window, earlier + stall.time);
             loss.burst = loss.burst.max(loss.window.1);
+            if let Some((vcpu, log)) = logged.zip(loss.log.as_mut()) {
+                let Stall { time, at: from, task, until: to } = stall;
+                log.add(LoggedStall { vcpu, culprit: key.1, task, from, to, time });
+            }
         }
     }
 }

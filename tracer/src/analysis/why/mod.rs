@@ -7,18 +7,22 @@ mod findings;
 mod focus;
 mod guests;
 mod io;
+mod log;
 mod losses;
 mod report;
+mod summary;
 mod walk;
 
-pub(super) use describe::Describer;
-pub(crate) use findings::{Finding, NamedCulprit};
+pub(crate) use describe::Describer;
+pub(crate) use findings::{Finding, LONG_STALL, NamedCulprit};
 pub(crate) use focus::Focus;
 use focus::Follower;
 use guests::Guests;
 use io::IoLosses;
+pub(crate) use log::{LoggedStall, TIME_CELLS};
 use losses::Losses;
 pub(crate) use report::{Explained, VmSummary, WhyReport};
+pub(crate) use summary::vm_name;
 use walk::Walker;
 
 use super::engine::{Engine, Piece, RecentPieces, Spent};
@@ -121,8 +125,44 @@ impl Observer for Why {
 
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
-        self.engine
-            .event(model, event, decoded, &mut |vcpu, piece| self.account.take(model, vcpu, piece));
+        self.take(model, (event, decoded), &mut |_, _| {});
+    }
+}
+
+impl Why {
+    pub(crate) fn new(scope: &AnalysisScope<'_>, focus: Focus) -> Self {
+        let recent = (!matches!(focus, Focus::Vms)).then(Vec::new);
+        let account = Account { recent, ..Account::default() };
+        let engine = Engine::new(scope);
+        let requests = Requests::new(scope, &engine.host, Wanted::Slow);
+        Self { engine, requests, account, follower: Follower::new(focus), events: 0 }
+    }
+
+    /// Gives each finding the log of its stalls, and each VM its losses by cause.
+    pub(super) fn with_stalls(mut self) -> Self {
+        let Account { losses, guest_losses, io, .. } = &mut self.account;
+        for losses in [losses, guest_losses, &mut io.losses] {
+            losses.logs_stalls = true;
+        }
+        self
+    }
+
+    pub(super) fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Takes in an event. `out` gets the engine's pieces too.
+    #[inline]
+    pub(super) fn take(
+        &mut self,
+        model: &HostModel<'_>,
+        (event, decoded): (&Event<'_>, &Decoded<'_>),
+        out: &mut impl FnMut(VcpuIndex, &Piece),
+    ) {
+        self.engine.event(model, event, decoded, &mut |vcpu, piece| {
+            self.account.take(model, vcpu, piece);
+            out(vcpu, piece);
+        });
         self.requests.event(model, &self.engine.host, (event, decoded));
         if !self.requests.done.is_empty() {
             self.take_requests(model);
@@ -142,15 +182,21 @@ impl Observer for Why {
             self.catch_up(model, false);
         }
     }
-}
 
-impl Why {
-    pub(crate) fn new(scope: &AnalysisScope<'_>, focus: Focus) -> Self {
-        let recent = (!matches!(focus, Focus::Vms)).then(Vec::new);
-        let account = Account { recent, ..Account::default() };
-        let engine = Engine::new(scope);
-        let requests = Requests::new(scope, &engine.host, Wanted::Slow);
-        Self { engine, requests, account, follower: Follower::new(focus), events: 0 }
+    /// Takes in the end of the pass, likewise.
+    pub(super) fn finish(
+        &mut self,
+        model: &HostModel<'_>,
+        out: &mut impl FnMut(VcpuIndex, &Piece),
+    ) {
+        self.engine.finish(model, &mut |vcpu, piece| {
+            self.account.take(model, vcpu, piece);
+            out(vcpu, piece);
+        });
+        self.requests.finish(model, &self.engine.host);
+        self.take_requests(model);
+        self.catch_up(model, true);
+        self.follower.finish(model);
     }
 
     fn take_requests(&mut self, model: &HostModel<'_>) {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use super::describe::Describer;
-use super::findings::{self, Finding, NamedCulprit};
+use super::findings::{self, CauseLoss, Finding, NamedCulprit};
 use super::focus::Followed;
 use super::losses::{Entry, Losses};
 use super::walk::Activity;
@@ -50,6 +50,14 @@ pub(crate) struct VmSummary {
     /// The largest loss that is too small for a finding.
     #[serde(skip)]
     pub(crate) largest_other: Option<Finding>,
+    #[serde(skip)]
+    pub(crate) index: Option<VmIndex>,
+    /// For how long the recording shows it, by the vCPU that it shows longest.
+    #[serde(skip)]
+    pub(crate) seen: Nanos,
+    /// Empty unless the stalls were asked for.
+    #[serde(skip)]
+    pub(crate) by_cause: Vec<CauseLoss>,
 }
 
 /// The time of a task, or of a span.
@@ -99,11 +107,16 @@ impl TimePart {
 
 impl Why {
     pub(crate) fn report(mut self, model: &HostModel<'_>) -> Result<WhyReport, Unanswerable> {
-        self.engine.finish(model, &mut |vcpu, piece| self.account.take(model, vcpu, piece));
-        self.requests.finish(model, &self.engine.host);
-        self.take_requests(model);
-        self.catch_up(model, true);
-        self.follower.finish(model);
+        self.finish(model, &mut |_, _| {});
+        self.finished_report(model)
+    }
+
+    pub(in crate::analysis) fn finished_report(
+        &mut self,
+        model: &HostModel<'_>,
+    ) -> Result<WhyReport, Unanswerable> {
+        let (account, focus) = (std::mem::take(&mut self.account), self.follower.focus.clone());
+        let logs_stalls = account.losses.logs_stalls;
         let mut quality = self.quality(model)?;
         let describer = Describer::new(model, &self.engine.host);
         let mut whole = Nanos::between(model.start, model.end());
@@ -111,9 +124,9 @@ impl Why {
         let followed = std::mem::take(&mut self.follower.done);
         let explained: Vec<_> = followed.iter().map(|one| explain(one, &describer)).collect();
         let mut entries: Vec<Entry> = Vec::new();
-        if let Focus::Vms = self.follower.focus {
-            let io = self.account.io.finish(&self.requests);
-            let all = [self.account.losses, self.account.guest_losses, io];
+        if let Focus::Vms = focus {
+            let io = account.io.finish(&self.requests);
+            let all = [account.losses, account.guest_losses, io];
             entries.extend(all.into_iter().flat_map(Losses::into_entries));
             entries.retain(|entry| model.scope.includes(describer.vm_of(entry.vcpu)));
         } else {
@@ -129,18 +142,18 @@ impl Why {
         let (mut findings, mut vms) = (Vec::new(), Vec::new());
         for vcpus in model.chosen().chunk_by(|&a, &b| describer.vm_of(a) == describer.vm_of(b)) {
             let vm = describer.vm_of(vcpus[0]);
-            let own = entries.extract_if(.., |entry| describer.vm_of(entry.vcpu) == vm).collect();
-            let (found, largest_other) = match self.follower.focus {
+            let own: Vec<_> =
+                entries.extract_if(.., |entry| describer.vm_of(entry.vcpu) == vm).collect();
+            let by_cause = if logs_stalls { findings::by_cause(&own) } else { Vec::new() };
+            let (found, largest_other) = match focus {
                 Focus::Vms if model.scope.is_narrowed() => {
                     let (from, to) = model.scope.range_of(vm);
                     findings::find_in_stall(own, Nanos::between(from, to), &describer)
                 }
                 _ => findings::find(own, whole, &describer),
             };
-            let unseen = |vcpu: &VcpuIndex| {
-                let seen = self.account.seen.get(vcpu.get()).copied().unwrap_or_default();
-                Nanos::between(model.start, model.end()) - seen
-            };
+            let seen = |vcpu: &VcpuIndex| account.seen.get(vcpu.get()).copied().unwrap_or_default();
+            let unseen = |vcpu| Nanos::between(model.start, model.end()) - seen(vcpu);
             let lost: Nanos = found.iter().map(|finding| finding.ns).sum();
             vms.push(VmSummary {
                 vm: vm.map(|vm| model.vcpu_table.vms[vm].name.clone()),
@@ -153,13 +166,16 @@ impl Why {
                 unseen_ns: vcpus.iter().map(unseen).sum(),
                 checked: checked(&describer, vm),
                 largest_other,
+                index: vm,
+                seen: vcpus.iter().map(seen).max().unwrap_or_default(),
+                by_cause,
             });
             findings.extend(found);
         }
         findings.sort_by_key(|finding| Reverse(finding.ns));
         vms.sort_by_key(|vm| Reverse(vm.lost_ns));
 
-        let (tasks, spans, span_count) = match self.follower.focus {
+        let (tasks, spans, span_count) = match focus {
             Focus::Vms => Default::default(),
             Focus::Tasks(wanted) if explained.is_empty() => {
                 return Err(Unanswerable::NeverRan {

@@ -71,9 +71,13 @@ impl QuestionFlags {
         HostRecording::new(input::open(paths, true)?, paths.len(), self.ts2secs)
     }
 
+    pub(super) fn has_range(&self) -> bool {
+        self.from.is_some() || self.to.is_some()
+    }
+
     /// Whether any flag is about the times in a file.
     pub(super) fn names_times(&self) -> bool {
-        self.from.is_some() || self.to.is_some() || self.ts2secs.is_some()
+        self.has_range() || self.ts2secs.is_some()
     }
 
     pub(in crate::cli) fn scope<'a>(&self, files: &'a HostRecording) -> Result<AnalysisScope<'a>> {

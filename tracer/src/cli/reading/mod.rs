@@ -3,6 +3,7 @@
 mod answers;
 mod check;
 mod convert;
+mod diff;
 mod dump;
 mod exits;
 mod export;
@@ -12,6 +13,7 @@ mod latency;
 mod report;
 mod split;
 mod steal;
+mod tables;
 mod why;
 
 use std::process::ExitCode;
@@ -30,6 +32,7 @@ pub(super) enum ReadingCommand {
     Exits(exits::Args),
     Latency(latency::Args),
     Io(io::Args),
+    Diff(diff::Args),
     Export(export::Args),
 }
 
@@ -46,6 +49,7 @@ impl ReadingCommand {
             Self::Exits(args) => exits::run(args),
             Self::Latency(args) => latency::run(args),
             Self::Io(args) => io::run(args),
+            Self::Diff(args) => diff::run(args),
             Self::Export(args) => export::run(args),
         }
     }

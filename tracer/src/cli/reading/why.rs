@@ -11,12 +11,15 @@ use anyhow::{Result, bail};
 use super::answers::{QuestionFlags, and_more, observe};
 use crate::analysis::TaskChoice;
 use crate::analysis::blocked::BlockedStacks;
-use crate::analysis::why::{Explained, Finding, Focus, VmSummary, Why, WhyReport};
+use crate::analysis::why::{Explained, Finding, Focus, Why, WhyReport};
 use crate::base::text::printable;
 use crate::base::time::{Nanos, percent};
+use crate::cli::support::progress::Progress;
 use crate::cli::support::prose::{indented, paragraph, shortened};
 use crate::cli::support::table::Column::{Left, Right};
 use crate::cli::support::table::Table;
+use crate::export;
+use crate::files::{Destination, FileFormat, Inputs};
 use crate::format::span::SpanPattern;
 use crate::model::AnalysisScope;
 
@@ -33,6 +36,7 @@ const MOST_PARTS: usize = 10;
   tracer why
   tracer why db1 --for 30
   tracer why db1 --task postgres -- ssh db1 pgbench
+  tracer why db1 --html report.html
   tracer why -i why.dat --json")]
 pub(in crate::cli) struct Args {
     /// The VMs to explain, by name or by their VMM's pid [default: all]
@@ -66,6 +70,12 @@ pub(in crate::cli) struct Args {
     /// Print where the VMs' threads were blocked, as folded stacks for a flame graph
     #[arg(long, conflicts_with_all = ["json", "task", "span"])]
     folded: bool,
+    /// Also write the answer as a page, with charts and the worst stalls
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["folded", "task", "span"])]
+    html: Option<PathBuf>,
+    /// Leave kernel addresses, and the names of other VMs and their tasks, out of the page
+    #[arg(long, requires = "html")]
+    redact: bool,
     /// Record while this runs on the host
     #[arg(last = true, conflicts_with = "input")]
     command: Vec<OsString>,
@@ -80,6 +90,10 @@ fn parse_length(text: &str) -> Result<Duration, &'static str> {
 
 pub(super) fn run(mut args: Args) -> Result<ExitCode> {
     args.flags.vm.append(&mut args.vms);
+    if let Some(page) = &args.html {
+        // A recording is not made in vain.
+        FileFormat::Html.ensure_fits(Destination::new(page, &Inputs::default())?.path())?;
+    }
     let (path, is_live) = match args.input.take() {
         Some(path) => (path, false),
         None if args.flags.names_times() => {
@@ -128,11 +142,14 @@ fn record(_: &mut Args) -> Result<PathBuf> {
 fn explain(args: &Args, path: &Path) -> Result<ExitCode> {
     let files = args.flags.open(&[path.into()])?;
     let mut scope = args.flags.scope(&files)?;
-    if args.flags.from.is_none() && args.flags.to.is_none() {
+    if !args.flags.has_range() {
         scope.narrow_to_incident();
     }
     if args.folded {
         return folded(&scope);
+    }
+    if let Some(page) = &args.html {
+        write_page(scope.clone(), page, args.redact)?;
     }
     let focus = match (&args.span, args.task.as_slice()) {
         (Some(pattern), _) => Focus::Spans(pattern.clone(), args.worst.into()),
@@ -142,7 +159,18 @@ fn explain(args: &Args, path: &Path) -> Result<ExitCode> {
     let mut why = Why::new(&scope, focus);
     let model = observe(&scope, &mut why);
     let report = why.report(&model)?;
-    args.flags.answer_without_heading(model, (&report, &report.quality), || text(&report, args.top))
+    let page = args.html.iter().map(|page| paragraph("", format!("Wrote {}.", page.display())));
+    let text = || text(&report, args.top) + &page.collect::<String>();
+    args.flags.answer_without_heading(model, (&report, &report.quality), text)
+}
+
+fn write_page(mut scope: AnalysisScope<'_>, path: &Path, redacts: bool) -> Result<()> {
+    let output = Destination::new(path, &scope.recording.inputs())?;
+    if redacts {
+        scope.redact()?;
+    }
+    let progress = Progress::new("drawing");
+    export::write_page(&scope, &output, &|done| progress.update(done)).map(drop)
 }
 
 /// A line for each stack, which ends in its microseconds.
@@ -159,7 +187,6 @@ fn folded(scope: &AnalysisScope<'_>) -> Result<ExitCode> {
 }
 
 fn text(report: &WhyReport, top: usize) -> String {
-    let whole = Nanos::between(report.quality.from_ns, report.quality.to_ns);
     let mut blocks = Vec::new();
     if let Some(count) = report.span_count {
         blocks.push(format!("The slowest {} of {count} spans:\n", report.spans.len()));
@@ -172,7 +199,9 @@ fn text(report: &WhyReport, top: usize) -> String {
             .for_each(|last| *last += &and_more(report.tasks.len(), top, "tasks"));
     }
     match (blocks.is_empty(), report.findings.is_empty()) {
-        (true, _) => blocks.push(summary(report, whole, top)),
+        (true, _) => {
+            blocks.push(report.summary(top).iter().map(|line| paragraph("", line)).collect())
+        }
         (false, true) => blocks.push("Nothing held that up for long.\n".into()),
         (false, false) => {}
     }
@@ -181,82 +210,10 @@ fn text(report: &WhyReport, top: usize) -> String {
     blocks.join("\n") + &and_more(report.findings.len(), top, "findings")
 }
 
-fn name(vm: Option<&String>) -> &str {
-    vm.map_or("(unnamed VM)", String::as_str)
-}
-
-/// A line for each VM that lost time, and one for all that did not.
-fn summary(report: &WhyReport, whole: Nanos, top: usize) -> String {
-    let (slow, healthy): (Vec<_>, Vec<_>) =
-        report.vms.iter().partition(|vm| vm.lost_ns > Nanos::ZERO);
-    let mut out = String::new();
-    for vm in slow.iter().take(top) {
-        let own = report.findings.iter().filter(|finding| finding.vm == vm.vm);
-        // A vCPU with under a twentieth of a loss is not worth naming.
-        let shares = own.flat_map(|finding| {
-            finding.vcpus.iter().filter(|one| one.ns.0 * 20 >= finding.ns.0.min(whole.0))
-        });
-        let mut vcpus: Vec<_> = shares.map(|one| one.vcpu.as_str()).collect();
-        vcpus.sort_by_key(|name| (name.len(), *name));
-        vcpus.dedup();
-        let place = match vcpus[..] {
-            [] => format!("in {whole}"),
-            [only] => format!("of {whole} on {only}"),
-            [_, _, _, _, _, ..] => format!("in {whole}, on {} vCPUs together", vcpus.len()),
-            _ => format!("in {whole}, on {} together", vcpus.join(", ")),
-        };
-        out += &paragraph("", format!("{} lost {} {place}.", name(vm.vm.as_ref()), vm.lost_ns));
-    }
-    out += &and_more(slow.len(), top, "VMs");
-    for alike in healthy.chunk_by(|a, b| a.checked == b.checked) {
-        out += &paragraph("", no_finding(alike, whole));
-    }
-    let is_hidden = |vm: &&VmSummary| vm.unseen_ns.0 * 10 >= whole.0 * vm.vcpus as u64;
-    for vm in report.vms.iter().filter(is_hidden).take(top) {
-        let share = percent(vm.unseen_ns.0, whole.0 * vm.vcpus as u64);
-        out += &paragraph(
-            "",
-            format!("The recording does not show {share} of the time of {}.", name(vm.vm.as_ref())),
-        );
-    }
-    if report.vms.is_empty() { "No vCPU ran in this time.\n".into() } else { out }
-}
-
-fn no_finding(vms: &[&VmSummary], whole: Nanos) -> String {
-    let names: Vec<_> = vms.iter().map(|vm| name(vm.vm.as_ref())).collect();
-    let family = |id: &&str| match *id {
-        "cpu" => "waits for a CPU",
-        "vm" => "pauses",
-        "memory" => "host memory",
-        "vmm" => "the VMM",
-        "disk" => "disks",
-        "net" => "networks",
-        "guest" => "the guest's own tasks",
-        _ => "exits",
-    };
-    let checked: Vec<_> = vms[0].checked.iter().map(family).collect();
-    let largest = vms.iter().filter_map(|vm| vm.largest_other.as_ref()).max_by_key(|loss| loss.ns);
-    let largest =
-        largest.map(|loss| format!(" The largest loss was {} ({}).", loss.ns, loss.cause.words()));
-    format!(
-        "No finding for {} in {whole}. Checked: {}{}.{}",
-        names.join(", "),
-        checked.join(", "),
-        if vms[0].checked.contains(&"disk") { "" } else { "; not disks or networks" },
-        largest.unwrap_or_default()
-    )
-}
-
 fn paragraphs(rank: usize, finding: &Finding, names_vm: bool) -> String {
-    let Finding { ns, count, worst_ns, .. } = finding;
-    let vm = if names_vm { format!("{}: ", name(finding.vm.as_ref())) } else { String::new() };
-    let stalls = match count {
-        1 => "1 stall".into(),
-        _ => format!("{count} stalls, the longest {worst_ns}"),
-    };
     let label = format!("{rank}. ");
     let indent = " ".repeat(label.len());
-    let mut out = paragraph(&label, format!("{vm}{}: {ns} in {stalls}", finding.cause.sentence()));
+    let mut out = paragraph(&label, finding.headline(names_vm));
     out.extend(finding.evidence.iter().map(|line| paragraph(&indent, line)));
     out + &paragraph(&format!("{indent}Try: "), &finding.cure)
 }

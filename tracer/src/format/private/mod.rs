@@ -12,6 +12,7 @@ pub(crate) mod stacks;
 pub(crate) mod sync;
 pub(crate) mod tasks;
 pub(crate) mod vms;
+pub(crate) mod wall_clock;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,6 +37,8 @@ pub(crate) mod id {
     pub(crate) const DISKS: u16 = 0x740b;
     /// What `tracer watch` saved a host's file for.
     pub(crate) const INCIDENT: u16 = 0x740c;
+    /// The time of day of a host's recording.
+    pub(crate) const WALL_CLOCK: u16 = 0x740d;
     /// How the recording went.
     pub(crate) const RECORDING: u16 = 0x7404;
 }
@@ -51,6 +54,7 @@ pub(crate) fn describe(id: u16, payload: &[u8]) -> Option<(&'static str, &[u8])>
         id::STACKS => "tracer STACKS",
         id::DISKS => "tracer DISKS",
         id::INCIDENT => "tracer INCIDENT",
+        id::WALL_CLOCK => "tracer WALL_CLOCK",
         id::RECORDING => "tracer RECORDING",
         _ => "tracer",
     };

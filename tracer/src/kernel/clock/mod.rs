@@ -11,6 +11,7 @@ pub(crate) use tsc::{tsc_hz, tsc_instability, tsc_to_ns};
 use super::arch;
 use crate::base::clock::Clock;
 use crate::base::time::{Anchor, Bracket, Timestamp};
+use crate::format::private::wall_clock::WallClock;
 
 /// The clock for a recording with guests, of those that the host has. On the TSC the sync is exact.
 /// Where that is unstable, `mono` is the same on all CPUs, which the kernel's default is not.
@@ -70,6 +71,12 @@ impl Reader {
         }
         let (clock, mono) = self.tightest(|| nanoseconds(ClockId::Monotonic))?;
         Ok(Anchor { mono, clock })
+    }
+
+    /// Ties this clock to the time of day.
+    pub(crate) fn wall_clock(&mut self) -> Result<WallClock> {
+        let (Bracket { from, to }, unix_ns) = self.tightest(|| nanoseconds(ClockId::Realtime))?;
+        Ok(WallClock { clock: Timestamp(from.0.midpoint(to.0)), unix_ns })
     }
 
     /// The quickest of a few runs of `action`: the first is cold, and any may be interrupted.

@@ -38,7 +38,7 @@ impl HostModel<'_> {
         self.enter(vcpu, VcpuPhase::Host, cpu, observer);
         self.close_exit(vcpu, false, observer);
         self.tracks[vcpu].exit = Some(OpenExit {
-            so_far: Exit::new(self.now, self.inside(vcpu).task),
+            so_far: Exit::new(vcpu, self.now, self.inside(vcpu).task),
             is_early: true,
             before_halt: (self.now, Nanos::ZERO),
             until_sleep: None,

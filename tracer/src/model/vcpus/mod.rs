@@ -29,8 +29,8 @@ use super::vcpu_table::VcpuTable;
 use crate::base::ids::{Cpu, VcpuIndex, VmIndex};
 use crate::base::slot;
 use crate::base::time::Ticks;
+use crate::format::catalog::Need;
 use crate::format::dat::limit;
-
 use crate::format::private::tasks::HostTasks;
 use crate::timeline::{self, Event, OnProgress, PROGRESS_STEP};
 pub(crate) use guest::VcpuCounters;
@@ -218,6 +218,12 @@ impl<'a> HostModel<'a> {
         self.finished = true;
     }
 
+    /// Whether the host's events are over. Guests may have more.
+    #[inline]
+    pub(crate) fn is_finished(&self) -> bool {
+        self.finished
+    }
+
     /// After the pass, where the chosen range or the host's events have ended.
     #[inline]
     pub(crate) fn end(&self) -> Ticks {
@@ -240,6 +246,11 @@ impl<'a> HostModel<'a> {
         let (table, tasks) = (&self.vcpu_table, &self.host().tasks);
         let as_vcpu = table.run_by(task, tasks).and_then(|vcpu| table[vcpu].vm);
         as_vcpu.or_else(|| table.vm_helped_by(task, tasks.process(task)))
+    }
+
+    /// Whether time in a guest can be told from time in exits.
+    pub(crate) fn sees_exits(&self) -> bool {
+        self.host().has(Need::ENTRIES) && self.host().has(Need::EXITS)
     }
 
     /// Whether the file says which threads the VMM of a vCPU has.

@@ -1,5 +1,10 @@
 //! The packets of a Perfetto trace, and the numbers that they hand out.
 
+use std::io::{self, Write};
+
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
+
 use super::protobuf::{ProtoMessage, Short, Tag};
 use super::schema::{annotation, bundle, interned, packet, system_info, trace};
 use super::schema::{track, track_event, utsname};
@@ -7,6 +12,10 @@ use crate::base::time::Ticks;
 
 /// All packets are of one sequence, and so share its interned names.
 const SEQUENCE: u64 = 1;
+/// So many bytes of packets are compressed together. Perfetto takes no packet of over 512 KiB.
+const WRITE_SIZE: usize = 256 << 10;
+/// The lowest that keeps a trace within three times the size of its recording.
+const DEFLATE_LEVEL: u32 = 2;
 
 /// A track that has been declared.
 #[derive(Clone, Copy, Debug)]
@@ -16,16 +25,24 @@ pub(super) struct PerfettoTrack {
     field: Short,
 }
 
+impl PartialEq for PerfettoTrack {
+    fn eq(&self, other: &Self) -> bool {
+        self.uuid == other.uuid
+    }
+}
+
 /// The packets that have not been written yet.
 pub(super) struct PacketWriter {
-    pub(super) buffer: ProtoMessage,
+    buffer: ProtoMessage,
+    compressor: ZlibEncoder<Vec<u8>>,
     last_id: u64,
 }
 
 impl PacketWriter {
     /// Starts a trace. The `release` of the kernel tells what the bits of `prev_state` mean.
     pub(super) fn new(release: Option<&str>) -> Self {
-        let mut packets = Self { buffer: ProtoMessage::default(), last_id: 0 };
+        let compressor = ZlibEncoder::new(Vec::new(), Compression::new(DEFLATE_LEVEL));
+        let mut packets = Self { buffer: ProtoMessage::default(), compressor, last_id: 0 };
         packets.packet(|out| {
             out.uint(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
             out.uint(packet::FIRST_ON_SEQUENCE, 1);
@@ -43,7 +60,23 @@ impl PacketWriter {
         packets
     }
 
-    fn packet(&mut self, fill: impl FnOnce(&mut ProtoMessage)) {
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.buffer.0.len() >= WRITE_SIZE
+    }
+
+    /// Writes all packets so far, compressed into one.
+    pub(super) fn flush(&mut self, out: &mut impl Write) -> io::Result<()> {
+        self.compressor.write_all(&self.buffer.0)?;
+        let compressed = self.compressor.reset(Vec::new())?;
+        self.buffer.0.clear();
+        self.buffer.nested(trace::PACKET, |out| out.bytes(packet::COMPRESSED_PACKETS, &compressed));
+        let written = out.write_all(&self.buffer.0);
+        self.buffer.0.clear();
+        written
+    }
+
+    pub(super) fn packet(&mut self, fill: impl FnOnce(&mut ProtoMessage)) {
         self.buffer.nested(trace::PACKET, |out| {
             out.uint(packet::SEQUENCE_ID, SEQUENCE);
             fill(out);
@@ -75,19 +108,35 @@ impl PacketWriter {
         name: &str,
         parent: Option<(PerfettoTrack, u32)>,
     ) -> PerfettoTrack {
+        self.declare(|out| {
+            out.bytes(track::NAME, name.as_bytes());
+            match parent {
+                Some((parent, rank)) => {
+                    out.uint(track::PARENT_UUID, parent.uuid);
+                    out.uint(track::SIBLING_ORDER_RANK, rank.into());
+                }
+                None => out.uint(track::CHILD_ORDERING, track::EXPLICIT),
+            }
+        })
+    }
+
+    /// Declares the track of a process, or of one of its threads.
+    pub(super) fn task_track(&mut self, process: i64, thread: Option<i64>) -> PerfettoTrack {
+        self.declare(|out| {
+            out.nested(if thread.is_some() { track::THREAD } else { track::PROCESS }, |out| {
+                out.int(track::PID, process);
+                thread.into_iter().for_each(|thread| out.int(track::TID, thread));
+            });
+        })
+    }
+
+    fn declare(&mut self, fill: impl FnOnce(&mut ProtoMessage)) -> PerfettoTrack {
         self.last_id += 1;
         let uuid = self.last_id;
         self.packet(|out| {
             out.nested(packet::TRACK_DESCRIPTOR, |out| {
                 out.uint(track::UUID, uuid);
-                out.bytes(track::NAME, name.as_bytes());
-                match parent {
-                    Some((parent, rank)) => {
-                        out.uint(track::PARENT_UUID, parent.uuid);
-                        out.uint(track::SIBLING_ORDER_RANK, rank.into());
-                    }
-                    None => out.uint(track::CHILD_ORDERING, track::EXPLICIT),
-                }
+                fill(out);
             });
         });
         PerfettoTrack { uuid, field: Short::uint(track_event::TRACK_UUID, uuid) }

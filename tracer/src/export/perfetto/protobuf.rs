@@ -9,6 +9,7 @@ use crate::format::print::out::Out;
 pub(super) type Tag = u32;
 
 const VARINT: u8 = 0;
+const FIXED64: u8 = 1;
 const LENGTH_DELIMITED: u8 = 2;
 
 /// Up to 16 encoded bytes, the first in the lowest bits. They are put together in registers, since
@@ -128,6 +129,11 @@ impl ProtoMessage {
     #[inline(always)]
     pub(super) fn int(&mut self, tag: Tag, value: i64) {
         self.uint(tag, value as u64);
+    }
+
+    #[inline]
+    pub(super) fn fixed64(&mut self, tag: Tag, value: u64) {
+        self.put(Short::key(tag, FIXED64).then(Short { bytes: value.into(), length: 8 }));
     }
 
     pub(super) fn bytes(&mut self, tag: Tag, bytes: &[u8]) {

@@ -8,16 +8,28 @@ pub(super) mod trace {
 /// `TracePacket`.
 pub(super) mod packet {
     pub(crate) const FTRACE_EVENTS: u32 = 1;
+    pub(crate) const PROCESS_TREE: u32 = 2;
     pub(crate) const TIMESTAMP: u32 = 8;
     pub(crate) const SEQUENCE_ID: u32 = 10;
     pub(crate) const TRACK_EVENT: u32 = 11;
     pub(crate) const INTERNED_DATA: u32 = 12;
     pub(crate) const SEQUENCE_FLAGS: u32 = 13;
     pub(crate) const SYSTEM_INFO: u32 = 45;
+    pub(crate) const COMPRESSED_PACKETS: u32 = 50;
     pub(crate) const TRACK_DESCRIPTOR: u32 = 60;
     pub(crate) const FIRST_ON_SEQUENCE: u32 = 87;
     pub(crate) const STATE_CLEARED: u64 = 1;
     pub(crate) const NEEDS_STATE: u64 = 2;
+}
+
+/// `ProcessTree`, and each of its `Process`es and `Thread`s.
+pub(super) mod tree {
+    pub(crate) const PROCESS: u32 = 1;
+    pub(crate) const THREAD: u32 = 2;
+    pub(crate) const PID: u32 = 1;
+    pub(crate) const CMDLINE: u32 = 3;
+    pub(crate) const TID: u32 = 1;
+    pub(crate) const TGID: u32 = 3;
 }
 
 /// `SystemInfo`.
@@ -66,13 +78,17 @@ pub(super) mod waking {
     pub(crate) const TARGET_CPU: u32 = 5;
 }
 
-/// `TrackDescriptor`.
+/// `TrackDescriptor`, and its `ProcessDescriptor` and `ThreadDescriptor`.
 pub(super) mod track {
     pub(crate) const UUID: u32 = 1;
     pub(crate) const NAME: u32 = 2;
+    pub(crate) const PROCESS: u32 = 3;
+    pub(crate) const THREAD: u32 = 4;
     pub(crate) const PARENT_UUID: u32 = 5;
     pub(crate) const CHILD_ORDERING: u32 = 11;
     pub(crate) const SIBLING_ORDER_RANK: u32 = 12;
+    pub(crate) const PID: u32 = 1;
+    pub(crate) const TID: u32 = 2;
     pub(crate) const EXPLICIT: u64 = 3;
 }
 
@@ -83,6 +99,7 @@ pub(super) mod track_event {
     pub(crate) const NAME_IID: u32 = 10;
     pub(crate) const TRACK_UUID: u32 = 11;
     pub(crate) const NAME: u32 = 23;
+    pub(crate) const FLOW_IDS: u32 = 47;
     pub(crate) const SLICE_BEGIN: u64 = 1;
     pub(crate) const SLICE_END: u64 = 2;
     pub(crate) const INSTANT: u64 = 3;
@@ -95,6 +112,7 @@ pub(super) mod annotation {
     pub(crate) const INT: u32 = 4;
     pub(crate) const STRING: u32 = 6;
     pub(crate) const POINTER: u32 = 7;
+    pub(crate) const NAME: u32 = 10;
     pub(crate) const ARRAY_VALUE: u32 = 12;
 }
 

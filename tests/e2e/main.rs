@@ -4,6 +4,7 @@ mod access;
 mod answers;
 mod container;
 mod doctor;
+mod export;
 mod faults;
 mod files;
 mod flags;
@@ -51,6 +52,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("unstable_tsc", unstable_tsc::cases()),
         ("answers", answers::cases()),
         ("why", why::cases()),
+        ("export", export::cases()),
         ("io", io::cases()),
         ("watch", watch::cases()),
         ("releases", releases::cases()),

@@ -12,4 +12,5 @@ pub mod native;
 pub mod pair;
 pub mod plants;
 pub mod process;
+pub mod python;
 pub mod test;

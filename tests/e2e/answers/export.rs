@@ -1,37 +1,19 @@
 //! The exports, read by other people's parsers.
 
-use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
-
 use anyhow::{Context, Result};
 use serde_json::Value;
 use xtask::native::Native;
-use xtask::{debian, process};
+use xtask::process;
 
 use super::{ask, find, items, number};
-
-const PACKAGES: [&str; 2] = ["perfetto==0.59.1", "protobuf==7.37.1"];
-
-/// A Python that has Perfetto's schema.
-fn python() -> Result<PathBuf> {
-    let home = debian::cache()?.join(PACKAGES.join("-").replace("==", "-"));
-    let (python, ready) = (home.join("bin/python"), home.join("ready"));
-    if !ready.exists() {
-        debian::install(&["python3-venv"])?;
-        process::run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&home))?;
-        process::run(
-            Command::new(&python).args(["-m", "pip", "install", "--quiet"]).args(PACKAGES),
-        )?;
-        fs::write(ready, "")?;
-    }
-    Ok(python)
-}
+use crate::export::python;
 
 pub(super) fn perfetto(native: &Native) -> Result<()> {
     let written = ask(native, "export neighbour.dat")?;
-    let mut decode = Command::new(python()?);
-    decode.args(["-c", include_str!("decode.py")]).arg(native.dir().join("neighbour.pftrace"));
+    let mut decode = python()?;
+    decode
+        .args(["-c", include_str!("../export/decode.py")])
+        .arg(native.dir().join("neighbour.pftrace"));
     let decoded: Value = serde_json::from_str(&process::capture(&mut decode)?)?;
 
     let files = ["neighbour.dat", "neighbour-vm1.dat", "neighbour-vm2.dat"];
@@ -81,7 +63,7 @@ pub(super) fn picture(native: &Native) -> Result<()> {
     let texts = |file: &str| {
         let script = "import sys, xml.etree.ElementTree as xml
 for text in xml.parse(sys.argv[1]).findall('{*}text'): print(text.text)";
-        process::capture(Command::new(python()?).args(["-c", script]).arg(native.dir().join(file)))
+        process::capture(python()?.args(["-c", script]).arg(native.dir().join(file)))
     };
     let wakeup = &ask(native, "export blocked.dat --svg")?["wakeup"];
     assert_eq!(wakeup, &ask(native, "latency blocked.dat")?["worst"][0]);
@@ -92,6 +74,28 @@ for text in xml.parse(sys.argv[1]).findall('{*}text'): print(text.text)";
     let texts = texts("whole.svg")?;
     for label in ["CPU 1", "vm1/0", "vm2/0", "vm2: cpu-hog-", "waiting for a CPU (steal)"] {
         assert!(texts.lines().any(|line| line.starts_with(label)), "no {label} in {texts}");
+    }
+    Ok(())
+}
+
+/// vm2's cpu-hog has taken vm1's CPU.
+pub(super) fn redaction(native: &Native) -> Result<()> {
+    for flags in ["-o shown.html", "--svg --from 0 -o shown.svg"] {
+        let file = &flags[flags.find("shown").unwrap_or(0)..];
+        let plain =
+            native.run(&format!("tracer export neighbour.dat --vm vm1 {flags} >&2; cat {file}"))?;
+        assert!(
+            plain.contains("vm2/0")
+                && (file.ends_with("svg") || plain.contains("That vCPU ran cpu-hog"))
+        );
+        let redacted = native.run(&format!(
+            "tracer export neighbour.dat --vm vm1 --redact {flags} >&2; cat {file}"
+        ))?;
+        assert!(
+            redacted.contains("other-1/0")
+                && !redacted.contains("vm2")
+                && !redacted.contains("That vCPU ran")
+        );
     }
     Ok(())
 }

@@ -49,6 +49,7 @@ fn read_planted(native: &Native) -> Result<()> {
     stock::unpaired_guest(native)?;
     export::perfetto(native)?;
     export::picture(native)?;
+    export::redaction(native)?;
     bad_input(native)
 }
 
@@ -156,19 +157,19 @@ fn bad_input(native: &Native) -> Result<()> {
 }
 
 /// The JSON of a subcommand that must succeed. Its text must fit a terminal.
-fn ask(native: &Native, command: &str) -> Result<Value> {
+pub(crate) fn ask(native: &Native, command: &str) -> Result<Value> {
     let text = native.run(&format!("tracer {command}"))?;
     let fits = |line: &str| line.chars().count() <= 100 || line.contains("tracer report");
     assert!(text.lines().all(fits), "too wide:\n{text}");
     Ok(serde_json::from_str(&native.run(&format!("tracer {command} --json"))?)?)
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub(crate) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
 /// The first item of a list whose `field` has this value.
-fn find<'a>(list: &'a Value, field: &str, value: impl Into<Value>) -> Result<&'a Value> {
+pub(crate) fn find<'a>(list: &'a Value, field: &str, value: impl Into<Value>) -> Result<&'a Value> {
     let value = value.into();
     items(list)
         .find(|item| item[field] == value)
@@ -176,6 +177,6 @@ fn find<'a>(list: &'a Value, field: &str, value: impl Into<Value>) -> Result<&'a
 }
 
 #[track_caller]
-fn number(value: &Value) -> u64 {
+pub(crate) fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or_else(|| panic!("{value} is no number"))
 }

@@ -6,6 +6,8 @@ mod picture;
 mod scene;
 mod svg;
 mod tables;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 use serde::Serialize;

@@ -32,30 +32,49 @@ const RECORD_IO: &str = ". /opt/lab/plants.sh; settle; fast_disk_prepare; start_
     cp real*.dat /out/";
 
 /// Each with the most CPU time that it may take, against `report`'s.
-const ANALYSES: [(&str, f64); 7] = [
+const ANALYSES: [(&str, f64); 6] = [
     ("why -i", 1.5),
     ("check", 1.0),
     ("steal", 1.0),
     ("exits", 1.0),
     ("latency", 1.0),
-    ("export -o /dev/null", 1.0),
     ("export --svg -o /dev/null", 1.0),
+];
+const EXPORTS: [(&str, Option<f64>); 5] = [
+    ("export --parquet tables", Some(2.0)),
+    ("export --csv sheets", Some(2.0)),
+    ("export --parquet tables --events", None),
+    ("export -o long.html", None),
+    ("export -o long.pftrace", None),
 ];
 
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
-    compare(programs, table, RECORD, &ANALYSES)
+    let analyses = ANALYSES.map(|(command, most)| (command, Some(most)));
+    compare(programs, table, RECORD, &analyses).map(drop)
+}
+
+pub(super) fn run_exports(programs: &Programs, table: &mut Table) -> Result<()> {
+    let native = compare(programs, table, RECORD, &EXPORTS)?;
+    native.run("tracer export real.dat; tracer export longer.dat -o long.html")?;
+    let megabytes = |file: &str| anyhow::Ok(native.dir().join(file).metadata()?.len() as f64 / 1e6);
+    table
+        .row("The Perfetto trace of the real pair, against its files", megabytes("real.pftrace")?, "MB")
+        .peer(megabytes("real.dat")? + megabytes("real-vm1.dat")?)
+        .target(Target::RatioAtMost(3.0));
+    table.row("The page of the longer pair", megabytes("long.html")?, "MB").target(Target::AtMost(5.0));
+    Ok(())
 }
 
 pub(super) fn run_io(programs: &Programs, table: &mut Table) -> Result<()> {
-    compare(programs, table, RECORD_IO, &[("io", 1.5), ("why -i", 1.5)])
+    compare(programs, table, RECORD_IO, &[("io", Some(1.5)), ("why -i", Some(1.5))]).map(drop)
 }
 
 fn compare(
     programs: &Programs,
     table: &mut Table,
     record: &str,
-    analyses: &[(&str, f64)],
-) -> Result<()> {
+    analyses: &[(&str, Option<f64>)],
+) -> Result<Native> {
     let native = Native::new(programs)?;
     let lab = Lab::start(Config::default(), programs)?;
     crate::plants::install(&lab)?;
@@ -92,10 +111,11 @@ fn compare(
     for (command, most) in analyses.iter().copied() {
         let name = command.trim_end_matches(" -o /dev/null");
         let (long, longer) = (cost(command, "long.dat", 7)?, cost(command, "longer.dat", 1)?);
-        table
-            .row(format!("CPU time of {name}"), long.cpu.as_secs_f64(), "s")
-            .peer(report.cpu.as_secs_f64())
-            .target(Target::RatioAtMost(most));
+        let row = table.row(format!("CPU time of {name}"), long.cpu.as_secs_f64(), "s");
+        let row = row.peer(report.cpu.as_secs_f64());
+        if let Some(most) = most {
+            row.target(Target::RatioAtMost(most));
+        }
         table
             .row(
                 format!("Peak memory of {name}, at {LONGER} times the events"),
@@ -109,7 +129,7 @@ fn compare(
         "{events} events. The peer for time is `tracer report --guests`; for memory, it is the same \
          command on these events."
     ));
-    Ok(())
+    Ok(native)
 }
 
 /// How many events a pair has. It must pass `check`.

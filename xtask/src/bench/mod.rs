@@ -20,7 +20,7 @@ use table::Table;
 
 type Benchmark = fn(&Programs, &mut Table, &Args) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 10] = [
+const BENCHMARKS: [(&str, Benchmark); 11] = [
     ("record", |programs, table, _| record::run_natively(programs, table)),
     ("guests", |programs, table, _| record::run_in_lab(programs, table)),
     ("reader", |programs, table, _| reader::run(programs, table)),
@@ -29,6 +29,7 @@ const BENCHMARKS: [(&str, Benchmark); 10] = [
     ("sync", |programs, table, _| sync::run(programs, table)),
     ("answers", |programs, table, _| answers::run(programs, table)),
     ("io", |programs, table, _| answers::run_io(programs, table)),
+    ("export", |programs, table, _| answers::run_exports(programs, table)),
     ("watch", |programs, table, _| watch::run(programs, table)),
     ("why", |programs, table, args| why::run(programs, table, &args.draw)),
 ];

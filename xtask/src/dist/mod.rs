@@ -108,8 +108,9 @@ fn stage(binary: &Path, tree: &Path, prefix: &str) -> Result<()> {
         add(&format!("share/tracer/{name}"), text)?;
     }
 
-    for (name, page) in texts_in("docs")? {
-        add(&format!("{DOCS}/docs/{name}"), page)?;
+    for entry in fs::read_dir(workspace().join("docs"))? {
+        let entry = entry?;
+        write(&tree.join(DOCS).join("docs").join(entry.file_name()), fs::read(entry.path())?, 0o644)?;
     }
     let read = |name| fs::read_to_string(workspace().join(name));
     add(&format!("{DOCS}/README.md"), read("README.md")?)?;

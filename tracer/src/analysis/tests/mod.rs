@@ -3,6 +3,7 @@
 mod check;
 mod contradictions;
 mod culprits;
+mod diff;
 mod exits;
 mod incidents;
 mod io;

@@ -71,7 +71,10 @@ fn text(reports: &[TablesReport]) -> String {
     for report in reports {
         report.rows.iter().for_each(|(name, count)| *rows.entry(*name).or_default() += count);
         for note in &report.quality.notes {
-            notes.entry(note.code()).or_insert((&report.file, note, 0)).2 += 1;
+            // Of many recordings, one note of each kind is enough.
+            let kind = (note.code(), (reports.len() == 1).then(|| note.to_string()));
+            let (_, files) = notes.entry(kind).or_insert((note, Vec::new()));
+            files.extend((files.last() != Some(&&report.file)).then_some(&report.file));
         }
     }
     let mut table = Table::new([Left("TABLE"), Right("ROWS")]);
@@ -85,7 +88,8 @@ fn text(reports: &[TablesReport]) -> String {
             format!("Added {} recordings, and replaced {old} that were there already.", all - old)
         }
     } + &format!("\n\n{table}{}", if notes.is_empty() { "" } else { "\n" });
-    for (file, note, count) in notes.into_values() {
+    for (note, files) in notes.into_values() {
+        let (file, count) = (files[0], files.len());
         out += &match count {
             _ if reports.len() == 1 => paragraph("Note: ", note),
             1 => paragraph("Note: ", format!("{file}: {note}")),

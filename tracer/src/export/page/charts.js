@@ -4,7 +4,7 @@
  * @typedef {{name: string, findings: number[], cells: number[]}} HeatRow
  * @typedef {{ends: number[], rows: HeatRow[]}} HeatMap
  * @typedef {{name: string, states: [string, number][]}} Vcpu
- * @typedef {{title: string, bins: [number, number][], median: number, p99: number, max: number}} Histogram
+ * @typedef {{title: string, bins: [number, number][], count: number, median: number, p99: number, max: number}} Histogram
  */
 
 /** The shares of time from which on a cell of the heat map gets its next shade. */
@@ -67,10 +67,10 @@ function vcpuStates(vcpus, length) {
  * Its heights are logarithms, so that the rare slow case shows beside the many quick ones.
  * @type {(histogram: Histogram) => HTMLElement}
  */
-function histogram({ title, bins, median, p99, max }) {
+function histogram({ title, bins, count, median, p99, max }) {
   const powers = bins.map(([power]) => power);
   const [first, last] = [Math.max(Math.min(...powers) - 1, 0), Math.max(...powers) + 2];
-  const [count, most] = [bins.reduce((sum, [, count]) => sum + count, 0), Math.max(...bins.map(([, count]) => count))];
+  const most = Math.max(...bins.map(([, count]) => count));
   /** @type {(power: number) => string} */
   const x = (power) => `${(100 * (power - first)) / (last - first)}%`;
   const bars = bins.map(([power, count]) => {
@@ -81,8 +81,8 @@ function histogram({ title, bins, median, p99, max }) {
   const every = Math.ceil((last - first) / 4);
   const labels = Array.from({ length: last - first - 1 }, (_, n) => first + 1 + n).filter((_, n) => n % every === 0)
     .map((power) => svg("text", { x: x(power), y: 95, "text-anchor": power - first < (last - first) / 10 ? "start" : "middle" }, duration(2 ** power)));
-  const figures = `${count} in all · median ${duration(median)} · 99% ${duration(p99)} · longest ${duration(max)}`;
+  const figures = `median ${duration(median)} · 99% ${duration(p99)} · longest ${duration(max)}`;
   return html("figure", {},
-    html("figcaption", {}, html("b", {}, title), html("small", {}, figures)),
+    html("figcaption", {}, html("b", {}, title), ` (${count})`, html("small", {}, figures)),
     svg("svg", { class: "histogram", role: "img", "aria-label": figures }, ...bars, ...labels));
 }

@@ -85,6 +85,7 @@ struct HistogramData {
     title: String,
     /// Each power of two that has any, with its count.
     bins: Vec<(u32, u64)>,
+    count: u64,
     median: Nanos,
     p99: Nanos,
     max: Nanos,
@@ -93,7 +94,8 @@ struct HistogramData {
 impl HistogramData {
     fn new(title: String, values: &Histogram) -> Self {
         let [median, p99, max] = [50, 99, 100].map(|at| values.percentile(at).unwrap_or_default());
-        Self { title, bins: values.by_power_of_two().into_iter().collect(), median, p99, max }
+        let (bins, count) = (values.by_power_of_two().into_iter().collect(), values.count());
+Self { title, bins, count, median, p99, max }
     }
 }
 

@@ -163,7 +163,8 @@ class LaneView {
       const width = Math.max(this.x(Math.min(start + length, this.to)) - x, 0.5);
       const detail = () => [lane.name, words, `${meaning}: ${duration(length)}, from ${duration(start - this.scene.start)}`].filter(Boolean).join("\n");
       const bar = withDetail(svg("rect", { x, y, width, height: BAR, fill: fillOf(paint) }), detail);
-      return words && width > 9 * LETTER ? [bar, svg("text", { x: x + 4, y: y + 13, class: "words" }, clipped(words, width - 8))] : [bar];
+      if (!words || width < 9 * LETTER) return [bar];
+      return [bar, svg("text", { x: x + 5, y: y + 13, class: "words", filter: "url(#plate)" }, clipped(words, width - 10))];
     });
   }
 

@@ -60,7 +60,7 @@ function showTopic(position) {
   };
   sceneChoice.replaceChildren(...own.map(({ start, end, at }, rank) =>
     button({}, () => showScene(rank), `${duration(end - start)} at ${duration(at)}`)));
-  lengths.replaceChildren(...(topic.lengths?.bins.length ? [histogram(topic.lengths)] : []));
+  lengths.replaceChildren(...(topic.lengths && topic.lengths.count > own.length ? [histogram(topic.lengths)] : []));
   press(topicButtons, position);
   press(document.querySelectorAll(".finding button"), position);
   for (const strip of document.querySelectorAll(".heat")) {

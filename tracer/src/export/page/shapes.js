@@ -81,7 +81,7 @@ const PATTERNS = {
  * @type {Record<string, [string, string?]>}
  */
 const PAINTS = {
-  vcpu_thread: ["blue"], vmm_thread: ["sky"], taker: ["red", "rising"], other_task: ["grey"],
+  vcpu_thread: ["blue"], vmm_thread: ["sky"], taker: ["red"], other_task: ["grey"],
   in_guest: ["blue"], in_exit: ["yellow"], held_up: ["orange", "falling"], steal: ["red", "rising"],
   throttled: ["purple", "crossed"], paused: ["slate", "upright"], running: ["blue"], stalled: ["sky", "falling"],
   waiting: ["red", "rising"], late: ["red", "rising"], asleep: ["pale"], step: ["blue"],
@@ -100,7 +100,10 @@ function definitions() {
   ] : []);
   const head = svg("marker", { id: "head", markerWidth: 7, markerHeight: 6, refX: 6, refY: 3, orient: "auto" },
     svg("path", { d: "M0 0L7 3L0 6z", fill: "var(--ink)" }));
-  return svg("svg", { class: "definitions", "aria-hidden": "true" }, head, ...patterns);
+  // A background for the words on a bar.
+  const plate = svg("filter", { id: "plate", x: -0.02, y: 0.05, width: 1.04, height: 0.92 },
+    svg("feFlood", { "flood-color": "var(--paper)", "flood-opacity": 0.9 }), svg("feComposite", { in: "SourceGraphic" }));
+  return svg("svg", { class: "definitions", "aria-hidden": "true" }, head, plate, ...patterns);
 }
 
 /** @type {(entries: Iterable<[string, string]>) => HTMLElement} */

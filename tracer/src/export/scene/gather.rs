@@ -160,14 +160,25 @@ impl Gathered {
         }
     }
 
+    /// The chains behind the culprit, and behind those whose running ends the stretch.
     fn find_chain(&mut self, model: &HostModel<'_>, logs: &[ThreadLog]) {
-        let Stretch { vcpu, task, culprit, end, .. } = self.stretch;
+        let Stretch { vcpu, task, culprit, start, end, .. } = self.stretch;
+        let (chain, length) = (Chain { model, logs, window: self.window }, Nanos::between(start, end));
+        let behind = |root| chain.behind(root, end.plus(Nanos(1)));
         let on_host = |task| (model.scope.host, task);
+        let ends_it = |links: &Vec<Link>| {
+            links.first().is_some_and(|last| last.to.1 >= end.minus(Nanos(length.0 / 10)))
+        };
+        let took_most = |links: &Vec<Link>| {
+            links.first().is_some_and(|last| Nanos::between(last.from.1, last.to.1).0 >= length.0 / 2)
+        };
         let thread = vcpu.map(|vcpu| model.host().tasks.current(model.vcpu_table[vcpu].thread));
-        let (chain, mut links) = (Chain { model, logs, window: self.window }, Vec::new());
-        for root in [task, thread.map(on_host), culprit.map(on_host)].into_iter().flatten() {
-            let new = chain.behind(root, end.plus(Nanos(1)));
-            links.extend(new.into_iter().filter(|link| !links.contains(link)).collect::<Vec<_>>());
+        let own = task.into_iter().chain(thread.map(on_host)).map(behind).filter(ends_it);
+        let servers = self.threads.keys().filter(|key| key.0 == model.scope.host && vcpu.is_some());
+        let server = servers.copied().map(behind).filter(ends_it).find(took_most);
+        let mut links = Vec::new();
+        for link in own.chain(server).chain(culprit.map(on_host).map(behind)).flatten() {
+            links.extend((!links.contains(&link)).then_some(link));
         }
         links.sort_by_key(|link| link.from.1);
         self.chain = Some(links);

@@ -120,9 +120,8 @@ impl Folder {
         quality.notes.extend(day.is_none().then_some(AnswerNote::NoWallClock));
         let mut host = origin.host.clone().unwrap_or("unknown".into());
         host.truncate(host.floor_char_boundary(LONGEST_HOST));
-        let [first, last] = rows.times.unwrap_or_default();
-        let identity =
-            format!("{host} {} {first} {last}", file.head().trace_id().unwrap_or_default());
+        let trace_id = file.head().trace_id().unwrap_or_default();
+        let identity = format!("{host} {trace_id} {}", rows.checksum);
         let recording =
             Blake2s256::digest(identity)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         let source = Source { host, recording, origin };

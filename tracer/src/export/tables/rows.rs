@@ -10,7 +10,7 @@ use crate::analysis::latency::{EndedWakeup, Origin};
 use crate::analysis::overview::Listener;
 use crate::base::ids::{MachineIndex, VcpuIndex, VmIndex};
 use crate::base::slot;
-use crate::base::time::{Ticks, Timestamp};
+use crate::base::time::Ticks;
 use crate::model::decode::Decoded;
 use crate::model::io::Operation;
 use crate::model::names::ExitReason;
@@ -43,8 +43,8 @@ pub(super) struct Rows {
     pub(super) wakeups: Spool<(MachineIndex, Origin), 4>,
     /// Then the bytes, the sector, and the time in each kind of step.
     pub(super) requests: Spool<(RowKey, Option<Operation>, Link), { 4 + STEP_KINDS.len() }>,
-    /// Those of the host's first and last event, as they are stored.
-    pub(super) times: Option<[Timestamp; 2]>,
+    /// Of the host's events. It is the same however their file is stored, and whatever is chosen.
+    pub(super) checksum: u64,
     /// By vCPU, the row that its next piece may extend.
     open: Vec<Option<(StateKey, Option<Task>, Ticks, Ticks)>>,
 }
@@ -61,7 +61,7 @@ impl Rows {
             exits: Spool::new(directory)?,
             wakeups: Spool::new(directory)?,
             requests: Spool::new(directory)?,
-            times: None,
+            checksum: 0,
             open: Vec::new(),
         })
     }
@@ -89,7 +89,8 @@ impl Observer for Rows {
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, _: &Decoded<'_>) {
         if event.machine_id() == model.scope.host {
-            self.times.get_or_insert([event.raw_time(); 2])[1] = event.raw_time();
+            let own = event.raw_time().0.wrapping_mul(u64::from(event.id()) << 1 | 1);
+            self.checksum = self.checksum.wrapping_add(own);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zlib
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -57,6 +58,9 @@ class Summary:
 
     def track_event(self, event: TrackEvent, time: int) -> None:
         track = self.tracks[event.track_uuid]
+        if event.flow_ids:
+            assert event.type == TrackEvent.TYPE_INSTANT and event.name_iid in self.event_names
+            return
         self.advance(("track", track.uuid), time)
         if event.type == TrackEvent.TYPE_SLICE_END:
             name, start = self.open_slices.pop(track.uuid)
@@ -94,7 +98,9 @@ class Summary:
 
 def main() -> None:
     with open(sys.argv[1], "rb") as file:
-        trace = schema.Trace.FromString(file.read())
+        outer = schema.Trace.FromString(file.read()).packet
+    assert all(packet.ByteSize() < 512 << 10 for packet in outer)
+    trace = schema.Trace.FromString(b"".join(zlib.decompress(packet.compressed_packets) for packet in outer))
     size = trace.ByteSize()
     trace.DiscardUnknownFields()
     assert trace.ByteSize() == size, "some fields are not in the schema"

@@ -6,7 +6,7 @@
 
 # load MS: the guest wakes often and reads its disk, for about that long.
 load() {
-  in_guest 1 "taskset -c 1 cyclictest -q -i 4000 -l $(($1 / 4))" >/dev/null &
+  in_guest 1 "taskset -c 1 cyclictest -q -i 8000 -l $(($1 / 8))" >/dev/null &
   in_guest 1 "taskset -c 1 lab-work disk /dev/vda $(($1 / 10))" >/dev/null
   wait
 }
@@ -35,7 +35,6 @@ record_all() {
   date +%s >/out/began
   record before neighbours --html before.html
   date +%s >/out/ended
-  signal other KILL
   record after "load 2000"
   record again "load 4000"
   disk_delay 20

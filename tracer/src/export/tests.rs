@@ -21,8 +21,13 @@ fn taken_by(tasks: impl IntoIterator<Item = String>, time: u64) -> String {
     let mut script = String::from("1000 0 100 kvm_entry 0\n");
     for (turn, task) in (1..).zip(tasks) {
         let (from, pid) = (1000 + turn * (time + 10), task.split('=').next().unwrap());
-        script += &format!("{from} 0 100 kvm_exit 1\n{} 0 100 sched_switch 100 256 {task}\n", from + 1);
-        script += &format!("{} 0 {pid} sched_switch {task} 1 100\n{} 0 100 kvm_entry 0\n", from + 1 + time, from + 2 + time);
+        script +=
+            &format!("{from} 0 100 kvm_exit 1\n{} 0 100 sched_switch 100 256 {task}\n", from + 1);
+        script += &format!(
+            "{} 0 {pid} sched_switch {task} 1 100\n{} 0 100 kvm_entry 0\n",
+            from + 1 + time,
+            from + 2 + time
+        );
     }
     script
 }
@@ -37,7 +42,8 @@ fn page(scope: &AnalysisScope<'_>) -> String {
 #[test]
 fn a_name_cannot_end_the_pages_script() {
     let host = taken_by(["7=</script".into(), "8=<!--".into()], 90_000);
-    let options = fixture::host_options_with(|vm, _| vm.name = "</title><script>alert(1)</script>".into());
+    let options =
+        fixture::host_options_with(|vm, _| vm.name = "</title><script>alert(1)</script>".into());
     let recording = fixture::open([fixture::file(&host, options[2..].into())]);
     let page = page(&fixture::scope(&recording));
     assert!(page.contains(r"behind \u003c/script-7") && page.contains("&lt;/title&gt;"));
@@ -99,7 +105,10 @@ fn a_redacted_page_has_no_trace_of_another_tenant() {
     let mut bytes = fixture::file(&host, options);
     // Without symbols, a stack has addresses.
     let symbols = bytes.windows(19).position(|text| text == b"1000 T native_cpuid").unwrap();
-    bytes[symbols..][..101].iter_mut().filter(|byte| byte.is_ascii_digit()).for_each(|digit| *digit = b'0');
+    bytes[symbols..][..101]
+        .iter_mut()
+        .filter(|byte| byte.is_ascii_digit())
+        .for_each(|digit| *digit = b'0');
     let recording = fixture::open([bytes]);
     let mut scope = fixture::scope(&recording);
     assert!(scope.clone().redact().is_err());
@@ -110,7 +119,9 @@ fn a_redacted_page_has_no_trace_of_another_tenant() {
     for secret in ["acme", "anvil", "rocket", "wile", "coyote", "81234567", "rack7"] {
         assert!(plain.contains(secret) && !redacted.contains(secret), "{secret}");
     }
-    assert!(["behind other-1/0", "behind backup-9", "web/0"].iter().all(|kept| redacted.contains(kept)));
+    assert!(
+        ["behind other-1/0", "behind backup-9", "web/0"].iter().all(|kept| redacted.contains(kept))
+    );
 }
 
 #[test]
@@ -119,7 +130,8 @@ fn a_table_keeps_its_rows_across_batches_and_its_host_in_its_folder() {
     let taker = |turn: u64| 1000 + turn % 700;
     let host = taken_by((0..TURNS).map(|turn| taker(turn).to_string()), 50);
     let clock = WallClock { clock: Timestamp(1_000_000), unix_ns: 1_700_000_000_000_000_000 };
-    let own = vec![FileOption::Uname("Linux ../a b 6.12 x86_64".into()), FileOption::private(&clock)];
+    let own =
+        vec![FileOption::Uname("Linux ../a b 6.12 x86_64".into()), FileOption::private(&clock)];
     let recording = fixture::open([fixture::file(&host, [fixture::host_options(), own].concat())]);
     let folder = tempfile::tempdir().unwrap();
     let tables = Folder::open(folder.path(), TableFormat::Parquet, false).unwrap();
@@ -131,7 +143,10 @@ fn a_table_keeps_its_rows_across_batches_and_its_host_in_its_folder() {
     let rows = file.get_row_iter(None).unwrap().map(Result::unwrap);
     let waits = rows.filter(|row| row.get_string(4).unwrap() == "steal").map(|row| {
         let (start, end) = (row.get_long(5).unwrap(), row.get_long(6).unwrap());
-        assert_eq!(row.get_timestamp_micros(1).unwrap(), 1_700_000_000_000_000 + start / 1000 - 1000);
+        assert_eq!(
+            row.get_timestamp_micros(1).unwrap(),
+            1_700_000_000_000_000 + start / 1000 - 1000
+        );
         assert!(row.get_string(0).unwrap() == "../a b" && row.get_string(9).is_err());
         (end - start, row.get_string(8).unwrap().clone())
     });

@@ -55,13 +55,15 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
 
 pub(super) fn run_exports(programs: &Programs, table: &mut Table) -> Result<()> {
     let native = compare(programs, table, RECORD, &EXPORTS)?;
-    native.run("tracer export real.dat; tracer export longer.dat -o long.html")?;
+    native.run("tracer export long.dat; tracer export longer.dat -o long.html")?;
     let megabytes = |file: &str| anyhow::Ok(native.dir().join(file).metadata()?.len() as f64 / 1e6);
     table
-        .row("The Perfetto trace of the real pair, against its files", megabytes("real.pftrace")?, "MB")
-        .peer(megabytes("real.dat")? + megabytes("real-vm1.dat")?)
+        .row("The Perfetto trace, against its two files", megabytes("long.pftrace")?, "MB")
+        .peer(megabytes("long.dat")? + megabytes("long-vm1.dat")?)
         .target(Target::RatioAtMost(3.0));
-    table.row("The page of the longer pair", megabytes("long.html")?, "MB").target(Target::AtMost(5.0));
+    table
+        .row("The page of the longer pair", megabytes("long.html")?, "MB")
+        .target(Target::AtMost(5.0));
     Ok(())
 }
 

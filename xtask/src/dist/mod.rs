@@ -110,7 +110,11 @@ fn stage(binary: &Path, tree: &Path, prefix: &str) -> Result<()> {
 
     for entry in fs::read_dir(workspace().join("docs"))? {
         let entry = entry?;
-        write(&tree.join(DOCS).join("docs").join(entry.file_name()), fs::read(entry.path())?, 0o644)?;
+        write(
+            &tree.join(DOCS).join("docs").join(entry.file_name()),
+            fs::read(entry.path())?,
+            0o644,
+        )?;
     }
     let read = |name| fs::read_to_string(workspace().join(name));
     add(&format!("{DOCS}/README.md"), read("README.md")?)?;

@@ -43,7 +43,10 @@ fn verdicts(before: &str, after: &str) -> [Vec<String>; 2] {
 #[test]
 fn rates_are_compared_and_not_sums() {
     let (report, is_worse) = diff((&steady(4000, 10), ""), (&steady(20_000, 30), ""));
-    assert_eq!(show_all(&report["changes"], "vm cause before after unit"), ["web cpu.host_task 100000000 300000000 ns_per_s"]);
+    assert_eq!(
+        show_all(&report["changes"], "vm cause before after unit"),
+        ["web cpu.host_task 100000000 300000000 ns_per_s"]
+    );
     assert!(is_worse && !diff((&steady(20_000, 30), ""), (&steady(4000, 10), "")).1);
     assert_eq!(verdicts(&steady(4000, 30), &steady(20_000, 30)), [[""; 0]; 2]);
 }
@@ -56,7 +59,8 @@ fn what_is_too_small_to_matter_is_not_listed() {
 
 #[test]
 fn one_more_burst_is_within_the_variation() {
-    let (two, three) = (host(8000, [(900, 300), (5000, 300)]), host(8000, [(100, 300), (3000, 300), (7000, 300)]));
+    let (two, three) =
+        (host(8000, [(900, 300), (5000, 300)]), host(8000, [(100, 300), (3000, 300), (7000, 300)]));
     assert_eq!(verdicts(&two, &three), [vec![], vec!["cpu.host_task worse"]]);
     assert!(!diff((&two, ""), (&three, "")).1);
 }
@@ -72,7 +76,10 @@ fn a_lone_stall_has_gone_only_if_the_other_recording_had_time_for_one() {
 fn waking(latency: impl Fn(u64) -> u64) -> String {
     let wakeup = |turn: u64| {
         let (woken, runs) = (2000 + 4000 * turn, 2000 + 4000 * turn + latency(turn));
-        format!("{woken} 0 0 sched_waking 5 0\n{runs} 0 0 sched_switch 0 0 5\n{} 0 5 sched_switch 5 1 0\n", runs + 10)
+        format!(
+            "{woken} 0 0 sched_waking 5 0\n{runs} 0 0 sched_switch 0 0 5\n{} 0 5 sched_switch 5 1 0\n",
+            runs + 10
+        )
     };
     (0..990).map(wakeup).collect()
 }
@@ -96,5 +103,8 @@ fn a_cause_that_one_side_could_not_show_has_not_gone() {
     let (report, _) = diff((&host, guest), (&host, &waking(|_| 50)));
     assert_eq!(show_all(&report["changes"], "cause trend"), ["guest.task better"]);
     let (report, _) = diff((&host, guest), (&host, ""));
-    assert!(report["changes"][0].is_null() && report["note_codes"][0] == "causes_not_compared", "{report}");
+    assert!(
+        report["changes"][0].is_null() && report["note_codes"][0] == "causes_not_compared",
+        "{report}"
+    );
 }

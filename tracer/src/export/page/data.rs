@@ -95,7 +95,7 @@ impl HistogramData {
     fn new(title: String, values: &Histogram) -> Self {
         let [median, p99, max] = [50, 99, 100].map(|at| values.percentile(at).unwrap_or_default());
         let (bins, count) = (values.by_power_of_two().into_iter().collect(), values.count());
-Self { title, bins, count, median, p99, max }
+        Self { title, bins, count, median, p99, max }
     }
 }
 

@@ -163,14 +163,17 @@ impl Gathered {
     /// The chains behind the culprit, and behind those whose running ends the stretch.
     fn find_chain(&mut self, model: &HostModel<'_>, logs: &[ThreadLog]) {
         let Stretch { vcpu, task, culprit, start, end, .. } = self.stretch;
-        let (chain, length) = (Chain { model, logs, window: self.window }, Nanos::between(start, end));
+        let (chain, length) =
+            (Chain { model, logs, window: self.window }, Nanos::between(start, end));
         let behind = |root| chain.behind(root, end.plus(Nanos(1)));
         let on_host = |task| (model.scope.host, task);
         let ends_it = |links: &Vec<Link>| {
             links.first().is_some_and(|last| last.to.1 >= end.minus(Nanos(length.0 / 10)))
         };
         let took_most = |links: &Vec<Link>| {
-            links.first().is_some_and(|last| Nanos::between(last.from.1, last.to.1).0 >= length.0 / 2)
+            links
+                .first()
+                .is_some_and(|last| Nanos::between(last.from.1, last.to.1).0 >= length.0 / 2)
         };
         let thread = vcpu.map(|vcpu| model.host().tasks.current(model.vcpu_table[vcpu].thread));
         let own = task.into_iter().chain(thread.map(on_host)).map(behind).filter(ends_it);

@@ -38,14 +38,15 @@ impl<'a> Overview<'a> {
     /// The reports will explain the `worst` few wake-ups and requests.
     pub(crate) fn run<L: Listener>(
         scope: &'a AnalysisScope<'a>,
-        worst: usize,
+        (focus, worst): (Focus, usize),
         listener: &mut L,
         progress: OnProgress<'_>,
     ) -> Self {
-        let why = Why::new(scope, Focus::Vms);
+        let tasks = if let Focus::Tasks(tasks) = &focus { tasks.clone() } else { Vec::new() };
+        let why = Why::new(scope, focus);
         let why = if L::NEEDS_STALLS { why.with_stalls() } else { why };
-        let requests = RequestLog::new(scope, why.engine(), Vec::new(), worst);
-        let mut pass = Pass { why, wakeups: WakeupLog::new(Vec::new(), worst), requests, listener };
+        let requests = RequestLog::new(scope, why.engine(), tasks.clone(), worst);
+        let mut pass = Pass { why, wakeups: WakeupLog::new(tasks, worst), requests, listener };
         let model = HostModel::run(scope, &mut pass, progress);
         let Pass { mut why, mut wakeups, mut requests, listener } = pass;
         wakeups.finish(&model, why.engine());

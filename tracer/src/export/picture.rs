@@ -10,6 +10,7 @@ use crate::analysis::TaskChoice;
 use crate::analysis::latency::Latency;
 use crate::analysis::measures::Measures;
 use crate::analysis::overview::Overview;
+use crate::analysis::why::Focus;
 use crate::files::Destination;
 use crate::model::{AnalysisScope, HostModel};
 use crate::timeline::OnProgress;
@@ -69,7 +70,7 @@ fn worst_stall<'a>(
     scope: &'a AnalysisScope<'a>,
     progress: OnProgress<'_>,
 ) -> Result<(HostModel<'a>, Stretch)> {
-    let mut overview = Overview::run(scope, 0, &mut Measures::default(), progress);
+    let mut overview = Overview::run(scope, (Focus::Vms, 0), &mut Measures::default(), progress);
     let why = overview.why()?;
     let others = why.vms.iter().filter_map(|vm| vm.largest_other.as_ref());
     let loss = why.findings.first().or(others.max_by_key(|loss| loss.worst_ns));

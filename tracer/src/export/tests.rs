@@ -6,6 +6,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::RowAccessor;
 
 use super::{Folder, TableFormat, write_page};
+use crate::analysis::why::Focus;
 use crate::base::ids::{CgroupId, Pid, VcpuId, VmIndex};
 use crate::base::time::Timestamp;
 use crate::files::{Destination, Inputs};
@@ -33,9 +34,14 @@ fn taken_by(tasks: impl IntoIterator<Item = String>, time: u64) -> String {
 }
 
 fn page(scope: &AnalysisScope<'_>) -> String {
+    page_about(scope, Focus::Vms)
+}
+
+fn page_about(scope: &AnalysisScope<'_>, focus: Focus) -> String {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("page.html");
-    write_page(scope, &Destination::new(&path, &Inputs::default()).unwrap(), &|_| {}).unwrap();
+    write_page(scope, focus, &Destination::new(&path, &Inputs::default()).unwrap(), &|_| {})
+        .unwrap();
     fs::read_to_string(path).unwrap()
 }
 
@@ -119,9 +125,7 @@ fn a_redacted_page_has_no_trace_of_another_tenant() {
     for secret in ["acme", "anvil", "rocket", "wile", "coyote", "81234567", "rack7"] {
         assert!(plain.contains(secret) && !redacted.contains(secret), "{secret}");
     }
-    assert!(
-        ["behind other-1/0", "behind backup-9", "web/0"].iter().all(|kept| redacted.contains(kept))
-    );
+    assert!(["other-1/0", "behind backup-9", "web/0"].iter().all(|kept| redacted.contains(kept)));
 }
 
 #[test]
@@ -151,4 +155,15 @@ fn a_table_keeps_its_rows_across_batches_and_its_host_in_its_folder() {
         (end - start, row.get_string(8).unwrap().clone())
     });
     assert!(waits.eq((0..TURNS).map(|turn| (50_000, format!("t{0}-{0}", taker(turn))))));
+}
+
+#[test]
+fn a_page_about_spans_draws_them_and_their_stalls() {
+    let host = taken_by(["7=hog".into()], 90_000) + "300000 0 100 kvm_exit 1";
+    let guest = "2000 0 0 sched_switch 0 0 5\n3000 0 5 print B|5|ask\n200000 0 5 print E|5";
+    let recording = fixture::pair(&host, guest);
+    let page = page_about(&fixture::scope(&recording), Focus::Spans("ask".parse().unwrap(), 3));
+    for title in ["ask took 197 ms in t5-5 of web", "web/0 lost 90.0 ms"] {
+        assert!(page.contains(&format!(r#""title":"{title}""#)), "{title}");
+    }
 }

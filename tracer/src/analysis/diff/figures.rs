@@ -7,7 +7,7 @@ use super::{Measure, Subject};
 use crate::analysis::engine::Cause;
 use crate::analysis::measures::{Measures, PARTS};
 use crate::analysis::overview::Overview;
-use crate::analysis::why::{VmSummary, WhyReport};
+use crate::analysis::why::{Focus, VmSummary, WhyReport};
 use crate::base::time::Nanos;
 use crate::model::notes::Unanswerable;
 use crate::model::quality::DataQuality;
@@ -55,7 +55,7 @@ impl Figures {
         progress: OnProgress<'_>,
     ) -> Result<(HostModel<'a>, Self), Unanswerable> {
         let mut measures = Measures::default();
-        let mut overview = Overview::run(scope, 0, &mut measures, progress);
+        let mut overview = Overview::run(scope, (Focus::Vms, 0), &mut measures, progress);
         let WhyReport { findings, vms, quality, .. } = overview.why()?;
         let (model, grid) = (&overview.model, Grid::new(quality.from_ns, quality.to_ns, PARTS));
         let devices = overview.requests.names(&overview.describer());
@@ -116,9 +116,15 @@ impl Builder<'_> {
         let lengths: Vec<_> =
             self.grid.cells().map(|(from, to)| Nanos::between(from, to)).collect();
         let longest = lengths.iter().copied().max().unwrap_or_default();
-        // What is left over at either end would scatter more than the others.
-        let cells = sums.iter().zip(lengths).filter(|(_, length)| length.0 > longest.0 / 2);
-        let parts = cells.map(|(&sum, length)| sum as f64 / seconds(length)).collect();
+        // What is left over at either end would scatter more than the others, so it joins them.
+        let mut parts = Vec::<(f64, Nanos)>::new();
+        for (&sum, length) in sums.iter().zip(lengths) {
+            match parts.last_mut().filter(|last| last.1.min(length).0 <= longest.0 / 2) {
+                Some(last) => *last = (last.0 + sum as f64, last.1 + length),
+                None => parts.push((sum as f64, length)),
+            }
+        }
+        let parts = parts.into_iter().map(|(sum, length)| sum / seconds(length)).collect();
         let whole = sums.iter().map(|&sum| sum as f64).sum::<f64>() / seconds(self.vm.seen);
         let weight = time.0 as f64 / seconds(self.vm.seen);
         self.figures.insert(subject, Figure { sample: Sample { whole, parts }, weight });

@@ -169,7 +169,7 @@ fn compare(vm: &Option<String>, subject: &Subject, sides: [&VmFigures; 2]) -> Op
         None => high >= FACTOR * low && (!is_rate || weight >= LEAST_EXIT_TIME),
     };
     let variation = match is_rate {
-        true => variation::of_rates(&before.sample, &after.sample),
+        true => variation::of_means(&before.sample.parts, &after.sample.parts),
         false => variation::of_percentiles(&before.sample, &after.sample),
     };
     // One long stall varies as much as it is large. It still counts if the other recording has

@@ -1,14 +1,17 @@
 //! Events in any order, with any losses: nothing panics, and the parts still add up.
 
+use std::fs;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use super::{exits, latency, steal, why};
+use crate::analysis::diff::{DiffReport, Figures};
 use crate::analysis::why::Focus;
 use crate::base::time::Ticks;
-use crate::export::perfetto::Perfetto;
-use crate::export::picture::Picture;
+use crate::export::{self, Folder, Motif, TableFormat};
+use crate::files::{Destination, Inputs};
 use crate::model::fixture::{self, PERIOD_TIMER};
 
 fn script() -> impl Strategy<Value = String> {
@@ -98,16 +101,45 @@ proptest! {
         for row in items(&exits(&scope).unwrap_or_default(), "vms").flat_map(|vm| items(vm, "exits")) {
             prop_assert_eq!(sum(items(row, "sites").map(|site| &site["count"])), sum([&row["count"]]));
         }
+    }
+}
 
-        let mut perfetto = Perfetto::new(&scope, std::io::sink()).unwrap();
-        let model = fixture::run(&scope, &mut perfetto);
-        let events: u64 = perfetto.finish(&model).unwrap().iter().map(|machine| machine.events).sum();
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), cases: 64, ..Default::default() })]
+
+    #[test]
+    fn whatever_has_events_can_be_exported(host in script(), guest in script(), from in 0..99_000_000u64) {
+        let options = fixture::host_options_with(|vm, _| vm.paused_at_start = from % 3 == 0);
+        let recording = fixture::open([fixture::file(&host, options), fixture::file(&guest, fixture::guest_options(0))]);
+        let mut scope = fixture::scope(&recording);
+        (scope.from, scope.to) = (Ticks(from), Ticks(from + 200_000_000));
+        let truth = steal(&scope);
+        prop_assume!(truth.is_ok());
+        let folder = tempfile::tempdir().unwrap();
+        let output = Destination::new(&folder.path().join("out"), &Inputs::default()).unwrap();
+
+        let (_, trace) = export::write_perfetto(&scope, &output, &|_| {}).unwrap();
         let times = host.lines().chain(guest.lines()).filter_map(|line| line.split(' ').next()?.parse().ok());
         let in_range = times.filter(|time: &u64| (scope.from..=scope.to).contains(&Ticks(time * 1000)));
-        prop_assert_eq!(events, in_range.count() as u64);
+        prop_assert_eq!(trace.machines.iter().map(|machine| machine.events).sum::<u64>(), in_range.count() as u64);
 
-        let mut picture = Picture::new(&scope);
-        let model = fixture::run(&scope, &mut picture);
-        prop_assert!(roxmltree::Document::parse(&picture.draw(&model, None)).is_ok());
+        for motif in [Motif::Range, Motif::Worst(Vec::new())] {
+            let is_range = matches!(motif, Motif::Range);
+            let outcome = export::write_picture(&scope, motif, &output, &|_| {});
+            prop_assert!(outcome.is_ok() || !is_range);
+            prop_assert!(roxmltree::Document::parse(&fs::read_to_string(output.path()).unwrap()).is_ok());
+        }
+        export::write_page(&scope, Focus::Vms, &output, &|_| {}).unwrap();
+
+        let (_, tables) = Folder::open(folder.path(), TableFormat::Csv, true).unwrap().add(&scope, &|_| {}).unwrap();
+        let states = format!("vcpu_states/host=unknown/day=__HIVE_DEFAULT_PARTITION__/{}.csv", tables.recording);
+        let rows = csv::Reader::from_path(folder.path().join(states)).unwrap().into_records().map(Result::unwrap);
+        let time = |cell: &str| cell.parse::<u64>().unwrap();
+        let waited: u64 = rows.filter(|row| &row[4] == "steal").map(|row| time(&row[6]) - time(&row[5])).sum();
+        prop_assert_eq!(waited, sum(items(&truth.unwrap(), "vcpus").map(|vcpu| &vcpu["steal_ns"])));
+
+        let [before, after] = [(); 2].map(|()| Figures::of(&scope, &|_| {}).unwrap().1);
+        let same = DiffReport::new(before, after);
+        prop_assert!(same.changes.is_empty() && same.within_variation.is_empty());
     }
 }

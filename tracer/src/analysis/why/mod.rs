@@ -110,6 +110,7 @@ impl Account {
             machine,
             threads: &guest.threads,
             io: (&self.io, requests),
+            logs_stalls: self.losses.logs_stalls,
         })
     }
 }

@@ -11,7 +11,7 @@ use super::losses::{Entry, Losses};
 use super::walk::Activity;
 use super::{Focus, Why};
 use crate::analysis::engine::Cause;
-use crate::base::ids::{Pid, VcpuIndex, VmIndex};
+use crate::base::ids::{MachineIndex, Pid, VcpuIndex, VmIndex};
 use crate::base::time::{Nanos, Ticks};
 use crate::format::catalog::Need;
 use crate::model::HostModel;
@@ -19,6 +19,7 @@ use crate::model::notes::{AnswerNote, Unanswerable};
 use crate::model::quality::DataQuality;
 use crate::model::roles::GuestTask;
 use crate::model::stats::grouped;
+use crate::model::tasks::Task;
 
 /// A smaller share of a vCPU's time, in percent, is not worth a note.
 const NOTABLE_SHARE: u64 = 5;
@@ -71,6 +72,8 @@ pub(crate) struct Explained {
     pub(crate) start_ns: Ticks,
     pub(crate) ns: Nanos,
     pub(crate) parts: Vec<TimePart>,
+    #[serde(skip)]
+    pub(crate) subject: (MachineIndex, Task),
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -291,5 +294,6 @@ fn explain(followed: &Followed, describer: &Describer<'_>) -> Explained {
         start_ns: followed.from.max(model.start),
         ns,
         parts,
+        subject: (followed.machine, followed.task),
     }
 }

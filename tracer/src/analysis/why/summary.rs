@@ -1,6 +1,6 @@
 //! The sentences that sum an answer up.
 
-use super::{Finding, VmSummary, WhyReport};
+use super::{Explained, Finding, VmSummary, WhyReport};
 use crate::base::time::{Nanos, percent};
 
 pub(crate) fn vm_name(vm: Option<&String>) -> &str {
@@ -16,6 +16,23 @@ impl Finding {
             _ => format!("{count} stalls, the longest {worst_ns}"),
         };
         format!("{vm}{}: {ns} in {stalls}", self.cause.sentence())
+    }
+}
+
+impl Explained {
+    pub(crate) fn headline(&self) -> String {
+        let Self { vm, task, ns, .. } = self;
+        match &self.name {
+            Some(span) => format!("{span} took {ns} in {task} of {vm}"),
+            None => format!("{task} of {vm}, over {ns}"),
+        }
+    }
+
+    /// Where most of its time went.
+    pub(crate) fn largest_parts(&self) -> String {
+        let parts = self.parts.iter().take(3);
+        let parts = parts.map(|part| format!("{} {}", percent(part.ns.0, self.ns.0), part.text()));
+        parts.collect::<Vec<_>>().join("; ")
     }
 }
 

@@ -57,6 +57,7 @@ pub(super) struct Walker<'a> {
     pub(super) machine: MachineIndex,
     pub(super) threads: &'a ThreadLog,
     pub(super) io: (&'a IoLosses, &'a Requests),
+    pub(super) logs_stalls: bool,
 }
 
 /// The threads that the one in question is blocked on, the last of which is being walked.
@@ -68,6 +69,7 @@ struct Chain {
 
 impl Walker<'_> {
     pub(super) fn walk(&self, pid: Pid, from: Ticks, to: Ticks, sheet: &mut TimeSheet) {
+        sheet.losses.logs_stalls = self.logs_stalls;
         self.walk_chain(
             pid,
             (from.max(self.model.start), to.min(self.model.end())),

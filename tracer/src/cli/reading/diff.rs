@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::answers::{and_more, parse_hertz, print_json};
 use super::input;
 use crate::analysis::diff::{Change, DiffReport, Figures, Measure, Trend};
+use crate::analysis::engine::Cause;
 use crate::base::time::Nanos;
 use crate::cli::support::messages;
 use crate::cli::support::progress::Progress;
@@ -132,6 +133,7 @@ fn table(changes: &[Change], top: usize, has_trend: bool) -> String {
     for change in changes.iter().take(top) {
         let name = change.subject.name.as_deref().unwrap_or_default();
         let what = match (change.subject.measure, change.subject.cause) {
+            (_, Some(Cause::Unknown)) => "time lost: unknown".into(),
             (_, Some(cause)) => format!("time lost: {} ({})", cause.words(), cause.id()),
             (Measure::WakeupMedian, _) => "wake-ups, median".into(),
             (Measure::WakeupP99, _) => "wake-ups, 99th percentile".into(),

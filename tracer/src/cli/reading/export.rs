@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::answers::QuestionFlags;
 use super::{input, tables};
 use crate::analysis::TaskChoice;
+use crate::analysis::why::Focus;
 use crate::cli::support::progress::Progress;
 use crate::cli::support::prose::{clipped, paragraph};
 use crate::cli::support::table::Column::{Left, Right};
@@ -64,7 +65,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if let Some((folder, format)) =
         parquet.or(args.csv.as_ref().map(|folder| (folder, TableFormat::Csv)))
     {
-        return tables::run(&args.files, flags, || Folder::open(folder, format, args.events));
+        return tables::run(&args.files, flags, &Folder::open(folder, format, args.events)?);
     }
     let (format, extension) = match &args.output {
         _ if args.svg => (FileFormat::Svg, "svg"),
@@ -95,7 +96,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             let motif = if is_range { Motif::Range } else { Motif::Worst(args.task) };
             export::write_picture(&scope, motif, &output, progress)?
         }
-        FileFormat::Html => export::write_page(&scope, &output, progress)?,
+        FileFormat::Html => export::write_page(&scope, Focus::Vms, &output, progress)?,
         _ => export::write_perfetto(&scope, &output, progress)?,
     };
     drop(bar);

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 
 use super::answers::{QuestionFlags, print_json, status};
@@ -24,15 +24,11 @@ struct Exported {
 }
 
 /// A file that cannot be exported does not keep the others from it.
-pub(super) fn run(
-    paths: &[PathBuf],
-    flags: &QuestionFlags,
-    open: impl FnOnce() -> Result<Folder>,
-) -> Result<ExitCode> {
-    let (folder, recordings) = (open()?, timeline::by_host(paths)?);
+pub(super) fn run(paths: &[PathBuf], flags: &QuestionFlags, folder: &Folder) -> Result<ExitCode> {
+    let recordings = timeline::by_host(paths)?;
     let (mut exported, mut outcome) = (Exported::default(), ExitCode::SUCCESS);
     for files in &recordings {
-        if let Err(error) = add(&folder, files, flags, &mut exported) {
+        if let Err(error) = add(folder, files, flags, &mut exported) {
             let (name, error) = (files[0].display().to_string(), format!("{error:#}"));
             messages::say(
                 "error: ",
@@ -44,7 +40,7 @@ pub(super) fn run(
     if flags.json {
         print_json(&exported)?;
     } else if !exported.recordings.is_empty() || recordings.is_empty() {
-        write!(io::stdout(), "{}", text(&exported.recordings)).context("cannot print")?;
+        write!(io::stdout(), "{}", text(&exported.recordings))?;
     }
     Ok(outcome)
 }

@@ -71,7 +71,7 @@ pub(in crate::cli) struct Args {
     #[arg(long, conflicts_with_all = ["json", "task", "span"])]
     folded: bool,
     /// Also write the answer as a page, with charts and the worst stalls
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["folded", "task", "span"])]
+    #[arg(long, value_name = "FILE", conflicts_with = "folded")]
     html: Option<PathBuf>,
     /// Leave kernel addresses, and the names of other VMs and their tasks, out of the page
     #[arg(long, requires = "html")]
@@ -148,14 +148,14 @@ fn explain(args: &Args, path: &Path) -> Result<ExitCode> {
     if args.folded {
         return folded(&scope);
     }
-    if let Some(page) = &args.html {
-        write_page(scope.clone(), page, args.redact)?;
-    }
     let focus = match (&args.span, args.task.as_slice()) {
         (Some(pattern), _) => Focus::Spans(pattern.clone(), args.worst.into()),
         (None, []) => Focus::Vms,
         (None, tasks) => Focus::Tasks(tasks.into()),
     };
+    if let Some(page) = &args.html {
+        write_page(scope.clone(), focus.clone(), page, args.redact)?;
+    }
     let mut why = Why::new(&scope, focus);
     let model = observe(&scope, &mut why);
     let report = why.report(&model)?;
@@ -164,13 +164,18 @@ fn explain(args: &Args, path: &Path) -> Result<ExitCode> {
     args.flags.answer_without_heading(model, (&report, &report.quality), text)
 }
 
-fn write_page(mut scope: AnalysisScope<'_>, path: &Path, redacts: bool) -> Result<()> {
+fn write_page(
+    mut scope: AnalysisScope<'_>,
+    focus: Focus,
+    path: &Path,
+    redacts: bool,
+) -> Result<()> {
     let output = Destination::new(path, &scope.recording.inputs())?;
     if redacts {
         scope.redact()?;
     }
     let progress = Progress::new("drawing");
-    export::write_page(&scope, &output, &|done| progress.update(done)).map(drop)
+    export::write_page(&scope, focus, &output, &|done| progress.update(done)).map(drop)
 }
 
 /// A line for each stack, which ends in its microseconds.
@@ -219,14 +224,10 @@ fn paragraphs(rank: usize, finding: &Finding, names_vm: bool) -> String {
 }
 
 fn time_of(one: &Explained) -> String {
-    let Explained { vm, task, ns, parts, .. } = one;
-    let summary = match &one.name {
-        Some(span) => format!(
-            "{span} took {ns} in {task} of {vm}, from {}",
-            super::answers::moment(one.start_ns)
-        ),
-        None => format!("{task} of {vm}, over {ns}"),
-    };
+    let Explained { ns, parts, .. } = one;
+    let from =
+        one.name.as_ref().map(|_| format!(", from {}", super::answers::moment(one.start_ns)));
+    let summary = one.headline() + &from.unwrap_or_default();
     let mut table = Table::new([Right("TIME"), Right("SHARE"), Left("SPENT")]);
     let mut row = |time: Nanos, text: &str| {
         table.row([&time.to_string(), &percent(time.0, ns.0), &shortened(text, 80)])

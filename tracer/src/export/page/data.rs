@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
+use super::WORST_SHOWN;
 use crate::analysis::engine::Cause;
 use crate::analysis::io::IoReport;
 use crate::analysis::latency::LatencyReport;
@@ -40,7 +41,8 @@ pub(super) struct PageData {
     length: Nanos,
     summary: Vec<String>,
     findings: Vec<FindingData>,
-    /// These two are positions among the scenes.
+    /// These three are positions among the scenes.
+    spans: Vec<usize>,
     wakeups: Vec<usize>,
     requests: Vec<usize>,
     heat: HeatMap,
@@ -158,6 +160,8 @@ impl PageData {
                     .extend(stall.map(|stall| add(Stretch::of_stall(&describer, finding, stall))));
             }
         }
+        let spans =
+            why.spans.iter().take(WORST_SHOWN).map(|span| add(Stretch::of_span(span))).collect();
         let wakeups = latency.iter().flat_map(|report| &report.worst);
         let wakeups = wakeups.map(|wakeup| add(Stretch::of_wakeup(model, wakeup))).collect();
         let requests = io.iter().flat_map(|report| &report.worst);
@@ -179,8 +183,9 @@ impl PageData {
             title,
             origin: origin(model),
             length: Nanos::between(quality.from_ns, quality.to_ns),
-            summary: why.summary(MOST_LINES).into_iter().take(3 * MOST_LINES).collect(),
+            summary: summary(why),
             findings,
+            spans,
             wakeups,
             requests,
             heat,
@@ -226,6 +231,17 @@ impl HeatMap {
             ends: grid.cells().map(|(_, end)| Nanos::between(from, end)).collect(),
             rows: rows.into_iter().map(|(_, row)| row).collect(),
         }
+    }
+}
+
+fn summary(why: &WhyReport) -> Vec<String> {
+    let followed = why.spans.iter().chain(&why.tasks).take(MOST_LINES);
+    let lines: Vec<_> =
+        followed.map(|one| format!("{}: {}.", one.headline(), one.largest_parts())).collect();
+    if lines.is_empty() {
+        why.summary(MOST_LINES).into_iter().take(3 * MOST_LINES).collect()
+    } else {
+        lines
     }
 }
 

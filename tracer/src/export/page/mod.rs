@@ -17,6 +17,7 @@ use super::scene::{self, Resolution};
 use super::svg::escaped;
 use crate::analysis::measures::Measures;
 use crate::analysis::overview::Overview;
+use crate::analysis::why::Focus;
 use crate::base::text::printable;
 use crate::files::Destination;
 use crate::model::{AnalysisScope, HostModel};
@@ -31,16 +32,17 @@ const MOST_BARS: usize = 120_000;
 const MOST_LANE_BARS: usize = 2000;
 /// Longer text is cut, in characters.
 const LONGEST_TEXT: usize = 300;
-/// How many of the worst wake-ups are drawn, and of the worst requests.
+/// How many of the worst wake-ups are drawn, and of the worst requests and spans.
 const WORST_SHOWN: usize = 5;
 
 pub(crate) fn write_page<'a>(
     scope: &'a AnalysisScope<'a>,
+    focus: Focus,
     output: &Destination,
     progress: OnProgress<'_>,
 ) -> Result<(HostModel<'a>, ExportReport)> {
     let mut measures = Measures::default();
-    let mut overview = Overview::run(scope, WORST_SHOWN, &mut measures, progress);
+    let mut overview = Overview::run(scope, (focus, WORST_SHOWN), &mut measures, progress);
     let (why, latency, io) = (overview.why()?, overview.latency().ok(), overview.io().ok());
     let (data, stretches) = PageData::new(&overview, &measures, &why, (latency, io));
     let each = MOST_BARS / stretches.len().max(1);

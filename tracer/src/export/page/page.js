@@ -15,6 +15,7 @@
  * @property {number} length
  * @property {string[]} summary
  * @property {Finding[]} findings
+ * @property {number[]} spans
  * @property {number[]} wakeups
  * @property {number[]} requests
  * @property {HeatMap} heat
@@ -36,8 +37,11 @@ const scenes = embedded("scenes");
 /** @type {Topic[]} The findings come first. */
 const topics = [
   ...data.findings.map(({ scenes, lengths }, position) => ({ name: `Finding ${position + 1}`, scenes, lengths })),
-  ...[{ name: "Worst wake-ups", scenes: data.wakeups }, { name: "Worst requests", scenes: data.requests }]
-    .filter((topic) => topic.scenes.length),
+  ...[
+    { name: "Slowest spans", scenes: data.spans },
+    { name: "Worst wake-ups", scenes: data.wakeups },
+    { name: "Worst requests", scenes: data.requests },
+  ].filter((topic) => topic.scenes.length),
 ];
 
 const [sceneChoice, stage, lengths] = [html("div", { class: "choice", id: "stall-choice" }), html("div"), html("div", { class: "figures" })];

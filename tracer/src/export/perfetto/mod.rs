@@ -17,6 +17,7 @@ use anyhow::Result;
 use super::{ExportReport, quality_of};
 use crate::analysis::io::CountedRequest;
 use crate::analysis::overview::{Listener, Overview};
+use crate::analysis::why::Focus;
 use crate::base::ids::VcpuIndex;
 use crate::files::Destination;
 use crate::model::decode::Decoded;
@@ -87,7 +88,7 @@ pub(crate) fn write_perfetto<'a>(
         let (threads, flows) = (Threads::new(scope, &machines), Flows::new(&mut packets));
         let vcpus = VcpuTracks::default();
         let mut trace = Perfetto { out, failure: Ok(()), packets, machines, threads, vcpus, flows };
-        let mut overview = Overview::run(scope, 0, &mut trace, progress);
+        let mut overview = Overview::run(scope, (Focus::Vms, 0), &mut trace, progress);
         let Perfetto { out, failure, mut packets, machines, mut threads, vcpus, .. } = trace;
         let quality = quality_of(&overview.model)?;
         failure?;

@@ -104,13 +104,17 @@ impl Layout<'_> {
 
     /// As the stretch's own vCPU sees it.
     fn host_task(&self, task: Task) -> Option<HostTask> {
-        let vcpu = self.found.stretch.vcpu.or(self.model.vcpu_table.all().next())?;
+        let shown = self.found.stretch.vcpu.or(self.found.vcpus.keys().next().copied());
+        let vcpu = shown.or(self.model.vcpu_table.all().next())?;
         Some(self.describer.roles.host_task(task, vcpu))
     }
 
     fn name(&self, machine: MachineIndex, task: Task) -> String {
-        match self.host_task(task).filter(|_| machine == self.model.scope.host) {
+        let is_host = machine == self.model.scope.host;
+        match self.host_task(task).filter(|_| is_host) {
             Some(task) => task.to_string(),
+            // Without any vCPU, nothing says whose it is.
+            None if is_host && self.model.scope.is_redacted() => task.pid.to_string(),
             None => GuestTask::new(&self.model.machines[machine].tasks, task).to_string(),
         }
     }

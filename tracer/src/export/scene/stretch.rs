@@ -4,7 +4,7 @@ use super::{Look, Paint};
 use crate::analysis::engine::Culprit;
 use crate::analysis::io::RequestStory;
 use crate::analysis::latency::Wakeup;
-use crate::analysis::why::{Describer, Finding, LoggedStall};
+use crate::analysis::why::{Describer, Explained, Finding, LoggedStall};
 use crate::base::ids::{MachineIndex, VcpuIndex};
 use crate::base::json::name_of;
 use crate::base::time::{Nanos, Ticks};
@@ -104,6 +104,16 @@ impl Stretch {
             task: model.vcpu_table.guest_cpu(*vcpu).map(|place| place.0).zip(request.subject),
             steps: steps.collect(),
             ..Self::between(*start, start.plus(*ns))
+        }
+    }
+
+    pub(in crate::export) fn of_span(span: &Explained) -> Self {
+        Self {
+            title: span.headline(),
+            details: vec![format!("{}.", span.largest_parts())],
+            marks: Some(["span begins", "ends"]),
+            task: Some(span.subject),
+            ..Self::between(span.start_ns, span.start_ns.plus(span.ns))
         }
     }
 

@@ -21,6 +21,7 @@ use serde::Serialize;
 
 use super::quality_of;
 use crate::analysis::overview::Overview;
+use crate::analysis::why::Focus;
 use crate::files::{Destination, Draft, directory_of};
 use crate::model::notes::AnswerNote;
 use crate::model::origin::Origin;
@@ -71,7 +72,7 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    /// Makes it if need be.
+    /// It need not exist yet.
     pub(crate) fn open(path: &Path, format: TableFormat, has_events: bool) -> Result<Self> {
         ensure!(
             path.is_dir() || !path.exists(),
@@ -79,7 +80,6 @@ impl Folder {
             path.display(),
             format.extension()
         );
-        fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
         // An engine reads all of a table's files as being of one format.
         let first_in = |folder: PathBuf| Some(folder.read_dir().ok()?.next()?.ok()?.path());
         let some_file =
@@ -107,8 +107,9 @@ impl Folder {
             file.path().display()
         );
         let refusal = || format!("cannot write in {}", self.path.display());
+        fs::create_dir_all(&self.path).with_context(refusal)?;
         let mut rows = Rows::new(&self.path).with_context(refusal)?;
-        let mut overview = Overview::run(scope, 0, &mut rows, progress);
+        let mut overview = Overview::run(scope, (Focus::Vms, 0), &mut rows, progress);
         rows.finish();
         let (findings, mut quality) = match overview.why() {
             Ok(why) => (why.findings, why.quality),

@@ -29,9 +29,12 @@ class LaneView {
   /** @param {Scene} scene */
   constructor(scene) {
     this.scene = scene;
-    [this.from, this.to] = [0, scene.length];
+    /** The times at the two edges. */
+    this.from = 0;
+    this.to = scene.length;
     /** Where the lanes begin, and how wide they are. */
-    [this.left, this.plot] = [0, 1];
+    this.left = 0;
+    this.plot = 1;
     this.canvas = svg("svg", { class: "lanes", tabindex: 0, role: "img", "aria-label": scene.title });
     this.range = html("output");
     this.listen();

@@ -1,19 +1,12 @@
 //! The findings of `why`, as slices over their longest stalls.
 
-use std::io::{self, Write};
-
 use super::packets::{PacketWriter, PerfettoTrack};
 use super::schema::{annotation, track_event};
 use crate::analysis::why::{Finding, vm_name};
 use crate::base::time::Ticks;
 use crate::model::HostModel;
 
-pub(super) fn write(
-    packets: &mut PacketWriter,
-    model: &HostModel<'_>,
-    findings: &[Finding],
-    file: &mut impl Write,
-) -> io::Result<()> {
+pub(super) fn write(packets: &mut PacketWriter, model: &HostModel<'_>, findings: &[Finding]) {
     let stalls = (1..)
         .zip(findings)
         .flat_map(|(rank, one)| one.log.worst.iter().map(move |stall| (rank, one, stall)));
@@ -51,9 +44,6 @@ pub(super) fn write(
             }
         });
         packets.track_event(stall.to, track, track_event::SLICE_END, |_| {});
-        if packets.is_full() {
-            packets.flush(file)?;
-        }
+        packets.send_if_full();
     }
-    Ok(())
 }

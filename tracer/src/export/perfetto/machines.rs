@@ -184,6 +184,7 @@ impl Machines {
         for part in self.parts.iter_mut().flatten() {
             for (cpu, events) in (part.placement.first_cpu..).zip(&mut part.bundles) {
                 packets.bundle(cpu, events, false);
+                packets.send_if_full();
             }
         }
         self.parts.into_iter().flatten().map(|part| part.placement).collect()

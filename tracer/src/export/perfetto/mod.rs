@@ -10,7 +10,8 @@ mod schema;
 mod threads;
 mod vcpus;
 
-use std::io::{self, Write};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
 
 use anyhow::Result;
 
@@ -32,9 +33,7 @@ use packets::PacketWriter;
 use threads::Threads;
 use vcpus::VcpuTracks;
 
-struct Perfetto<W> {
-    out: W,
-    failure: io::Result<()>,
+struct Perfetto {
     packets: PacketWriter,
     machines: Machines,
     threads: Threads,
@@ -42,7 +41,7 @@ struct Perfetto<W> {
     flows: Flows,
 }
 
-impl<W: Write> Observer for Perfetto<W> {
+impl Observer for Perfetto {
     const OUTLASTS_HOST: bool = true;
 
     #[inline]
@@ -62,14 +61,11 @@ impl<W: Write> Observer for Perfetto<W> {
             threads.note(event, decoded);
             self.flows.follow_wakeups((packets, threads), model, (event, decoded));
         }
-        if packets.is_full() {
-            let written = packets.flush(&mut self.out);
-            self.failure = std::mem::replace(&mut self.failure, Ok(())).and(written);
-        }
+        packets.send_if_full();
     }
 }
 
-impl<W: Write> Listener for Perfetto<W> {
+impl Listener for Perfetto {
     const HEARS_WAKEUPS: bool = false;
 
     fn request(&mut self, model: &HostModel<'_>, counted: &CountedRequest<'_>) {
@@ -82,24 +78,36 @@ pub(crate) fn write_perfetto<'a>(
     output: &Destination,
     progress: OnProgress<'_>,
 ) -> Result<(HostModel<'a>, ExportReport)> {
-    output.write(|out| {
-        let mut packets = PacketWriter::new(Origin::of(scope.host_file()).kernel.as_deref());
-        let machines = Machines::new(scope, &mut packets)?;
-        let (threads, flows) = (Threads::new(scope, &machines), Flows::new(&mut packets));
-        let vcpus = VcpuTracks::default();
-        let mut trace = Perfetto { out, failure: Ok(()), packets, machines, threads, vcpus, flows };
-        let mut overview = Overview::run(scope, (Focus::Vms, 0), &mut trace, progress);
-        let Perfetto { out, failure, mut packets, machines, mut threads, vcpus, .. } = trace;
-        let quality = quality_of(&overview.model)?;
-        failure?;
-        vcpus.finish(&mut packets, &mut threads, &overview.model);
-        let machines = machines.finish(&mut packets);
-        packets.flush(out)?;
-        // A recording of other things than VMs has no findings.
-        let found = overview.why().map(|why| why.findings).unwrap_or_default();
-        findings::write(&mut packets, &overview.model, &found, out)?;
-        threads.write_processes(&mut packets, &overview.model, out)?;
-        packets.flush(out)?;
-        Ok((overview.model, ExportReport { machines, ..ExportReport::new(output, quality) }))
+    output.write(|file| {
+        let (sender, blocks) = mpsc::sync_channel(2);
+        thread::scope(|threads| {
+            let writer = threads.spawn(|| packets::write_blocks(blocks, file));
+            let made = make_packets(scope, sender, output, progress);
+            writer.join().expect("compressing does not panic")?;
+            made
+        })
     })
+}
+
+fn make_packets<'a>(
+    scope: &'a AnalysisScope<'a>,
+    blocks: SyncSender<Vec<u8>>,
+    output: &Destination,
+    progress: OnProgress<'_>,
+) -> Result<(HostModel<'a>, ExportReport)> {
+    let mut packets = PacketWriter::new(Origin::of(scope.host_file()).kernel.as_deref(), blocks);
+    let machines = Machines::new(scope, &mut packets)?;
+    let (threads, flows) = (Threads::new(scope, &machines), Flows::new(&mut packets));
+    let mut trace = Perfetto { packets, machines, threads, vcpus: VcpuTracks::default(), flows };
+    let mut overview = Overview::run(scope, (Focus::Vms, 0), &mut trace, progress);
+    let Perfetto { mut packets, machines, mut threads, vcpus, .. } = trace;
+    let quality = quality_of(&overview.model)?;
+    vcpus.finish(&mut packets, &mut threads, &overview.model);
+    let machines = machines.finish(&mut packets);
+    // A recording of other things than VMs has no findings.
+    let found = overview.why().map(|why| why.findings).unwrap_or_default();
+    findings::write(&mut packets, &overview.model, &found);
+    threads.write_processes(&mut packets, &overview.model);
+    packets.send();
+    Ok((overview.model, ExportReport { machines, ..ExportReport::new(output, quality) }))
 }

@@ -1,6 +1,7 @@
 //! The packets of a Perfetto trace, and the numbers that they hand out.
 
 use std::io::{self, Write};
+use std::sync::mpsc::{Receiver, SyncSender};
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
@@ -13,8 +14,8 @@ use crate::base::time::Ticks;
 /// All packets are of one sequence, and so share its interned names.
 const SEQUENCE: u64 = 1;
 /// So many bytes of packets are compressed together. Perfetto takes no packet of over 512 KiB.
-const WRITE_SIZE: usize = 256 << 10;
-/// The lowest that keeps a trace within three times the size of its recording.
+const BLOCK_SIZE: usize = 256 << 10;
+/// The lowest at which zlib-rs fits its Huffman codes to the data.
 const DEFLATE_LEVEL: u32 = 2;
 
 /// A track that has been declared.
@@ -34,15 +35,14 @@ impl PartialEq for PerfettoTrack {
 /// The packets that have not been written yet.
 pub(super) struct PacketWriter {
     buffer: ProtoMessage,
-    compressor: ZlibEncoder<Vec<u8>>,
+    blocks: SyncSender<Vec<u8>>,
     last_id: u64,
 }
 
 impl PacketWriter {
     /// Starts a trace. The `release` of the kernel tells what the bits of `prev_state` mean.
-    pub(super) fn new(release: Option<&str>) -> Self {
-        let compressor = ZlibEncoder::new(Vec::new(), Compression::new(DEFLATE_LEVEL));
-        let mut packets = Self { buffer: ProtoMessage::default(), compressor, last_id: 0 };
+    pub(super) fn new(release: Option<&str>, blocks: SyncSender<Vec<u8>>) -> Self {
+        let mut packets = Self { buffer: ProtoMessage::default(), blocks, last_id: 0 };
         packets.packet(|out| {
             out.uint(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
             out.uint(packet::FIRST_ON_SEQUENCE, 1);
@@ -60,20 +60,18 @@ impl PacketWriter {
         packets
     }
 
+    /// Hands on the packets so far, if they are enough.
     #[inline]
-    pub(super) fn is_full(&self) -> bool {
-        self.buffer.0.len() >= WRITE_SIZE
+    pub(super) fn send_if_full(&mut self) {
+        if self.buffer.0.len() >= BLOCK_SIZE {
+            self.send();
+        }
     }
 
-    /// Writes all packets so far, compressed into one.
-    pub(super) fn flush(&mut self, out: &mut impl Write) -> io::Result<()> {
-        self.compressor.write_all(&self.buffer.0)?;
-        let compressed = self.compressor.reset(Vec::new())?;
-        self.buffer.0.clear();
-        self.buffer.nested(trace::PACKET, |out| out.bytes(packet::COMPRESSED_PACKETS, &compressed));
-        let written = out.write_all(&self.buffer.0);
-        self.buffer.0.clear();
-        written
+    pub(super) fn send(&mut self) {
+        let block = std::mem::replace(&mut self.buffer.0, Vec::with_capacity(2 * BLOCK_SIZE));
+        // If the receiver has gone, it has an error to report.
+        let _ = self.blocks.send(block);
     }
 
     pub(super) fn packet(&mut self, fill: impl FnOnce(&mut ProtoMessage)) {
@@ -179,4 +177,16 @@ impl PacketWriter {
             });
         });
     }
+}
+
+/// Writes each block of packets as one compressed packet. That takes as long as making them does.
+pub(super) fn write_blocks(blocks: Receiver<Vec<u8>>, file: &mut impl Write) -> io::Result<()> {
+    let mut compressor = ZlibEncoder::new(Vec::new(), Compression::new(DEFLATE_LEVEL));
+    for block in blocks {
+        compressor.write_all(&block)?;
+        let (compressed, mut whole) = (compressor.reset(Vec::new())?, ProtoMessage::default());
+        whole.nested(trace::PACKET, |out| out.bytes(packet::COMPRESSED_PACKETS, &compressed));
+        file.write_all(&whole.0)?;
+    }
+    Ok(())
 }

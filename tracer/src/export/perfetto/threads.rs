@@ -4,7 +4,6 @@
 //! as a guest's mostly does not, one process stands for the rest of that machine.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 
 use foldhash::{HashMap, HashSet};
 
@@ -153,12 +152,7 @@ impl Threads {
     }
 
     /// At the end, when each process has its last name.
-    pub(super) fn write_processes(
-        &self,
-        packets: &mut PacketWriter,
-        model: &HostModel<'_>,
-        file: &mut impl Write,
-    ) -> io::Result<()> {
+    pub(super) fn write_processes(&self, packets: &mut PacketWriter, model: &HostModel<'_>) {
         let mut named = HashSet::default();
         for (index, machine) in MachineIndex::enumerate(&self.machines) {
             let Some(machine) = machine else { continue };
@@ -179,11 +173,8 @@ impl Threads {
                         });
                     });
                 });
-                if packets.is_full() {
-                    packets.flush(file)?;
-                }
+                packets.send_if_full();
             }
         }
-        Ok(())
     }
 }

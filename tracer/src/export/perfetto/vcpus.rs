@@ -98,6 +98,7 @@ impl VcpuTracks {
             if !model.scope.includes(model.vcpu_table[index].vm) {
                 continue;
             }
+            packets.send_if_full();
             let vcpu = &mut self.vcpus[index];
             let track = vcpu.track.get_or_insert_with(|| {
                 let own = model.vcpu_table[index];

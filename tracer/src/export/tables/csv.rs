@@ -1,7 +1,6 @@
 //! A table as CSV, for a spreadsheet.
 
 use std::fs::File;
-use std::io::Write;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -63,7 +62,11 @@ impl<'a> CsvFile<'a> {
             self.second = (second, Timestamp::from_second(second)?.strftime("%FT%T").to_string());
         }
         cell.put(&*self.second.1);
-        Ok(write!(cell, ".{:06}Z", micros.rem_euclid(1_000_000))?)
+
+        cell.push(b'.');
+        cell.put_zero_padded(micros.rem_euclid(1_000_000) as u64, 6);
+        cell.push(b'Z');
+        Ok(())
     }
 
     pub(super) fn finish(mut self) -> Result<()> {

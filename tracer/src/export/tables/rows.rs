@@ -10,7 +10,6 @@ use crate::analysis::latency::{EndedWakeup, Origin};
 use crate::analysis::overview::Listener;
 use crate::base::ids::{MachineIndex, VcpuIndex, VmIndex};
 use crate::base::slot;
-use crate::base::time::Ticks;
 use crate::model::decode::Decoded;
 use crate::model::io::Operation;
 use crate::model::names::ExitReason;
@@ -46,7 +45,7 @@ pub(super) struct Rows {
     /// Of the host's events. It is the same however their file is stored, and whatever is chosen.
     pub(super) checksum: u64,
     /// By vCPU, the row that its next piece may extend.
-    open: Vec<Option<(StateKey, Option<Task>, Ticks, Ticks)>>,
+    open: Vec<Option<(StateKey, [u64; 3])>>,
 }
 
 #[inline]
@@ -67,9 +66,7 @@ impl Rows {
     }
 
     pub(super) fn finish(&mut self) {
-        for (key, task, from, to) in self.open.drain(..).flatten() {
-            self.states.push(key, [from.0, bits(task), to.0]);
-        }
+        self.open.drain(..).flatten().for_each(|(key, numbers)| self.states.push(key, numbers));
     }
 }
 
@@ -103,17 +100,14 @@ impl Listener for Rows {
         let (slice, blame) =
             (&piece.slice, piece.blame().map(|blame| (blame.cause, blame.culprit)));
         let key = StateKey { vcpu, state: slice.state.kind(), exit: slice.state.exit(), blame };
+        let (from, task) = (slice.from.0, bits(slice.guest.task));
         match slot(&mut self.open, vcpu.get()) {
-            Some((own, task, _, to))
-                if *to == slice.from && *task == slice.guest.task && *own == key =>
-            {
-                *to = slice.to;
+            Some((own, [_, own_task, to])) if (*to, *own_task) == (from, task) && *own == key => {
+                *to = slice.to.0
             }
             open => {
-                if let Some((key, task, from, to)) =
-                    open.replace((key, slice.guest.task, slice.from, slice.to))
-                {
-                    self.states.push(key, [from.0, bits(task), to.0]);
+                if let Some((key, numbers)) = open.replace((key, [from, task, slice.to.0])) {
+                    self.states.push(key, numbers);
                 }
             }
         }

@@ -21,6 +21,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("backends", stalls::backends).all_kernels().full(),
         Case::lab("storage", stalls::storage).all_kernels().full(),
         Case::lab("endless", stalls::endless).full(),
+        Case::lab("newcomers", stalls::newcomers).guests(0).full(),
         Case::lab("beside_others", stalls::beside_others).full(),
         Case::lab("guests", guests::triggers).all_kernels().full(),
         Case::lab("budgets", budgets::budgets).full(),

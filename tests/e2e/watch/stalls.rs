@@ -174,3 +174,18 @@ pub(super) fn beside_others(lab: &Lab) -> Result<()> {
     ensure!(all.len() == 2, "{:#}", Value::from(all));
     Ok(())
 }
+
+/// Each vCPU runs to its first halt while the watch is just learning of it, and then sleeps.
+pub(super) fn newcomers(lab: &Lab) -> Result<()> {
+    begin(lab, "")?;
+    lab.run(
+        "for vm in $(seq 40); do
+           spawn new$vm /usr/local/bin/taskset -c 2 tiny-vm -name new$vm vm vcpus=8
+           wait_for grep -q ready new$vm.log
+         done
+         sleep 6",
+    )?;
+    let all = end(lab)?;
+    ensure!(all.is_empty(), "{:#}", Value::from(all));
+    Ok(())
+}

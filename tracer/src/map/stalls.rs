@@ -133,32 +133,47 @@ impl StallMeter {
         }
         mapped.retain(|tid, _| !self.vcpu_threads.contains_key(tid));
         for process in mapped.values().map(|vm| vm.process.pid).collect::<BTreeSet<_>>() {
-            for vmm in source.survey(Some(process))? {
-                for vcpu in vmm.vcpus.values() {
-                    if let Some((tid, sighting)) = vcpu.thread.zip(vcpu.sighting)
-                        && mapped.remove(&tid).is_some()
-                    {
-                        self.add_vcpu(vmm.key, tid, sighting);
-                    }
+            let mut unlocated = HashMap::default();
+            for (vm, tid, sighting) in sightings(source, process)? {
+                if mapped.remove(&tid).is_some() {
+                    unlocated.extend(self.add_vcpu(vm, tid, sighting).map(|asleep| (tid, asleep)));
+                }
+            }
+            if unlocated.is_empty() {
+                continue;
+            }
+            // A vCPU may have made another exit between the first survey and falling asleep.
+            for (_, tid, sighting) in sightings(source, process)? {
+                if let Some(asleep) = unlocated.remove(&tid) {
+                    self.locate(process, tid, asleep, sighting);
                 }
             }
         }
         Ok(())
     }
 
-    fn add_vcpu(&mut self, vm: VmKey, tid: Pid, sighting: VcpuSighting) {
-        let process = vm.process.pid;
-        let Some(slot) = self.probes.slot_of(process, tid) else { return };
+    /// Returns its account if it may be asleep already, in the very stall that is to be caught.
+    fn add_vcpu(&mut self, vm: VmKey, tid: Pid, sighting: VcpuSighting) -> Option<(Slot, Thread)> {
+        let slot = self.probes.slot_of(vm.process.pid, tid)?;
         if !system::is_alive(tid) {
-            return self.probes.withdraw(tid, slot);
+            self.probes.withdraw(tid, slot);
+            return None;
         }
-        let accounts = &self.probes.accounts;
-        accounts.set_vcpu(slot, sighting.address);
+        self.probes.accounts.set_vcpu(slot, sighting.address);
         self.vcpu_threads.insert(tid, (vm, slot));
-        // If it is asleep already, that may be the very stall to catch.
         let is_unlocated =
             |seen: &Thread| seen.since == 0 || seen.is_asleep() && seen.sleep.place == place::NONE;
-        let Some(seen) = accounts.read(slot).filter(is_unlocated) else { return };
+        Some((slot, self.probes.accounts.read(slot).filter(is_unlocated)?))
+    }
+
+    /// `sighting` must be newer than `seen`.
+    fn locate(
+        &mut self,
+        process: Pid,
+        tid: Pid,
+        (slot, seen): (Slot, Thread),
+        sighting: VcpuSighting,
+    ) {
         let place = match kvm::sleeping_stack(tid) {
             _ if kvm::is_held(process, tid) => place_after_exit(sighting.exit_reason),
             stack if stack.is_empty() => return,
@@ -175,7 +190,7 @@ impl StallMeter {
             },
             ..seen
         };
-        accounts.presume(slot, &seen, &presumed);
+        self.probes.accounts.presume(slot, &seen, &presumed);
         if let Some(Some(known)) = self.threads.get_mut(slot.get()) {
             known.is_unsettled = true;
         }
@@ -248,6 +263,17 @@ impl StallMeter {
             is_over: !account.is_stalled() || long.to < account.stall.to,
         })
     }
+}
+
+/// The vCPUs of a process that have a thread.
+fn sightings(source: &VmSource, process: Pid) -> Result<Vec<(VmKey, Pid, VcpuSighting)>> {
+    let mut all = Vec::new();
+    for vmm in source.survey(Some(process))? {
+        all.extend(
+            vmm.vcpus.values().filter_map(|vcpu| Some((vmm.key, vcpu.thread?, vcpu.sighting?))),
+        );
+    }
+    Ok(all)
 }
 
 impl VmAccount {

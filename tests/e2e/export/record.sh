@@ -33,7 +33,8 @@ record_all() {
   CULPRIT=tenant-secret MS=600 other_vm_prepare
   load 200
   date +%s >/out/began
-  record before neighbours --html before.html
+  SUDO_UID=1000 record before neighbours --html before.html
+  test "$(stat -c %u:%a before.html)" = 1000:600
   date +%s >/out/ended
   record after "load 2000"
   record again "load 4000"

@@ -9,7 +9,7 @@ use crate::model::decode::Decoded;
 use crate::model::notes::Unanswerable;
 use crate::model::state::{Exit, Slice};
 use crate::model::{AnalysisScope, HostModel, Observer};
-use crate::timeline::{Event, OnProgress};
+use crate::timeline::{Event, Machine, OnProgress};
 
 /// Is told what an observer is, and also each thing that the analyses count.
 pub(crate) trait Listener: Observer {
@@ -46,9 +46,10 @@ impl<'a> Overview<'a> {
         let why = Why::new(scope, focus);
         let why = if L::NEEDS_STALLS { why.with_stalls() } else { why };
         let requests = RequestLog::new(scope, why.engine(), tasks.clone(), worst);
-        let mut pass = Pass { why, wakeups: WakeupLog::new(tasks, worst), requests, listener };
+        let (wakeups, has_requests) = (WakeupLog::new(tasks, worst), may_have_requests(scope));
+        let mut pass = Pass { why, wakeups, requests, has_requests, listener };
         let model = HostModel::run(scope, &mut pass, progress);
-        let Pass { mut why, mut wakeups, mut requests, listener } = pass;
+        let Pass { mut why, mut wakeups, mut requests, listener, .. } = pass;
         wakeups.finish(&model, why.engine());
         wakeups.ended.drain(..).for_each(|wakeup| listener.wakeup(&wakeup));
         requests.finish(&model, why.engine(), &mut |request| listener.request(&model, request));
@@ -77,10 +78,19 @@ impl<'a> Overview<'a> {
     }
 }
 
+/// tracer stores an event's format only if that was enabled.
+fn may_have_requests(scope: &AnalysisScope<'_>) -> bool {
+    let mut events = scope.recording.machines().iter().flat_map(Machine::event_names);
+    events
+        .any(|(system, name, _)| ["block", "net"].contains(&system) || name.ends_with("accept_irq"))
+}
+
 struct Pass<'a, L> {
     why: Why,
     wakeups: WakeupLog,
     requests: RequestLog,
+    /// Whether any file may have an event that a request consists of.
+    has_requests: bool,
     listener: &'a mut L,
 }
 
@@ -104,7 +114,7 @@ impl<L: Listener> Observer for Pass<'_, L> {
 
     #[inline]
     fn event(&mut self, model: &HostModel<'_>, event: &Event<'_>, decoded: &Decoded<'_>) {
-        let Self { why, wakeups, requests, listener } = self;
+        let Self { why, wakeups, requests, has_requests, listener } = self;
         if !model.is_finished() {
             why.take(model, (event, decoded), &mut |vcpu, piece| {
                 wakeups.piece(model, vcpu, piece);
@@ -117,9 +127,11 @@ impl<L: Listener> Observer for Pass<'_, L> {
                     wakeups.ended.drain(..).for_each(|wakeup| listener.wakeup(&wakeup));
                 }
             }
-            requests.event(model, why.engine(), (event, decoded), &mut |request| {
-                listener.request(model, request);
-            });
+            if *has_requests {
+                requests.event(model, why.engine(), (event, decoded), &mut |request| {
+                    listener.request(model, request);
+                });
+            }
         }
         listener.event(model, event, decoded);
     }

@@ -61,7 +61,7 @@ pub(crate) fn write_picture<'a>(
         (from.max(model.host().coverage.first.unwrap_or(from)), to.min(model.now));
     (report.title, report.wakeup) = (stretch.marks.map(|_| stretch.title.clone()), wakeup);
     let scenes = scene::gather(&model, vec![stretch], Resolution::Columns(svg::COLUMNS), progress);
-    output.write(|out| Ok(out.write_all(svg::render(&scenes[0]).as_bytes())?))?;
+    output.write_for_user(|out| Ok(out.write_all(svg::render(&scenes[0]).as_bytes())?))?;
     Ok((model, report))
 }
 

@@ -122,6 +122,19 @@ impl Destination {
         draft.publish().map(|()| outcome)
     }
 
+    /// The same for a file that its user is going to open in a browser, and so without `sudo`.
+    pub(crate) fn write_for_user<T>(
+        &self,
+        write: impl FnOnce(&mut File) -> Result<T>,
+    ) -> Result<T> {
+        self.write(|file| {
+            if !self.is_stream {
+                give_to_sudo_user(file);
+            }
+            write(file)
+        })
+    }
+
     /// Makes the file but does not name it yet, so that several can appear together.
     pub(crate) fn draft<T>(
         &self,
@@ -145,6 +158,15 @@ impl Destination {
 
     fn refusal(&self) -> String {
         format!("cannot write {}", self.path.display())
+    }
+}
+
+/// The file is private to the user, who under `sudo` is the one who called that.
+pub(crate) fn give_to_sudo_user(file: &File) {
+    if rustix::process::geteuid().is_root() {
+        let id = |name| std::env::var(name).ok()?.parse().ok();
+        // Not every file system has owners.
+        let _ = std::os::unix::fs::fchown(file, id("SUDO_UID"), id("SUDO_GID"));
     }
 }
 

@@ -21,6 +21,7 @@ pub(crate) mod stacks;
 pub(crate) mod stalls;
 pub(crate) mod starvation;
 pub(crate) mod system;
+pub(crate) mod ticker;
 pub(crate) mod tracefs;
 
 pub(crate) use runtime::runtime;

@@ -1,5 +1,7 @@
 //! The names of interrupts and exit reasons, learnt from the events that hold them.
 
+use std::hash::{Hash, Hasher};
+
 use foldhash::HashMap;
 
 use super::arch;
@@ -11,12 +13,20 @@ use crate::timeline::Event;
 const MOST_NAMES: usize = 4096;
 
 /// An exit reason.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct ExitReason {
     index: u16,
     pub(crate) is_halt: bool,
     pub(crate) is_interrupt: bool,
     pub(crate) is_spin: bool,
+}
+
+/// The other fields follow from the index.
+impl Hash for ExitReason {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.index.hash(state);
+    }
 }
 
 impl ExitReason {

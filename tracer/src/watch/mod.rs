@@ -20,7 +20,6 @@ use anyhow::{Context, Result};
 use log::info;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval};
 
 use archive::Archive;
 pub(crate) use archive::{Incident, list};
@@ -28,6 +27,7 @@ use watcher::Watcher;
 
 use crate::format::span::SpanPattern;
 use crate::kernel::signals::StopSignals;
+use crate::kernel::ticker::Ticker;
 use crate::kernel::tracefs::Tracefs;
 use crate::kernel::{self, sched};
 use crate::map;
@@ -68,13 +68,15 @@ pub(crate) fn watch(
             tokio::spawn(map::serve(tokio::net::TcpListener::from_std(listener)?, scrape));
         }
 
-        let mut ticks = interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let ticks = Ticker::start(TICK).context("cannot start a timer")?;
         let watching = async {
             while watcher.goes_on() {
                 tokio::select! {
                     arrival = watcher.notices_arrive() => arrival.and_then(|()| watcher.take_notices())?,
-                    _ = ticks.tick() => watcher.tick()?,
+                    tick = ticks.tick() => {
+                        tick?;
+                        watcher.tick()?;
+                    }
                     _ = save_now.recv() => watcher.save_now()?,
                     // The scraper may have hung up.
                     Some(reply) = scrapes.recv() => drop(reply.send(watcher.metrics())),

@@ -21,7 +21,7 @@ use crate::format::private::stacks::StackFrame;
 use crate::format::private::vms::{HostVm, HostVms};
 use crate::kernel::kvm::{MonoTime, VmKey};
 use crate::kernel::stalls::Extra;
-use crate::kernel::system;
+use crate::kernel::{starvation, system};
 use crate::map::{LongStall, Monitor, StallMeter, VmAccount};
 use crate::record::{Census, RollingGuest, RollingRecorder};
 
@@ -158,6 +158,7 @@ impl<'a> Watcher<'a> {
             }
         }
         self.is_ready = true;
+        starvation::expect_idleness();
         system::return_free_memory();
         let (threshold, directory) =
             (Nanos(self.config.threshold.as_nanos() as u64), self.config.directory.display());

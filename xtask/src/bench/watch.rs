@@ -26,7 +26,7 @@ const WORKLOADS: &str = r#"
 settle; one_vcpu; host_disk; add_disk 1 /dev/sda iothread; timed disk /dev/vda 20
 taskset -p 4 "$(io_thread 1)" >/dev/null
 sample() {
-  in_guest 1 'for turn in $(seq 12); do lab-work count 10000000; done' | sed "s/^/count_$1 /"
+  in_guest 1 'for turn in $(seq 12); do lab-work count 500000; done' | sed "s/^/count_$1 /"
   work disk /dev/vda 600 | sed "s/^[0-9]*/read_$1/"
   in_guest 1 'for turn in $(seq 8); do lab-work naps 100 1000; done' | sed "s/^/naps_$1 /"
   taskset -c 2 tiny-vm vm vcpu=0 $(seq 25 | sed 's/.*/storm=0:200/') exit | sed "s/storm/exits_$1/"
@@ -101,7 +101,7 @@ fn workloads(lab: &Lab, table: &mut Table) -> Result<()> {
     let figures = figures_of(lab, WORKLOADS)?;
     let time = |name: &str, how: &str| figures.lower_quartile(&format!("{name}_{how}"));
     for (measure, name, in_sample, least) in [
-        ("A CPU-bound guest: millions counted", "count", 10.0, 0.99),
+        ("A CPU-bound guest: thousands counted", "count", 500.0, 0.99),
         ("A guest's reads of 4 KiB", "read", 1.0, 0.95),
         ("A guest's sleeps of 1 ms", "naps", 100.0, 0.95),
     ] {

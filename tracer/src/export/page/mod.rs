@@ -61,7 +61,7 @@ pub(crate) fn write_page<'a>(
     });
     let scenes = scenes.collect::<Result<_, _>>()?;
     let html = assemble(&json(serde_json::to_value(&data)?), scenes);
-    output.write(|out| Ok(out.write_all(html.as_bytes())?))?;
+    output.write_for_user(|out| Ok(out.write_all(html.as_bytes())?))?;
     Ok((
         overview.model,
         ExportReport { title: Some(data.title), ..ExportReport::new(output, why.quality) },

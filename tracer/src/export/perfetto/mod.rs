@@ -78,7 +78,7 @@ pub(crate) fn write_perfetto<'a>(
     output: &Destination,
     progress: OnProgress<'_>,
 ) -> Result<(HostModel<'a>, ExportReport)> {
-    output.write(|file| {
+    output.write_for_user(|file| {
         let (sender, blocks) = mpsc::sync_channel(2);
         thread::scope(|threads| {
             let writer = threads.spawn(|| packets::write_blocks(blocks, file));

@@ -1,6 +1,7 @@
 //! A table as CSV, for a spreadsheet.
 
 use std::fs::File;
+use std::io::Write;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -11,67 +12,90 @@ use crate::format::print::out::Out;
 
 /// A spreadsheet takes a cell that begins with one of these for a formula.
 const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+/// So many bytes are written at once.
+const WRITE_SIZE: usize = 1 << 16;
 
 pub(super) struct CsvFile<'a> {
-    writer: csv::Writer<&'a mut File>,
+    file: &'a mut File,
+    lines: Vec<u8>,
     /// The table's names, as they are written.
-    names: Vec<String>,
+    names: Vec<Vec<u8>>,
     /// The latest second that a time was in, with its text.
     second: (i64, String),
 }
 
 impl<'a> CsvFile<'a> {
-    pub(super) fn new(file: &'a mut File, columns: &[Column]) -> Result<Self> {
-        let mut writer = csv::WriterBuilder::new().buffer_capacity(1 << 16).from_writer(file);
-        writer.write_record(columns.iter().map(|column| column.0))?;
-        Ok(Self { writer, names: Vec::new(), second: (NULL, String::new()) })
+    pub(super) fn new(file: &'a mut File, columns: &[Column]) -> Self {
+        let heading = columns.iter().map(|column| column.0).collect::<Vec<_>>().join(",") + "\n";
+        Self { file, lines: heading.into(), names: vec![Vec::new()], second: (NULL, String::new()) }
     }
 
     pub(super) fn write(&mut self, batch: &Batch<'_>) -> Result<()> {
-        self.names.extend(batch.names[self.names.len()..].iter().map(|name| harmless(name)));
-        let (mut record, mut cell) = (csv::ByteRecord::new(), Vec::new());
+        for name in &batch.names[self.names.len()..] {
+            self.names.push(quoted(harmless(name).as_bytes())?);
+        }
         for row in 0..batch.rows {
-            record.clear();
             for column in &batch.columns {
-                cell.clear();
                 match *column {
-                    Values::Names(names) => cell.put(&*self.names[names[row].0 as usize]),
+                    Values::Names(names) => self.lines.put(&*self.names[names[row].0 as usize]),
                     Values::Numbers(numbers) | Values::Times(numbers) if numbers[row] == NULL => {}
-                    Values::Numbers(numbers) => cell.put_signed(numbers[row]),
-                    Values::Times(times) => self.put_time(times[row], &mut cell)?,
+                    Values::Numbers(numbers) => self.lines.put_signed(numbers[row]),
+                    Values::Times(times) => self.put_time(times[row])?,
                     Values::Json(texts, ends) => {
-                        let text =
-                            &texts[row.checked_sub(1).map_or(0, |last| ends[last])..ends[row]];
-                        // A semicolon can only be in a string, where JSON has another spelling for it.
-                        for (position, part) in text.split(|&byte| byte == b';').enumerate() {
-                            cell.put(if position > 0 { "\\u003b" } else { "" });
-                            cell.put(part);
-                        }
+                        self.put_json(
+                            &texts[row.checked_sub(1).map_or(0, |last| ends[last])..ends[row]],
+                        );
                     }
                 }
-                record.push_field(&cell);
+                self.lines.push(b',');
             }
-            self.writer.write_byte_record(&record)?;
+            self.lines.pop();
+            self.lines.push(b'\n');
+            if self.lines.len() >= WRITE_SIZE {
+                self.flush()?;
+            }
         }
         Ok(())
     }
 
-    fn put_time(&mut self, micros: i64, cell: &mut Vec<u8>) -> Result<()> {
+    fn put_time(&mut self, micros: i64) -> Result<()> {
         let second = micros.div_euclid(1_000_000);
         if second != self.second.0 {
-            self.second = (second, Timestamp::from_second(second)?.strftime("%FT%T").to_string());
+            self.second = (second, Timestamp::from_second(second)?.strftime("%FT%T.").to_string());
         }
-        cell.put(&*self.second.1);
-
-        cell.push(b'.');
-        cell.put_zero_padded(micros.rem_euclid(1_000_000) as u64, 6);
-        cell.push(b'Z');
+        self.lines.put(&*self.second.1);
+        self.lines.put_zero_padded(micros.rem_euclid(1_000_000) as u64, 6);
+        self.lines.push(b'Z');
         Ok(())
     }
 
-    pub(super) fn finish(mut self) -> Result<()> {
-        Ok(self.writer.flush()?)
+    /// A semicolon can only be in a string, where JSON has another spelling for it.
+    fn put_json(&mut self, text: &[u8]) {
+        self.lines.push(b'"');
+        for &byte in text {
+            match byte {
+                b'"' => self.lines.put("\"\""),
+                b';' => self.lines.put("\\u003b"),
+                _ => self.lines.push(byte),
+            }
+        }
+        self.lines.push(b'"');
     }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        self.file.write_all(&self.lines)?;
+        self.lines.clear();
+        Ok(())
+    }
+}
+
+/// As a cell. Each name is looked at once, and not again in each of its rows.
+fn quoted(text: &[u8]) -> Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record([text])?;
+    let mut line = writer.into_inner()?;
+    line.pop();
+    Ok(line)
 }
 
 /// Puts an apostrophe before what would begin a formula. In many countries a spreadsheet starts

@@ -35,16 +35,19 @@ impl<K: Copy + Eq + Hash, const N: usize> Spool<K, N> {
 
     #[inline]
     pub(super) fn push(&mut self, key: K, numbers: [u64; N]) {
-        let position = *self.positions.entry(key).or_insert_with(|| {
-            self.keys.push(key);
-            self.keys.len() as u32 - 1
-        });
+        let position = self.positions.get(&key).copied().unwrap_or_else(|| self.add(key));
         if self.failure.is_ok() {
             let written = self.file.write_all(&position.to_ne_bytes());
             self.failure =
                 written.and_then(|()| self.file.write_all(bytemuck::cast_slice(&numbers)));
         }
         self.rows += 1;
+    }
+
+    #[cold]
+    fn add(&mut self, key: K) -> u32 {
+        self.keys.push(key);
+        *self.positions.entry(key).or_insert(self.keys.len() as u32 - 1)
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = K> {

@@ -96,7 +96,7 @@ impl<'a> Table<'a> {
         let mut table = Self {
             output: match format {
                 TableFormat::Parquet => Output::Parquet(ParquetFile::new(file, &all)?.into()),
-                TableFormat::Csv => Output::Csv(CsvFile::new(file, &all)?.into()),
+                TableFormat::Csv => Output::Csv(CsvFile::new(file, &all).into()),
             },
             columns,
             origin: &source.origin,
@@ -181,7 +181,7 @@ impl<'a> Table<'a> {
         }
         match self.output {
             Output::Parquet(file) => file.finish()?,
-            Output::Csv(file) => file.finish()?,
+            Output::Csv(mut file) => file.flush()?,
         }
         Ok(self.written)
     }

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Once, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -16,6 +17,15 @@ use crate::kernel::sched;
 
 /// How often the need for a watchdog is looked for, while there is none.
 const PERIOD: Duration = Duration::from_secs(1);
+/// The same for a process that mostly idles, for which these looks would be half of its work.
+const IDLE_PERIOD: Duration = Duration::from_secs(10);
+
+static IS_IDLE: AtomicBool = AtomicBool::new(false);
+
+/// Says that this process is set up, and will ask little of the kernel until it ends.
+pub(crate) fn expect_idleness() {
+    IS_IDLE.store(true, Ordering::Relaxed);
+}
 
 /// From now on, this process gets a watchdog as soon as it may need one.
 pub(crate) fn guard() {
@@ -51,7 +61,8 @@ fn start() {
 fn wait_for_need() {
     let mut blocked: Vec<ThreadStat> = Vec::new();
     while !is_real_time_unlimited() {
-        thread::sleep(PERIOD);
+        let is_idle = IS_IDLE.load(Ordering::Relaxed) && blocked.is_empty();
+        thread::sleep(if is_idle { IDLE_PERIOD } else { PERIOD });
         let mut now = tasks::threads_of(Pid(process::id().cast_signed()));
         now.retain(|task| task.state == RunState::Blocked);
         let is_stuck = now.iter().any(|task| blocked.contains(task));

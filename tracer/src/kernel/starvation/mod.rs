@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use rustix::thread::CapabilitySet;
 
-pub(crate) use guard::guard;
+pub(crate) use guard::{expect_idleness, guard};
 pub(crate) use pinner::CpuPinner;
 pub(crate) use watchdog::watch_parent;
 

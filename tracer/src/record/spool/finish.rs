@@ -1,7 +1,6 @@
 //! Makes a spool's files. A recording that ends well and `restore` both come this way.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +16,7 @@ use super::space::Bounded;
 use super::{BALLAST, Spool, data_file, file, part_of, paths};
 use crate::base::ids::{Cpu, MachineIndex};
 use crate::capture::{merge_names, unpack_symbols};
-use crate::files::{Destination, Draft, Inputs, directory_of};
+use crate::files::{Destination, Draft, Inputs, directory_of, give_to_sudo_user};
 use crate::format::dat::{self, Buffer, BufferData, FileOption, Head, limit};
 use crate::format::private::container::MissedTasks;
 use crate::format::private::recording::RecordingInfo;
@@ -288,15 +287,6 @@ impl Spool {
         let cpus = || (0..head.cpus).map(|cpu| (Cpu(cpu), EventCounts::default())).collect();
         let buffer_counts = buffers.into_iter().map(|info| (info, cpus())).collect();
         Ok((head, buffer_counts))
-    }
-}
-
-/// The file is private to the user, who under `sudo` is the one who called that.
-fn give_to_sudo_user(file: &File) {
-    if rustix::process::geteuid().is_root() {
-        let id = |name| std::env::var(name).ok()?.parse().ok();
-        // Not every file system has owners.
-        let _ = std::os::unix::fs::fchown(file, id("SUDO_UID"), id("SUDO_GID"));
     }
 }
 

@@ -53,7 +53,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     if args.clippy {
         let workshop = Workshop::enter(root)?;
-        return tools::run(workshop.cargo("clippy", &names)?.args(["--", "-Dwarnings"]));
+        // That lint would have a map's value copied, on a stack of 512 bytes.
+        let lints = ["--", "-Dwarnings", "-Aclippy::needless_borrows_for_generic_args"];
+        return tools::run(workshop.cargo("clippy", &names)?.args(lints));
     }
     if stale.is_empty() {
         println!("The eBPF objects are up to date: {}", names.join(", "));

@@ -224,7 +224,8 @@ impl HeatMap {
                 findings: (0..findings.len()).filter(is_its).collect(),
                 cells: loss.log.over_time.on(grid),
             };
-            rows.push(((row.findings.is_empty(), Reverse(loss.time)), row));
+            let first = row.findings.first().copied().unwrap_or(usize::MAX);
+            rows.push(((first, Reverse(loss.time)), row));
         }
         rows.sort_by_key(|row| row.0);
         Self {

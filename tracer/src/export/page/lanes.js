@@ -22,6 +22,10 @@
 const BAR = 18, LINE = 22, LETTER = 6.6;
 /** Below this width, a lane's name is above it and not beside it. */
 const NARROW = 560;
+/** A narrower bar has no room for a pattern, each of which makes a printed page larger. */
+const HATCHED = 6;
+/** The width that the lanes are printed at, whatever the screen's is. */
+const PAPER = 800;
 /** The least time that the lanes show, in nanoseconds. */
 const CLOSEST = 200;
 
@@ -165,16 +169,18 @@ class LaneView {
       const x = this.x(Math.max(start, this.from));
       const width = Math.max(this.x(Math.min(start + length, this.to)) - x, 0.5);
       const detail = () => [lane.name, words, `${meaning}: ${duration(length)}, from ${duration(start - this.scene.start)}`].filter(Boolean).join("\n");
-      const bar = withDetail(svg("rect", { x, y, width, height: BAR, fill: fillOf(paint) }), detail);
+      const bar = withDetail(svg("rect", { x, y, width, height: BAR, fill: width < HATCHED ? colourOf(paint) : fillOf(paint) }), detail);
       if (!words || width < 9 * LETTER) return [bar];
       return [bar, svg("text", { x: x + 5, y: y + 13, class: "words", filter: "url(#plate)" }, clipped(words, width - 10))];
     });
   }
 
-  /** @returns {void} */
-  draw() {
+  /**
+   * @param {number} width
+   * @returns {void}
+   */
+  draw(width = this.element.clientWidth) {
     const { lanes, chain, marks, start, end, grain } = this.scene;
-    const width = this.element.clientWidth;
     if (!width) return;
     const isNarrow = width < NARROW;
     this.left = isNarrow ? 0 : Math.min(200, width / 4);
@@ -197,7 +203,7 @@ class LaneView {
     const grid = ticks(this.from - start, this.to - start, Math.max(this.plot / 100, 2)).flatMap(([time, label]) => {
       const x = this.x(start + time);
       const line = svg("path", { d: `M${x} 20V${y}`, class: "grid" });
-      return x + label.length * LETTER < width ? [line, svg("text", { x: x + 3, y: 31, class: "faint" }, label)] : [line];
+      return x + (label.length + 2) * LETTER < width ? [line, svg("text", { x: x + 3, y: 31, class: "faint" }, label)] : [line];
     });
     const lines = (marks ?? []).flatMap((label, position) => {
       const x = this.x(position ? end : start);

@@ -47,6 +47,11 @@ const topics = [
 const [sceneChoice, stage, lengths] = [html("div", { class: "choice", id: "stall-choice" }), html("div"), html("div", { class: "figures" })];
 const topicButtons = topics.map(({ name }, position) => button({}, () => showTopic(position), name));
 
+/** @type {LaneView | undefined} */
+let view;
+addEventListener("beforeprint", () => view?.draw(PAPER));
+addEventListener("afterprint", () => view?.draw());
+
 /** @type {(buttons: Iterable<Element>, chosen: number) => void} */
 const press = (buttons, chosen) =>
   [...buttons].forEach((one, position) => one.setAttribute("aria-pressed", String(position === chosen)));
@@ -58,7 +63,7 @@ function showTopic(position) {
   /** @type {(rank: number) => void} */
   const showScene = (rank) => {
     press(sceneChoice.children, rank);
-    const view = own[rank] && new LaneView(own[rank]);
+    view = own[rank] && new LaneView(own[rank]);
     stage.replaceChildren(view?.element ?? html("p", {}, "The page has no room to draw these. Choose fewer VMs, with --vm."));
     view?.draw();
   };

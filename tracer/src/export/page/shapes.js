@@ -89,7 +89,10 @@ const PAINTS = {
 };
 
 /** @type {(paint: string) => string} */
-const fillOf = (paint) => (PATTERNS[PAINTS[paint][1] ?? ""] ? `url(#${paint})` : `var(--${PAINTS[paint][0]})`);
+const colourOf = (paint) => `var(--${PAINTS[paint][0]})`;
+
+/** @type {(paint: string) => string} */
+const fillOf = (paint) => (PAINTS[paint][1] ? `url(#${paint})` : colourOf(paint));
 
 /** @type {() => SVGElement} */
 function definitions() {

@@ -44,8 +44,9 @@ impl Chain<'_> {
                 let thread = model.vcpu_table[model.vcpu_table.vcpu_at(link.machine, cpu)?].thread;
                 let thread = model.host().tasks.current(thread);
                 let woken = self.last_wakeup(model.scope.host, thread, time)?;
-                let mut turns = self.logs[link.machine].turns_on(cpu, woken.from.1, time);
-                turns.all(|turn| turn.0 == Task::IDLE).then_some(woken)
+                let log = &self.logs[link.machine];
+                let mut spans = log.followed().flat_map(|pid| log.spans(pid, woken.from.1, time));
+                spans.all(|span| span.state != ThreadState::Running(cpu)).then_some(woken)
             }
         }
     }

@@ -9,6 +9,7 @@ use crate::base::ids::{MachineIndex, VcpuIndex};
 use crate::base::json::name_of;
 use crate::base::time::{Nanos, Ticks};
 use crate::model::HostModel;
+use crate::model::io::Operation;
 use crate::model::tasks::Task;
 
 /// What is shown has a margin of this part of its length on each side.
@@ -87,7 +88,12 @@ impl Stretch {
 
     pub(in crate::export) fn of_request(model: &HostModel<'_>, request: &RequestStory) -> Self {
         let RequestStory { vm, device, ns, vcpu, start_ns: start, .. } = request;
-        let operation = request.operation.map_or("request".into(), |operation| name_of(&operation));
+        let operation = match request.operation {
+            Some(Operation::Send) => "sent packet".into(),
+            Some(Operation::Receive) => "received packet".into(),
+            None | Some(Operation::Other) => "request".into(),
+            Some(operation) => name_of(&operation),
+        };
         let took = if request.finished { "took" } else { "had not ended after" };
         let longest = request.steps.iter().max_by_key(|step| step.ns);
         let steps = request.steps.iter().map(|step| {

@@ -22,11 +22,11 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("planted_causes", planted_causes).guests(2),
         Case::lab("throttling", throttling).all_kernels(),
         Case::lab("real_time_limit", real_time_limit).all_kernels().full(),
-        Case::lab("pauses", pauses).all_kernels(),
+        Case::lab("pauses", pauses).all_kernels().full(),
         Case::lab("passing_tasks_and_vms", passing_tasks_and_vms).all_kernels().full(),
         Case::lab("readers_hide_only_themselves", readers_hide_only_themselves).all_kernels(),
         Case::lab("stock_pairs", stock_pairs).full(),
-        Case::lab("late_wakeup", late_wakeup).all_kernels(),
+        Case::lab("late_wakeup", late_wakeup).all_kernels().full(),
     ]
 }
 

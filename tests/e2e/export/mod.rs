@@ -26,12 +26,14 @@ pub(crate) fn cases() -> Vec<Case> {
             tables::of_incidents(&lab.native)?;
             perfetto::in_its_trace_processor(&lab.native)
         })
-        .all_kernels(),
+        .all_kernels()
+        .full(),
         Case::lab("fleet", |lab| {
             record(lab, "record_swap")?;
             tables::of_a_fleet(&lab.native)
         })
         .full(),
+        Case::native("page", page::of_a_released_pair),
         Case::native("released_files", tables::of_released_files),
     ]
 }

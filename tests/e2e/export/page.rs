@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use xtask::native::Native;
-use xtask::{debian, process};
+use xtask::{cargo, debian, process};
 
 use super::{HOG, python};
 
@@ -56,4 +56,12 @@ pub(super) fn in_a_browser(native: &Native) -> Result<()> {
         assert!(output.status != 0 && output.stdout.contains(words), "{command}: {output:?}");
     }
     native.run("test ! -e x.html; test ! -e x; test ! -e before.pftrace; rm -r alone").map(drop)
+}
+
+pub(super) fn of_a_released_pair(native: &Native) -> Result<()> {
+    let file =
+        cargo::workspace().join("tests/fixtures/releases/0.1.0/exact.dat").display().to_string();
+    native.run(&format!("tracer export {file} -o page.html"))?;
+    assert_has(&browse(native, "page.html", &file)?, &["Host CPUs", "vCPUs", "Guest tasks"]);
+    Ok(())
 }

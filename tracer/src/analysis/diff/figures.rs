@@ -16,7 +16,8 @@ use crate::model::stats::Histogram;
 use crate::model::{AnalysisScope, HostModel};
 use crate::timeline::OnProgress;
 
-/// A percentile of a whole recording needs this many values above it.
+/// A percentile of a whole recording needs this many values, and this many above it.
+const FEWEST_VALUES: u64 = 30;
 const FEWEST_ABOVE: u64 = 5;
 
 #[derive(Clone, Debug, Default)]
@@ -139,7 +140,7 @@ impl Builder<'_> {
         let (all, parts) = (series.total(), series.on(self.grid));
         for (measure, percent) in measures.into_iter().zip([50, 99]) {
             let above = all.count() * (100 - percent) / 100;
-            if above >= FEWEST_ABOVE {
+            if all.count() >= FEWEST_VALUES && above >= FEWEST_ABOVE {
                 let of = |values: &Histogram| values.percentile(percent).map(|time| time.0 as f64);
                 let sample = Sample {
                     whole: of(&all).unwrap_or(0.0),

@@ -18,10 +18,15 @@ use super::why::LONG_STALL;
 use crate::base::notes::{as_notes, coded};
 use crate::model::quality::DataQuality;
 
-/// Lost time must have changed by this factor,
+/// Lost time must have changed by this factor.
 const LOSS_FACTOR: f64 = 1.25;
-/// and exits and percentiles, which differ more between two runs, by this one.
-const FACTOR: f64 = 2.0;
+/// Two healthy runs differ more than the parts of either do, as when the host is slower for a while.
+/// So what a healthy VM has too must have changed by this factor,
+const RUN_FACTOR: f64 = 4.0;
+/// unless it is lost time that has changed by this many nanoseconds in each second,
+const LARGE_LOSS: f64 = 200e6;
+/// or has changed by this factor beside a cause that has changed too.
+const EFFECT_FACTOR: f64 = 2.0;
 /// Exits must also have changed by this many nanoseconds in each second.
 const LEAST_EXIT_TIME: f64 = 20e6;
 /// A loss that is smaller by this factor is as good as gone.
@@ -126,13 +131,18 @@ impl DiffReport {
             compared.push(vm.clone());
             let [by_old, by_new] = [old, new].map(|side| BTreeSet::from_iter(side.checked.clone()));
             let one_sided: Vec<_> = by_old.symmetric_difference(&by_new).copied().collect();
+            // Lost time comes first.
+            let mut has_cause = false;
             for subject in old.figures.keys().chain(new.figures.keys()).collect::<BTreeSet<_>>() {
                 // What only one side can name is unknown to the other.
                 let is_comparable = match subject.family() {
                     Some(family) => !one_sided.contains(&family),
                     None => subject.cause.is_none() || one_sided.iter().all(|&it| it == "guest"),
                 };
-                all.extend(compare(vm, subject, [old, new]).filter(|_| is_comparable));
+                let change = compare(vm, subject, [old, new], has_cause).filter(|_| is_comparable);
+                has_cause |= subject.cause.is_some()
+                    && change.as_ref().is_some_and(|it| it.is_beyond_variation);
+                all.extend(change);
             }
             if !one_sided.is_empty() {
                 let vm = vm.clone().unwrap_or("an unnamed VM".into());
@@ -152,8 +162,13 @@ impl DiffReport {
     }
 }
 
-/// `None` if the difference is too small to matter.
-fn compare(vm: &Option<String>, subject: &Subject, sides: [&VmFigures; 2]) -> Option<Change> {
+/// `None` if the difference is too small to matter. `has_cause` is whether some lost time has changed.
+fn compare(
+    vm: &Option<String>,
+    subject: &Subject,
+    sides: [&VmFigures; 2],
+    has_cause: bool,
+) -> Option<Change> {
     let is_rate = matches!(subject.measure, Measure::LostTime | Measure::Exits);
     let figure = |side: &VmFigures| match side.figures.get(subject) {
         Some(figure) => Some(figure.clone()),
@@ -165,8 +180,15 @@ fn compare(vm: &Option<String>, subject: &Subject, sides: [&VmFigures; 2]) -> Op
     let [lower, higher] = if old < new { sides } else { [sides[1], sides[0]] };
     let weight = (before.weight - after.weight).abs();
     let matters = match subject.cause {
-        Some(cause) => higher.findings.contains(&cause) && high >= LOSS_FACTOR * low,
-        None => high >= FACTOR * low && (!is_rate || weight >= LEAST_EXIT_TIME),
+        Some(cause) => {
+            let is_usual = cause.is_ordinary() || cause == Cause::Unknown;
+            let factor = if is_usual && weight < LARGE_LOSS { RUN_FACTOR } else { LOSS_FACTOR };
+            higher.findings.contains(&cause) && high >= factor * low
+        }
+        None => {
+            let factor = if has_cause { EFFECT_FACTOR } else { RUN_FACTOR };
+            high >= factor * low && (!is_rate || weight >= LEAST_EXIT_TIME)
+        }
     };
     let variation = match is_rate {
         true => variation::of_means(&before.sample.parts, &after.sample.parts),

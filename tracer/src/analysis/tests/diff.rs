@@ -108,3 +108,11 @@ fn a_cause_that_one_side_could_not_show_has_not_gone() {
         "{report}"
     );
 }
+
+#[test]
+fn a_run_that_is_somewhat_slower_has_changed_only_if_a_cause_has() {
+    let (quick, slow, healthy) = (waking(|_| 50), waking(|_| 150), host(4000, []));
+    assert!(diff((&healthy, &quick), (&healthy, &slow)).0["changes"][0].is_null());
+    let (report, _) = diff((&healthy, &quick), (&steady(4000, 10), &slow));
+    assert_eq!(show_all(&report["changes"], "measure")[..2], ["lost_time", "wakeup_median"]);
+}

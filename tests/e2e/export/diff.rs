@@ -30,7 +30,7 @@ pub(super) fn finds_the_fix(native: &Native) -> Result<()> {
     );
     let median = find(&slower["changes"], "measure", "io_median")?;
     assert!(
-        median["subject"] == "vda" && (20_000_000..30_000_000).contains(&number(&median["after"])),
+        median["subject"] == "vda" && (40_000_000..60_000_000).contains(&number(&median["after"])),
         "{median}"
     );
 

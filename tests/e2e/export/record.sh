@@ -38,7 +38,7 @@ record_all() {
   date +%s >/out/ended
   record after "load 2000"
   record again "load 4000"
-  disk_delay 20
+  disk_delay 40
   record disk "timed disk /dev/vda 40"
 
   spawn watch /usr/local/bin/taskset -c 0 tracer watch --dir /var/incidents

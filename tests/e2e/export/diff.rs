@@ -25,7 +25,7 @@ pub(super) fn finds_the_fix(native: &Native) -> Result<()> {
     }
     let slower = ask(native, "diff again.dat disk.dat")?;
     assert!(
-        slower["changes"][0]["cause"] == "disk.device" && slower["changes"][0]["before"] == 0,
+        slower["changes"][0]["cause"] == "disk.device" && slower["changes"][0]["trend"] == "worse",
         "{slower}"
     );
     let median = find(&slower["changes"], "measure", "io_median")?;

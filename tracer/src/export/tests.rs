@@ -7,15 +7,16 @@ use parquet::record::RowAccessor;
 
 use super::{Folder, TableFormat, write_page};
 use crate::analysis::why::Focus;
-use crate::base::ids::{CgroupId, Pid, VcpuId, VmIndex};
+use crate::base::ids::{Pid, VcpuId, VmIndex};
 use crate::base::time::Timestamp;
 use crate::files::{Destination, Inputs};
 use crate::format::dat::FileOption;
 use crate::format::private::stacks::{SleepStacks, StackFrame, ThreadStacks};
-use crate::format::private::tasks::{HostCgroup, HostTasks};
+use crate::format::private::tasks::HostTasks;
 use crate::format::private::vms::{HostVcpu, HostVm, HostVms};
 use crate::format::private::wall_clock::WallClock;
-use crate::model::{AnalysisScope, fixture};
+use crate::model::AnalysisScope;
+use crate::model::fixture::{self, cgroup};
 
 /// These tasks take the CPU of the vCPU 100 in turn, each for so many microseconds.
 fn taken_by(tasks: impl IntoIterator<Item = String>, time: u64) -> String {
@@ -79,12 +80,6 @@ fn a_redacted_page_has_no_trace_of_another_tenant() {
         pid: Pid(pid),
         vcpus: vec![HostVcpu { id: VcpuId(0), thread: Some(Pid(pid + 1)) }],
         ..HostVm::default()
-    };
-    let cgroup = |id, path: &str, threads: &[i32]| HostCgroup {
-        id: CgroupId(id),
-        path: path.into(),
-        threads: threads.iter().copied().map(Pid).collect(),
-        ..HostCgroup::default()
     };
     let cgroups = vec![
         cgroup(1, "/", &[]),

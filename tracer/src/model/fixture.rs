@@ -203,6 +203,15 @@ pub(crate) fn host_options() -> Vec<FileOption> {
     vec![FileOption::TraceId(TraceId(1)), FileOption::Guest(guest)]
 }
 
+pub(crate) fn cgroup(id: u32, path: &str, threads: &[i32]) -> HostCgroup {
+    HostCgroup {
+        id: CgroupId(id),
+        path: path.into(),
+        threads: threads.iter().copied().map(Pid).collect(),
+        ..HostCgroup::default()
+    }
+}
+
 /// For a host whose file says that `web` is in the cgroup 3, `/vms/web`, with the threads 99 to
 /// 101, and that the tasks 7 and 8 are in the cgroup 4, `/batch`. `/vms` is 2.
 pub(crate) fn host_options_with(
@@ -214,12 +223,6 @@ pub(crate) fn host_options_with(
         pid: Pid(99),
         vcpus: vec![vcpu(0), vcpu(1)],
         ..HostVm::default()
-    };
-    let cgroup = |id, path: &str, threads: &[i32]| HostCgroup {
-        id: CgroupId(id),
-        path: path.into(),
-        threads: threads.iter().copied().map(Pid).collect(),
-        ..HostCgroup::default()
     };
     let mut tasks = HostTasks {
         probed: true,

@@ -10,6 +10,7 @@ use super::answers::{and_more, parse_hertz, print_json};
 use super::input;
 use crate::analysis::diff::{Change, DiffReport, Figures, Measure, Trend};
 use crate::analysis::engine::Cause;
+use crate::analysis::why::vm_name;
 use crate::base::time::Nanos;
 use crate::cli::support::messages;
 use crate::cli::support::progress::Progress;
@@ -91,7 +92,7 @@ fn compare(args: &Args) -> Result<DiffReport> {
 }
 
 fn names(vms: &[Option<String>]) -> String {
-    vms.iter().map(|vm| vm.as_deref().unwrap_or("(unnamed VM)")).collect::<Vec<_>>().join(", ")
+    vms.iter().map(|vm| vm_name(vm.as_ref())).collect::<Vec<_>>().join(", ")
 }
 
 fn text(report: &DiffReport, top: usize) -> String {

@@ -106,7 +106,7 @@ impl<'a> ParquetFile<'a> {
 }
 
 /// A column of names as a dictionary page and a data page. The library's own column writer would
-/// hash each row's text again, which takes longer than the analyses do.
+/// hash each row's text again, though the rows are numbered already.
 fn name_chunk(
     column: ColumnDescPtr,
     rows: &[Name],

@@ -24,6 +24,7 @@ pub(crate) struct Case {
     name: &'static str,
     body: Body,
     kernels: Vec<Kernel>,
+    cpus: u8,
     guests: u8,
     unstable_tsc: bool,
     numa: bool,
@@ -48,6 +49,7 @@ impl Case {
             name,
             body,
             kernels: vec![Kernel::default()],
+            cpus: Config::default().cpus,
             guests: 1,
             unstable_tsc: false,
             numa: false,
@@ -70,6 +72,11 @@ impl Case {
     /// Runs on the default kernel, and with `--full` on the others too.
     pub(crate) fn all_kernels(self) -> Self {
         self.kernels(&Kernel::ALL)
+    }
+
+    /// Has a host of this many CPUs.
+    pub(crate) fn cpus(self, cpus: u8) -> Self {
+        Self { cpus, ..self }
     }
 
     /// Has this many guests running at its start.
@@ -147,6 +154,7 @@ pub(crate) fn run(topics: impl IntoIterator<Item = (&'static str, Vec<Case>)>) -
                     let suffix = if usual { String::new() } else { format!("@{kernel}") };
                     let config = Config {
                         kernel,
+                        cpus: case.cpus,
                         guests: case.guests,
                         kvm: is_set(KVM),
                         unstable_tsc: case.unstable_tsc,

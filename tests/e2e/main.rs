@@ -14,6 +14,7 @@ mod install;
 mod io;
 mod journal;
 mod lab;
+mod large;
 mod managers;
 mod map;
 mod peers;
@@ -59,6 +60,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         ("export", export::cases()),
         ("io", io::cases()),
         ("watch", watch::cases()),
+        ("large", large::cases()),
         ("ports", ports::cases()),
         ("managers", managers::cases()),
         ("stock_reading", stock_reading::cases()),

@@ -8,6 +8,7 @@ pub mod demo;
 pub mod dist;
 pub mod ebpf;
 pub mod lab;
+pub mod large_host;
 pub mod licences;
 pub mod native;
 pub mod pair;

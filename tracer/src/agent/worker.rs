@@ -84,7 +84,8 @@ impl AgentWorker {
                 let authenticates = self.proof.is_some();
                 return spawn_blocking(move || describe(authenticates)).await?;
             }
-            AgentAction::Check { stop_on } => {
+            AgentAction::Check { stop_on, flight } => {
+                recording.plan.host.is_flight = flight;
                 for condition in stop_on {
                     recording.plan.host.buffers[0].stop_on.push(condition.parse()?);
                 }

@@ -1,4 +1,4 @@
-//! What both stacks use: ids, times, clocks, notes, and text that is safe to show.
+//! What both stacks use: ids, times, clocks, notes, text that is safe to show, and workers.
 
 pub(crate) mod clock;
 pub(crate) mod ids;
@@ -6,6 +6,7 @@ pub(crate) mod json;
 pub(crate) mod notes;
 pub(crate) mod text;
 pub(crate) mod time;
+pub(crate) mod workers;
 
 use std::collections::VecDeque;
 

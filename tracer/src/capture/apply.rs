@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use anyhow::{Context, Result, anyhow};
+use log::debug;
 
 use super::check::{Checked, CheckedBuffer, Purpose};
+use super::ring_size::{KERNEL_DEFAULT_KB, RingBudget};
 use super::{Capture, hotplug};
 use crate::base::ids::{Cpu, Pid};
 use crate::container::{self, Follower};
 use crate::kernel::tracefs::{Control, Instance, Journal, NameTable, Settings, Tracefs, cpu_mask};
+use crate::kernel::{sched, system};
 use crate::plan::{BufferPlan, Detail, EventChoice, EventName, FunctionTracing, MachinePlan};
 
 /// Readers wake when a ring is this full, in percent. The rest is their time to get there.
@@ -18,7 +21,7 @@ const WAKE_AT: &str = "20";
 impl Checked {
     /// Sets the buffers up. `command` is the task of `-F`. Only `set` leaves them running.
     pub(crate) fn apply(self, command: Option<Pid>) -> Result<Capture> {
-        let Self { tracefs, plan, purpose, buffers, claims, known } = self;
+        let Self { tracefs, plan, purpose, buffers, claims, known, room } = self;
         let top = tracefs.top();
         let mut capture = Capture::new(tracefs, plan, buffers, claims, Journal::open()?)?;
         let probes = capture.define_probes(purpose);
@@ -37,6 +40,9 @@ impl Checked {
             &mut capture;
         let settings = Settings { instance: &top, journal };
         warnings.extend(switch_ftrace(settings, machine.function_tracing)?);
+        let rings =
+            (buffers.len() * sched::online_cpus().map_or(cpus.len(), |all| all.len())) as u64;
+        let budget = RingBudget { available_memory: system::available_memory(), room, rings };
         for buffer in buffers.iter() {
             let instance = &buffer.instance;
             if buffer.plan.remove {
@@ -57,7 +63,7 @@ impl Checked {
             // What the kernel may refuse comes before what empties the buffer.
             setup.filters_and_triggers()?;
             setup.functions(tracefs)?;
-            setup.ring(cpus)?;
+            setup.ring(cpus, budget)?;
             followers.extend(setup.tasks(command)?);
             setup.tracer_and_options(&top)?;
             setup.events(&known)?;
@@ -145,9 +151,9 @@ impl<'a> BufferSetup<'a> {
             instance.write(&Control::EVENTS, "")?;
         }
         let wanted = self.buffer.switched(true);
-        for event in known.iter().filter(|event| wanted.contains(event) || stale.contains(event)) {
-            self.settings.set(&Control::filter(event), "0")?;
-        }
+        let stale = BTreeSet::from_iter(&stale);
+        let touched = known.iter().filter(|event| wanted.contains(event) || stale.contains(event));
+        self.settings.clear_filters(touched.map(Control::filter))?;
         // Only a tracer heeds the function lists, and reading a long one takes time.
         let mut lists = Control::PID_LISTS.to_vec();
         if self.plan().tracer.is_some() || self.purpose == Purpose::Start {
@@ -276,7 +282,7 @@ impl<'a> BufferSetup<'a> {
         Ok(())
     }
 
-    fn ring(&mut self, cpus: &[Cpu]) -> Result<()> {
+    fn ring(&mut self, cpus: &[Cpu], budget: RingBudget) -> Result<()> {
         let plan = self.plan();
         if let Some(mask) = &plan.cpu_mask {
             // The kernel cannot mask a CPU that has no ring yet. Unmasking it once it has one
@@ -296,12 +302,25 @@ impl<'a> BufferSetup<'a> {
             self.settings.set(&Control::SIZE_KB, &kb.to_string()).with_context(|| {
                 format!("no memory for {kb} KiB on each CPU: give a smaller -b")
             })?;
+        } else if self.purpose == Purpose::Record && !self.machine.keep && !plan.is_latency() {
+            self.enlarge_ring(budget)?;
         }
         if let Some(clock) = &plan.clock {
             self.settings.set(&Control::CLOCK, clock.name())?;
         }
         if self.purpose == Purpose::Record {
             self.settings.set_if_present(&Control::WAKE_PERCENT, WAKE_AT)?;
+        }
+        Ok(())
+    }
+
+    fn enlarge_ring(&mut self, budget: RingBudget) -> Result<()> {
+        let now = self.settings.instance.setting(&Control::SIZE_KB)?;
+        if now.parse().is_ok_and(|kb| KERNEL_DEFAULT_KB.contains(&kb))
+            && let Some(kb) = budget.size_kb(self.machine, self.plan().tracer.is_some())
+            && let Err(error) = self.settings.set(&Control::SIZE_KB, &kb.to_string())
+        {
+            debug!("the rings keep their size: {error:#}");
         }
         Ok(())
     }

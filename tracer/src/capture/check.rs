@@ -32,6 +32,8 @@ pub(crate) struct Checked {
     pub(super) claims: Vec<Claim>,
     /// Every event of the machine.
     pub(super) known: Vec<EventName>,
+    /// Rings that no flag sizes do not grow beyond this many bytes together.
+    pub(crate) room: u64,
 }
 
 pub(super) struct CheckedBuffer {
@@ -77,6 +79,7 @@ impl Checked {
             buffers: Vec::new(),
             claims: Vec::new(),
             known,
+            room: u64::MAX,
         };
         for buffer in &plan.buffers {
             let buffer = checked.check(buffer)?;

@@ -9,8 +9,10 @@ mod check;
 mod hide;
 mod hotplug;
 mod names;
+mod other_vms;
 mod probes;
 mod reader;
+mod ring_size;
 mod sink;
 mod start;
 mod symbols;
@@ -39,6 +41,7 @@ use crate::kernel::{disks, sched, system};
 use crate::plan::{EventName, MachinePlan, ReaderPlan};
 use check::CheckedBuffer;
 use hide::Hidden;
+use other_vms::OtherVms;
 use reader::ReaderThread;
 
 /// A machine that is set up for tracing. The fields are in the order in which they must go.
@@ -59,6 +62,7 @@ pub(crate) struct Capture {
     /// The events whose formats [`Self::head`] has handed out.
     described: BTreeSet<EventName>,
     hidden: Hidden,
+    other_vms: Option<OtherVms>,
     /// Whether each start and end of a cgroup's throttling is recorded.
     pub(crate) traces_throttling: bool,
     /// What the user should know about the set-up, wherever the user is.
@@ -88,6 +92,7 @@ impl Capture {
             unread: Vec::new(),
             described,
             hidden: Hidden::default(),
+            other_vms: None,
             traces_throttling: false,
             warnings,
         })

@@ -42,7 +42,7 @@ impl Capture {
             let probe = limit_probe().inspect_err(|error| debug!("cannot trace io.max: {error:#}"));
             probes.extend(probe);
         }
-        if matches!(self.plan.detail, Detail::Io | Detail::Causes) && !arch::HAS_TSC {
+        if matches!(self.plan.detail, Detail::Io | Detail::Causes) && !arch::TRACES_INTERRUPTS {
             let probe = interrupt_probe();
             probes.extend(probe.inspect_err(|error| debug!("cannot trace interrupts: {error:#}")));
         }

@@ -158,13 +158,8 @@ fn kvm() -> Finding {
     if features::has_driver("kvm") {
         return Finding::new("kvm", Fine, "loaded");
     }
-    let cure = match arch::HAS_TSC {
-        true => {
-            "modprobe kvm_intel, or kvm_amd. If that fails, enable VT-x or SVM in the firmware."
-        }
-        false => "See what dmesg says of KVM. On arm64, the firmware must start Linux at EL2.",
-    };
-    Finding::new("kvm", Warning, "not loaded, so only this machine itself can be traced").cure(cure)
+    Finding::new("kvm", Warning, "not loaded, so only this machine itself can be traced")
+        .cure(arch::NO_KVM_CURE)
 }
 
 fn vsock() -> Finding {

@@ -6,6 +6,7 @@ pub(crate) mod catalog;
 pub(crate) mod dat;
 pub(crate) mod event;
 pub(crate) mod filter;
+pub(crate) mod index;
 pub(crate) mod page;
 pub(crate) mod print;
 pub(crate) mod private;

@@ -39,7 +39,7 @@ pub(crate) enum Error {
 }
 
 /// A mark that the kernel dropped events.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq, serde::Deserialize, serde::Serialize)]
 #[non_exhaustive]
 pub struct Lost {
     /// How many, if the kernel had room to say.
@@ -261,6 +261,11 @@ impl Builder {
     fn is_short(&self, length: usize) -> bool {
         let largest = if self.layout.ancient { 7 } else { LARGEST_SHORT_EVENT };
         (1..=largest as usize).contains(&(length / 4))
+    }
+
+    /// Whether a sub-buffer can hold this payload at all.
+    pub(crate) fn fits(&self, data: &[u8]) -> bool {
+        self.layout.header_size() + 8 + data.len().next_multiple_of(4) <= self.page_size
     }
 
     /// Whether this event can join the sub-buffer being filled.

@@ -18,9 +18,9 @@ const RING_RECORDS: usize = 700;
 /// A [`Sleep`], as aya takes it.
 type SleepWords = [u64; size_of::<Sleep>() / 8];
 
-/// Whether the programs need, and have, a second way to a thread's stack. x86 withholds none.
+/// Whether the programs need, and have, a second way to a thread's stack.
 pub(super) fn has_stacks_by_task(kernel: &Btf) -> bool {
-    !arch::HAS_TSC && kernel.function_id("bpf_get_current_task_btf").is_some()
+    !arch::GIVES_VCPU_STACKS && kernel.function_id("bpf_get_current_task_btf").is_some()
 }
 
 /// The program, while it is attached.

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
+use procfs::Current;
 use rustix::thread::CapabilitySet;
 
 use crate::base::ids::{Pid, TraceId};
@@ -53,6 +54,16 @@ fn count_cpus(path: &str) -> Result<u32> {
     let list = fs::read_to_string(path).unwrap_or_default();
     let last = list.trim().rsplit([',', '-']).next().and_then(|last| last.parse::<u32>().ok());
     Ok(last.with_context(|| format!("cannot read {path}: is sysfs mounted?"))? + 1)
+}
+
+/// The bytes that can be had without swapping, or 0 if the kernel does not say.
+pub(crate) fn available_memory() -> u64 {
+    procfs::Meminfo::current().ok().and_then(|memory| memory.mem_available).unwrap_or(0)
+}
+
+/// The pid that was handed out last.
+pub(crate) fn latest_pid() -> Option<Pid> {
+    procfs::LoadAverage::current().ok().map(|load| Pid(load.latest_pid.cast_signed()))
 }
 
 /// Whether this task exists and has not ended.

@@ -168,8 +168,15 @@ impl Monitor {
     /// Surveys the known VMs, which unlike a whole survey costs nothing for other processes' files.
     fn audit(&mut self) -> Result<()> {
         self.take_notices()?;
-        let pids: BTreeSet<_> = self.map.vms().map(|(vm, _)| vm.pid).collect();
+        let pids = self.map.vms().map(|(vm, _)| vm.pid).collect();
         self.audited = MonoTime::now();
+        self.survey_each(pids)
+    }
+
+    fn survey_each(&mut self, pids: BTreeSet<Pid>) -> Result<()> {
+        if pids.len() > 1 && !self.source.can_survey_one() {
+            return self.survey(None);
+        }
         pids.into_iter().try_for_each(|pid| self.survey(Some(pid)))
     }
 
@@ -228,8 +235,8 @@ impl Monitor {
     fn remove_ended(&mut self) -> Result<()> {
         self.take_notices()?;
         let processes: BTreeSet<_> = self.map.vms().map(|(_, vmm)| vmm.key.process).collect();
-        let mut ended = processes.into_iter().filter(|process| process.has_vanished());
-        ended.try_for_each(|process| self.survey(Some(process.pid)))
+        let ended = processes.into_iter().filter(|process| process.has_vanished());
+        self.survey_each(ended.map(|process| process.pid).collect())
     }
 
     fn count_drops(&mut self) -> Result<()> {

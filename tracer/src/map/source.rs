@@ -98,6 +98,11 @@ impl VmSource {
         self.watch.as_ref()
     }
 
+    /// Whether a survey of one process costs less than a whole one.
+    pub(super) fn can_survey_one(&self) -> bool {
+        self.probes.as_ref().is_some_and(MapProbes::can_survey_one)
+    }
+
     /// The VMs of one process, or all.
     pub(super) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
         // If a module has just come, the next renewal may bring the probes.

@@ -21,6 +21,7 @@ mod redaction;
 pub(crate) mod roles;
 mod scope;
 pub(crate) mod series;
+mod shortcut;
 pub(crate) mod stacks;
 pub(crate) mod state;
 pub(crate) mod stats;

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use super::AnalysisScope;
 use super::decode::{Decoded, Decoder, Leaving};
 use super::names::ExitReasons;
+use super::shortcut::Shortcut;
 use super::stacks::Stacks;
 use super::threads::{ThreadSpan, ThreadState};
 use super::vcpu_table::{KnownVm, VcpuTable};
@@ -106,7 +107,7 @@ impl SleepHistory {
 pub(super) struct Pauses(HashMap<Pid, Vec<(Ticks, Ticks)>>);
 
 impl Pauses {
-    pub(super) fn find(scope: &AnalysisScope<'_>) -> Self {
+    pub(super) fn find<'a>(scope: &AnalysisScope<'a>, shortcut: Option<&Shortcut<'a>>) -> Self {
         let host = scope.host_file();
         let mut search = PauseSearch {
             vcpu_table: scope.vcpu_table.clone(),
@@ -115,7 +116,8 @@ impl Pauses {
             histories: HashMap::default(),
             has_lost: false,
         };
-        let (mut events, mut end) = (host.events(), Ticks(0));
+        let events = shortcut.and_then(|it| it.events(scope, |machine| machine == scope.host));
+        let (mut events, mut end) = (events.unwrap_or_else(|| host.events()), Ticks(0));
         while let Some(event) = events.next_until(Ticks::MAX) {
             if search.decoder.accepts(&event) {
                 search.take(&event);

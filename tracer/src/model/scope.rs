@@ -36,7 +36,6 @@ impl HostRecording {
             recording = Recording::new(own.collect::<Result<_, _>>()?);
         }
         let (host, machines) = (recording.main_host(), recording.machines());
-        machines.iter().for_each(Machine::read_blocks);
         let clock = machines[host].head().clock().unwrap_or_default();
         let timebase = Timebase::apply(&mut recording, host, hertz).with_context(|| {
             format!(
@@ -58,6 +57,9 @@ impl HostRecording {
         scope.from = from.map_or(scope.from, |time| time.ticks(true));
         scope.to = to.map_or(scope.to, |time| time.ticks(true));
         ensure!(scope.from < scope.to, "--to must be later than --from");
+        if !scope.may_seek || from.or(to).is_none() {
+            self.recording.machines().iter().for_each(Machine::read_blocks);
+        }
         for wanted in vms.iter().map(|name| name.trim()) {
             let names: Vec<_> = scope.vcpu_table.vms.iter().map(|vm| vm.name.as_str()).collect();
             ensure!(
@@ -67,6 +69,11 @@ impl HostRecording {
             );
             let chosen = scope.vcpu_table.choose(wanted);
             ensure!(!chosen.is_empty(), "no VM is called {wanted}: there is {}", names.join(", "));
+            ensure!(
+                chosen.iter().all(|&vm| !scope.vcpu_table.vms[vm].lacks_exits),
+                "the recording is about other VMs, and lacks the exits of {wanted}: name it when you \
+                 record, or record all VMs, with `tracer why` alone or with `tracer record --kvm`"
+            );
             scope.vms.extend(chosen);
         }
         Ok(scope)
@@ -82,7 +89,10 @@ pub(crate) struct AnalysisScope<'a> {
     pub(crate) vcpu_table: VcpuTable,
     pub(crate) from: Ticks,
     pub(crate) to: Ticks,
-    /// The chosen VMs. If it is empty, all are chosen, and the vCPUs of unknown ones.
+    /// Whether a pass may leave out what it does not need for that range.
+    pub(crate) may_seek: bool,
+    /// The chosen VMs. If it is empty, all are chosen whose exits were recorded, and the vCPUs of
+    /// unknown ones.
     pub(crate) vms: Vec<VmIndex>,
     /// If `tracer watch` saved the file, which then has no events of exits.
     pub(crate) incident: Option<Incident>,
@@ -103,6 +113,7 @@ impl<'a> AnalysisScope<'a> {
             vcpu_table,
             from: Ticks(0),
             to: Ticks::MAX,
+            may_seek: !recording.machines().iter().all(Machine::is_small),
             vms: Vec::new(),
             incident: Incident::of(&recording.machines()[host]),
             hidden_names: None,
@@ -139,7 +150,10 @@ impl<'a> AnalysisScope<'a> {
     }
 
     pub(crate) fn includes(&self, vm: Option<VmIndex>) -> bool {
-        self.vms.is_empty() || vm.is_some_and(|vm| self.vms.contains(&vm))
+        match self.vms.is_empty() {
+            true => vm.is_none_or(|vm| !self.vcpu_table.vms[vm].lacks_exits),
+            false => vm.is_some_and(|vm| self.vms.contains(&vm)),
+        }
     }
 
     /// Whether a machine is the host or a chosen guest.

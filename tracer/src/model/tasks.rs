@@ -1,5 +1,7 @@
 //! One machine's tasks: which is which when a pid is used again, and what each belongs to.
 
+use std::borrow::Cow;
+
 use foldhash::HashMap;
 
 use super::cgroups::{CgroupIndex, Cgroups};
@@ -240,6 +242,10 @@ impl<'a> Tasks<'a> {
 
     /// The name that the task had when it last left a CPU, or else in the file's table.
     pub(crate) fn name(&self, task: Task) -> String {
+        self.borrowed_name(task).into()
+    }
+
+    pub(crate) fn borrowed_name(&self, task: Task) -> Cow<'_, str> {
         let stored = self.machine.task_name(task.pid).filter(|_| self.current(task.pid) == task);
         let name = match self.record(task) {
             Some(TaskRecord { name: Some(name), is_running, .. })
@@ -249,7 +255,7 @@ impl<'a> Tasks<'a> {
             }
             _ => stored.unwrap_or(b"<...>"),
         };
-        String::from_utf8_lossy(name).into()
+        String::from_utf8_lossy(name)
     }
 
     /// The name of its process, or else its own.

@@ -31,6 +31,7 @@ pub(crate) struct KnownVm {
     pub(crate) machine: Option<MachineIndex>,
     pub(crate) paused_at_start: bool,
     pub(crate) paused_at_end: bool,
+    pub(crate) lacks_exits: bool,
     /// Whether the host's file lacks some of its threads, so that they were worked out.
     pub(crate) inferred: bool,
 }
@@ -88,6 +89,7 @@ impl VcpuTable {
                 pid: Some(vm.pid),
                 paused_at_start: vm.paused_at_start,
                 paused_at_end: vm.paused_at_end,
+                lacks_exits: vm.lacks_exits,
                 ..KnownVm::default()
             });
         }
@@ -223,6 +225,11 @@ impl VcpuTable {
     pub(super) fn vm_helped_by(&self, thread: Task, process: Option<Task>) -> Option<VmIndex> {
         let listed = |task: Task| self.helpers.get(&task.pid).filter(|_| Tasks::is_first(task));
         listed(thread).or_else(|| listed(process?)).copied()
+    }
+
+    /// The VM that the file lists a thread for, as a vCPU or not.
+    pub(super) fn vm_of_thread(&self, thread: Pid) -> Option<VmIndex> {
+        self.find(thread).and_then(|vcpu| self[vcpu].vm).or(self.helpers.get(&thread).copied())
     }
 
     /// A vCPU's thread has ended, so its pid may become another task's.

@@ -70,6 +70,7 @@ pub(crate) struct Plan {
     pub(crate) flight: bool,
     /// Store the map of all VMs.
     pub(crate) kvm: bool,
+    pub(crate) exits_of: ExitsOf,
     pub(crate) fail_on_loss: bool,
     pub(crate) daemonize: bool,
     pub(crate) quiet: bool,
@@ -80,6 +81,16 @@ pub(crate) struct Plan {
     pub(crate) all_instances: bool,
     /// `extract -t`.
     pub(crate) with_top: bool,
+}
+
+/// The VMs whose exits the host's preset records.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub(crate) enum ExitsOf {
+    #[default]
+    All,
+    Guests,
+    /// Those of these VMMs.
+    Vmms(Vec<Pid>),
 }
 
 /// How a profile is printed.
@@ -94,14 +105,13 @@ pub(crate) struct ProfileOutput {
 
 impl Plan {
     /// Moves the host's one buffer to an instance that no other process has.
-    fn use_own_instance(&mut self, command: &str, ring_kb: u64) {
+    fn use_own_instance(&mut self, command: &str) {
         // With guests, the clock is the one that syncs best.
         self.clock = self.guests.is_empty().then_some(Clock::Mono);
         self.host.function_tracing = FunctionTracing::Unchanged;
         let buffer = &mut self.host.buffers[0];
         buffer.name = format!("{command}-{}", std::process::id());
         buffer.clock.clone_from(&self.clock);
-        buffer.size_kb = Some(ring_kb);
         // An instance starts with the options of the top level, which somebody may have set.
         buffer.options = ["nostacktrace", "nouserstacktrace", "overwrite"].map(String::from).into();
     }
@@ -126,6 +136,8 @@ pub(crate) struct MachinePlan {
     pub(crate) keep: bool,
     /// `-K`.
     pub(crate) continues: bool,
+    /// Its rings are read only at the end.
+    pub(crate) is_flight: bool,
     /// `extract -s`.
     pub(crate) from_snapshot: bool,
     pub(crate) function_tracing: FunctionTracing,

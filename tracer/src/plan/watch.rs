@@ -21,7 +21,8 @@ impl Plan {
             "--stop-on is for a guest: put it after an -A. SIGUSR1 saves the host's last seconds"
         );
         plan.host.detail = Detail::Stalls;
-        plan.use_own_instance("watch", RING_KB + SHARED_KB / u64::from(cpus.max(1)));
+        plan.use_own_instance("watch");
+        plan.host.buffers[0].size_kb = Some(RING_KB + SHARED_KB / u64::from(cpus.max(1)));
         let choice = |pattern: &str| EventChoice {
             pattern: pattern.into(),
             optional: true,

@@ -6,12 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Detail, Mode, Plan, Target};
-
-/// The rings of all CPUs together take no more than this, in KiB.
-const ALL_RINGS_KB: u64 = 512 << 10;
-const SMALLEST_RING_KB: u64 = 1 << 10;
-const LARGEST_RING_KB: u64 = 8 << 10;
+use super::{Detail, ExitsOf, Mode, Plan, Target};
+use crate::base::ids::Pid;
 
 /// What ends a recording, apart from a signal.
 #[derive(Clone, Debug)]
@@ -21,12 +17,13 @@ pub(crate) enum Until {
 }
 
 impl Plan {
-    /// Records a host of `cpus` CPUs in an instance of its own, and the `guests` through their agents.
+    /// Records the host in an instance of its own, and the `guests` through their agents. The
+    /// question is about the VMs of `vmms`, or about all if there are none.
     pub(crate) fn for_why(
         output: &Path,
         until: Until,
         guests: &[Target],
-        cpus: u32,
+        vmms: Vec<Pid>,
     ) -> Result<Self> {
         let mut words = vec!["-q".to_owned(), "--io".into()];
         for name in guests.iter().map(|guest| guest.name.as_deref().unwrap_or_default()) {
@@ -44,8 +41,8 @@ impl Plan {
             Until::CommandEnds(command) => plan.command = command,
         }
         plan.host.detail = Detail::Causes;
-        let share = ALL_RINGS_KB / u64::from(cpus.max(1));
-        plan.use_own_instance("why", share.clamp(SMALLEST_RING_KB, LARGEST_RING_KB));
+        plan.exits_of = if vmms.is_empty() { ExitsOf::All } else { ExitsOf::Vmms(vmms) };
+        plan.use_own_instance("why");
         Ok(plan)
     }
 }

@@ -56,6 +56,7 @@ pub(crate) enum AgentAction {
     /// Hold the flags against the machine, and change nothing.
     Check {
         stop_on: Vec<String>,
+        flight: bool,
     },
     /// Take the host's connection, and serve the clock sync on it from then on.
     AwaitSyncPort,
@@ -487,7 +488,8 @@ impl AgentSession {
     }
 
     fn check(&mut self) {
-        self.act(AgentAction::Check { stop_on: self.options.stop_on.clone() }, AgentStage::Check);
+        let (stop_on, flight) = (self.options.stop_on.clone(), self.options.flight);
+        self.act(AgentAction::Check { stop_on, flight }, AgentStage::Check);
     }
 
     fn prepare(&mut self) {

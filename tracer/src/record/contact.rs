@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use log::warn;
 
+use super::inventory::VmIdentity;
 use crate::base::ids::Pid;
 use crate::format::protocol::private::Description;
 use crate::kernel::{kvm, system};
@@ -98,6 +99,15 @@ impl Contact {
     ) -> Result<Self> {
         let contact = Self::at(Vec::from_iter(vsock_of(&vm)), target, key_file, timeout)?;
         Ok(Self { vmm: Some(vm.pid), vm: Some(vm), ..contact })
+    }
+
+    /// How to tell its VM among those of this host, if there is a way before the agent has answered.
+    pub(super) fn vm_identity(&self) -> Option<VmIdentity> {
+        match (self.vmm, self.endpoints.as_slice()) {
+            (Some(vmm), _) => Some(VmIdentity::Vmm(vmm)),
+            (None, [Endpoint { peer: Peer::Vsock(cid), .. }]) => Some(VmIdentity::Cid(*cid)),
+            (None, _) => None,
+        }
     }
 
     fn at(

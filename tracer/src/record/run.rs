@@ -11,10 +11,10 @@ use tokio::task::spawn_blocking;
 
 use super::guest::{self, GuestStatus, RecordingContext};
 use super::host::HostWriter;
-use super::inventory::Inventory;
+use super::inventory::{Inventory, VmIdentity};
 use super::job::Job;
 use super::store::{MachineStore, OptionGroup, StorePart};
-use super::{Frontend, Recorder, RecordingStatus};
+use super::{Contact, Frontend, Recorder, RecordingStatus};
 use crate::base::ids::{MachineIndex, Pid};
 use crate::capture::{Capture, Checked, Pace, packed_symbols};
 use crate::format::dat::FileOption;
@@ -22,7 +22,7 @@ use crate::format::private::recording::RecordingInfo;
 use crate::kernel::command::{AddressMaps, HeldCommand, RunningCommand};
 use crate::kernel::probes::Probes;
 use crate::kernel::system;
-use crate::plan::Detail;
+use crate::plan::{Detail, ExitsOf};
 use crate::protocol::{
     Coordinator, CoordinatorAction, CoordinatorInput, RecordingEnd, RecordingPhase,
 };
@@ -58,6 +58,8 @@ struct HostDriver<'a> {
     command: Option<HeldCommand>,
     packing: Option<oneshot::Receiver<io::Result<Arc<[u8]>>>>,
     symbols: Option<Arc<[u8]>>,
+    /// Those whose exits are wanted, or none for all.
+    chosen_vms: Vec<VmIdentity>,
     host: Option<HostCapture>,
     /// The host's bytes and losses.
     counts: (u64, u64),
@@ -82,6 +84,13 @@ pub(super) async fn run(
         phase: watch::Sender::new(RecordingPhase::Begin),
         guests: watch::Sender::new(vec![GuestStatus::default(); contacts.len()]),
     });
+    let chosen_vms = match &context.plan.exits_of {
+        ExitsOf::All => Vec::new(),
+        ExitsOf::Guests => {
+            contacts.iter().map(Contact::vm_identity).collect::<Option<_>>().unwrap_or_default()
+        }
+        ExitsOf::Vmms(vmms) => vmms.iter().copied().map(VmIdentity::Vmm).collect(),
+    };
     let mut guests = context.guests.subscribe();
     for (index, contact) in contacts.into_iter().enumerate() {
         tokio::spawn(guest::run(
@@ -103,6 +112,7 @@ pub(super) async fn run(
         command,
         packing: None,
         symbols: None,
+        chosen_vms,
         host: None,
         counts: (0, 0),
         threads: Vec::new(),
@@ -212,9 +222,10 @@ impl HostDriver<'_> {
 
     /// A set-up that is called off still runs to its end, and then undoes itself.
     fn set_up(&mut self) -> Result<Job<Result<HostJobOutput>>> {
-        let (checked, symbols) =
+        let (mut checked, symbols) =
             self.checked.take().zip(self.packing.take()).context(OUT_OF_TURN)?;
         let (context, store) = (self.context.clone(), self.store.clone());
+        let chosen_vms = self.chosen_vms.clone();
         let only =
             self.command.as_ref().filter(|_| context.plan.command_only).map(HeldCommand::pid);
         let host = spawn_blocking(move || {
@@ -223,6 +234,9 @@ impl HostDriver<'_> {
             options.push(FileOption::TraceId(context.host_id));
             let has_vms = plan.kvm || !plan.guests.is_empty();
             options.extend(has_vms.then(|| context.timing.wall_clock()).flatten());
+            if plan.flight {
+                checked.room = store.room() / 2;
+            }
             let mut capture = checked.apply(only)?;
             capture.warnings.iter().for_each(|text| warn!("{text}"));
             let mut writer = HostWriter::new(&mut capture, options, store.clone())?;
@@ -233,7 +247,7 @@ impl HostDriver<'_> {
             if has_vms {
                 let stacks = (plan.host.detail == Detail::Causes).then_some(&context.timing.clock);
                 inventory =
-                    Some(Inventory::start(store, plan.kvm, capture.traces_throttling, stacks)?);
+                    Some(Inventory::start(store, &mut capture, plan.kvm, stacks, &chosen_vms)?);
             }
             anyhow::Ok(Box::new(HostCapture { writer, capture, inventory }))
         });
@@ -275,6 +289,7 @@ impl HostDriver<'_> {
     fn update_store(&mut self) -> Result<()> {
         let HostCapture { writer, capture, .. } = self.host.as_mut().context(OUT_OF_TURN)?;
         writer.tend(capture);
+        capture.renew_filter().unwrap_or_else(|error| warn!("{error:#}"));
         self.store.watch_room();
         self.counts = writer.counts();
         let has_command = !self.context.plan.command.is_empty();

@@ -107,6 +107,12 @@ impl MachineStore {
         self.store.ensure_room(bytes)
     }
 
+    /// How many bytes of events would fit, to within a half.
+    pub(super) fn room(&self) -> u64 {
+        let mut sizes = (20..=40).rev().map(|bits| 1 << bits);
+        sizes.find(|&bytes| self.ensure_room(bytes).is_ok()).unwrap_or(0)
+    }
+
     /// To be called often while the recording runs.
     pub(super) fn watch_room(&self) {
         self.ensure_room(0).unwrap_or_else(|error| self.fail(error));

@@ -5,7 +5,7 @@ use super::names::MachineNames;
 use super::plugins::{self, CallStack};
 use crate::base::slot;
 use crate::base::time::Timestamp;
-use crate::format::event::Format;
+use crate::format::event::{Format, Integer};
 use crate::format::filter::NamePattern;
 use crate::format::print::out::{Out, Snippet};
 use crate::format::print::{PrintProgram, RawProgram};
@@ -62,6 +62,10 @@ pub(super) struct EventPrinter<'a> {
     pub(super) body: Body<'a>,
     /// Whether this is the exit of a function, in a graph.
     pub(super) ends_call: bool,
+    /// Whether its text can depend on the events around it, as a function's indent does.
+    pub(super) has_context: bool,
+    /// The pids of the tasks whose names it may teach.
+    pub(super) named_tasks: Vec<Integer>,
 }
 
 impl<'a> EventPrinter<'a> {
@@ -69,7 +73,8 @@ impl<'a> EventPrinter<'a> {
         let label = |name: &str| Snippet::new(format!(" {:22}", format!("{name}: ")));
         let Some(format) = names.machine.format(id) else {
             let body = body(move |_, _, out| out.put(format!("[UNKNOWN EVENT] id={id}")));
-            return Self { label: label("(NULL)"), body, ends_call: false };
+            let (ends_call, has_context, named_tasks) = Default::default();
+            return Self { label: label("(NULL)"), body, ends_call, has_context, named_tasks };
         };
         let among = |patterns: &[NamePattern]| {
             patterns.iter().any(|name| name.matches(&format.name) || name.matches(&format.system))
@@ -81,7 +86,13 @@ impl<'a> EventPrinter<'a> {
         } else {
             plugins::find(format, names, style).unwrap_or_else(|| plain(format, names))
         };
-        Self { label: label(&format.name), body, ends_call: format.name == "funcgraph_exit" }
+        Self {
+            label: label(&format.name),
+            body,
+            ends_call: format.name == "funcgraph_exit",
+            has_context: plugins::has_context(format),
+            named_tasks: plugins::named_tasks(format),
+        }
     }
 }
 

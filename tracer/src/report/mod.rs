@@ -8,6 +8,7 @@ mod hist;
 mod json;
 mod line;
 mod names;
+mod parallel;
 mod plugins;
 mod profile;
 mod select;
@@ -30,6 +31,7 @@ use wakeups::Wakeups;
 use crate::base::ids::{BufferIndex, MachineIndex, Pid};
 use crate::base::slot;
 use crate::format::dat::StoredBuffer;
+use crate::format::event::Integer;
 use crate::format::print::out::Out;
 use crate::timeline::{Event, Machine, Recording};
 
@@ -103,6 +105,20 @@ impl<'a> Printer<'a> {
         }
         out.push(b'\n');
         self.guard(out, start);
+    }
+
+    /// Whether an event has to be printed in its turn, by the printer that has had all such.
+    #[inline]
+    fn depends_on_order(&self, event: &Event<'_>) -> bool {
+        let machine = event.machine_id();
+        let Some(Some(kind)) = self.kinds[machine].get(usize::from(event.id())) else {
+            return true;
+        };
+        let is_new = |field: &Integer| {
+            let pid = field.read(event.payload());
+            pid.is_none_or(|pid| self.shared.names[machine].would_learn(Pid(pid as i32)))
+        };
+        kind.has_context || kind.named_tasks.iter().any(is_new)
     }
 
     /// Appends what follows the last event.

@@ -23,6 +23,8 @@ pub(super) struct MachineNames<'a> {
     columns: HashMap<Pid, TaskColumn>,
     /// How often those have changed.
     pub(super) changes: u64,
+    /// Those that events have given, until somebody takes them.
+    pub(super) taught: Vec<(Pid, Box<[u8]>)>,
     narrow: bool,
     /// Addresses that were looked up, each at a place that its hash gives.
     recent: Vec<Cell<Option<Lookup<'a>>>>,
@@ -43,6 +45,7 @@ impl<'a> MachineNames<'a> {
             machine,
             columns: HashMap::default(),
             changes: 0,
+            taught: Vec::new(),
             narrow,
             recent,
             prototypes: OnceCell::new(),
@@ -68,9 +71,15 @@ impl<'a> MachineNames<'a> {
     /// Names a task that has no name yet.
     #[inline]
     pub(super) fn suggest(&mut self, pid: Pid, name: &[u8]) {
-        if !self.columns.contains_key(&pid) {
-            self.rename(pid, name);
+        if self.would_learn(pid) {
+            self.insert(pid, name);
+            self.taught.push((pid, name.into()));
         }
+    }
+
+    #[inline]
+    pub(super) fn would_learn(&self, pid: Pid) -> bool {
+        !self.columns.contains_key(&pid) && self.columns.len() < MOST_TASKS
     }
 
     pub(super) fn task(&self, pid: Pid) -> Option<&[u8]> {

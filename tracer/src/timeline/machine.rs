@@ -20,8 +20,12 @@ use crate::base::time::{Ticks, Timestamp};
 use crate::format::dat::{self, Block, ByteSource, Chunks, Contents, Extent, Head, StoredBuffer};
 use crate::format::dat::{Buffer, BufferData, ChunksReader, GuestOption, StoredData};
 use crate::format::event::{self, Field, Format};
+use crate::format::index::Index;
 use crate::format::page::Layout;
 use crate::format::tables::{self, Symbol, Symbols};
+
+/// Fewer stored bytes of events are soon read whole, which also finds all their damage.
+const SMALL: u64 = 2 << 20;
 
 /// One traced machine: the contents of one file.
 pub struct Machine {
@@ -37,6 +41,7 @@ pub struct Machine {
     tasks: OnceLock<HashMap<Pid, Vec<u8>>>,
     strings: OnceLock<HashMap<u64, Vec<u8>>>,
     symbols: OnceLock<Symbols>,
+    index: OnceLock<Option<Index>>,
     /// The first fault in the blocks that are read only when they are needed.
     block_fault: OnceLock<String>,
     /// The files of its guests that were sought beside it, and are there but cannot be used.
@@ -107,6 +112,7 @@ impl Machine {
             tasks: OnceLock::new(),
             strings: OnceLock::new(),
             symbols: OnceLock::new(),
+            index: OnceLock::new(),
             block_fault: OnceLock::new(),
             broken_guests: Vec::new(),
             adjustments: Adjustments::default(),
@@ -179,6 +185,44 @@ impl Machine {
     pub(crate) fn time_line(&self) -> impl Fn(Timestamp) -> Ticks + use<> {
         let correction = Correction::new(self.head(), self.adjustments, Cpu(0));
         move |raw| correction.apply(raw)
+    }
+
+    /// The same for a guest too, provided that at these `times` no two of its CPUs' clocks are
+    /// further apart than `tolerance`, in their own unit.
+    pub(crate) fn common_time_line(
+        &self,
+        times: [Timestamp; 2],
+        tolerance: u64,
+    ) -> Option<impl Fn(Timestamp) -> Ticks + use<>> {
+        let buffer = self.only_buffer().unwrap_or(BufferIndex::TOP);
+        let mut all = self.buffers()[buffer].cpus().map(|(cpu, _)| self.correction(buffer, cpu));
+        let first = all.next().unwrap_or_default();
+        let agrees = |other: &Correction, time: Timestamp| {
+            let around = [time.0.saturating_sub(tolerance), time.0.saturating_add(tolerance)];
+            let [earliest, latest] = around.map(|raw| first.apply(Timestamp(raw)));
+            (earliest..=latest).contains(&other.apply(time))
+        };
+        let is_common = all.all(|other| times.iter().all(|&time| agrees(&other, time)));
+        is_common.then_some(move |raw| first.apply(raw))
+    }
+
+    pub(super) fn correction(&self, buffer: BufferIndex, cpu: Cpu) -> Correction {
+        match self.is_on_time_line(buffer) {
+            true => Correction::new(self.head(), self.adjustments, cpu),
+            false => Correction::default(),
+        }
+    }
+
+    /// Whether it has too few events to be worth seeking in.
+    pub(crate) fn is_small(&self) -> bool {
+        let extents = self.buffers().iter().flat_map(StoredBuffer::cpus);
+        extents.fold(0u64, |sum, (_, extent)| sum.saturating_add(extent.size)) < SMALL
+    }
+
+    /// The one that its file stores.
+    pub(crate) fn index(&self) -> Option<&Index> {
+        let read = || self.only_buffer().and_then(|_| self.contents.index(&*self.source));
+        self.index.get_or_init(read).as_ref()
     }
 
     /// A pass over its events alone.

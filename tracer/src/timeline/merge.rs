@@ -6,14 +6,17 @@
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
+use std::ops::RangeInclusive;
 use std::thread::Scope;
 
 use super::ahead::ReadAhead;
-use super::stream::{CpuStream, LaneId, MergeState, PieceSource};
-use super::{Error, Event, Machine};
+use super::seek::LaneSearch;
+use super::stream::{CpuStream, LaneId, LaneStart, MergeState, PieceSource};
+use super::{Error, Event, Lanes, Machine};
 use crate::base::ids::{BufferIndex, Cpu, MachineIndex};
 use crate::base::time::Ticks;
-use crate::format::dat::TimeShift;
+use crate::base::workers;
+use crate::format::dat::{Extent, TimeShift};
 
 /// A pass over the events of a [`super::Recording`].
 pub struct Events<'a> {
@@ -32,22 +35,38 @@ impl<'a> Events<'a> {
 
     /// A pass over some of the lanes.
     pub(super) fn of_lanes(machines: &'a [Machine], is_wanted: impl Fn(LaneId) -> bool) -> Self {
-        let mut feeds = Vec::new();
-        for (index, machine) in MachineIndex::enumerate(machines) {
-            for (buffer, stored) in BufferIndex::enumerate(machine.buffers()) {
-                for (cpu, extent) in stored.cpus() {
-                    let place = LaneId { machine: index, buffer, cpu };
-                    if is_wanted(place) {
-                        feeds.push((place, machine.chunks(extent, stored.page_size)));
-                    }
-                }
-            }
+        Self::within(machines, is_wanted, &(Ticks(0)..=Ticks::MAX))
+    }
+
+    /// The same, with all their events within `range`, and as few others as can be.
+    pub(super) fn within(
+        machines: &'a [Machine],
+        is_wanted: impl Fn(LaneId) -> bool,
+        range: &RangeInclusive<Ticks>,
+    ) -> Self {
+        let whole = |(place, extent): (LaneId, Extent)| {
+            let machine = &machines[place.machine];
+            let rest = machine.chunks(extent, machine.buffers()[place.buffer].page_size);
+            (place, LaneStart { pages: Vec::new(), rest })
+        };
+        let lanes = lanes(machines, is_wanted);
+        if *range == (Ticks(0)..=Ticks::MAX) || machines.iter().all(Machine::is_small) {
+            return Self::starting(machines, lanes.into_iter().map(whole).collect());
         }
-        feeds.sort_by_key(|(place, _)| place.buffer != BufferIndex::TOP);
+        let starts = workers::map(lanes, |(place, extent)| {
+            let search = LaneSearch::new(&machines[place.machine], place, extent);
+            let start = search.and_then(|search| search.stretch(range));
+            start.map_or_else(|| whole((place, extent)), |start| (place, start))
+        });
+        Self::starting(machines, starts)
+    }
+
+    pub(super) fn starting(machines: &'a [Machine], starts: Vec<(LaneId, LaneStart<'a>)>) -> Self {
         let (streams, queue, shared) = Default::default();
         let mut events = Self { machines, streams, queue, shared, finished: false };
-        for (place, chunks) in feeds {
-            let lane = events.add(place, PieceSource::File(chunks));
+        for (place, LaneStart { pages, rest }) in starts {
+            let lane = events.add(place, PieceSource::File(rest));
+            events.streams[lane].begin_with(pages, &mut events.shared);
             events.wake(lane);
         }
         events
@@ -104,6 +123,11 @@ impl<'a> Events<'a> {
             stream,
             if retired { &self.shared.retired } else { &stream.piece },
         ))
+    }
+
+    /// What a [`super::Batch`] of its events needs.
+    pub(crate) fn lanes(&self) -> Lanes<'a> {
+        Lanes::like(&self.streams)
     }
 
     /// The next event, which stays the next.
@@ -171,4 +195,22 @@ impl<'a> Events<'a> {
         let known = self.streams.iter().position(|stream| stream.place == place);
         known.unwrap_or_else(|| self.add(place, PieceSource::Live(VecDeque::new())))
     }
+}
+
+/// The lanes that have data, in the order that settles ties.
+pub(super) fn lanes(
+    machines: &[Machine],
+    is_wanted: impl Fn(LaneId) -> bool,
+) -> Vec<(LaneId, Extent)> {
+    let mut lanes = Vec::new();
+    for (machine, own) in MachineIndex::enumerate(machines) {
+        for (buffer, stored) in BufferIndex::enumerate(own.buffers()) {
+            lanes.extend(
+                stored.cpus().map(|(cpu, extent)| (LaneId { machine, buffer, cpu }, extent)),
+            );
+        }
+    }
+    lanes.retain(|&(place, _)| is_wanted(place));
+    lanes.sort_by_key(|(place, _)| place.buffer != BufferIndex::TOP);
+    lanes
 }

@@ -5,6 +5,7 @@
 
 mod ahead;
 mod attach;
+mod batch;
 mod buffers;
 mod common;
 mod convert;
@@ -15,13 +16,16 @@ mod find;
 mod machine;
 mod merge;
 mod names;
+mod recall;
 mod recording;
 mod seconds;
+mod seek;
 mod split;
 mod stream;
 mod warnings;
 
 pub(crate) use attach::Attach;
+pub(crate) use batch::{Batch, Lanes};
 pub(crate) use buffers::BufferChoice;
 pub(crate) use convert::convert;
 pub(crate) use correction::{Adjustments, NANOS_PER_SECOND};
@@ -32,6 +36,7 @@ pub(crate) use find::by_host;
 pub use machine::Machine;
 pub use merge::Events;
 pub(crate) use names::repeated;
+pub(crate) use recall::Recall;
 pub use recording::Recording;
 pub(crate) use seconds::Seconds;
 pub(crate) use split::{PartLength, Split};

@@ -3,6 +3,7 @@
 //! A pair needs its ids to agree both ways: the guest's `TIME_SHIFT` names the host, and a `GUEST`
 //! option of the host names the guest.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use super::stream::LaneId;
@@ -134,6 +135,11 @@ impl Recording {
     /// Starts a pass over all events, in order of corrected time.
     pub fn events(&self) -> Events<'_> {
         Events::new(&self.machines)
+    }
+
+    /// The same for those within `range`. Some others may come too.
+    pub(crate) fn events_within(&self, range: &RangeInclusive<Ticks>) -> Events<'_> {
+        Events::within(&self.machines, |_| true, range)
     }
 
     /// The same for one CPU of one buffer.

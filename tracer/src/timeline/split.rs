@@ -80,7 +80,7 @@ impl Split {
             Extract::new(spool.with_context(|| format!("cannot write \"{}\"", first.display()))?);
 
         let range = Seconds::range(self.start, self.end, machines[0].in_nanoseconds());
-        let (mut sources, damage) = self.sources(recording, &parts.kept);
+        let (mut sources, damage) = self.sources(recording, &parts.kept, &range);
         let mut written = 0;
         loop {
             for index in 0..sources.len() {
@@ -114,6 +114,7 @@ impl Split {
         &self,
         recording: &'a Recording,
         kept: &[KeptBuffers],
+        range: &RangeInclusive<Ticks>,
     ) -> (Vec<Source<'a>>, Result<(), Error>) {
         let machines = recording.machines();
         let is_kept = |place: LaneId| {
@@ -121,14 +122,15 @@ impl Split {
                 && self.cpu.is_none_or(|cpu| cpu == place.cpu)
         };
         let start = self.start.map(|start| start.ticks(machines[0].in_nanoseconds()));
-        let mut all = Events::of_lanes(machines, is_kept);
+        let mut all = Events::within(machines, is_kept, range);
         if !self.per_cpu {
             return (vec![Source { events: all, start }], Ok(()));
         }
         let lanes: Vec<_> = all.upcoming().map(|event| event.stream.place).collect();
         let damage = all.finish();
         drop(all);
-        let source = |lane| Source { events: Events::of_lanes(machines, |own| own == lane), start };
+        let source =
+            |lane| Source { events: Events::within(machines, |own| own == lane, range), start };
         (lanes.into_iter().map(source).collect(), damage)
     }
 

@@ -27,13 +27,20 @@ pub(super) enum PieceSource<'a> {
     Live(VecDeque<Vec<u8>>),
 }
 
+/// Where a lane of a file begins.
+pub(super) struct LaneStart<'a> {
+    /// Whole sub-buffers that come first.
+    pub(super) pages: Vec<u8>,
+    pub(super) rest: Chunks<'a>,
+}
+
 /// An event that has been found in a stream's piece.
 pub(super) struct Found {
     pub(super) time: Ticks,
-    raw_time: Timestamp,
+    pub(super) raw_time: Timestamp,
     pub(super) lost: Option<Lost>,
-    starts_sub_buffer: bool,
-    payload: Range<usize>,
+    pub(super) starts_sub_buffer: bool,
+    pub(super) payload: Range<usize>,
 }
 
 impl Found {
@@ -95,17 +102,12 @@ impl<'a> CpuStream<'a> {
         lane: usize,
         feed: PieceSource<'a>,
     ) -> Self {
-        let correction = if machine.is_on_time_line(place.buffer) {
-            Correction::new(machine.head(), machine.adjustments, place.cpu)
-        } else {
-            Correction::default()
-        };
         Self {
             machine,
             place,
             lane,
             feed,
-            correction,
+            correction: machine.correction(place.buffer, place.cpu),
             piece: Vec::new(),
             ahead: None,
             page_size: machine.buffers()[place.buffer].page_size as usize,
@@ -113,6 +115,12 @@ impl<'a> CpuStream<'a> {
             walker: Walker::finished(machine.layout()),
             lost: None,
         }
+    }
+
+    /// Gives a new stream sub-buffers to walk before those of its feed.
+    pub(super) fn begin_with(&mut self, pages: Vec<u8>, shared: &mut MergeState<'a>) {
+        shared.held += pages.len() as u64;
+        self.piece = pages;
     }
 
     /// Orders streams by their next event, and then by lane.

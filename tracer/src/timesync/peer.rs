@@ -26,18 +26,28 @@ pub(super) struct SyncPeer {
     pub(super) protocol: SyncProtocol,
     pub(super) reader: Reader,
     pub(super) probes: Arc<Probes>,
+    /// How many the agent last said that it has.
+    pub(super) online_cpus: u32,
 }
 
 impl SyncPeer {
     pub(super) fn new(wire: Wire, name: &str, clock: &Clock, probes: &Arc<Probes>) -> Result<Self> {
         let protocol = SyncProtocol::named(name)?;
-        Ok(Self { wire, protocol, reader: Reader::open(clock)?, probes: Arc::clone(probes) })
+        Ok(Self {
+            wire,
+            protocol,
+            reader: Reader::open(clock)?,
+            probes: Arc::clone(probes),
+            online_cpus: 0,
+        })
     }
 
     /// For each CPU, whether it is online. A stock agent does not tell.
     pub(super) fn online(&mut self, cpus: usize) -> Result<Vec<bool>> {
         match self.protocol {
-            SyncProtocol::Own => own::online(&mut self.wire, cpus),
+            SyncProtocol::Own => own::online(&mut self.wire, cpus).inspect(|online| {
+                self.online_cpus = online.iter().filter(|&&is_online| is_online).count() as u32;
+            }),
             SyncProtocol::Kvm | SyncProtocol::Ptp => Ok(vec![true; cpus]),
         }
     }

@@ -145,6 +145,7 @@ pub(super) fn host_vms(meter: &StallMeter, from: MonoTime) -> BTreeMap<VmKey, Ho
             // A VM that was paused throughout is so at the end too.
             paused_at_start: false,
             paused_at_end: !threads.is_empty() && threads.into_iter().all(is_paused),
+            lacks_exits: false,
         };
         (key, described)
     };

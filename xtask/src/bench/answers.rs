@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -20,7 +20,7 @@ const PAGE: usize = 4096;
 
 /// Both vCPUs wake often, and compete with a host task. The clock is the TSC, whose offset is
 /// constant, so a copy of both machines' events at a later time is in sync too.
-const RECORD: &str = "start_agent 1
+pub(super) const RECORD: &str = "start_agent 1
     tracer record -b 8000 -o real.dat -A vm1 sh -c '. /opt/lab/helpers.sh
         taskset -c 1 cpu-hog 1500 & in_guest 1 cyclictest -q -t 2 -a -i 2000 -l 1000; wait'
     cp real*.dat /out/";
@@ -50,7 +50,19 @@ const EXPORTS: [(&str, Option<f64>); 5] = [
 
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     let analyses = ANALYSES.map(|(command, most)| (command, Some(most)));
-    compare(programs, table, RECORD, &analyses).map(drop)
+    let native = compare(programs, table, RECORD, &analyses)?;
+    let wall = |mut program: Command, words: &str, runs: usize| {
+        let usage = measure::best_of(runs, program.args(words.split(' ')).stdout(Stdio::null()));
+        usage.map(|usage| usage.wall.as_secs_f64())
+    };
+    let stock = wall(native.trace_cmd(), "report -i long.dat -i long-vm1.dat", 1)?;
+    for command in ["report --guests", "why -i", "check", "steal", "exits", "latency"] {
+        let ours = wall(native.tracer(), &format!("{command} long.dat"), 5)?;
+        let row =
+            table.row(format!("Wall time of {command}, and of trace-cmd's report"), ours, "s");
+        row.peer(stock).target(Target::RatioAtMost(1.0 / 25.0));
+    }
+    Ok(())
 }
 
 pub(super) fn run_exports(programs: &Programs, table: &mut Table) -> Result<()> {
@@ -77,28 +89,11 @@ fn compare(
     record: &str,
     analyses: &[(&str, Option<f64>)],
 ) -> Result<Native> {
-    let native = Native::new(programs)?;
-    let lab = Lab::start(Config::default(), programs)?;
-    crate::plants::install(&lab)?;
-    lab.run(record)?;
-    for file in ["real.dat", "real-vm1.dat"] {
-        fs::copy(lab.native.dir().join(file), native.dir().join(file))?;
-    }
-    drop(lab);
-
+    let native = record_pair(programs, record)?;
     let real = count(&native, "real.dat")?;
     let repeats = EVENTS.div_ceil(real);
-    for (name, repeats) in [("long", repeats), ("longer", LONGER * repeats)] {
-        for machine in ["", "-vm1"] {
-            native.run(&format!(
-                "tracer convert --file-version 6 -i real{machine}.dat -o plain.dat"
-            ))?;
-            repeat(&native.dir().join("plain.dat"), repeats)?;
-            native.run(&format!(
-                "tracer convert --compression zstd -i plain.dat -o {name}{machine}.dat"
-            ))?;
-        }
-    }
+    lengthen(&native, "long", repeats)?;
+    lengthen(&native, "longer", LONGER * repeats)?;
     let events = count(&native, "long.dat")?;
     ensure!(events == real * repeats, "{real} events {repeats} times over became {events}");
 
@@ -134,8 +129,33 @@ fn compare(
     Ok(native)
 }
 
+/// Runs a script in the lab that makes `real.dat` and `real-vm1.dat`.
+pub(super) fn record_pair(programs: &Programs, script: &str) -> Result<Native> {
+    let native = Native::new(programs)?;
+    let lab = Lab::start(Config::default(), programs)?;
+    crate::plants::install(&lab)?;
+    lab.run(script)?;
+    for file in ["real.dat", "real-vm1.dat"] {
+        fs::copy(lab.native.dir().join(file), native.dir().join(file))?;
+    }
+    Ok(native)
+}
+
+/// Makes a pair of this `name` that has the real pair's events so many times over.
+pub(super) fn lengthen(native: &Native, name: &str, repeats: u64) -> Result<()> {
+    for machine in ["", "-vm1"] {
+        native
+            .run(&format!("tracer convert --file-version 6 -i real{machine}.dat -o plain.dat"))?;
+        repeat(&native.dir().join("plain.dat"), repeats)?;
+        native.run(&format!(
+            "tracer convert --compression zstd -i plain.dat -o {name}{machine}.dat"
+        ))?;
+    }
+    Ok(())
+}
+
 /// How many events a pair has. It must pass `check`.
-fn count(native: &Native, host: &str) -> Result<u64> {
+pub(super) fn count(native: &Native, host: &str) -> Result<u64> {
     let report: serde_json::Value =
         serde_json::from_str(&native.run(&format!("tracer check --json {host}"))?)?;
     let counts = [&report["host"], &report["guests"][0]].map(|machine| machine["events"].as_u64());

@@ -2,7 +2,9 @@
 
 mod answers;
 mod container;
+mod cost;
 mod figures;
+mod large;
 mod map;
 pub mod measure;
 mod reader;
@@ -20,10 +22,14 @@ use table::Table;
 
 type Benchmark = fn(&Programs, &mut Table, &Args) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 11] = [
+const BENCHMARKS: [(&str, Benchmark); 15] = [
     ("record", |programs, table, _| record::run_natively(programs, table)),
     ("guests", |programs, table, _| record::run_in_lab(programs, table)),
     ("reader", |programs, table, _| reader::run(programs, table)),
+    ("large", |programs, table, _| large::run(programs, table)),
+    ("seek", |programs, table, _| large::run_seeking(programs, table)),
+    ("cost", |programs, table, _| cost::run(programs, table)),
+    ("undo", |programs, table, _| cost::run_undoing(programs, table)),
     ("container", |programs, table, _| container::run(programs, table)),
     ("map", |programs, table, _| map::run(programs, table)),
     ("sync", |programs, table, _| sync::run(programs, table)),

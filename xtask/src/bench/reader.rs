@@ -44,7 +44,7 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
         table.row(name, ours, unit).peer(stock).target(Target::RatioAtMost(ratio));
     };
     compare("CPU time of report", seconds(ours.cpu), seconds(stock.cpu), "s", 1.0 / 10.0);
-    compare("Wall time", seconds(ours.wall), seconds(stock.wall), "s", 0.066);
+    compare("Wall time", seconds(ours.wall), seconds(stock.wall), "s", 1.0 / 25.0);
     let [first, stock_first] = [first?, stock_first?].map(|time| 1000.0 * seconds(time));
     compare("Time to the first event of a small file", first, stock_first, "ms", 1.0 / 5.0);
     compare("Peak memory", mebibytes(ours), mebibytes(stock), "MiB", 1.0);

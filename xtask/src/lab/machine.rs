@@ -207,11 +207,12 @@ fn hardware(config: &Config) -> Vec<String> {
          {balancing}{isolation}GUESTS={} VCPUS={}",
         config.guests, config.vcpus
     );
+    let cpus = if config.cpus > 3 { format!("{},maxcpus=255", config.cpus) } else { "3".into() };
     let options = [
         ["-accel", accelerator],
         ["-machine", board],
         ["-cpu", cpu],
-        ["-smp", "3"],
+        ["-smp", &cpus],
         ["-m", &megabytes.to_string()],
         ["-display", "none"],
         ["-nodefaults", "-no-reboot"],

@@ -34,6 +34,9 @@ pub struct Config {
     /// The kernel of the host and the guests
     #[arg(long, value_enum, default_value_t)]
     pub kernel: Kernel,
+    /// How many CPUs the host has. With more than 3, it has empty sockets too, for 255 in all
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(3..))]
+    pub cpus: u8,
     /// How many guests are running at the start
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=4))]
     pub guests: u8,
@@ -58,6 +61,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             kernel: Kernel::default(),
+            cpus: 3,
             guests: 1,
             vcpus: 2,
             kvm: false,

@@ -49,6 +49,9 @@ const USES_MAIN_LOOP: &[&str] = &["disk.backend", "net.backend"];
 /// The guest touches new memory, and the main loop has to wait for some too.
 const LACKS_MEMORY: &[&str] = &["memory.first_touch", "disk.backend", "net.backend"];
 
+/// The other vCPU's fault may spin on a lock that the scan holds, which no event shows.
+const SPINS_ON_A_LOCK: &[&str] = &["unknown"];
+
 /// Every plant.
 #[rustfmt::skip]
 pub const PLANTS: [Plant; 29] = [
@@ -68,7 +71,7 @@ pub const PLANTS: [Plant; 29] = [
     Plant { side_effects: LACKS_MEMORY, ..plant("memory_limit", "memory.limit", ("cgroup", "/$")) },
     Plant { side_effects: LACKS_MEMORY, ..plant("reclaim", "memory.reclaim", NOBODY) },
     plant("ksm", "memory.ksm", ("comm", "ksmd")),
-    Plant { needs_numa: true, ..plant("numa", "memory.numa", NOBODY) },
+    Plant { needs_numa: true, side_effects: SPINS_ON_A_LOCK, ..plant("numa", "memory.numa", NOBODY) },
     plant("dirty_log", "memory.dirty_log", ("subject", "migration thread")),
     Plant { side_effects: USES_MAIN_LOOP, ..plant("global_lock", "vmm.lock", ("subject", "main loop")) },
     Plant { vm: "small", ..plant("slow_device", "vmm.slow", ("subject", "port 0x80")) },

@@ -5,6 +5,7 @@
 //! | `alloc KIB` | Writes to each page of new memory | How long that took |
 //! | `read FILE`, `write FILE [ROUNDS]` | Touches each page of a file in memory | The same |
 //! | `count N` | Counts to N | The same |
+//! | `exits N` | On x86, makes N exits that KVM handles by itself | The same |
 //! | `naps COUNT US` | Sleeps for that long, so many times | The same |
 //! | `port PORT COUNT GAP_US` | Reads an I/O port | The time in reads of over 5 ms |
 //! | `timers MS` | Has timer interrupts wake thousands of watchers | How late that made it |
@@ -98,6 +99,12 @@ fn main() -> Result<()> {
         ["write", file, rounds] => memory::touch_file(file, true, rounds.parse()?)?,
         ["count", limit] => timed(|| {
             (0..limit.parse::<u64>()?).for_each(|step| _ = hint::black_box(step));
+            Ok(())
+        })?,
+        #[cfg(target_arch = "x86_64")]
+        ["exits", count] => timed(|| {
+            (0..count.parse::<u64>()?)
+                .for_each(|_| _ = hint::black_box(std::arch::x86_64::__cpuid(0)));
             Ok(())
         })?,
         ["naps", count, length] => timed(|| {

@@ -65,7 +65,7 @@ impl Blame {
 
     /// For a guest's task that keeps another from its CPU.
     pub(crate) fn on_guest_task(tasks: &Tasks<'_>, task: Task) -> Self {
-        let is_interrupt = is_interrupt_name(&tasks.name(task));
+        let is_interrupt = is_interrupt_name(&tasks.borrowed_name(task));
         let cause = if is_interrupt { Cause::GuestInterrupt } else { Cause::GuestTask };
         Self::new(cause, Culprit::GuestTask(task))
     }

@@ -11,6 +11,7 @@ mod latency;
 mod limits;
 mod pauses;
 mod random;
+mod seeking;
 mod simulation;
 mod steal;
 mod why;

@@ -22,16 +22,23 @@ enum Truth {
 }
 
 /// One vCPU that has a host CPU to itself, but for two other tasks.
-struct Simulation {
+pub(super) struct Simulation {
     cpu: i32,
     now: u64,
     /// Each with its time.
-    events: Vec<(u64, String)>,
+    pub(super) events: Vec<(u64, String)>,
     /// Each from that time on.
     truths: Vec<(u64, Truth)>,
 }
 
 impl Simulation {
+    pub(super) fn new(cpu: i32) -> Self {
+        let mut simulation = Self { cpu, now: 0, events: Vec::new(), truths: Vec::new() };
+        simulation.event(0, "sched_wakeup 50");
+        simulation.switch(0, 0, 100 + cpu);
+        simulation
+    }
+
     fn event(&mut self, pid: i32, text: &str) {
         self.events.push((self.now, format!("{} {pid} {text}", self.cpu)));
     }
@@ -46,7 +53,7 @@ impl Simulation {
     }
 
     /// From one entry to the next.
-    fn round(&mut self, kind: u8, length: u64, is_busy: bool) {
+    pub(super) fn round(&mut self, kind: u8, length: u64, is_busy: bool) {
         let (cpu, vcpu) = (self.cpu, 100 + self.cpu);
         let (hog, second) = (7 + cpu, 17 + cpu);
         let other = if is_busy { hog } else { 0 };
@@ -139,9 +146,7 @@ proptest! {
         (probed, marked) in any::<(bool, bool)>(),
     ) {
         let simulations = [0, 1].map(|cpu| {
-            let mut simulation = Simulation { cpu, now: 0, events: Vec::new(), truths: Vec::new() };
-            simulation.event(0, "sched_wakeup 50");
-            simulation.switch(0, 0, 100 + cpu);
+            let mut simulation = Simulation::new(cpu);
             rounds[cpu as usize].iter().for_each(|&(kind, length, busy)| simulation.round(kind, length, busy));
             simulation.event(100 + cpu, "kvm_entry");
             simulation.events.retain(|(_, event)| probed || !event.contains("throttled"));

@@ -86,12 +86,13 @@ impl Guests {
         machine: MachineIndex,
         task: Task,
     ) -> Option<usize> {
-        let name = model.machines[machine].tasks.name(task);
+        let name = model.machines[machine].tasks.borrowed_name(task);
         if is_kernel_name(&name) || is_agent(&name) {
             return None;
         }
         let next = self.names.len();
-        Some(*self.names.entry(name).or_insert(next))
+        let known = self.names.get(&*name).copied();
+        Some(known.unwrap_or_else(|| *self.names.entry(name.into()).or_insert(next)))
     }
 
     /// A program whose own threads take turns is simply busy.

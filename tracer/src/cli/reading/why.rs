@@ -153,6 +153,8 @@ fn explain(args: &Args, path: &Path) -> Result<ExitCode> {
         (None, []) => Focus::Vms,
         (None, tasks) => Focus::Tasks(tasks.into()),
     };
+    // A span may have begun at any time.
+    scope.may_seek &= args.span.is_none();
     if let Some(page) = &args.html {
         write_page(scope.clone(), focus.clone(), page, args.redact)?;
     }

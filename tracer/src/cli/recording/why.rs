@@ -10,9 +10,9 @@ use anyhow::{Result, ensure};
 use log::{info, warn};
 
 use super::flags::StatusLine;
+use crate::kernel;
 use crate::kernel::command::HeldCommand;
 use crate::kernel::tracefs::Tracefs;
-use crate::kernel::{self, system};
 use crate::plan::{Plan, Target, Until};
 use crate::record::{self, Frontend, Recorder, RecordingStatus, Spool};
 use crate::vm;
@@ -40,7 +40,7 @@ pub(in crate::cli) fn record(request: &Request<'_>) -> Result<Vec<String>> {
         command => Until::CommandEnds(command.into()),
     };
     let plan_with = |guests: &[Target]| {
-        Plan::for_why(request.output, until.clone(), guests, system::possible_cpus()?)
+        Plan::for_why(request.output, until.clone(), guests, vms.iter().map(|vm| vm.pid).collect())
     };
     let command = hold_command(&plan_with(&[])?, request.is_for_a_program)?;
     let runtime = kernel::runtime()?;

@@ -38,6 +38,14 @@ impl Output {
         if self.text.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
+    /// Writes the text, and then a large piece that is fit for a terminal already. Both end up empty.
+    pub(in crate::cli) fn write_out(&mut self, more: &mut Vec<u8>) -> io::Result<()> {
+        self.flush()?;
+        let outcome = io::stdout().lock().write_all(more);
+        more.clear();
+        outcome
+    }
+
     pub(in crate::cli) fn flush(&mut self) -> io::Result<()> {
         let mut stdout = io::stdout().lock();
         let outcome = stdout.write_all(&self.text).and_then(|()| stdout.flush());

@@ -325,7 +325,7 @@ pub(super) fn write_events(
             let vms: Vec<_> = vms.collect();
             let mut tasks = HashMap::<(MachineIndex, Pid), Name>::default();
             let mut kinds = HashMap::<(MachineIndex, u16), [Name; 2]>::default();
-            let mut events = scope.recording.events();
+            let mut events = scope.recording.events_within(&(scope.from..=scope.to));
             for count in 0u64.. {
                 if count.is_multiple_of(PROGRESS_STEP) {
                     progress(events.progress());

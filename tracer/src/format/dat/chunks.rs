@@ -1,6 +1,7 @@
 //! Reads one CPU's data, or latency text, a piece at a time.
 
 use std::io::{self, Read};
+use std::ops::Range;
 
 use super::compress::{Compression, Unpacker};
 use super::input::{ByteSource, Error, Input, Problem, limit};
@@ -118,6 +119,32 @@ impl<'a> Chunks<'a> {
             return Err(Problem::Damaged(how).at(self.piece));
         }
         Ok(true)
+    }
+
+    /// The offset of each piece and of the end of the last, if none has been read and all are there.
+    pub(super) fn bounds(&self) -> Option<Vec<u64>> {
+        let mut input = self.input;
+        if self.compression.is_none() {
+            let starts =
+                (self.start..self.end).step_by(PLAIN_PIECE.next_multiple_of(self.unit) as usize);
+            return (self.end <= input.size).then(|| starts.chain([self.end]).collect());
+        }
+        let count = input.u32().ok()?;
+        let mut bounds = vec![input.at];
+        for _ in 0..count {
+            let stored = input.u32().ok().filter(|&stored| stored > 0)?;
+            input.skip(4 + u64::from(stored)).ok()?;
+            bounds.push(input.at);
+        }
+        // trace-cmd 3.1.6 leaves the four bytes of the count out of the size.
+        (input.at.abs_diff(self.end) <= 4).then_some(bounds)
+    }
+
+    /// A reader of the `count` pieces between two of the bounds.
+    pub(super) fn part(&self, stored: Range<u64>, count: u32) -> Self {
+        let Range { start, end } = stored;
+        let input = self.input.to(start, self.input.what);
+        Self { input, start, end, left: Some(count), piece: start, ..self.clone() }
     }
 
     /// The file offset of byte `at` of the latest piece; if that was compressed, of its start.

@@ -34,6 +34,8 @@ pub(crate) mod id {
     pub(crate) const BTF: u16 = 23;
     pub(crate) const LAST_BOOT_INFO: u16 = 24;
     pub(crate) const MODULES: u16 = 25;
+    /// A section of our own, to which no option points.
+    pub(crate) const INDEX: u16 = 0x7410;
 
     /// Whether an option describes the file's own layout, so that only the writer may make it.
     pub(crate) fn is_structural(id: u16) -> bool {

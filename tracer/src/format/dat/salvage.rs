@@ -63,17 +63,15 @@ impl Contents {
         self.damage.insert(0, problem.at(end));
     }
 
-    /// Notices a cut in the strings, with which trace-cmd ends a file and to which nothing points.
+    /// Notices a cut in the strings or the index, which end a file and to which nothing points.
     pub(super) fn check_end(&mut self, source: &dyn ByteSource) {
         let cut = |body: Extent| body.offset.saturating_add(body.size) > source.size();
-        if self
-            .sections(source)
-            .0
-            .last()
-            .is_some_and(|last| last.id == id::STRINGS && cut(last.body))
-        {
-            self.damage.push(Problem::Truncated("the sections' descriptions").at(source.size()));
-        }
+        let what = match self.sections(source).0.last().filter(|last| cut(last.body)) {
+            Some(last) if last.id == id::STRINGS => "the sections' descriptions",
+            Some(last) if last.id == id::INDEX => "the index",
+            _ => return,
+        };
+        self.damage.push(Problem::Truncated(what).at(source.size()));
     }
 
     /// For each CPU, whether the top-level buffer's statistics say that it has no events.

@@ -4,6 +4,7 @@ use super::input::{ByteSource, Error, Input, limit};
 use super::options::id;
 use super::read::{Contents, Extent};
 use super::{SECTION_COMPRESSED, SECTION_HEADER_SIZE, Version};
+use crate::format::index::Index;
 
 /// The header of a section.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +35,7 @@ impl Section {
     }
 
     pub(crate) fn is_known(&self) -> bool {
-        matches!(self.id, id::DONE | id::BUFFER | id::STRINGS..=id::BTF | id::MODULES)
+        matches!(self.id, id::DONE | id::BUFFER | id::STRINGS..=id::BTF | id::MODULES | id::INDEX)
     }
 }
 
@@ -65,6 +66,13 @@ impl Contents {
         };
         let outcome = walk();
         (sections, outcome)
+    }
+
+    /// `None` if the file has no index that can be used.
+    pub(crate) fn index(&self, source: &dyn ByteSource) -> Option<Index> {
+        let section = self.sections(source).0.into_iter().find(|it| it.id == id::INDEX)?;
+        let file = Input::new(source, self.head.metadata.endian, "");
+        Index::decode(&self.body(file, section.body, "the index").ok()?)
     }
 
     /// The table that describes the `sections`.

@@ -7,6 +7,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use super::compress::Packer;
 use super::options::id;
+use super::pack::Packing;
 use super::{
     FLYRECORD_TAG, Head, LATENCY_TAG, MAGIC, Metadata, OPTIONS_TAG, SECTION_COMPRESSED,
     SECTION_HEADER_SIZE, Version,
@@ -14,9 +15,7 @@ use super::{
 use crate::base::clock::Clock;
 use crate::base::ids::Cpu;
 use crate::format::bytes::Endian;
-
-/// One full zstd block. Larger chunks hardly compress better, and a reader holds one for each CPU.
-const CHUNK_SIZE: usize = 128 << 10;
+use crate::format::index::{Index, Scanner};
 
 /// A buffer to write.
 pub(crate) struct Buffer<'a> {
@@ -64,8 +63,15 @@ pub(crate) fn write(
     };
     let mut places: Vec<WrittenBuffer> = buffers.iter().map(unplaced).collect();
     out.write_all(&encoder.options(&buffers, &places)?)?;
-    for (buffer, place) in buffers.iter_mut().zip(&mut places) {
-        encoder.buffer(out, buffer, place)?;
+    let used = places.iter().filter(|place| !place.cpus.is_empty()).count();
+    let mut index = None;
+    for buffer in buffers.iter_mut().zip(&mut places) {
+        index = index.or(encoder.buffer(out, buffer, version != Version::V6 && used == 1)?);
+    }
+    if let Some(index) = index {
+        let mut section = Vec::new();
+        encoder.section(&mut section, id::INDEX, &index.encode())?;
+        out.write_all(&section)?;
     }
     patch(out, start.len() as u64, &encoder.options(&buffers, &places)?)?;
     out.flush()
@@ -126,7 +132,7 @@ fn prepare<'a>(
 }
 
 /// Overwrites what is at `offset`, and returns to the position before.
-fn patch(out: &mut (impl Write + Seek), offset: u64, bytes: &[u8]) -> io::Result<()> {
+pub(super) fn patch(out: &mut (impl Write + Seek), offset: u64, bytes: &[u8]) -> io::Result<()> {
     let end = out.stream_position()?;
     out.seek(SeekFrom::Start(offset))?;
     out.write_all(bytes)?;
@@ -134,7 +140,7 @@ fn patch(out: &mut (impl Write + Seek), offset: u64, bytes: &[u8]) -> io::Result
 }
 
 /// The sections that we write, with the descriptions that make up the string table.
-const DESCRIPTIONS: [(u16, &str); 12] = [
+const DESCRIPTIONS: [(u16, &str); 13] = [
     (id::HEADER_INFO, "headers"),
     (id::FTRACE_EVENTS, "ftrace events"),
     (id::EVENT_FORMATS, "events format"),
@@ -147,6 +153,7 @@ const DESCRIPTIONS: [(u16, &str); 12] = [
     (id::STRINGS, "strings"),
     (id::BUFFER, "buffer flyrecord"),
     (id::BUFFER_TEXT, "buffer latency"),
+    (id::INDEX, "tracer index"),
 ];
 
 struct Encoder<'a> {
@@ -306,63 +313,38 @@ impl<'a> Encoder<'a> {
         out
     }
 
+    /// Returns the buffer's index, if that is wanted and it has one.
     fn buffer(
-        &mut self,
+        &self,
         out: &mut (impl Write + Seek),
-        buffer: &mut Buffer<'_>,
-        place: &mut WrittenBuffer,
-    ) -> io::Result<()> {
+        (buffer, place): (&mut Buffer<'_>, &mut WrittenBuffer),
+        wants_index: bool,
+    ) -> io::Result<Option<Index>> {
         place.offset = out.stream_position()?;
         out.write_all(&self.buffer_header(buffer, place, 0))?;
-        match &mut buffer.data {
-            BufferData::Latency(text) => self.stream(out, text, 1)?,
+        let (endian, compression) = (self.endian, self.version.compression());
+        let index = match &mut buffer.data {
+            BufferData::Latency(text) => {
+                let packing = Packing { endian, compression, unit: 1, scanner: None };
+                packing.write(out, &mut [(Cpu(0), text)])?.1
+            }
             BufferData::Pages(cpus) => {
-                for ((_, data), (_, offset, size)) in cpus.iter_mut().zip(&mut place.cpus) {
-                    let at = out.stream_position()?;
-                    *offset = at.next_multiple_of(buffer.page_size.into());
-                    out.write_all(&vec![0; (*offset - at) as usize])?;
-                    self.stream(out, data, buffer.page_size as usize)?;
-                    *size = out.stream_position()? - *offset;
+                let scanner = || Scanner::new(&self.head.metadata, buffer.page_size);
+                let (unit, scanner) =
+                    (buffer.page_size as usize, wants_index.then(scanner).flatten());
+                let packing = Packing { endian, compression, unit, scanner: scanner.as_ref() };
+                let mut cpus: Vec<_> =
+                    cpus.iter_mut().map(|(cpu, data)| (*cpu, data as &mut dyn Read)).collect();
+                let (extents, index) = packing.write(out, &mut cpus)?;
+                for ((_, offset, size), extent) in place.cpus.iter_mut().zip(extents) {
+                    (*offset, *size) = extent;
                 }
+                index
             }
-        }
+        };
         let size = out.stream_position()? - place.offset;
-        patch(out, place.offset, &self.buffer_header(buffer, place, size))
-    }
-
-    /// Copies all whole `unit`s of `data`, as chunks if the file is compressed.
-    fn stream(
-        &mut self,
-        out: &mut (impl Write + Seek),
-        data: &mut dyn Read,
-        unit: usize,
-    ) -> io::Result<()> {
-        let start = out.stream_position()?;
-        if self.packer.is_some() {
-            out.write_all(&[0; 4])?;
-        }
-        let (mut chunk, mut packed) = (vec![0; CHUNK_SIZE.next_multiple_of(unit)], Vec::new());
-        let mut count = 0;
-        loop {
-            let length = read_fully(data, &mut chunk)? / unit * unit;
-            if length == 0 {
-                break;
-            }
-            if let Some(packer) = &mut self.packer {
-                packed.clear();
-                packer.pack(self.endian, &chunk[..length], &mut packed)?;
-                out.write_all(&packed)?;
-                count += 1;
-            } else {
-                out.write_all(&chunk[..length])?;
-            }
-        }
-        if self.packer.is_some() {
-            packed.clear();
-            self.endian.put_u32(&mut packed, count);
-            patch(out, start, &packed)?;
-        }
-        Ok(())
+        patch(out, place.offset, &self.buffer_header(buffer, place, size))?;
+        Ok(index)
     }
 }
 

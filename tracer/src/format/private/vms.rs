@@ -27,6 +27,9 @@ pub(crate) struct HostVm {
     pub(crate) paused_at_start: bool,
     #[serde(default)]
     pub(crate) paused_at_end: bool,
+    /// The recording was about other VMs, and this one's exits were left out.
+    #[serde(default)]
+    pub(crate) lacks_exits: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]

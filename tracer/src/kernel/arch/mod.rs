@@ -22,7 +22,8 @@ std::cfg_select! {
 }
 
 pub(crate) use native::{
-    COUNTER_OFFSET_MEMBER, DEVICE_WRITE_EVENTS, ENTRY_HAS_VCPU, FIRST_ARGUMENT, HAS_CPUID, HAS_TSC,
-    OPEN_EXIT_MEMBER, SPECIAL_PAGE_BIT, TSC_OFFSET_MEMBERS, TSC_RATIO_MEMBERS, VCPU_MOVES_FUNCTION,
-    counter, cycles, exit_to_host, listed_vcpu_id, own_vcpu_id, tsc_fraction_bits,
+    COUNTER_OFFSET_MEMBER, DEVICE_WRITE_EVENTS, ENTRY_HAS_VCPU, FIRST_ARGUMENT, GIVES_VCPU_STACKS,
+    HAS_CPUID, HAS_TSC, NO_KVM_CURE, OPEN_EXIT_MEMBER, SPECIAL_PAGE_BIT, TRACES_INTERRUPTS,
+    TSC_OFFSET_MEMBERS, TSC_RATIO_MEMBERS, VCPU_MOVES_FUNCTION, counter, cycles, exit_to_host,
+    listed_vcpu_id, own_vcpu_id, tsc_fraction_bits,
 };

@@ -18,6 +18,13 @@ pub(crate) const FIRST_ARGUMENT: Option<u32> = Some(112);
 pub(crate) const VCPU_MOVES_FUNCTION: Option<&str> = None;
 /// Whether the first argument of the tracepoint `kvm_entry` is the vCPU.
 pub(crate) const ENTRY_HAS_VCPU: bool = true;
+/// Whether a tracepoint of KVM's shows each interrupt that a vCPU is given.
+pub(crate) const TRACES_INTERRUPTS: bool = true;
+/// Whether eBPF gets a vCPU thread's own stack while that is within KVM.
+pub(crate) const GIVES_VCPU_STACKS: bool = true;
+/// What to do if the machine has no KVM.
+pub(crate) const NO_KVM_CURE: &str =
+    "modprobe kvm_intel, or kvm_amd. If that fails, enable VT-x or SVM in the firmware.";
 /// A guest's write to a device fires one of these.
 pub(crate) const DEVICE_WRITE_EVENTS: &[&str] = &["kvm_mmio", "kvm_fast_mmio", "kvm_pio"];
 

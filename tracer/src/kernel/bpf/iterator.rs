@@ -63,6 +63,11 @@ impl FileIterator {
         Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
     }
 
+    /// Whether the kernel can visit one process alone.
+    pub(crate) fn can_choose(&self) -> bool {
+        self.link(Some(Pid(1))).is_ok()
+    }
+
     fn link(&self, only: Option<Pid>) -> io::Result<OwnedFd> {
         // `bpf_iter_link_info.task`: a thread, a process and a pidfd, of which one may be set.
         let task = only.map(|pid| [0, pid.0, 0]);

@@ -9,22 +9,33 @@ use bytemuck::Pod;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 
 use super::{Diagnostics, Object, explain, usable};
+use crate::kernel::system;
 
 /// An object on its way into the kernel.
 pub(crate) struct Loader<'a> {
     bytes: &'a [u8],
     globals: Vec<(&'a str, Vec<u8>)>,
+    sizes: Vec<(&'a str, u32)>,
 }
 
 impl<'a> Loader<'a> {
     /// Starts on the bytes that [`embedded!`](super::embedded) gives.
     pub(crate) fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, globals: Vec::new() }
+        Self { bytes, globals: Vec::new(), sizes: Vec::new() }
     }
 
     /// Sets one of the object's `Global`s, which must exist and have the size of `value`.
     pub(crate) fn global(mut self, name: &'a str, value: &impl Pod) -> Self {
         self.globals.push((name, bytemuck::bytes_of(value).to_vec()));
+        self
+    }
+
+    /// Sizes an LRU map so that it evicts nothing before it holds this many `entries`. Each CPU sets
+    /// free ones aside for itself, and the others evict rather than take those.
+    pub(crate) fn lru_map(mut self, name: &'a str, entries: u32) -> Self {
+        /// The kernel's `LOCAL_FREE_TARGET`.
+        const SET_ASIDE: u32 = 128;
+        self.sizes.push((name, entries + SET_ASIDE * system::possible_cpus().unwrap_or(1)));
         self
     }
 
@@ -40,6 +51,9 @@ impl<'a> Loader<'a> {
         }
         for (name, value) in &self.globals {
             loader.override_global(name, value.as_slice(), true);
+        }
+        for &(name, entries) in &self.sizes {
+            loader.map_max_entries(name, entries);
         }
         let mut ebpf =
             loader.load(self.bytes).map_err(|error| explain("cannot load eBPF", &error))?;

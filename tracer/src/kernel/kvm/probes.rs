@@ -110,6 +110,11 @@ impl MapProbes {
         layout::MODULES.into_iter().filter(is_present).count()
     }
 
+    /// Whether a survey of one process costs less than a whole one.
+    pub(crate) fn can_survey_one(&self) -> bool {
+        self.iterator.can_choose()
+    }
+
     /// The VMs of one process or of all, complete and in the order of their keys.
     pub(crate) fn survey(&self, only: Option<Pid>) -> Result<Vec<Vmm>> {
         let mut vms = BTreeMap::new();

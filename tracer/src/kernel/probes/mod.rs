@@ -19,6 +19,9 @@ use super::tracefs::Tracefs;
 use crate::format::bytes::Endian;
 use crate::format::event::Format;
 
+/// The programs forget the vCPU that they have not seen for longest, when they have seen more.
+const MOST_VCPUS: u32 = 8192;
+
 /// The `sync` object in the kernel, or the reason why it is not there. All guests share it.
 pub(crate) struct Probes {
     loaded: Result<Loaded, String>,
@@ -51,7 +54,7 @@ impl Probes {
 
     fn with(vcpu: VcpuLayout, tcp: TcpLayout, layout_error: Option<String>) -> Arc<Self> {
         let load = || {
-            let loader = Loader::new(embedded!("sync"));
+            let loader = Loader::new(embedded!("sync")).lru_map("VCPUS", MOST_VCPUS);
             let mut object =
                 loader.global("VCPU_LAYOUT", &vcpu).global("TCP_LAYOUT", &tcp).load()?;
             let dispatcher = Mutex::new(dispatcher::Dispatcher::new(&mut object)?);

@@ -9,7 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, HashMap, IterableMap, MapData, PerCpuArray, Queue};
 use bytemuck::Zeroable;
-use tracer_common::stalls::{CpuTurns, FRAMES, MOST_THREADS, Settings, SleepChange, Thread};
+use tracer_common::stalls::{
+    CpuTurns, FRAMES, MOST_STACKS, MOST_THREADS, Settings, SleepChange, Thread,
+};
 
 pub(crate) use accounts::Accounts;
 
@@ -65,7 +67,8 @@ impl StallProbes {
             shortest_sleep: if has_sleeps { SHORTEST_SLEEP.as_nanos() as u64 } else { 0 },
             ..layout::look_up()?
         };
-        let mut object = Loader::new(embedded!("stalls")).global("SETTINGS", &settings).load()?;
+        let loader = Loader::new(embedded!("stalls")).lru_map("STACKS", MOST_STACKS);
+        let mut object = loader.global("SETTINGS", &settings).load()?;
         let sleep_changes =
             has_sleeps.then(|| object.rings("SLEEP_CHANGES", RING_RECORDS)).transpose()?;
         let links = [

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::instance::put;
 use super::settings::setting_at;
-use super::{Control, Instance, state_dir, sys};
+use super::{Control, Instance, filters, functions, state_dir, sys};
 
 pub(super) const PREFIX: &str = "journal-";
 
@@ -48,8 +48,32 @@ impl Undo {
         }
     }
 
-    pub(super) fn apply(&self) {
+    /// Applies these, the latest first.
+    pub(super) fn apply_all(steps: &[&Self]) {
+        // An instance takes its settings with it, and to undo some of them would take long.
+        let made = steps.iter().filter(|step| matches!(step, Self::RemoveInstance { .. }));
+        let made: Vec<_> = made.map(|step| step.path()).collect();
+        let is_within = |step: &Self, instance: &Path| {
+            step.path() != instance && step.path().starts_with(instance)
+        };
+        let mut lasting = steps.to_vec();
+        lasting.retain(|step| !made.iter().any(|instance| is_within(step, instance)));
+        filters::clear_by_system(lasting.iter().map(|step| step.path()));
+        for step in lasting.iter().rev() {
+            step.apply();
+            if matches!(step, Self::RemoveInstance { path } if path.exists()) {
+                steps
+                    .iter()
+                    .rev()
+                    .filter(|own| is_within(own, step.path()))
+                    .for_each(|own| own.apply());
+            }
+        }
+    }
+
+    fn apply(&self) {
         match self {
+            Self::Write { path, text } if functions::restore_by_number(path, text) => {}
             Self::Write { path, text } if path.exists() => {
                 put(path, text, false).unwrap_or_else(|error| warn!("{error:#}"));
             }
@@ -163,7 +187,7 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        self.steps.iter().rev().for_each(Undo::apply);
+        Undo::apply_all(&Vec::from_iter(&self.steps));
         let _ = fs::remove_file(&self.path);
     }
 }

@@ -8,6 +8,8 @@ mod claim;
 mod control;
 mod describe;
 mod dynamic;
+mod filters;
+mod functions;
 mod instance;
 mod journal;
 mod name_table;

@@ -111,7 +111,7 @@ impl Abandoned {
             }
             done.push(number);
         }
-        due.iter().rev().for_each(|undo| undo.apply());
+        Undo::apply_all(&due);
         let any_undone = !due.is_empty();
 
         if done.len() == self.steps.iter().filter(|step| !step.is_done).count() {

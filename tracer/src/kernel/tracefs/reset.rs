@@ -1,8 +1,10 @@
 //! Returning buffers to the kernel's defaults, for good: nothing here is journalled.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
-use super::{Control, DynamicKind, Instance, Journal, NameTable, Tracefs};
+use super::{Control, DynamicKind, Instance, Journal, NameTable, Tracefs, filters};
 use crate::kernel::starvation;
 use crate::plan::EventName;
 
@@ -42,9 +44,9 @@ impl Instance {
         self.switch(false)?;
         self.quieten()?;
         self.remove_triggers(events);
-        for (event, _) in self.filters(events) {
-            self.write(&Control::filter(event), "0")?;
-        }
+        let mut filtered: Vec<_> = events.iter().map(Control::filter).collect();
+        filtered.retain(|file| filters::has_filter(&self.path(file)));
+        self.clear_filters(&filtered)?;
         for file in [&Control::FUNCTIONS, &Control::SKIPPED_FUNCTIONS] {
             for command in self.lines(file).iter().filter(|line| line.contains(':')) {
                 // The count that is left of a command is no part of its name.
@@ -68,6 +70,12 @@ impl Instance {
         }
         self.clear()?;
         self.switch(true)
+    }
+
+    pub(super) fn clear_filters(&self, files: &[Control]) -> Result<()> {
+        let paths: Vec<_> = files.iter().map(|file| self.path(file)).collect();
+        filters::clear_by_system(paths.iter().map(PathBuf::as_path));
+        files.iter().try_for_each(|file| self.write(file, "0"))
     }
 
     /// One trigger may need another's variables, and cannot go before that has.

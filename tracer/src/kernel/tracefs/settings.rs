@@ -87,16 +87,27 @@ impl Settings<'_> {
         self.journal.note_left(added.join("\n"))
     }
 
-    /// Sets an event's filter. The error is the kernel's own message.
+    /// Sets an event's filter. The error is the kernel's own message, which the file keeps until it
+    /// is put back. Meanwhile the event has no filter.
     pub(crate) fn set_filter(&mut self, file: &Control, filter: &str) -> Result<()> {
         self.set(file, filter).map_err(|error| {
             let answer = self.instance.read(file).unwrap_or_default();
             let why = answer.lines().find_map(|line| line.strip_prefix("parse_error: "));
-            let error = why.map_or(error, |why| anyhow!("{}", why.to_lowercase()));
-            // Until it is cleared, the file keeps the complaint.
-            let _ = self.instance.write(file, "0");
-            error
+            why.map_or(error, |why| anyhow!("{}", why.to_lowercase()))
         })
+    }
+
+    pub(crate) fn clear_filters(&mut self, files: impl Iterator<Item = Control>) -> Result<()> {
+        let mut set = Vec::new();
+        for file in files {
+            let old = self.instance.setting(&file)?;
+            if old != "0" {
+                self.remember_as(&file, &old)?;
+                self.journal.note_left("0".into())?;
+                set.push(file);
+            }
+        }
+        self.instance.clear_filters(&set)
     }
 }
 

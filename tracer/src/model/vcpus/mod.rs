@@ -23,6 +23,7 @@ use super::coverage::{Coverage, recording_info};
 use super::decode::{Decoded, Decoder, Inherits};
 use super::names::{ExitReasons, Irqs};
 use super::pauses::Pauses;
+use super::shortcut::{Shortcut, stands_alone};
 use super::state::{Exit, Slice};
 use super::tasks::{Task, Tasks};
 use super::vcpu_table::VcpuTable;
@@ -32,7 +33,7 @@ use crate::base::time::Ticks;
 use crate::format::catalog::Need;
 use crate::format::dat::limit;
 use crate::format::private::tasks::HostTasks;
-use crate::timeline::{self, Event, OnProgress, PROGRESS_STEP};
+use crate::timeline::{self, Event, Events, OnProgress, PROGRESS_STEP};
 pub(crate) use guest::VcpuCounters;
 use limits::Limits;
 use machine::MachineState;
@@ -49,8 +50,8 @@ pub(crate) trait Observer {
     /// Whether it wants the guests' events from after the host's last.
     const OUTLASTS_HOST: bool = false;
 
-    /// Whether it wants all events from after the range. Otherwise it gets only as many as the
-    /// model needs to judge the waits that the range cuts through.
+    /// Whether it wants the events after the range, until all that was under way in it has ended.
+    /// Otherwise it gets only as many as the model needs to judge the waits that the range cuts through.
     const OUTLASTS_RANGE: bool = false;
 
     /// Each vCPU's slices come in order, but those of a wait only when that is over.
@@ -62,7 +63,7 @@ pub(crate) trait Observer {
     /// One exit. `vm` is `None` if the host's file does not say whose vCPU made it.
     fn exit(&mut self, _vm: Option<VmIndex>, _exit: &Exit) {}
 
-    /// Each event, once the model has taken it in. This includes those outside the range.
+    /// Each event, once the model has taken it in. This includes some outside the range.
     fn event(&mut self, _model: &HostModel<'_>, _event: &Event<'_>, _fact: &Decoded<'_>) {}
 }
 
@@ -90,6 +91,8 @@ pub(crate) struct HostModel<'a> {
     limits: Limits,
     /// By host CPU, the other CPUs of its core. Empty unless the host uses core scheduling.
     siblings: Vec<Vec<Cpu>>,
+    /// `None` if the pass reads all events from the start.
+    shortcut: Option<Shortcut<'a>>,
     pauses: OnceCell<Pauses>,
     finished: bool,
 }
@@ -101,7 +104,9 @@ impl<'a> HostModel<'a> {
         observer: &mut O,
         progress: OnProgress<'_>,
     ) -> Self {
-        let mut events = scope.recording.events();
+        let shortcut = Shortcut::find(scope).and_then(|it| Some((it.events(scope, |_| true)?, it)));
+        let (events, shortcut) = shortcut.unzip();
+        let events = events.unwrap_or_else(|| scope.recording.events());
         let machines = scope.recording.numbered().map(|(index, machine)| {
             let decoder = Decoder::new(machine);
             let mut coverage = Coverage::new(&events, index, &decoder);
@@ -111,33 +116,53 @@ impl<'a> HostModel<'a> {
             let (tasks, irqs) = (Tasks::new(machine), Irqs::default());
             MachineState { decoder, coverage, tasks, irqs, file: machine, cpu_states: Vec::new() }
         });
-        let mut model = Self::new(scope, machines.collect());
+        let mut model = Self { shortcut, ..Self::new(scope, machines.collect()) };
+        std::thread::scope(|threads| {
+            // The other thread ends when this is dropped.
+            let mut events = events;
+            events.read_ahead(threads);
+            model.read(&mut events, observer, progress);
+            if !model.finished {
+                model.finish(observer);
+            }
+            model.damage = events.finish().err();
+        });
+        model
+    }
+
+    fn read<O: Observer>(
+        &mut self,
+        events: &mut Events<'_>,
+        observer: &mut O,
+        progress: OnProgress<'_>,
+    ) {
+        let (start, end) =
+            self.shortcut.as_ref().map_or((Ticks(0), Ticks::MAX), |it| (it.start, it.end));
+        let enough = if O::OUTLASTS_RANGE { end } else { self.scope.to };
         for count in 0u64.. {
             if count.is_multiple_of(PROGRESS_STEP) {
                 progress(events.progress());
             }
-            if model.host().coverage.is_over() && !model.finished {
-                model.finish(observer);
+            if self.host().coverage.is_over() && !self.finished {
+                self.finish(observer);
                 if !O::OUTLASTS_HOST {
                     break;
                 }
             }
-            if model.now > scope.to
-                && !O::OUTLASTS_RANGE
-                && count.is_multiple_of(READ_ON_STEP)
-                && !model.tracks.iter().any(|track| track.is_undecided_at(scope.to))
-            {
+            if self.now > enough && count.is_multiple_of(READ_ON_STEP) && !self.is_undecided() {
                 break;
             }
             let Some(event) = events.next_until(Ticks::MAX) else { break };
-            let decoded = model.take(&event, observer);
-            observer.event(&model, &event, &decoded);
+            let decoded = self.take(&event, start, observer);
+            observer.event(self, &event, &decoded);
         }
-        if !model.finished {
-            model.finish(observer);
-        }
-        model.damage = events.finish().err();
-        model
+    }
+
+    /// Whether what a chosen vCPU did in the range depends on events that are yet to come.
+    fn is_undecided(&self) -> bool {
+        VcpuIndex::enumerate(&self.tracks).any(|(vcpu, track)| {
+            track.is_undecided_at(self.scope.to) && self.scope.includes(self.vcpu_table[vcpu].vm)
+        })
     }
 
     fn new(scope: &'a AnalysisScope<'a>, mut machines: Vec<MachineState<'a>>) -> Self {
@@ -172,20 +197,30 @@ impl<'a> HostModel<'a> {
             cgroups,
             limits: Limits::default(),
             siblings,
+            shortcut: None,
             pauses: OnceCell::new(),
             finished: false,
         }
     }
 
+    /// Some of the events before `whole_from` are left out.
     #[inline]
-    fn take<'e>(&mut self, event: &Event<'e>, observer: &mut impl Observer) -> Decoded<'e> {
+    fn take<'e>(
+        &mut self,
+        event: &Event<'e>,
+        whole_from: Ticks,
+        observer: &mut impl Observer,
+    ) -> Decoded<'e> {
         let index = event.machine_id();
         let machine = &mut self.machines[index];
         if !machine.decoder.accepts(event) || !is_plausible(event.cpu()) {
             return Decoded::Other;
         }
         let loses_next = machine.coverage.pass(event);
-        let decoded = machine.decoder.decode(event);
+        let mut decoded = machine.decoder.decode(event);
+        if event.time() < whole_from && !stands_alone(&decoded) {
+            decoded = Decoded::Other;
+        }
         match decoded {
             Decoded::Birth { pid, inherits } => machine.tasks.birth(pid, event.pid(), inherits),
             Decoded::Wake { pid, is_new: true, .. } => {
@@ -216,6 +251,11 @@ impl<'a> HostModel<'a> {
             self.lose_track(vcpu, observer);
         }
         self.finished = true;
+    }
+
+    #[cfg(test)]
+    pub(crate) fn has_shortcut(&self) -> bool {
+        self.shortcut.is_some()
     }
 
     /// Whether the host's events are over. Guests may have more.

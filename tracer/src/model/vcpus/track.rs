@@ -201,6 +201,7 @@ impl HostModel<'_> {
             let is_plain_halt = track.kick == Kick::None
                 && track.exit.is_some_and(|exit| exit.so_far.reason.is_halt);
             Nanos::between(track.since, self.now) >= pauses::SHORTEST
+                && self.now > self.start
                 && !is_plain_halt
                 && (self.scope.incident.is_some()
                     || self
@@ -211,7 +212,9 @@ impl HostModel<'_> {
         };
         let pauses = match self.pauses.get() {
             Some(pauses) => pauses,
-            None if may_be_paused() => self.pauses.get_or_init(|| Pauses::find(self.scope)),
+            None if may_be_paused() => {
+                self.pauses.get_or_init(|| Pauses::find(self.scope, self.shortcut.as_ref()))
+            }
             None => return None,
         };
         pauses.after(self.vcpu_table[vcpu].thread, after).first().copied()

@@ -13,8 +13,8 @@ use clap::{ArgMatches, ValueEnum};
 
 use super::flags::{self, FlagScope, Given, Mode};
 use super::{
-    BufferPlan, DEFAULT_TIMEOUT, Detail, GuestPlan, KeyFile, ListenerPlan, Plan, SyncChoice,
-    Target, listener,
+    BufferPlan, DEFAULT_TIMEOUT, Detail, ExitsOf, GuestPlan, KeyFile, ListenerPlan, Plan,
+    SyncChoice, Target, listener,
 };
 use crate::base::clock::Clock;
 use crate::base::text::path_component;
@@ -37,6 +37,8 @@ struct Fold {
     in_guest: bool,
     key_file: Option<PathBuf>,
     has_io: bool,
+    /// `--kvm` itself was given.
+    wants_all_vms: bool,
 }
 
 impl Plan {
@@ -50,8 +52,8 @@ impl Plan {
             ..Self::default()
         };
         let host = MachineFlags::new();
-        let (guests, in_guest, key_file, has_io) = Default::default();
-        let mut fold = Fold { mode, plan, host, guests, in_guest, key_file, has_io };
+        let (guests, in_guest, key_file, has_io, wants_all_vms) = Default::default();
+        let mut fold = Fold { mode, plan, host, guests, in_guest, key_file, has_io, wants_all_vms };
         given.iter().try_for_each(|given| fold.take(given))?;
         let plan = fold.finish()?;
         listener::ensure_fits(&plan, &given)?;
@@ -155,7 +157,7 @@ impl Fold {
             "--stderr" => plan.avoids_stdout = true,
             "--debug" => plan.verbose = Some("debug".into()),
             "-q" => plan.quiet = true,
-            "--kvm" => plan.kvm = true,
+            "--kvm" => (plan.kvm, self.wants_all_vms) = (true, true),
             "--io" => (plan.kvm, self.has_io) = (true, true),
             "--tsc2nsec" => plan.tsc_to_ns = true,
             "--date" => plan.date = true,
@@ -183,7 +185,8 @@ impl Fold {
     }
 
     fn finish(self) -> Result<Plan> {
-        let Self { mode, mut plan, mut host, guests, mut key_file, has_io, .. } = self;
+        let Self { mode, mut plan, mut host, guests, mut key_file, has_io, wants_all_vms, .. } =
+            self;
         host.close(mode);
         if let Some(listener) = &mut plan.listener {
             listener.key_file = key_file.take();
@@ -202,6 +205,10 @@ impl Fold {
             host.add_preset(Preset::HostIo);
         }
         plan.host = host.finish(mode, plan.command_only, plan.clock.as_ref())?;
+        plan.host.is_flight = plan.flight;
+        if has_host_preset && !wants_all_vms && !guests.is_empty() {
+            plan.exits_of = ExitsOf::Guests;
+        }
         let key_file = key_file.map(|path| KeyFile { path, is_shared: guests.len() > 1 });
         plan.host.detail = match (has_io, has_host_preset) {
             (true, _) => Detail::Io,

@@ -15,7 +15,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::store::{MachineStore, OptionGroup, StorePart};
 use crate::base::clock::Clock;
-use crate::base::ids::Pid;
+use crate::base::ids::{Cid, Pid};
+use crate::capture::Capture;
 use crate::format::dat::FileOption;
 use crate::format::private::stacks::SleepStacks;
 use crate::format::private::vms::{HostVm, HostVms};
@@ -35,6 +36,13 @@ const SETTINGS_PERIOD: Duration = Duration::from_secs(1);
 /// Further VMs stay without a name.
 const MOST_VMS: usize = 16_384;
 
+/// A VM that a recording is about.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum VmIdentity {
+    Vmm(Pid),
+    Cid(Cid),
+}
+
 /// An inventory that is under way.
 pub(super) struct Inventory {
     /// Closing this ends the thread.
@@ -52,20 +60,29 @@ struct InventoryState {
 }
 
 impl Inventory {
-    /// To be called just before tracing goes on. `probed` says whether that will report throttling.
-    /// With `stacks`, which is the recording's clock, the stacks of sleeps are gathered too.
+    /// To be called just before tracing goes on. With `stacks`, which is the recording's clock, the
+    /// stacks of sleeps are gathered too. If any VMs are `chosen`, the others' exits are left out.
     pub(super) fn start(
         store: MachineStore,
+        capture: &mut Capture,
         with_ebpf: bool,
-        probed: bool,
         stacks: Option<&Clock>,
+        chosen: &[VmIdentity],
     ) -> Result<Self> {
         let creations = Creations::listen();
         let creations =
             creations.inspect_err(|error| log::debug!("no word of new VMs: {error}")).ok();
         let survey = if with_ebpf { vm::survey } else { vm::survey_without_ebpf };
         let mut vms = survey();
-        let tasks = TaskInventory::start(probed);
+        // Only eBPF has the kernel's word on a CID.
+        if !with_ebpf
+            && vms.vms.len() > 1
+            && chosen.iter().any(|vm| matches!(vm, VmIdentity::Cid(_)))
+        {
+            vms = vm::survey();
+        }
+        leave_out_others(capture, &mut vms, chosen)?;
+        let tasks = TaskInventory::start(capture.traces_throttling);
         vms.vms.iter_mut().for_each(|vm| vm.paused_at_start = vm::is_paused(vm));
         let settings = SettingsInventory::start(&vms);
         let stacks = stacks.and_then(|clock| {
@@ -142,6 +159,25 @@ impl InventoryState {
         options.extend(stacks.as_ref().map(FileOption::private));
         self.store.put(StorePart::Options(OptionGroup::Vms, options));
     }
+}
+
+/// Does nothing unless each chosen VM is there.
+fn leave_out_others(capture: &mut Capture, all: &mut HostVms, chosen: &[VmIdentity]) -> Result<()> {
+    let vmm_of = |chosen: &VmIdentity| {
+        let is_it = |vm: &&HostVm| match *chosen {
+            VmIdentity::Vmm(pid) => vm.pid == pid,
+            VmIdentity::Cid(cid) => vm.cid == Some(cid),
+        };
+        let mut found = all.vms.iter().filter(is_it).map(|vm| vm.pid);
+        found.next().filter(|&first| found.all(|other| other == first))
+    };
+    let Some(vmms) = chosen.iter().map(vmm_of).collect::<Option<Vec<_>>>() else { return Ok(()) };
+    let others = all.vms.iter().filter(|vm| !vmms.contains(&vm.pid));
+    let vcpus: Vec<_> = others.flat_map(|vm| &vm.vcpus).filter_map(|vcpu| vcpu.thread).collect();
+    if !vmms.is_empty() && !vcpus.is_empty() && capture.leave_out(vcpus, &vmms)? {
+        all.vms.iter_mut().for_each(|vm| vm.lacks_exits = !vmms.contains(&vm.pid));
+    }
+    Ok(())
 }
 
 /// Adds a later survey. What has ended since the earlier ones stays.

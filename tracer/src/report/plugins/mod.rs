@@ -20,7 +20,7 @@ use super::Style;
 use super::body::Body;
 use super::names::MachineNames;
 use crate::format::bytes::{Endian, sign_extend};
-use crate::format::event::Format;
+use crate::format::event::{Format, Integer};
 use crate::timeline::Event;
 
 pub(super) fn find<'a>(
@@ -72,6 +72,22 @@ pub(super) fn find<'a>(
         ("mac80211", "drv_bss_info_changed") => others::bss_change(format),
         _ => None,
     }
+}
+
+/// Whether a plugin may go by other events of the CPU to print this kind.
+pub(super) fn has_context(format: &Format) -> bool {
+    format.system == "ftrace"
+        && ["func", "fgraph"].iter().any(|start| format.name.starts_with(start))
+}
+
+/// The fields with the pids of the tasks that a plugin may learn the names of.
+pub(super) fn named_tasks(format: &Format) -> Vec<Integer> {
+    let fields: &[&str] = match (format.system.as_str(), format.name.as_str()) {
+        ("sched", "sched_switch") => &["prev_pid", "next_pid"],
+        ("sched", "sched_wakeup" | "sched_wakeup_new") => &["pid"],
+        _ => &[],
+    };
+    fields.iter().filter_map(|name| Integer::new(format.field(name)?)).collect()
 }
 
 /// Where an integer field lies.

@@ -10,16 +10,21 @@ use crate::timesync::estimate::{Constraint, DriftModel, observe};
 use crate::timesync::peer::SyncPeer;
 use crate::timesync::{Reading, own, stock};
 
-/// Round trips vary more than exits do, so there are up to this many, while there is time.
-const MOST_PROBES: usize = 12 * PROBES;
-const TIME_LIMIT: Duration = Duration::from_millis(750);
+/// Round trips vary more than exits do, and on a busy machine a quick one is rare. So each CPU gets
+/// up to this many probes, while there is time.
+const MOST_PROBES: usize = 16 * PROBES;
+const TIME_LIMIT: Duration = Duration::from_secs(3);
+/// A guest with more CPUs has the probes and the time of this many, to share among them.
+const FULLY_PROBED_CPUS: u32 = 4;
 /// How many exchanges of trace-cmd's `kvm` protocol stand in for one of its `ptp`.
 const KVM_TRIPS: usize = 16;
 
 /// With tracer's agent.
 pub(in crate::timesync) fn measure(peer: &mut SyncPeer, model: &DriftModel) -> Result<Measurement> {
     let (started, mut constraints, mut probes) = (Instant::now(), Vec::new(), 0);
-    while probes == 0 || (probes < MOST_PROBES && started.elapsed() < TIME_LIMIT) {
+    let parts = peer.online_cpus.div_ceil(FULLY_PROBED_CPUS).max(1);
+    let (most, time_limit) = (MOST_PROBES / parts as usize, TIME_LIMIT / parts);
+    while probes == 0 || (probes < most && started.elapsed() < time_limit) {
         let (ours, theirs) = own::host::trips(&mut peer.wire, &mut peer.reader, PROBES, false)?;
         constraints.extend(own::host::constraints_of_trips(&ours, &theirs));
         probes += PROBES;

@@ -15,6 +15,8 @@ use crate::native::Native;
 const BYTES_IN_CALL: f64 = 96.0;
 const FLAT_OUT: f64 = 1e12;
 const LARGE_RING_KB: u32 = 65_536;
+/// In place of a size: no `-b`.
+const DEFAULT_RING: u32 = 0;
 /// Their flags keep each from changing a setting of the whole machine: the size of the cache of
 /// names, and the sysctl that allows function tracing.
 const OURS: &str = "tracer record --cmdlines-size $(cat /sys/kernel/tracing/saved_cmdlines_size)";
@@ -43,10 +45,11 @@ struct Run {
 
 /// A script that records `calls` at `rate`. `first` runs as the recording begins.
 fn script(tool: &str, ring_kb: u32, calls: f64, rate: f64, first: &str) -> String {
+    let size = if ring_kb == DEFAULT_RING { String::new() } else { format!("-b {ring_kb}") };
     format!(
         "rm -f go back took trace.dat*; mkfifo go back; event-storm <>go 1<>back &
          export storm=$!; trap 'kill $storm; rmdir /sys/kernel/tracing/instances/bench-$$ 2>/dev/null || true' EXIT
-         ({tool} -q -B bench-$$ -P $storm -b {ring_kb} -e raw_syscalls \
+         ({tool} -q -B bench-$$ -P $storm {size} -e raw_syscalls \
              sh -c '{first} echo {calls:.0} {rate} >go; read took <back; echo $took >took; wait' >&2
           times >times)
          test -s took\n"
@@ -123,6 +126,11 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
         .row("Peak memory with 10 GB, beside ours with 1 GB", large, "MiB")
         .peer(small)
         .target(Target::RatioAtMost(1.1));
+    // Every CPU has other work too, as on a host that is worth tracing.
+    let busy = "for cpu in $(seq $(nproc)); do cpu-hog 10000 & done;";
+    let lost = here.record(OURS, DEFAULT_RING, 5e6, 5e5, busy)?.lost;
+    let row = table.row("Lost of a million events a second, with the default ring", lost, "");
+    row.target(Target::AtMost(0.0));
     let (without, with) = here.disturbance()?;
     table.row("A workload with compression beside it, and without", with, "s").peer(without);
     table.note(

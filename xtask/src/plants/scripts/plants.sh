@@ -70,9 +70,10 @@ exit_time() {
     "/sys/kernel/tracing/instances/$1/events/synthetic/$1/hist"
 }
 
+# time_faults [FILTER]: on arm64, the filter adds other exits.
 time_faults() {
   if is_arm; then
-    time_exits faults kvm/kvm_exit 'esr_ec == 0x24'
+    time_exits faults kvm/kvm_exit "esr_ec == 0x24 || esr_ec == 0x20${1:+ || $1}"
   else
     time_exits faults kvm/kvm_exit 'exit_reason == 0x400'
   fi
@@ -374,7 +375,8 @@ ksm_run() {
 
 # The memory is on the node of CPU 1, and the vCPU moves to the other.
 numa_prepare() {
-  data remote $((MS * 12)) && time_faults
+  # A vCPU scans the memory after a tick. On arm64 that is a third of the whole cost.
+  data remote $((MS * 12)) && time_faults 'ret == 0'
   echo 100 >/sys/kernel/debug/sched/numa_balancing/scan_period_min_ms
   echo 1024 >/sys/kernel/debug/sched/numa_balancing/scan_size_mb
   in_guest 1 "spawn toucher /usr/local/bin/taskset -c 0 lab-work write remote 1000000"
@@ -391,10 +393,10 @@ numa_run() {
   in_faults balance
 }
 
-# QEMU does not migrate a guest that has the lab's files mounted.
+# QEMU does not migrate a guest that has the lab's files mounted. The copies need the room of "used".
 dirty_log_prepare() {
   data logged $((MS * 24)) && time_faults
-  in_guest 1 "cd /opt; mkdir -p copy/bin; cp -a lab/lib copy/
+  in_guest 1 "set -e; rm used; cd /opt; mkdir -p copy/bin; cp -a lab/lib copy/
     for name in tracer lab-work taskset setsid wait-listening; do cp lab/bin/\$name copy/bin/; done
     umount lab; mv copy/* lab/"
   monitor 1 migrate_set_parameter max-bandwidth 10K

@@ -20,7 +20,7 @@ use crate::format::private::container::{ContainerInfo, MissedTasks};
 use crate::report::{Printer, Profile, Selection};
 use crate::timeline::{Adjustments, Event, Machine, Recording, Seconds};
 
-/// How far past `--to` the files are read, in case a CPU's time steps back.
+/// How far past `--to` a file is read that has not been searched, in case a CPU's time steps back.
 const LOOK_PAST: Nanos = Nanos::millis(1000);
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
@@ -48,7 +48,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         output.put_untrusted(selection.explain(machines));
     }
     let profile = args.profile.options().map(|options| Profile::new(&recording, &options));
-    let mut profile = profile.transpose()?;
+    let profile = profile.transpose()?;
     for (index, machine) in recording.numbered() {
         if !json {
             printer.header(index, &mut output.text);
@@ -57,26 +57,28 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     }
     let mut latest = args.times.ts_check.then(HashMap::default);
     std::thread::scope(|scope| {
-        let mut events = recording.events();
+        // A profile needs the starts of what ends in the range.
+        let first = if profile.is_some() { Ticks(0) } else { *range.start() };
+        let (mut events, limit) =
+            (recording.events_within(&(first..=*range.end())), range.end().plus(LOOK_PAST));
         events.read_ahead(scope);
-        let limit = range.end().plus(LOOK_PAST);
-        while let Some(event) = events.next_until(limit) {
+        let mut shows = |event: &Event<'_>, printer: &Printer<'_>| {
             let wanted = range.contains(&event.time())
-                && selection.as_mut().is_none_or(|selection| selection.shows(&event, &printer));
+                && selection.as_mut().is_none_or(|selection| selection.shows(event, printer));
             if wanted && let Some(latest) = &mut latest {
-                check_order(&event, latest);
+                check_order(event, latest);
             }
-            if let Some(profile) = &mut profile {
-                profile.pass(&event, wanted);
-            } else if wanted {
-                printer.print(&event, &mut output.text);
-                output.spill()?;
+            wanted
+        };
+        if let Some(mut profile) = profile {
+            while let Some(event) = events.next_until(limit) {
+                profile.pass(&event, shows(&event, &printer));
             }
-        }
-        if let Some(profile) = profile {
             let mut text = Vec::new();
             profile.write(&mut text);
             output.put_untrusted(text);
+        } else {
+            printer.print_all((&mut events, limit), shows, |text| output.write_out(text))?;
         }
         printer.footer(&mut output.text);
         output.flush()?;

@@ -1,5 +1,7 @@
 //! Large files, and short stretches of them.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xtask::lab::Lab;
@@ -33,7 +35,7 @@ fn ensure_stall_is_named(host: LargeHost, answer: &Value, nanos: u64) -> Result<
 
 /// A stretch reads the same from our file, from trace-cmd's copy that has no index, and from version 6.
 pub(super) fn stretches(native: &Native) -> Result<()> {
-    let host = LargeHost { cpus: 4, vms: 4, events: 700_000 };
+    let host = LargeHost { cpus: 4, vms: 4, events: 1_200_000 };
     host.write(&native.dir().join("plain.dat"))?;
     native.run(
         "tracer convert --compression zstd -i plain.dat -o ours.dat
@@ -106,40 +108,43 @@ pub(super) fn over_four_gibibytes(native: &Native) -> Result<()> {
     ensure_stall_is_named(host, &ask(native, "why -i packed.dat")?, host.stall().count() as u64)
 }
 
-/// A file that is too small to be searched is read whole, which gives the truth for a larger copy.
+/// A file with events in two buffers is read whole, which gives the truth for a copy of just one.
 pub(super) fn real_stretches(lab: &Lab) -> Result<()> {
     plants::install(lab)?;
     lab.run(
         "export MS=700; . /opt/lab/plants.sh; settle; start_agent 1
          slow_disk_prepare; cpu_limit_prepare
-         taskset -c 0 tracer why vm1 -o small.dat -- sh -ec '. /opt/lab/plants.sh
+         taskset -c 0 tracer record -o both.dat --io -b 50000 -e raw_syscalls -A vm1 \\
+           -B second -e sched_process_exec sh -ec '. /opt/lab/plants.sh; echo 400000 1e12 | event-storm
            for plant in slow_disk host_task monitor_stop cpu_limit; do ${plant}_run; done
            in_guest 1 cyclictest -q -t 2 -a -i 1000 -l 1500'
-         cp small*.dat /out/",
+         cp both*.dat /out/",
     )?;
     let native = &lab.native;
-    native.run(
-        "for machine in '' -vm1; do
-           tracer convert --compression none -i small$machine.dat -o large$machine.dat
-           [ $(stat -c %s small$machine.dat) -lt $((4 << 20)) ]
-         done",
-    )?;
-    let whole = ask(native, "steal small.dat")?;
+    native.run("tracer split --guests --top -i both.dat -o one.dat; tracer dump --sections one.dat | grep -q index")?;
+    let whole = ask(native, "steal both.dat")?;
     let [start, end] = ["from_ns", "to_ns"].map(|field| whole[field].as_u64());
     let (start, end) = start.zip(end).context("the answer has no range")?;
-    for from in (start..end).step_by((end - start) as usize / 23) {
+    let mut compared = 0;
+    for from in (start..end).step_by((end - start) as usize / 37) {
         let range = format!("--from {} --to {}", seconds(from), seconds(from + 70 * MILLISECOND));
-        for (command, parts) in
-            [("why -i", "findings vms"), ("steal", "vcpus"), ("exits", "vms"), ("latency", "tasks")]
-        {
-            let [truth, found] = ["small", "large"]
-                .map(|file| ask(native, &format!("{command} {file}.dat {range}")));
-            let (truth, found) = (truth?, found?);
-            for part in parts.split(' ') {
-                ensure!(!truth[part].is_null(), "{command} has no {part}");
-                assert_eq!(found[part], truth[part], "{command} {range}");
-            }
+        for (command, part, fields) in [
+            ("why -i", "findings", ["cause", "culprit", "ns"]),
+            ("steal", "vcpus", ["steal_ns", "asleep_ns", "unknown_ns"]),
+            ("latency", "tasks", ["pid", "count", "comm"]),
+        ] {
+            let [truth, found] =
+                ["both", "one"].map(|file| ask(native, &format!("{command} {file}.dat {range}")));
+            let essence = |answer: Value| {
+                let rows =
+                    items(&answer[part]).map(|row| fields.map(|field| row[field].to_string()));
+                rows.collect::<BTreeSet<_>>()
+            };
+            let truth = essence(truth?);
+            assert_eq!(essence(found?), truth, "{command} {range}");
+            compared += truth.len();
         }
     }
+    ensure!(compared > 100, "{compared}");
     Ok(())
 }

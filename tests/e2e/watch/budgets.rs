@@ -1,4 +1,4 @@
-//! A storm of stalls, a full disk and `kill -9`.
+//! A storm of stalls or of events, a full disk and `kill -9`.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -23,6 +23,28 @@ pub(super) fn budgets(lab: &Lab) -> Result<()> {
     kill(lab)?;
     end(lab)?;
     assert_eq!(states(lab, &[])?, before);
+    Ok(())
+}
+
+/// A ring that is cut down fills as fast in the lab as a whole one does on hardware.
+pub(super) fn busy_cpu(lab: &Lab) -> Result<()> {
+    const RING_KB: usize = 128;
+    prepare(lab)?;
+    begin(lab, "")?;
+    lab.run(&format!(
+        "echo {RING_KB} >$(echo /sys/kernel/tracing/instances/*watch*/buffer_size_kb)
+         spawn naps /usr/local/bin/taskset -c 1 chrt -f 60 lab-work naps 100000000 200
+         sleep 7"
+    ))?;
+    let incident = catches_a_stall(lab)?;
+    lab.run("signal naps TERM")?;
+    end(lab)?;
+    let file = incident["file"].as_str().unwrap_or_default();
+    let text = lab.run(&format!("tracer report --cpu 1 {file}"))?;
+    // No event has under 32 bytes.
+    let events = text.lines().count();
+    ensure!(events * 32 > 2 * (RING_KB << 10), "the file has only {events} events of that CPU");
+    ensure!(!text.contains("EVENTS DROPPED"), "{incident:#}");
     Ok(())
 }
 

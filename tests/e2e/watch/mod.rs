@@ -25,6 +25,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("beside_others", stalls::beside_others).full(),
         Case::lab("guests", guests::triggers).all_kernels().full(),
         Case::lab("budgets", budgets::budgets).full(),
+        Case::lab("busy_cpu", budgets::busy_cpu).full(),
         Case::lab("monitoring", monitoring::prometheus).full(),
         Case::lab("top", top::columns).all_kernels().full(),
         Case::lab("soak", soak::soak).full(),

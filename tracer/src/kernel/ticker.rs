@@ -15,12 +15,17 @@ impl Ticker {
     pub(crate) fn start(period: Duration) -> io::Result<Self> {
         let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        let it_interval = period.try_into().map_err(io::Error::other)?;
-        let times = Itimerspec { it_interval, it_value: Timespec { tv_sec: 0, tv_nsec: 1 } };
-        rustix::time::timerfd_settime(&timer, TimerfdTimerFlags::empty(), &times)?;
         // SAFETY: an `OwnedFd` gives one descriptor, which stays open for as long as it lives.
         let ready = unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) };
-        Ok(Self(ready.map_err(|error| error.into_parts().1)?))
+        let ticker = Self(ready.map_err(|error| error.into_parts().1)?);
+        ticker.restart(period).map(|()| ticker)
+    }
+
+    pub(crate) fn restart(&self, period: Duration) -> io::Result<()> {
+        let it_interval = period.try_into().map_err(io::Error::other)?;
+        let times = Itimerspec { it_interval, it_value: Timespec { tv_sec: 0, tv_nsec: 1 } };
+        rustix::time::timerfd_settime(self.0.get_ref(), TimerfdTimerFlags::empty(), &times)?;
+        Ok(())
     }
 
     pub(crate) async fn tick(&self) -> io::Result<()> {

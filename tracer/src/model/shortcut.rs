@@ -12,17 +12,24 @@ use super::AnalysisScope;
 use super::decode::Decoded;
 use crate::base::ids::{Cpu, MachineIndex, Pid};
 use crate::base::time::{Nanos, Ticks, Timestamp};
+use crate::format::catalog::KnownEvent;
 use crate::format::index::{Index, Silence, Subject};
 use crate::timeline::{Events, Machine, Recall};
 
 /// A guest's timer that was due in the range is waited for this long, though its vCPU seems well.
 const LATEST_TIMER: Nanos = Nanos::millis(100);
 
+/// A lead-in has at least about so many bytes of the host's events. They also show which threads
+/// serve which of its VMs' devices.
+const LEAST_LEAD_BYTES: u64 = 1 << 20;
+/// But that makes it no longer than this part of the recording.
+const LONGEST_LEAD_SHARE: u64 = 32;
+
 pub(super) struct Shortcut<'a> {
     /// No event from here on is left out.
     pub(super) start: Ticks,
-    /// By then, all that was under way in the range has ended.
-    pub(super) end: Ticks,
+    /// By then, all that was under way in the range has ended. `None` if no index tells.
+    pub(super) end: Option<Ticks>,
     /// By machine.
     recalls: Vec<Recall<'a>>,
 }
@@ -41,6 +48,7 @@ struct MachinePast<'a> {
     /// Whether that covers the events after the range too.
     is_whole: bool,
     shortest: Nanos,
+    time_of_least_lead: Nanos,
     silences: Vec<PlacedSilence>,
 }
 
@@ -55,7 +63,7 @@ impl<'a> Shortcut<'a> {
         let pasts = machines.map(|(index, machine)| MachinePast::of(scope, index, machine));
         let pasts: Vec<_> = pasts.collect::<Option<_>>()?;
         let shortest = pasts.iter().map(|past| past.shortest).max()?;
-        let lead = shortest + shortest;
+        let lead = (shortest + shortest).max(pasts[scope.host].time_of_least_lead);
 
         let waits = || pasts.iter().flat_map(|past| &past.silences).filter(|it| it.is_waiting);
         let open =
@@ -64,17 +72,24 @@ impl<'a> Shortcut<'a> {
         let open =
             waits().filter(|wait| wait.from <= scope.to.plus(shortest) && wait.to > scope.to);
         let end = open.map(|wait| wait.to).fold(scope.to, Ticks::max);
-        let end = match pasts.iter().all(|past| past.is_whole) {
-            false => Ticks::MAX,
-            true if pasts.len() > 1 => end.plus(lead).max(scope.to.plus(LATEST_TIMER)),
-            true => end.plus(lead),
-        };
+        let timers = if pasts.len() > 1 { scope.to.plus(LATEST_TIMER) } else { scope.to };
+        let end = pasts.iter().all(|past| past.is_whole).then(|| end.plus(lead).max(timers));
         let recall = |past: MachinePast<'a>| {
             let across = |it: &&PlacedSilence| it.from < start.plus(shortest) && it.to > start;
             let moments = past.silences.iter().filter(across).map(|it| it.moment).collect();
             Recall { index: past.index, moments }
         };
         Some(Self { start, end, recalls: pasts.into_iter().map(recall).collect() })
+    }
+
+    /// The kinds of event that a machine has anywhere.
+    pub(super) fn kinds(&self, at: MachineIndex, machine: &Machine) -> Vec<KnownEvent> {
+        let landmarks = self.recalls[at].index.landmarks.iter();
+        let ids = landmarks.filter_map(|event| machine.layout().endian.u16(&event.payload, 0));
+        let formats = HashSet::from_iter(ids).into_iter().filter_map(|id| machine.format(id));
+        formats
+            .filter_map(|format| Some(KnownEvent::find(&format.system, &format.name)?.0))
+            .collect()
     }
 
     /// `None` if the files cannot be searched after all.
@@ -134,6 +149,9 @@ impl<'a> MachinePast<'a> {
             moment: (silence.cpu, silence.from),
         };
         let silences = index.silences.iter().filter(matters).map(place).collect();
-        Some(Self { index, is_whole, shortest, silences })
+        let parts = (machine.plain_size() / LEAST_LEAD_BYTES).max(LONGEST_LEAD_SHARE);
+        let time_of_least_lead =
+            Nanos(Nanos::between(on_time_line(first), on_time_line(last)).0 / parts);
+        Some(Self { index, is_whole, shortest, time_of_least_lead, silences })
     }
 }

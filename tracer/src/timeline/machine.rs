@@ -24,8 +24,8 @@ use crate::format::index::Index;
 use crate::format::page::Layout;
 use crate::format::tables::{self, Symbol, Symbols};
 
-/// Fewer stored bytes of events are soon read whole, which also finds all their damage.
-const SMALL: u64 = 2 << 20;
+/// Fewer bytes of events are soon read whole, which also finds all their damage.
+const SMALL: u64 = 32 << 20;
 
 /// One traced machine: the contents of one file.
 pub struct Machine {
@@ -215,8 +215,14 @@ impl Machine {
 
     /// Whether it has too few events to be worth seeking in.
     pub(crate) fn is_small(&self) -> bool {
+        self.plain_size() < SMALL
+    }
+
+    /// About how many bytes its events have, without compression.
+    pub(crate) fn plain_size(&self) -> u64 {
         let extents = self.buffers().iter().flat_map(StoredBuffer::cpus);
-        extents.fold(0u64, |sum, (_, extent)| sum.saturating_add(extent.size)) < SMALL
+        let sizes = extents.map(|(_, extent)| self.chunks(extent, 1).plain_size());
+        sizes.fold(0, u64::saturating_add)
     }
 
     /// The one that its file stores.

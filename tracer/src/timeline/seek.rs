@@ -25,8 +25,10 @@ pub(super) struct LaneSearch<'a> {
     pub(super) correction: Correction,
     pub(super) layout: Layout,
     pub(super) page_size: usize,
-    /// The first time of each piece that has been read.
-    starts: BTreeMap<usize, Ticks>,
+    /// When the first and the last sub-buffer begin, of each piece that has been read.
+    starts: BTreeMap<usize, (Ticks, Ticks)>,
+    /// That of the whole file, if its index has it. Then its times are known to rise.
+    span: Option<(Timestamp, Timestamp)>,
     unpacker: Unpacker,
     /// The piece that was read last.
     loaded: Option<usize>,
@@ -42,6 +44,7 @@ impl<'a> LaneSearch<'a> {
             layout: machine.layout(),
             page_size: page_size as usize,
             starts: BTreeMap::new(),
+            span: machine.index().map(|index| index.span),
             unpacker: Unpacker::default(),
             loaded: None,
             bytes: Vec::new(),
@@ -117,25 +120,31 @@ impl<'a> LaneSearch<'a> {
     }
 
     fn piece_before(&mut self, time: Ticks) -> Option<usize> {
-        for end in [0, self.pieces.count() - 1] {
-            if !self.starts.contains_key(&end) {
+        let count = self.pieces.count();
+        for end in [0, count - 1] {
+            if self.span.is_none() && !self.starts.contains_key(&end) {
                 self.load(end)?;
             }
         }
+        let (first, last) = self.span.unwrap_or_default();
+        let (first, last) = (self.correction.apply(first), self.correction.apply(last));
         for step in 0.. {
-            let mut known = self.starts.iter().map(|(&piece, &start)| (piece, start));
-            let Some(low) = known.clone().rfind(|&(_, start)| start < time) else { break };
-            let high = known.find(|&(piece, _)| piece > low.0);
-            let Some(high) = high.filter(|high| high.0 > low.0 + 1) else { return Some(low.0) };
+            let before = self.starts.iter().rfind(|(_, starts)| starts.0 < time);
+            let after = self.starts.iter().find(|(_, starts)| starts.0 >= time);
+            // The pieces between those two, and the times around them.
+            let (low, from) = before.map_or((0, first), |(piece, starts)| (piece + 1, starts.1));
+            let (high, to) = after.map_or((count, last), |(&piece, starts)| (piece, starts.0));
+            if low == high || (before.is_some() && from >= time) {
+                return Some(low.saturating_sub(1));
+            }
             // Events mostly come at an even rate. Halving bounds the steps where they do not.
             let share = match step % 3 {
                 2 => 0.5,
-                _ => (time.0 - low.1.0) as f64 / (high.1.0 - low.1.0) as f64,
+                _ => Nanos::between(from, time).0 as f64 / Nanos::between(from, to).0 as f64,
             };
-            let guess = low.0 + ((high.0 - low.0) as f64 * share) as usize;
-            self.load(guess.clamp(low.0 + 1, high.0 - 1))?;
+            self.load(low + (((high - low) as f64 * share) as usize).min(high - low - 1))?;
         }
-        Some(0)
+        None
     }
 
     fn load(&mut self, piece: usize) -> Option<()> {
@@ -144,10 +153,10 @@ impl<'a> LaneSearch<'a> {
             chunks.next(&mut self.unpacker, &mut self.bytes).ok()?.then_some(())?;
             let starts = self.bytes.chunks(self.page_size).map(|page| self.start_of(page));
             let starts: Vec<_> = starts.collect::<Option<_>>()?;
-            let before = self.starts.range(..piece).next_back().map(|(_, start)| start);
-            let after = self.starts.range(piece + 1..).next().map(|(_, start)| start);
+            let before = self.starts.range(..piece).next_back().map(|(_, it)| &it.1);
+            let after = self.starts.range(piece + 1..).next().map(|(_, it)| &it.0);
             before.into_iter().chain(&starts).chain(after).is_sorted().then_some(())?;
-            self.starts.insert(piece, *starts.first()?);
+            self.starts.insert(piece, (*starts.first()?, *starts.last()?));
         }
         self.loaded = Some(piece);
         Some(())

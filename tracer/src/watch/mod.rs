@@ -33,7 +33,7 @@ use crate::kernel::tracefs::Tracefs;
 use crate::map;
 use crate::plan::Plan;
 
-/// How often the accounts are looked at.
+/// How often the accounts are looked at, unless a ring fills too fast for that.
 const TICK: Duration = Duration::from_millis(250);
 
 pub(crate) struct Config {
@@ -74,7 +74,9 @@ pub(crate) fn watch(
                     arrival = watcher.notices_arrive() => arrival.and_then(|()| watcher.take_notices())?,
                     tick = ticks.tick() => {
                         tick?;
-                        watcher.tick()?;
+                        if let Some(period) = watcher.tick()? {
+                            ticks.restart(period)?;
+                        }
                     }
                     _ = save_now.recv() => watcher.save_now()?,
                     // The scraper may have hung up.

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use log::{info, warn};
 
-use super::Config;
 use super::archive::Archive;
 use super::clocks::Clocks;
 use super::evidence::{self, SleepLog};
@@ -15,6 +14,7 @@ use super::saver::{Job, Saver, Tell};
 use super::spans::SpanWatch;
 use super::tally::Tally;
 use super::triage::{Alarm, LONGEST_CASE, Skip, Triage, Trigger};
+use super::{Config, TICK};
 use crate::base::time::{Bracket, Nanos};
 use crate::format::dat::FileOption;
 use crate::format::private::stacks::StackFrame;
@@ -35,6 +35,11 @@ const GUEST_DELAY: Duration = Duration::from_millis(600);
 const MOST_UNSAVED: usize = 4;
 /// How often the map is checked, if notices keep it true meanwhile.
 const MAP_PERIOD: Duration = Duration::from_secs(3);
+/// How often it is measured how fast the rings fill.
+const TURNOVER_PERIOD: Duration = Duration::from_secs(3);
+/// The busiest ring is read so many times while it would fill once, but no more often than this.
+const READS_EACH_TURNOVER: u32 = 4;
+const SHORTEST_TICK: Duration = Duration::from_millis(10);
 /// How often it is checked that nobody has stopped the recording.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(30);
 
@@ -53,6 +58,9 @@ pub(super) struct Watcher<'a> {
     /// The rings of all CPUs have been read up to here.
     read_until: MonoTime,
     map_checked: MonoTime,
+    turnover_measured: MonoTime,
+    /// The time between ticks.
+    period: Duration,
     kept_up: MonoTime,
     /// The user has been told that all is set up.
     is_ready: bool,
@@ -76,6 +84,8 @@ impl<'a> Watcher<'a> {
             sleeps: SleepLog::default(),
             read_until: MonoTime::default(),
             map_checked: clocks.now()?,
+            turnover_measured: MonoTime::default(),
+            period: TICK,
             kept_up: clocks.now()?,
             is_ready: false,
             config,
@@ -130,7 +140,8 @@ impl<'a> Watcher<'a> {
         self.meter.vms().iter().find(|(_, vm)| has_it(vm)).map(|(&key, _)| key)
     }
 
-    pub(super) fn tick(&mut self) -> Result<()> {
+    /// Returns the time between ticks from now on, if that has changed.
+    pub(super) fn tick(&mut self) -> Result<Option<Duration>> {
         let now = self.look(false)?;
         if now.since(self.map_checked) >= MAP_PERIOD || self.monitor.needs_ticks() {
             self.map_checked = now;
@@ -147,7 +158,13 @@ impl<'a> Watcher<'a> {
         if !self.is_ready {
             self.greet()?;
         }
-        Ok(())
+        if now.since(self.turnover_measured) < TURNOVER_PERIOD {
+            return Ok(None);
+        }
+        self.turnover_measured = now;
+        let period = self.recorder.measure_turnover().map_or(TICK, |it| it / READS_EACH_TURNOVER);
+        let period = period.clamp(SHORTEST_TICK, TICK);
+        Ok((std::mem::replace(&mut self.period, period) != period).then_some(period))
     }
 
     /// Says that all is set up, once each guest has been tried.
@@ -195,7 +212,11 @@ impl<'a> Watcher<'a> {
         let mut is_full = false;
         let at = |time| self.clocks.on_trace_clock(time);
         match self.triage.needed_from() {
-            None => self.recorder.forget_before(at(now.minus(self.reach()))),
+            None => {
+                // A ring that lasts less could lose a stall's start before its alarm is seen.
+                let least = self.config.threshold + READS_EACH_TURNOVER * TICK;
+                self.recorder.keep_up(least, at(now.minus(self.reach())), at(now))?
+            }
             Some(from) if self.recorder.read(at(from.minus(BEFORE)), at(from), at(now))? => {
                 self.read_until = now
             }

@@ -6,13 +6,20 @@ use super::simulation::Simulation;
 use super::{exits, latency, steal, why};
 use crate::analysis::why::Focus;
 use crate::base::time::{Nanos, Ticks};
+use crate::format::catalog::Need;
 use crate::format::private::tasks::Quota;
 use crate::model::{AnalysisScope, HostRecording, fixture};
 use crate::timeline::Recording;
 
 fn answers(scope: &AnalysisScope<'_>) -> [Value; 4] {
     let all = [why(scope, Focus::Vms), steal(scope), exits(scope), latency(scope, Vec::new())];
-    all.map(|answer| answer.unwrap_or_default().json)
+    let mut all = all.map(|answer| answer.unwrap_or_default().json);
+    // A halt's polling shows only at its end, which is not waited for.
+    let vms = all[2]["vms"].as_array_mut().into_iter().flatten();
+    for halt in vms.flat_map(|vm| vm["halts"].as_array_mut().unwrap()) {
+        halt["polling_ns"].take();
+    }
+    all
 }
 
 /// For `count` stretches of this `length`, all over the recording.
@@ -57,8 +64,7 @@ fn on_a_simulated_host() {
 #[test]
 fn on_a_pair_from_the_lab() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/releases/0.1.0");
-    let pair =
-        Recording::open(["exact.dat", "exact-vm1.dat"].map(|name| format!("{folder}/{name}")));
+    let pair = Recording::open(["mono.dat", "mono-vm1.dat"].map(|name| format!("{folder}/{name}")));
     let pair = HostRecording::new(pair.unwrap(), 2, None).unwrap();
     assert_same(pair.scope(None, None, &[]).unwrap(), 12, Nanos::millis(20));
 }
@@ -103,26 +109,11 @@ fn a_loss_from_long_before_still_leaves_a_sleep_unknown() {
 }
 
 #[test]
-#[ignore]
-fn temp_files() {
-    for path in std::env::var("FILES").unwrap().split(' ') {
-        eprintln!("{path}");
-        let (pair, _) = Recording::open_with_guests(&[path.into()]).unwrap();
-        let pair = HostRecording::new(pair, 1, None).unwrap();
-        let mut scope = pair.scope(None, None, &[]).unwrap();
-        let whole = fixture::run(&scope, &mut ());
-        let (start, step) = (whole.start, Nanos::between(whole.start, whole.end()).0 / 20);
-        for from in (1..20).map(|number| start.plus(Nanos(number * step))) {
-            (scope.from, scope.to, scope.may_seek) = (from, from.plus(Nanos::millis(70)), false);
-            let truths = answers(&scope);
-            scope.may_seek = true;
-            for (at, (found, truth)) in answers(&scope).iter().zip(&truths).enumerate() {
-                if found != truth {
-                    let name = format!("/tmp/diff/{}-{from}-{at}", path.replace('/', "_"));
-                    std::fs::write(format!("{name}.a"), format!("{truth:#}\n")).unwrap();
-                    std::fs::write(format!("{name}.b"), format!("{found:#}\n")).unwrap();
-                }
-            }
-        }
-    }
+fn a_kind_of_event_that_comes_only_later_is_not_missed() {
+    let events = "1 0 100 kvm_entry\n2 0 100 kvm_exit 12\n3 0 100 sched_switch 100 1 0\n";
+    let filler: String =
+        (0..3000).map(|at| format!("{} 0 0 tick\n", 3_950_000 + at * 100)).collect();
+    late_in(&format!("{events}{filler}9000000 0 0 sched_wakeup 7\n"), |scope| {
+        assert!(!steal(scope).unwrap().host_lacks(Need::WAKEUPS));
+    });
 }

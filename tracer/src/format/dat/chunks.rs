@@ -140,6 +140,17 @@ impl<'a> Chunks<'a> {
         (input.at.abs_diff(self.end) <= 4).then_some(bounds)
     }
 
+    /// About how many bytes all pieces have, if none has been read.
+    pub(crate) fn plain_size(&self) -> u64 {
+        let mut input = self.input;
+        let mut by_first =
+            || Ok::<_, Error>([input.u32()?, input.u32()?, input.u32()?].map(u64::from));
+        match self.compression.map(|_| by_first()) {
+            Some(Ok([count, _, size])) => count * size,
+            _ => self.end - self.start,
+        }
+    }
+
     /// A reader of the `count` pieces between two of the bounds.
     pub(super) fn part(&self, stored: Range<u64>, count: u32) -> Self {
         let Range { start, end } = stored;

@@ -46,6 +46,11 @@ impl Stats {
         counts.into_iter().fold(0, u64::saturating_add)
     }
 
+    /// All events so far, whatever has become of them.
+    pub(crate) fn written(&self) -> u64 {
+        self.entries().saturating_add(self.lost()).saturating_add(self.number("read events"))
+    }
+
     /// The counters of a ring that nobody reads, so that all its events are lost.
     pub(crate) fn unread(&self) -> Self {
         Self(format!("dropped events: {}\n", self.entries().saturating_add(self.lost())))

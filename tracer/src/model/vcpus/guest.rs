@@ -81,8 +81,10 @@ impl HostModel<'_> {
         };
 
         if let Some(vcpu) = self.vcpu_table.vcpu_at(machine, cpu) {
+            // What a shortcut leaves out would look like a bad sync.
+            let is_judged = self.shortcut.is_none() || self.now >= self.start;
             let track = &mut self.tracks[vcpu];
-            if track.phase != VcpuPhase::Unknown {
+            if track.phase != VcpuPhase::Unknown && is_judged {
                 track.counters.note_event(decoded, track.phase == VcpuPhase::Guest);
             }
             if after.0 != before.0 && track.is_on_cpu() {

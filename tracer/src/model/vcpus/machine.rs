@@ -58,6 +58,8 @@ pub(crate) struct MachineState<'a> {
     pub(crate) irqs: Irqs,
     pub(super) file: &'a Machine,
     pub(super) cpu_states: Vec<CpuState>,
+    /// The kinds of event that its index knows of, though the pass may not get to any.
+    pub(super) indexed_kinds: Vec<KnownEvent>,
 }
 
 impl MachineState<'_> {
@@ -79,9 +81,9 @@ impl MachineState<'_> {
         self.cpu_states.get(cpu.index())?.gap.map(|[_, next]| next)
     }
 
-    /// Whether any of the events for a need has occurred so far.
+    /// Whether any of the events for a need has occurred so far, or is known to be there.
     pub(crate) fn has(&self, need: Need) -> bool {
-        need.events().any(|event| self.decoder.has_seen(event))
+        need.events().any(|kind| self.decoder.has_seen(kind) || self.indexed_kinds.contains(&kind))
     }
 
     /// The address of one of its kernel's functions.

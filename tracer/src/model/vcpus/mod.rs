@@ -50,8 +50,9 @@ pub(crate) trait Observer {
     /// Whether it wants the guests' events from after the host's last.
     const OUTLASTS_HOST: bool = false;
 
-    /// Whether it wants the events after the range, until all that was under way in it has ended.
-    /// Otherwise it gets only as many as the model needs to judge the waits that the range cuts through.
+    /// Whether it wants all events after the range, of a large file in which no index tells how far
+    /// they matter. Otherwise it gets as many as the model needs to judge the waits that the range
+    /// cuts through.
     const OUTLASTS_RANGE: bool = false;
 
     /// Each vCPU's slices come in order, but those of a wait only when that is over.
@@ -114,9 +115,12 @@ impl<'a> HostModel<'a> {
                 coverage.find_tail(machine, &decoder, 1.0);
             }
             let (tasks, irqs) = (Tasks::new(machine), Irqs::default());
-            MachineState { decoder, coverage, tasks, irqs, file: machine, cpu_states: Vec::new() }
+            let indexed_kinds = shortcut.iter().flat_map(|it| it.kinds(index, machine)).collect();
+            let (file, cpu_states) = (machine, Vec::new());
+            MachineState { decoder, coverage, tasks, irqs, file, cpu_states, indexed_kinds }
         });
-        let mut model = Self { shortcut, ..Self::new(scope, machines.collect()) };
+        let mut model = Self::new(scope, machines.collect());
+        model.shortcut = shortcut;
         std::thread::scope(|threads| {
             // The other thread ends when this is dropped.
             let mut events = events;
@@ -136,9 +140,10 @@ impl<'a> HostModel<'a> {
         observer: &mut O,
         progress: OnProgress<'_>,
     ) {
-        let (start, end) =
-            self.shortcut.as_ref().map_or((Ticks(0), Ticks::MAX), |it| (it.start, it.end));
-        let enough = if O::OUTLASTS_RANGE { end } else { self.scope.to };
+        let start = self.shortcut.as_ref().map_or(Ticks(0), |it| it.start);
+        let reads_all = O::OUTLASTS_RANGE || !self.scope.may_seek;
+        let unaided = if reads_all { Ticks::MAX } else { self.scope.to };
+        let enough = self.shortcut.as_ref().and_then(|it| it.end).unwrap_or(unaided);
         for count in 0u64.. {
             if count.is_multiple_of(PROGRESS_STEP) {
                 progress(events.progress());

@@ -1,17 +1,19 @@
 //! A recording that never ends, and of which any last few seconds can be saved.
 //!
-//! The host's rings overwrite themselves, and nobody reads them until something is to be saved.
-//! Tracing stays on meanwhile. Reading empties them, so what was read is kept in a [`History`] for a
-//! little longer, in case the next excerpt overlaps this one. A guest's events arrive all the time,
-//! and go into a history of their own.
+//! The host's rings overwrite themselves, and nobody reads them until something is to be saved, or
+//! unless one does so too fast. Tracing stays on meanwhile. Reading empties them, so what was read is
+//! kept in a [`History`] for a little longer, in case the next excerpt overlaps this one. A guest's
+//! events arrive all the time, and go into a history of their own.
 
 mod excerpt;
 mod guest;
 mod history;
 mod marks;
 mod symbols;
+mod turnover;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use log::warn;
@@ -22,6 +24,7 @@ pub(crate) use guest::RollingGuest;
 use history::History;
 pub(crate) use marks::MarkKind;
 pub(crate) use symbols::HostFunctions;
+use turnover::Turnover;
 
 use super::store::BufferInfo;
 use crate::base::clock::Clock;
@@ -44,6 +47,7 @@ pub(crate) struct RollingRecorder {
     head: Head,
     buffer: BufferInfo,
     history: History,
+    turnover: Turnover,
     /// How many events are enabled.
     events: usize,
 }
@@ -68,6 +72,7 @@ impl RollingRecorder {
         capture.switch(true)?;
         Ok(Self {
             rings,
+            turnover: Turnover::start(),
             history: History::new(head.metadata.layout(), page_size, instance.capacity() as usize),
             buffer: BufferInfo { name, clock: timing.clock.clone(), page_size: page_size as u32 },
             events: instance.enabled_events()?.len(),
@@ -104,6 +109,22 @@ impl RollingRecorder {
         Ok(())
     }
 
+    /// How long the busiest ring has lasted since the last call, before it overwrote itself.
+    pub(crate) fn measure_turnover(&mut self) -> Option<Duration> {
+        self.turnover.measure(&self.instance, self.rings.iter().map(|ring| ring.0));
+        self.turnover.shortest()
+    }
+
+    /// Reads the rings that last less than `least`, and keeps what it can from `wanted` on.
+    pub(crate) fn keep_up(
+        &mut self,
+        least: Duration,
+        wanted: Timestamp,
+        now: Timestamp,
+    ) -> Result<()> {
+        self.read_some(Some(least), wanted, now, now).map(drop)
+    }
+
     /// Takes the events up to `now` out of the rings. It keeps those from `wanted` on, or if there
     /// is no room for that, from `needed` on. Returns false if there is none for those either.
     pub(crate) fn read(
@@ -112,8 +133,21 @@ impl RollingRecorder {
         needed: Timestamp,
         now: Timestamp,
     ) -> Result<bool> {
+        self.read_some(None, wanted, needed, now)
+    }
+
+    fn read_some(
+        &mut self,
+        lasting_less: Option<Duration>,
+        wanted: Timestamp,
+        needed: Timestamp,
+        now: Timestamp,
+    ) -> Result<bool> {
         self.history.forget_before(wanted);
-        for (cpu, ring) in &mut self.rings {
+        let is_due = |cpu| {
+            lasting_less.is_none_or(|least| self.turnover.of(cpu).is_some_and(|own| own < least))
+        };
+        for (cpu, ring) in self.rings.iter_mut().filter(|ring| is_due(ring.0)) {
             loop {
                 if self.history.is_full() {
                     self.history.make_room(needed);

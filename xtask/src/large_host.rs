@@ -81,7 +81,7 @@ impl LargeHost {
         START + (start + 1) * ROUND..START + end * ROUND
     }
 
-    /// The VMs that have a vCPU on CPU 0.
+    /// The VM of each vCPU that runs on CPU 0.
     pub fn victims(self) -> Vec<String> {
         self.vcpus_on(0)
             .filter(|&vcpu| !self.sleeps(vcpu))

@@ -1,6 +1,6 @@
 //! Large files, and short stretches of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -21,15 +21,18 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 /// The findings are the victims' waits behind the culprit, each of this length, and no others.
 fn ensure_stall_is_named(host: LargeHost, answer: &Value, nanos: u64) -> Result<()> {
-    let is_right = |finding: &&Value| {
-        let is_near = finding["ns"].as_u64().is_some_and(|ns| ns.abs_diff(nanos) < 3 * MILLISECOND);
-        finding["cause"] == "cpu.host_task" && finding["culprit"]["comm"] == CULPRIT && is_near
-    };
-    let named = items(&answer["findings"]).filter(is_right).filter_map(|one| one["vm"].as_str());
-    let (mut named, mut victims) = (Vec::from_iter(named), host.victims());
-    named.sort_unstable();
-    victims.sort_unstable();
-    ensure!(named == victims && items(&answer["findings"]).count() == victims.len(), "{answer}");
+    let mut waiting = BTreeMap::<_, u64>::new();
+    host.victims().into_iter().for_each(|vm| *waiting.entry(vm).or_default() += 1);
+    for finding in items(&answer["findings"]) {
+        let vcpus = finding["vm"].as_str().and_then(|vm| waiting.remove(vm));
+        let is_near = |(ns, vcpus): (u64, u64)| (ns / vcpus).abs_diff(nanos) < 3 * MILLISECOND;
+        ensure!(finding["ns"].as_u64().zip(vcpus).is_some_and(is_near), "{finding}");
+        ensure!(
+            finding["cause"] == "cpu.host_task" && finding["culprit"]["comm"] == CULPRIT,
+            "{finding}"
+        );
+    }
+    ensure!(waiting.is_empty(), "{answer}");
     Ok(())
 }
 

@@ -19,6 +19,6 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::lab("undoing", recording::undoing).kernels(&with_old).full(),
         Case::lab("many_tasks", recording::many_tasks).full(),
         Case::lab("fifty_in_a_row", recording::fifty_in_a_row).guests(2).full(),
-        Case::lab("many_cpus", recording::many_cpus).cpus(16).full(),
+        Case::lab("many_cpus", recording::many_cpus).kernels(&[Kernel::V6_1]).cpus(16).full(),
     ]
 }

@@ -132,7 +132,9 @@ pub(super) fn many_tasks(lab: &Lab) -> Result<()> {
     let report = stock_report(lab, &["trace.dat"])?;
     let marks: Vec<_> = report.lines().filter(|line| line.contains("fadvise")).collect();
     let named = marks.iter().filter(|line| line.contains(" marker-")).count();
-    assert_eq!((marks.len(), named), (TASKS, TASKS));
+    assert_eq!(marks.len(), TASKS);
+    // The kernel saves no name while another CPU, or a reader, holds the table's lock.
+    ensure!(named > TASKS * 98 / 100, "{named} have a name");
     Ok(())
 }
 

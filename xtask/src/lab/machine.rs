@@ -202,12 +202,13 @@ fn hardware(config: &Config) -> Vec<String> {
     let balancing = if config.numa { "numa_balancing=disable " } else { "" };
     let isolation =
         if config.isolated { "isolcpus=2 nohz_full=2 rcu_nocbs=2 irqaffinity=0 " } else { "" };
+    let possible = if config.cpus > 3 { "possible_cpus=255 " } else { "" };
     let kernel = format!(
         "console={console} quiet mitigations=off panic=-1 tsc={tsc} cryptomgr.notests \
-         {balancing}{isolation}GUESTS={} VCPUS={}",
+         {balancing}{isolation}{possible}GUESTS={} VCPUS={}",
         config.guests, config.vcpus
     );
-    let cpus = if config.cpus > 3 { format!("{},maxcpus=255", config.cpus) } else { "3".into() };
+    let cpus = config.cpus.to_string();
     let options = [
         ["-accel", accelerator],
         ["-machine", board],

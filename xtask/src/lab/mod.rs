@@ -34,7 +34,7 @@ pub struct Config {
     /// The kernel of the host and the guests
     #[arg(long, value_enum, default_value_t)]
     pub kernel: Kernel,
-    /// How many CPUs the host has. With more than 3, it has empty sockets too, for 255 in all
+    /// How many CPUs the host has. With more than 3, Linux 6.1 and older allow for 255
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(3..))]
     pub cpus: u8,
     /// How many guests are running at the start

@@ -125,6 +125,7 @@ pub(super) fn real_stretches(lab: &Lab) -> Result<()> {
     )?;
     let native = &lab.native;
     native.run("tracer split --guests --top -i both.dat -o one.dat; tracer dump --sections one.dat | grep -q index")?;
+    native.run("[ \"$(trace-cmd dump --kallsyms one.dat | cksum)\" = \"$(trace-cmd dump --kallsyms both.dat | cksum)\" ]")?;
     let whole = ask(native, "steal both.dat")?;
     let [start, end] = ["from_ns", "to_ns"].map(|field| whole[field].as_u64());
     let (start, end) = start.zip(end).context("the answer has no range")?;

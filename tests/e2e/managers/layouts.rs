@@ -27,8 +27,17 @@ pub(super) fn proxmox(lab: &Lab) -> Result<()> {
         let steal = json(lab, &format!("tracer steal --json --vm {name}"))?;
         ensure!(steal["vcpus"].as_array().is_some_and(|vcpus| vcpus.len() == 2), "{steal}");
     }
-    let watch = lab.sh("timeout -s INT 6 tracer watch --vm 100 --vm 102 --dir incidents")?;
-    ensure!(watch.stderr.contains("called 102") && !watch.stderr.contains("called 100"), "{watch}");
+    let said = lab.run(
+        "spawn watch tracer watch --vm 100 --vm 102 --dir incidents; wait_for grep -q watching watch.log
+         signal vm1 STOP; sleep 0.5; signal vm1 CONT
+         sleep 2; signal watch TERM; await watch; cat watch.log",
+    )?;
+    ensure!(said.contains("called 102") && !said.contains("called 100"), "{said}");
+    ensure!(
+        lab.run("tracer incidents --dir incidents --json --vm 100")?.contains("\"web\""),
+        "{said}"
+    );
+    assert_eq!(lab.run("tracer incidents --dir incidents --json --vm 101")?, "");
 
     // A name that resolves is tried by TCP, whose failure is not the news.
     lab.run("echo 127.0.0.1 db >>/etc/hosts")?;

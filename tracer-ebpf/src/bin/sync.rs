@@ -68,7 +68,13 @@ struct Reported {
 /// The vCPU that the running thread serves.
 #[inline(always)]
 fn current_vcpu() -> Option<&'static mut Vcpu> {
-    let vcpu = VCPUS.get_ptr_mut(bpf_get_current_pid_tgid() as u32)?;
+    vcpu_of(bpf_get_current_pid_tgid())
+}
+
+/// `task` must be the running one.
+#[inline(always)]
+fn vcpu_of(task: u64) -> Option<&'static mut Vcpu> {
+    let vcpu = VCPUS.get_ptr_mut(task as u32)?;
     // SAFETY: only a thread itself touches its entry, and none of these hooks is in an interrupt
     // that could cut into another.
     Some(unsafe { &mut *vcpu })
@@ -133,12 +139,14 @@ fn entering_vcpu(ctx: &RawTracePointContext) -> Option<u64> {
 #[raw_tracepoint]
 fn kvm_entry(ctx: RawTracePointContext) {
     let (Some(address), task) = (entering_vcpu(&ctx), bpf_get_current_pid_tgid()) else { return };
-    if current_vcpu().is_none_or(|vcpu| vcpu.address != address || vcpu.task != task) {
+    let mut known = vcpu_of(task).filter(|vcpu| vcpu.address == address && vcpu.task == task);
+    if known.is_none() {
         // If the map has no room, the next entry tries again.
         let _ = VCPUS.insert(task as u32, Vcpu { address, task, ..Vcpu::zeroed() }, 0);
         debug!(&ctx, "thread {} of process {} runs a vCPU", task as u32, (task >> 32) as u32);
+        known = vcpu_of(task);
     }
-    let Some(vcpu) = current_vcpu() else { return };
+    let Some(vcpu) = known else { return };
     if vcpu.away_since != 0 {
         let (topic, back) = (thread_topic(kind::VCPU_PAUSE), now());
         let notable = vcpu.tsc_written != 0 || back - vcpu.away_since >= SHORTEST_PAUSE_NS;

@@ -1,13 +1,14 @@
 //! Spreads a stream of jobs over the CPUs, and takes them back in their order.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 /// One thread cannot feed more.
 const MOST_WORKERS: usize = 32;
-/// How many jobs are under way for each worker, so that none waits for the slowest.
+/// How many jobs each worker has yet to do, so that it need not sleep while this thread does one.
 const JOBS_EACH: usize = 3;
 /// So few jobs are not worth a thread.
 const FIRST_JOBS: usize = 2;
@@ -15,51 +16,58 @@ const FIRST_JOBS: usize = 2;
 /// Has `fill` set up one job after another, until it returns false. A function that `worker` has
 /// made does each, on any thread, and `drain` then gets it. A job is used again once it is drained.
 ///
-/// With one CPU, or if no thread can be had, it all happens on this thread.
+/// This thread does a job itself whenever the others have enough, so with one CPU it does all.
 pub(crate) fn in_order<J: Default + Send, W: FnMut(&mut J), E>(
     mut fill: impl FnMut(&mut J) -> Result<bool, E>,
     worker: impl Fn() -> W + Sync,
     mut drain: impl FnMut(&mut J) -> Result<(), E>,
 ) -> Result<(), E> {
     let (orders, queue) = mpsc::channel::<(J, SyncSender<J>)>();
-    let queue = Mutex::new(queue);
+    let (queue, undone) = (Mutex::new(queue), AtomicUsize::new(0));
     let serve = || {
         let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
         let mut work = worker();
         while let Ok((mut job, reply)) = next() {
             work(&mut job);
+            undone.fetch_sub(1, Ordering::Relaxed);
             // After an error, nobody waits for it.
             let _ = reply.send(job);
         }
     };
-    let take_back = |done: Receiver<J>| done.recv().expect("a worker has panicked");
+    let take_back = |done: &Receiver<J>| done.recv().expect("a worker has panicked");
     thread::scope(|scope| {
         // The workers end when this is dropped.
         let orders = orders;
-        let (mut job, mut own_work) = (J::default(), worker());
-        let (mut under_way, mut most) = (VecDeque::new(), 0);
+        let (mut spares, mut own_work) = (Vec::new(), worker());
+        let (mut under_way, mut most_undone) = (VecDeque::new(), 0);
         for count in 0.. {
+            let mut job = spares.pop().unwrap_or_default();
             if !fill(&mut job)? {
                 break;
             }
             if count == FIRST_JOBS {
                 let spawn = |_| thread::Builder::new().spawn_scoped(scope, serve).ok();
-                most = JOBS_EACH * (0..worker_count()).map_while(spawn).count();
-            }
-            if most == 0 {
-                own_work(&mut job);
-                drain(&mut job)?;
-                continue;
+                most_undone = JOBS_EACH * (0..worker_count()).map_while(spawn).count();
             }
             let (reply, done) = mpsc::sync_channel(1);
-            orders.send((std::mem::take(&mut job), reply)).expect("the queue outlives its users");
+            if undone.load(Ordering::Relaxed) < most_undone {
+                undone.fetch_add(1, Ordering::Relaxed);
+                orders.send((job, reply)).expect("the queue outlives its users");
+            } else {
+                own_work(&mut job);
+                reply.send(job).expect("its receiver is here");
+            }
             under_way.push_back(done);
-            if under_way.len() >= most {
-                job = under_way.pop_front().map(take_back).unwrap_or_default();
+            while let Some(first) = under_way.front() {
+                let is_full = under_way.len() > 2 * most_undone;
+                let job = if is_full { Some(take_back(first)) } else { first.try_recv().ok() };
+                let Some(mut job) = job else { break };
+                under_way.pop_front();
                 drain(&mut job)?;
+                spares.push(job);
             }
         }
-        under_way.into_iter().try_for_each(|done| drain(&mut take_back(done)))
+        under_way.iter().try_for_each(|done| drain(&mut take_back(done)))
     })
 }
 
@@ -82,10 +90,7 @@ pub(crate) fn map<T: Send, U: Send>(items: Vec<T>, work: impl Fn(T) -> U + Sync)
 
 /// How many threads [`in_order`] starts.
 pub(crate) fn worker_count() -> usize {
-    match thread::available_parallelism().map_or(1, usize::from) {
-        1 => 0,
-        cpus => cpus.min(MOST_WORKERS),
-    }
+    thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1).min(MOST_WORKERS)
 }
 
 #[cfg(test)]

@@ -135,7 +135,8 @@ impl Walker {
     }
 
     /// Steps to the next event of the same `page`. After an error there are no more.
-    #[inline]
+    // As a call, it passes its result through memory, which costs `report` a tenth of its time.
+    #[inline(always)]
     pub(crate) fn next(&mut self, page: &[u8]) -> Result<Option<PageEntry>, Error> {
         while self.at < self.end {
             let at = self.at;
@@ -155,7 +156,7 @@ impl Walker {
     }
 
     /// Passes one entry, and gives its payload if it is an event. `None` if it is cut short.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, page: &[u8]) -> Option<Option<Range<usize>>> {
         let (at, endian) = (self.at, self.layout.endian);
         let word = endian.u32(page, at)?;

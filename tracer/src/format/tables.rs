@@ -26,7 +26,8 @@ pub(crate) struct Symbols {
 
 impl Symbols {
     pub(crate) fn parse(text: Vec<u8>) -> Self {
-        let mut entries = Vec::new();
+        const SHORT_LINE: usize = 32;
+        let mut entries = Vec::with_capacity(text.len() / SHORT_LINE);
         let (mut start, mut first_bad_line) = (0, None);
         for (index, end) in memchr::memchr_iter(b'\n', &text).chain([text.len()]).enumerate() {
             if let Some((address, name)) = symbol_line(&text[start..end]) {

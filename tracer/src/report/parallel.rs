@@ -14,7 +14,7 @@ use crate::base::workers;
 use crate::timeline::{Batch, Event, Events, Lanes};
 
 /// Its text stays in a CPU's cache.
-const BATCH_EVENTS: usize = 2048;
+const BATCH_EVENTS: usize = 1024;
 
 /// The names that events have taught, in their order.
 type TaughtNames = Mutex<Vec<(MachineIndex, Pid, Box<[u8]>)>>;

@@ -106,7 +106,7 @@ impl<'a> Events<'a> {
     }
 
     /// The next event, unless it comes after `limit`. Ask [`Self::finish`] about damage.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_until(&mut self, limit: Ticks) -> Option<Event<'_>> {
         let mut first = self.queue.peek_mut().filter(|first| (first.0 >> 64) as u64 <= limit.0)?;
         let lane = first.0 as u32 as usize;

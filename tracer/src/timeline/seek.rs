@@ -38,8 +38,11 @@ pub(super) struct LaneSearch<'a> {
 impl<'a> LaneSearch<'a> {
     pub(super) fn new(machine: &'a Machine, place: LaneId, extent: Extent) -> Option<Self> {
         let page_size = machine.buffers()[place.buffer].page_size;
+        let sizes = machine.index().and_then(|index| index.chunk_sizes.get(&place.cpu));
+        let pieces =
+            Pieces::of(machine.chunks(extent, page_size), sizes.map_or(&[], Vec::as_slice));
         Some(Self {
-            pieces: Pieces::of(machine.chunks(extent, page_size)).filter(|all| all.count() > 0)?,
+            pieces: pieces.filter(|all| all.count() > 0)?,
             correction: machine.correction(place.buffer, place.cpu),
             layout: machine.layout(),
             page_size: page_size as usize,

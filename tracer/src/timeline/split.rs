@@ -61,10 +61,14 @@ impl Split {
         let mut kept = vec![KeptBuffers::chosen(&machines[0], &self.buffers)?];
         kept.extend(machines[1..].iter().map(KeptBuffers::all));
         let head_of = |(machine, kept): (&Machine, &KeptBuffers)| {
-            let mut head = machine.whole_head().unwrap_or_else(|error| {
-                warn!("leaving out the symbols: {error}");
-                machine.head().clone()
-            });
+            // To compress the symbols again would take longer than to copy a stretch.
+            let packed = || machine.contents().packed_head(machine.source());
+            let packed = (!machine.is_small()).then(packed).flatten();
+            let mut head =
+                packed.map_or_else(|| machine.whole_head(), Ok).unwrap_or_else(|error| {
+                    warn!("leaving out the symbols: {error}");
+                    machine.head().clone()
+                });
             kept.describe(machine, &mut head);
             head
         };

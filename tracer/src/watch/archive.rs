@@ -33,6 +33,9 @@ pub(crate) struct Incident {
     pub(crate) time: f64,
     pub(crate) vm: Option<String>,
     pub(crate) pid: Option<Pid>,
+    /// The VM's number in Proxmox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) vmid: Option<u32>,
     /// In an entry, this is only the file's name.
     pub(crate) file: String,
     pub(crate) trigger: String,

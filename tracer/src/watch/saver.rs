@@ -22,6 +22,7 @@ use super::triage::{Alarm, Skip, Trigger};
 use crate::base::ids::Pid;
 use crate::base::keep_latest;
 use crate::kernel::{sched, system};
+use crate::map::Identity;
 use crate::record::{Excerpt, HostFunctions, PendingCensus};
 
 /// So many of the latest explainers are known to be ours, should a later file show them.
@@ -32,7 +33,7 @@ pub(super) struct Job {
     pub(super) excerpt: Excerpt,
     pub(super) census: PendingCensus,
     /// Each with the name of its VM.
-    pub(super) cases: Vec<(Alarm, Option<String>)>,
+    pub(super) cases: Vec<(Alarm, Option<Identity>)>,
 }
 
 pub(super) type Tell = Box<dyn FnMut(&Incident) -> Result<()> + Send>;
@@ -119,9 +120,9 @@ impl SaverState {
     }
 
     fn save(&mut self, Job { mut excerpt, census, cases }: Job) -> Result<Vec<Incident>> {
-        let (first, name) = &cases[0];
+        let (first, vm) = &cases[0];
         let time = jiff::Timestamp::UNIX_EPOCH + first.time().on_wall_clock();
-        let name = name.as_deref().filter(|_| cases.len() == 1).unwrap_or("host");
+        let name = vm.as_ref().filter(|_| cases.len() == 1).map_or("host", |vm| &vm.name);
         let path = self.archive.begin(time, name, excerpt.likely_size())?;
         excerpt.options.extend(census.wait());
         let ours = system::own_threads().into_iter().chain(self.children.iter().copied()).collect();
@@ -129,8 +130,8 @@ impl SaverState {
         let answer = self.explain(&path, &first.trigger).inspect_err(|error| warn!("{error:#}"));
 
         let (mut vms, mut incidents) = (Vec::new(), Vec::new());
-        for (case, name) in cases {
-            let incident = describe(&case, name, answer.as_ref().unwrap_or(&Answer::default()));
+        for (case, vm) in cases {
+            let incident = describe(&case, vm, answer.as_ref().unwrap_or(&Answer::default()));
             let least = self.threshold.as_nanos() as u64 / 2;
             let has_hurt =
                 incident.findings.iter().any(|finding| finding["ns"].as_u64() >= Some(least));
@@ -175,7 +176,7 @@ impl SaverState {
     }
 }
 
-fn describe(case: &Alarm, vm: Option<String>, answer: &Answer) -> Incident {
+fn describe(case: &Alarm, vm: Option<Identity>, answer: &Answer) -> Incident {
     let pid = case.vm.map(|vm| vm.process.pid);
     let is_its = |finding: &&Value| {
         let mut named = answer.vms.iter().filter(|vm| vm.vm.as_deref() == finding["vm"].as_str());
@@ -191,7 +192,8 @@ fn describe(case: &Alarm, vm: Option<String>, answer: &Answer) -> Incident {
     let is_stall = !matches!(case.trigger, Trigger::Event(_) | Trigger::Signal);
     Incident {
         time: case.time().on_wall_clock().as_micros() as f64 / 1e6,
-        vm,
+        vmid: vm.as_ref().and_then(|vm| vm.vmid),
+        vm: vm.map(|vm| vm.name),
         pid,
         file: String::new(),
         trigger: trigger.into(),

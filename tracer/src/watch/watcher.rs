@@ -308,11 +308,15 @@ impl<'a> Watcher<'a> {
             FileOption::private(&stacks),
             FileOption::private(&self.clocks.wall_clock(self.read_until)),
         ];
-        let names: Vec<_> =
-            cases.iter().map(|case| Some(account(case)?.identity.name.clone())).collect();
+        let identities: Vec<_> =
+            cases.iter().map(|case| Some(account(case)?.identity.clone())).collect();
         let census = self.census.finish(self.described(&vms));
         self.tally.counts().unsaved += 1;
-        self.saver.save(Job { excerpt, census, cases: cases.into_iter().zip(names).collect() });
+        self.saver.save(Job {
+            excerpt,
+            census,
+            cases: cases.into_iter().zip(identities).collect(),
+        });
     }
 
     pub(super) fn metrics(&self) -> String {

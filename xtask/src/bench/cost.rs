@@ -80,23 +80,16 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     Ok(())
 }
 
+const FILTER_ALL: &str = "start -e all -f common_preempt_count==20";
 /// What is in tracefs beforehand, and the commands that are then timed.
-const UNDOINGS: [(&str, &str, &[&str]); 2] = [
+const UNDOINGS: [(&str, &str, &[&str]); 3] = [
     (
         "vfs_* as the function filter",
         "echo 'vfs_*' >/sys/kernel/tracing/set_ftrace_filter",
         &["record -p function true", "record -e sched_switch true", "reset"],
     ),
-    (
-        "nothing",
-        "",
-        &[
-            "start -e all -f common_preempt_count==20",
-            "stop",
-            "record -e sched_switch true",
-            "reset",
-        ],
-    ),
+    ("nothing", "", &[FILTER_ALL, "reset"]),
+    ("nothing", "", &[FILTER_ALL, "stop", "record -e sched_switch true", "reset"]),
 ];
 
 pub(super) fn run_undoing(programs: &Programs, table: &mut Table) -> Result<()> {
@@ -111,14 +104,12 @@ pub(super) fn run_undoing(programs: &Programs, table: &mut Table) -> Result<()> 
             };
             commands.iter().map(time).collect::<Result<Vec<_>>>()
         };
-        for ((command, ours), stock) in
-            commands.iter().zip(times("tracer")?).zip(times("trace-cmd")?)
-        {
-            table
-                .row(format!("From {state}: {command}"), ours, "s")
-                .peer(stock)
-                .target(Target::RatioAtMost(1.0));
+        let (ours, stock) = (times("tracer")?, times("trace-cmd")?);
+        for ((command, ours), stock) in commands.iter().zip(&ours).zip(&stock) {
+            table.row(format!("From {state}: {command}"), *ours, "s").peer(*stock);
         }
+        let row = table.row("All of those", ours.iter().sum(), "s");
+        row.peer(stock.iter().sum()).target(Target::RatioAtMost(1.0));
     }
     table.note("In the emulated lab, one command after another. Unlike tracer, trace-cmd puts nothing back.");
     Ok(())

@@ -86,6 +86,7 @@ impl Args {
         let mut vms = incident.vm.as_deref().into_iter().chain(found).map(|name| Identity {
             name: name.into(),
             pid: incident.pid.unwrap_or_default(),
+            vmid: incident.vmid,
             ..Identity::default()
         });
         let has = |wanted: &String| incident.causes().any(|cause| is_of(cause, wanted));

@@ -122,7 +122,8 @@ impl<'a> Chunks<'a> {
     }
 
     /// The offset of each piece and of the end of the last, if none has been read and all are there.
-    pub(super) fn bounds(&self) -> Option<Vec<u64>> {
+    /// Compressed ones have the `known_sizes`, if there are any.
+    pub(super) fn bounds(&self, known_sizes: &[u32]) -> Option<Vec<u64>> {
         let mut input = self.input;
         if self.compression.is_none() {
             let starts =
@@ -131,9 +132,12 @@ impl<'a> Chunks<'a> {
         }
         let count = input.u32().ok()?;
         let mut bounds = vec![input.at];
-        for _ in 0..count {
-            let stored = input.u32().ok().filter(|&stored| stored > 0)?;
-            input.skip(4 + u64::from(stored)).ok()?;
+        for piece in 0..count as usize {
+            let rest = match known_sizes.get(piece) {
+                Some(&size) => u64::from(size),
+                None => 4 + u64::from(input.u32().ok().filter(|&stored| stored > 0)?),
+            };
+            input.skip(rest).ok()?;
             bounds.push(input.at);
         }
         // trace-cmd 3.1.6 leaves the four bytes of the count out of the size.

@@ -17,6 +17,8 @@ mod salvage;
 mod sections;
 mod write;
 
+use std::collections::BTreeMap;
+
 pub(crate) use chunks::{Chunks, ChunksReader};
 pub(crate) use compress::{Compression, Unpacker, zstd_compressor};
 pub(crate) use hook::{EventHook, HookedEvent};
@@ -96,6 +98,9 @@ pub(crate) struct Metadata {
     pub(crate) btf: Vec<u8>,
     /// `/proc/modules`, on the same terms.
     pub(crate) modules: Vec<u8>,
+    /// Sections of another file, by id, to be written in place of the blocks above. They must have
+    /// the compression of the new file.
+    pub(crate) packed: BTreeMap<u16, Vec<u8>>,
 }
 
 impl Default for Metadata {
@@ -114,6 +119,7 @@ impl Default for Metadata {
             cmdlines: Vec::new(),
             btf: Vec::new(),
             modules: Vec::new(),
+            packed: BTreeMap::new(),
         }
     }
 }

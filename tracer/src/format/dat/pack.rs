@@ -1,6 +1,7 @@
 //! Writes the events of one buffer. All CPUs help to compress and to index them.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, Write};
 
 use super::compress::{Compression, Packer};
@@ -63,6 +64,7 @@ impl Packing<'_> {
 
         let is_packed = self.compression != Compression::None;
         let (mut places, mut count, mut total) = (Vec::<(u64, u64)>::new(), 0, 0);
+        let mut chunk_sizes = BTreeMap::<_, Vec<_>>::new();
         workers::in_order(fill, worker, |chunk| {
             chunk.failure.take().map_or(Ok(()), Err)?;
             if chunk.lane == places.len() {
@@ -74,11 +76,11 @@ impl Packing<'_> {
             if !chunk.is_end {
                 (count, total) = (count + 1, total + chunk.length as u64);
                 index.borrow_mut().add(std::mem::take(&mut chunk.notes));
-                return out.write_all(if is_packed {
-                    &chunk.packed
-                } else {
-                    &chunk.plain[..chunk.length]
-                });
+                if !is_packed {
+                    return out.write_all(&chunk.plain[..chunk.length]);
+                }
+                chunk_sizes.entry(chunk.cpu).or_default().push(chunk.packed.len() as u32);
+                return out.write_all(&chunk.packed);
             }
             let (start, size) = &mut places[chunk.lane];
             *size = out.stream_position()? - *start;
@@ -86,7 +88,8 @@ impl Packing<'_> {
             self.endian.put_u32(&mut counted, std::mem::take(&mut count));
             if is_packed { patch(out, *start, &counted) } else { Ok(()) }
         })?;
-        Ok((places, (total >= LEAST_INDEXED).then(|| index.take().finish()).flatten()))
+        let index = (total >= LEAST_INDEXED).then(|| index.take().finish()).flatten();
+        Ok((places, index.map(|index| Index { chunk_sizes, ..index })))
     }
 
     fn prepare(&self, chunk: &mut Chunk, packer: &mut Option<Packer>) -> io::Result<()> {

@@ -13,8 +13,8 @@ pub(crate) struct Pieces<'a> {
 
 impl<'a> Pieces<'a> {
     /// `None` if the data is damaged. Reading it from its start then says how.
-    pub(crate) fn of(chunks: Chunks<'a>) -> Option<Self> {
-        Some(Self { bounds: chunks.bounds()?, chunks })
+    pub(crate) fn of(chunks: Chunks<'a>, known_sizes: &[u32]) -> Option<Self> {
+        Some(Self { bounds: chunks.bounds(known_sizes)?, chunks })
     }
 
     pub(crate) fn count(&self) -> usize {

@@ -446,6 +446,19 @@ impl Contents {
         Ok(body)
     }
 
+    /// The head with its large blocks as they are stored, and unchecked. `None` unless they are
+    /// compressed and all there.
+    pub(crate) fn packed_head(&self, source: &dyn ByteSource) -> Option<Head> {
+        let mut head = self.head.clone();
+        for (&id, extent) in &self.blocks {
+            let file = Input::new(source, head.metadata.endian, block_name(id));
+            (extent.compressed && extent.size <= limit::BLOCK).then_some(())?;
+            let packed = file.to(extent.offset, file.what).bytes(extent.size).ok()?;
+            head.metadata.packed.insert(id, packed);
+        }
+        (self.version.compression() != Compression::None).then_some(head)
+    }
+
     /// The head with its large blocks.
     pub(crate) fn whole_head(&self, source: &dyn ByteSource) -> Result<Head, Error> {
         let mut head = self.head.clone();

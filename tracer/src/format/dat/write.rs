@@ -192,6 +192,12 @@ impl<'a> Encoder<'a> {
         let pointer = out.len();
         endian.put_u64(&mut out, 0);
         for id in (id::HEADER_INFO..=id::CMDLINES).chain([id::MODULES, id::BTF]) {
+            if let Some(packed) = metadata.packed.get(&id) {
+                self.sections.push((id, out.len() as u64));
+                out.extend(self.section_header(id, true, packed.len() as u64));
+                out.extend_from_slice(packed);
+                continue;
+            }
             let body = block(metadata, id);
             if id <= id::CMDLINES || (self.packer.is_some() && !body.is_empty()) {
                 self.sections.push((id, out.len() as u64));

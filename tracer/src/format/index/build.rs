@@ -132,6 +132,12 @@ impl IndexBuilder {
         landmarks.sort_by_key(|event| (event.cpu, event.time));
         landmarks.dedup();
         let shortest_silence = self.shortest_silence;
-        Some(Index { span, shortest_silence, landmarks, silences: silences.collect() })
+        Some(Index {
+            span,
+            shortest_silence,
+            landmarks,
+            silences: silences.collect(),
+            ..Index::default()
+        })
     }
 }

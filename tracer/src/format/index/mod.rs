@@ -7,6 +7,8 @@
 mod build;
 mod scan;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub(crate) use build::IndexBuilder;
@@ -27,6 +29,8 @@ pub(crate) struct Index {
     /// By CPU, then by time.
     pub(crate) landmarks: Vec<Landmark>,
     pub(crate) silences: Vec<Silence>,
+    /// The stored size of each compressed chunk, which spares a reader one read for each.
+    pub(crate) chunk_sizes: BTreeMap<Cpu, Vec<u32>>,
 }
 
 /// A copy of an event whose effect lasts, such as the birth of a task.

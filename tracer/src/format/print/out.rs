@@ -113,7 +113,7 @@ pub(crate) trait Out {
     }
 
     /// `%0*llx`, for up to 16 `digits`.
-    #[inline]
+    #[inline(always)]
     fn put_hex(&mut self, value: u64, digits: usize) {
         let length = (67 - (value | 1).leading_zeros() as usize) / 4;
         let length = length.max(digits).min(16);

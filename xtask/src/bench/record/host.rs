@@ -86,8 +86,14 @@ impl Place<'_> {
     fn compare(&self, table: &mut Table) -> Result<()> {
         let costs = (0..3).map(|_| Ok((self.cost(OURS)?, self.cost(STOCK)?)));
         let (ours, stock): (Vec<_>, Vec<_>) = costs.collect::<Result<_>>()?;
+        let (ours, stock) = (median(ours), median(stock));
         let measure = format!("CPU time for a million events, {}", self.name);
-        table.row(measure, median(ours), "ms").peer(median(stock)).target(Target::RatioAtMost(0.5));
+        table.row(measure, ours, "ms").peer(stock).target(Target::RatioAtMost(0.5));
+        let fixed = |tool| {
+            let run = self.record(tool, LARGE_RING_KB, 1.0, FLAT_OUT, "")?;
+            anyhow::Ok(run.cpu * 1e9 / (2.0 * self.calls))
+        };
+        table.row("Of that, what an empty recording takes", fixed(OURS)?, "ms").peer(fixed(STOCK)?);
         let (ours, stock) = (self.lossless_rate(OURS)?, self.lossless_rate(STOCK)?);
         let measure =
             format!("Highest rate with no loss, -b {}, {}", self.small_ring_kb, self.name);

@@ -14,6 +14,7 @@ pub(super) use flags::Args;
 
 use super::input;
 use crate::base::time::{Nanos, Ticks};
+use crate::base::workers;
 use crate::cli::support::output::Output;
 use crate::format::dat::{StoredData, Unpacker};
 use crate::format::private::container::{ContainerInfo, MissedTasks};
@@ -61,7 +62,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         let first = if profile.is_some() { Ticks(0) } else { *range.start() };
         let (mut events, limit) =
             (recording.events_within(&(first..=*range.end())), range.end().plus(LOOK_PAST));
-        events.read_ahead(scope);
+        // Two CPUs have enough to do with the printing.
+        if profile.is_some() || workers::worker_count() > 1 {
+            events.read_ahead(scope);
+        }
         let mut shows = |event: &Event<'_>, printer: &Printer<'_>| {
             let wanted = range.contains(&event.time())
                 && selection.as_mut().is_none_or(|selection| selection.shows(event, printer));

@@ -150,5 +150,15 @@ pub(super) fn real_stretches(lab: &Lab) -> Result<()> {
         }
     }
     ensure!(compared > 100, "{compared}");
+
+    // Only what comes after this range shows that it ends in a pause.
+    let why = ask(native, "why -i both.dat")?;
+    let pause = items(&why["findings"]).find(|finding| finding["cause"] == "vm.paused");
+    let began = pause.and_then(|pause| pause["worst_at_ns"].as_u64()).context("no pause")?;
+    for file in ["both", "one"] {
+        let (from, to) = (seconds(began), seconds(began + MILLISECOND));
+        let steal = ask(native, &format!("steal {file}.dat --from {from} --to {to}"))?;
+        ensure!(items(&steal["vcpus"]).any(|vcpu| vcpu["paused_ns"] == MILLISECOND), "{steal}");
+    }
     Ok(())
 }

@@ -166,7 +166,8 @@ impl<'a> HostModel<'a> {
     /// Whether what a chosen vCPU did in the range depends on events that are yet to come.
     fn is_undecided(&self) -> bool {
         VcpuIndex::enumerate(&self.tracks).any(|(vcpu, track)| {
-            track.is_undecided_at(self.scope.to) && self.scope.includes(self.vcpu_table[vcpu].vm)
+            track.is_undecided_at(self.scope.to, self.now)
+                && self.scope.includes(self.vcpu_table[vcpu].vm)
         })
     }
 

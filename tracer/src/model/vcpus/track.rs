@@ -77,9 +77,12 @@ impl VcpuTrack {
         }
     }
 
-    /// Whether what it did before `time` depends on events that are yet to come.
-    pub(super) fn is_undecided_at(&self, time: Ticks) -> bool {
-        self.is_waiting() && self.since < time
+    /// Whether what it did before `time` depends on events that come after `now`.
+    pub(super) fn is_undecided_at(&self, time: Ticks, now: Ticks) -> bool {
+        let may_become_pause = matches!(self.phase, VcpuPhase::Asleep { .. })
+            && self.kick != Kick::None
+            && Nanos::between(self.since, now) < pauses::SHORTEST;
+        (self.is_waiting() || may_become_pause) && self.since < time
             || self.exit.is_some_and(|exit| exit.is_early && exit.so_far.time <= time)
     }
 }

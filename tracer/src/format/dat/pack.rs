@@ -16,6 +16,9 @@ const CHUNK_SIZE: usize = 128 << 10;
 /// A reader can soon index less by itself.
 const LEAST_INDEXED: u64 = 4 << 20;
 
+/// The offset and the size of one CPU's data.
+type DataPlace = (u64, u64);
+
 /// How a buffer's data is stored.
 pub(super) struct Packing<'a> {
     pub(super) endian: Endian,
@@ -41,12 +44,12 @@ struct Chunk {
 }
 
 impl Packing<'_> {
-    /// Returns the offset and the size of each CPU's data, and the index if there is one.
+    /// Returns where each CPU's data lies, and the index if there is one.
     pub(super) fn write(
         &self,
         out: &mut (impl Write + Seek),
         cpus: &mut [(Cpu, &mut dyn Read)],
-    ) -> io::Result<(Vec<(u64, u64)>, Option<Index>)> {
+    ) -> io::Result<(Vec<DataPlace>, Option<Index>)> {
         let (index, lane) = (RefCell::new(IndexBuilder::default()), Cell::new(0));
         let fill = |chunk: &mut Chunk| {
             let Some((cpu, data)) = cpus.get_mut(lane.get()) else { return Ok(false) };
@@ -63,7 +66,7 @@ impl Packing<'_> {
         };
 
         let is_packed = self.compression != Compression::None;
-        let (mut places, mut count, mut total) = (Vec::<(u64, u64)>::new(), 0, 0);
+        let (mut places, mut count, mut total) = (Vec::<DataPlace>::new(), 0, 0);
         let mut chunk_sizes = BTreeMap::<_, Vec<_>>::new();
         workers::in_order(fill, worker, |chunk| {
             chunk.failure.take().map_or(Ok(()), Err)?;

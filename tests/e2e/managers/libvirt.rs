@@ -128,11 +128,22 @@ pub(super) fn migration(lab: &Lab) -> Result<()> {
     expect(&output, 0, &["web failed", "has ended, as after a shutdown or a migration"])?;
     ensure!(lab.run("virsh domstate web --reason")?.trim() == "shut off (migrated)");
     let why: serde_json::Value = serde_json::from_str(&output.stdout)?;
-    let findings = why["findings"].as_array().into_iter().flatten();
-    let logging = findings.clone().find(|it| it["cause"] == "memory.dirty_log");
-    ensure!(logging.is_some_and(|it| cure_of(it).contains("`virsh migrate-setspeed web")), "{why}");
-    ensure!(findings.clone().all(|it| it["cause"] != "unknown"), "{why}");
-    lab.run("tracer report why-web.dat | grep -q 'last words'")?;
+    let mut findings = why["findings"].as_array().into_iter().flatten();
+    ensure!(findings.all(|it| it["cause"] != "unknown"), "{why}");
+    // In all of the recording, the faults are at the edge of what makes a finding. The writing ends
+    // just before the mark.
+    let range = lab.run(
+        r#"tracer report --guests why.dat | sed -n 's/.* \([0-9.]*\): print:.*last words.*/\1/p' |
+           awk '{ printf "--from %.3f --to %.3f", $1 - 0.7, $1 }'"#,
+    )?;
+    ensure!(!range.is_empty(), "the guest's last words are missing");
+    let writing = json(lab, &format!("tracer why -i why.dat --json {range}"))?;
+    let mut findings = writing["findings"].as_array().into_iter().flatten();
+    let logging = findings.find(|it| it["cause"] == "memory.dirty_log");
+    ensure!(
+        logging.is_some_and(|it| cure_of(it).contains("`virsh migrate-setspeed web")),
+        "{writing}"
+    );
     let check = lab.sh("tracer check why.dat")?;
     expect(&check, 1, &["ended early"])?;
     ensure!(!check.stdout.contains("larger buffer"), "{check}");

@@ -9,14 +9,12 @@ use xtask::large_host::{CULPRIT, LargeHost, seconds};
 use xtask::native::Native;
 use xtask::plants;
 
+use crate::answers::items;
+
 const MILLISECOND: u64 = 1_000_000;
 
 fn ask(native: &Native, command: &str) -> Result<Value> {
     Ok(serde_json::from_str(&native.run(&format!("tracer {command} --json"))?)?)
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// The findings are the victims' waits behind the culprit, each of this length, and no others.

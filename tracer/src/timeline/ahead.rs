@@ -5,6 +5,7 @@ use std::thread::{Builder, Scope};
 
 use foldhash::HashMap;
 
+use crate::base::workers;
 use crate::format::dat::{self, Chunks, Unpacker};
 
 /// A piece that has been read, and the position after it.
@@ -28,7 +29,7 @@ impl<'a> ReadAhead<'a> {
     where
         'a: 'scope,
     {
-        std::thread::available_parallelism().ok().filter(|cpus| cpus.get() > 1)?;
+        (workers::worker_count() > 0).then_some(())?;
         let (orders, queue) = mpsc::channel();
         let ahead = Self { orders, awaited: HashMap::default() };
         let serve = move || {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::measure::{self, Usage};
+use super::measure::{self, Usage, mebibytes};
 use super::table::{Table, Target};
 use crate::cargo::Programs;
 use crate::lab::{Config, Lab};
@@ -103,7 +103,6 @@ fn compare(
         let runs = (0..runs).map(|_| measure::once(&mut tracer)).collect::<Result<Vec<_>>>()?;
         runs.into_iter().min_by_key(|usage| usage.cpu).context("no run was asked for")
     };
-    let mebibytes = |usage: Usage| usage.peak_rss as f64 / f64::from(1 << 20);
     let report = cost("report --guests", "long.dat", 7)?;
     for (command, most) in analyses.iter().copied() {
         let name = command.trim_end_matches(" -o /dev/null");

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::answers;
-use super::measure::{self, Usage};
+use super::measure::{self, Usage, mebibytes};
 use super::table::{Table, Target};
 use crate::cargo::Programs;
 use crate::large_host::{CULPRIT, LargeHost, seconds};
@@ -34,10 +34,6 @@ fn cost(native: &Native, words: &str, runs: usize) -> Result<Usage> {
         runs,
         tracer.args(words.split(' ')).stdout(Stdio::null()).stderr(Stdio::null()),
     )
-}
-
-fn mebibytes(usage: Usage) -> f64 {
-    usage.peak_rss as f64 / f64::from(1 << 20)
 }
 
 pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {

@@ -48,3 +48,8 @@ pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples.get(samples.len() / 2).copied().unwrap_or(f64::NAN)
 }
+
+/// Its peak memory.
+pub(super) fn mebibytes(usage: Usage) -> f64 {
+    usage.peak_rss as f64 / f64::from(1 << 20)
+}

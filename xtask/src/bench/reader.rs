@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::measure::{self, Usage};
+use super::measure::{self, mebibytes};
 use super::table::{Table, Target};
 use crate::cargo::Programs;
 use crate::native::Native;
@@ -39,7 +39,6 @@ pub(super) fn run(programs: &Programs, table: &mut Table) -> Result<()> {
     let [first, stock_first] = [native.tracer(), native.trace_cmd()].map(|p| first_line(p, &small));
 
     let seconds = |time: Duration| time.as_secs_f64();
-    let mebibytes = |usage: Usage| usage.peak_rss as f64 / f64::from(1 << 20);
     let mut compare = |name, ours, stock, unit, ratio| {
         table.row(name, ours, unit).peer(stock).target(Target::RatioAtMost(ratio));
     };
